@@ -1,0 +1,1 @@
+"""Readers of Lanes, which decide nothing, and the tables of targets."""

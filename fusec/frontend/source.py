@@ -1,0 +1,42 @@
+"""What the runtime asks of a front end."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+from fusec.ir.dtypes import DType
+from fusec.ir.graph import Graph
+
+
+class ArrayType(NamedTuple):
+    """All that a front end learns of an array argument."""
+
+    dtype: DType
+    shape: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Traced:
+    graph: Graph
+    feeds: tuple[int, ...]
+    """For each input of the graph, the position of the argument that supplies it. The `out` arrays count as
+    further arguments; an Op may read one only if it defines that output, and only at its own free indices."""
+    pinned: tuple[int, ...] = ()
+    """The positions of the scalar arguments whose values shaped the graph: another value needs another trace."""
+    returns_tuple: bool = False
+
+
+class Source(Protocol):
+    """A chain, written in any of the three ways."""
+
+    def arguments(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Sequence[Any]:
+        """One call's arguments as a flat sequence. It runs on every call, so it must be quick."""
+
+    def trace(self, arguments: Sequence[Any], outs: Sequence[ArrayType] | None) -> Traced:
+        """The graph for these arguments, in which each array has been replaced by its ArrayType.
+
+        Python and NumPy scalars come as they are, and share a trace with others of their type unless pinned.
+        Anything else comes as it is too, and shares a trace with equal values.
+        """

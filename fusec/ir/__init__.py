@@ -1,0 +1,1 @@
+"""The three IRs (Graph, Nest, Lanes) and the vocabulary that they share."""

@@ -1,0 +1,54 @@
+"""Makes a Graph step by step, with fresh names."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from fusec.ir.dtypes import DType
+from fusec.ir.expr import Expr, Number, Var
+from fusec.ir.graph import Graph, Index, Op, Size, Tensor
+
+
+class GraphBuilder:
+    def __init__(self) -> None:
+        self.inputs: list[Tensor | Var] = []
+        self.ops: list[Op] = []
+        self.extents: dict[Size, int] = {}
+        self.numbers: dict[Var, Number] = {}
+
+    def size(self, extent: int) -> Size:
+        size = f"n{len(self.extents)}"
+        self.extents[size] = extent
+        return size
+
+    def index(self, extent: int) -> Index:
+        return Index(f"i{len(self.extents)}", self.size(extent))
+
+    def shape(self, tensor: Tensor) -> tuple[int, ...]:
+        return tuple(self.extents[size] for size in tensor.shape)
+
+    def array(self, dtype: DType, shape: Sequence[int]) -> Tensor:
+        """The next input, an array."""
+        tensor = Tensor(f"x{len(self.inputs)}", dtype, tuple(map(self.size, shape)))
+        self.inputs.append(tensor)
+        return tensor
+
+    def scalar(self, dtype: DType) -> Var:
+        """The next input, passed by value."""
+        scalar = Var(f"x{len(self.inputs)}", dtype)
+        self.inputs.append(scalar)
+        return scalar
+
+    def number(self, value: Number, dtype: DType) -> Var:
+        """A value that is known now but differs between calls that should share kernels."""
+        number = Var(f"c{len(self.numbers)}", dtype)
+        self.numbers[number] = value
+        return number
+
+    def define(self, free: Sequence[Index], body: Expr, summed: Sequence[Index] = (), reducer: str = "add") -> Tensor:
+        out = Tensor(f"t{len(self.ops)}", body.dtype, tuple(index.size for index in free))
+        self.ops.append(Op(out, tuple(free), body, tuple(summed), reducer))
+        return out
+
+    def finish(self, outputs: Sequence[Tensor]) -> Graph:
+        return Graph(tuple(self.inputs), tuple(self.ops), tuple(outputs), self.extents, self.numbers)

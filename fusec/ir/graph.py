@@ -1,0 +1,206 @@
+"""The Graph: tensors in single assignment, each `out[free] = reduce(summed, expression)`.
+
+Nodes hold structure only. The numbers that change from call to call (extents, strides, sizes used as values) are in
+the Graph's tables, so that Graphs with equal `ops` can share kernels. All names are made by fusec, never by users.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from fusec.ir.dtypes import DType
+from fusec.ir.expr import Expr, Number, Var, transform, walk
+
+Size = str
+"""The name of an extent."""
+
+
+class Index(NamedTuple):
+    """Runs from 0 to the extent of `size`. Each Op binds its own indices, so two Ops may use the same."""
+
+    name: str
+    size: Size
+
+    def __str__(self) -> str:
+        return self.name
+
+
+@dataclass(frozen=True)
+class Affine:
+    """A subscript: `offset` plus whole multiples of indices. Terms are sorted and never zero."""
+
+    terms: tuple[tuple[Index, int], ...] = ()
+    offset: int = 0
+
+    @staticmethod
+    def of(value: Affine | Index | int) -> Affine:
+        if isinstance(value, Index):
+            return Affine(((value, 1),))
+        return value if isinstance(value, Affine) else Affine((), value)
+
+    @property
+    def index(self) -> Index | None:
+        """The index that is the whole subscript, if there is one."""
+        is_bare = len(self.terms) == 1 and self.terms[0][1] == 1 and not self.offset
+        return self.terms[0][0] if is_bare else None
+
+    def __add__(self, other: Affine | Index | int) -> Affine:
+        other, factors = Affine.of(other), dict(self.terms)
+        for index, factor in other.terms:
+            factors[index] = factors.get(index, 0) + factor
+        return Affine(tuple(sorted(term for term in factors.items() if term[1])), self.offset + other.offset)
+
+    def __mul__(self, scale: int) -> Affine:
+        return Affine(tuple((index, factor * scale) for index, factor in self.terms if scale), self.offset * scale)
+
+    def substitute(self, values: Mapping[Index, Affine]) -> Affine:
+        if self.index is not None:
+            return values.get(self.index, self)
+        terms = (values.get(index, Affine.of(index)) * factor for index, factor in self.terms)
+        return sum(terms, Affine.of(self.offset))
+
+    def __str__(self) -> str:
+        parts = [f"{index}" if factor == 1 else f"{factor}*{index}" for index, factor in self.terms]
+        return "+".join([*parts, str(self.offset)] if self.offset or not parts else parts).replace("+-", "-")
+
+
+class Tensor(NamedTuple):
+    name: str
+    dtype: DType
+    shape: tuple[Size, ...]
+
+
+@dataclass(frozen=True)
+class Read(Expr):
+    """An element at affine subscripts, which are in bounds for every value of their indices."""
+
+    tensor: Tensor
+    subscripts: tuple[Affine, ...]
+
+    @property
+    def dtype(self) -> DType:  # type: ignore[override]
+        return self.tensor.dtype
+
+    def __str__(self) -> str:
+        return f"{self.tensor.name}[{','.join(map(str, self.subscripts))}]"
+
+
+@dataclass(frozen=True)
+class Gather(Expr):
+    """An element at computed int64 subscripts. Outside the tensor it is 0, and no memory is touched."""
+
+    tensor: Tensor
+    subscripts: tuple[Expr, ...]
+
+    @property
+    def dtype(self) -> DType:  # type: ignore[override]
+        return self.tensor.dtype
+
+    @property
+    def children(self) -> tuple[Expr, ...]:
+        return self.subscripts
+
+    def with_children(self, children: tuple[Expr, ...]) -> Expr:
+        return Gather(self.tensor, children)
+
+    def __str__(self) -> str:
+        return f"{self.tensor.name}?[{','.join(map(str, self.subscripts))}]"
+
+
+@dataclass(frozen=True)
+class Position(Expr):
+    """Indices as a value."""
+
+    at: Affine
+    dtype = DType.INT64
+
+    def __str__(self) -> str:
+        return f"position({self.at})"
+
+
+@dataclass(frozen=True)
+class Op:
+    """`out[free] = reducer over summed of body`. With nothing summed it is elementwise, and `reducer` is unused."""
+
+    out: Tensor
+    free: tuple[Index, ...]
+    body: Expr
+    summed: tuple[Index, ...] = ()
+    reducer: str = "add"
+
+    @property
+    def operands(self) -> list[Tensor]:
+        return list(dict.fromkeys(access.tensor for access in accesses(self.body)))
+
+    def __str__(self) -> str:
+        value = f"{self.reducer}({','.join(map(str, self.summed))}; {self.body})" if self.summed else self.body
+        return f"{read(self.out, *self.free)}: {self.out.dtype} = {value}"
+
+
+class View(NamedTuple):
+    """How an input or output lies in memory."""
+
+    strides: tuple[int, ...]
+    """In bytes."""
+    alignment: int = 16
+    """The largest power of two, up to 16, that divides the address."""
+    swapped: bool = False
+    """Whether the bytes of an element are in the opposite of the machine's order."""
+
+
+@dataclass(frozen=True)
+class Graph:
+    inputs: tuple[Tensor | Var, ...]
+    """What a call supplies: arrays, and scalars by value."""
+    ops: tuple[Op, ...]
+    outputs: tuple[Tensor, ...]
+    """Distinct, and each defined by an Op."""
+    extents: Mapping[Size, int]
+    numbers: Mapping[Var, Number] = field(default_factory=dict)
+    """Scalars that are known now but are not to be compiled in, such as the divisor of a mean."""
+    views: Mapping[str, View] = field(default_factory=dict)
+    """By tensor name, for inputs and outputs. Front ends leave it empty."""
+
+    def shape(self, tensor: Tensor) -> tuple[int, ...]:
+        return tuple(self.extents[size] for size in tensor.shape)
+
+    def __str__(self) -> str:
+        lines = [
+            f"input {each.name}: {each.dtype}" + (f"[{','.join(each.shape)}]" if isinstance(each, Tensor) else "")
+            for each in self.inputs
+        ]
+        lines += [*map(str, self.ops), f"output {', '.join(tensor.name for tensor in self.outputs)}"]
+        values = [f"{name}={value}" for name, value in (*self.extents.items(), *self.numbers.items())]
+        return "\n".join([*lines, f"where {' '.join(values)}"] if values else lines)
+
+
+def read(tensor: Tensor, *subscripts: Affine | Index | int) -> Read:
+    return Read(tensor, tuple(map(Affine.of, subscripts)))
+
+
+def accesses(expr: Expr) -> Iterator[Read | Gather]:
+    return (node for node in walk(expr) if isinstance(node, Read | Gather))
+
+
+def indices_in(expr: Expr) -> list[Index]:
+    """In order of first appearance."""
+    subscripts: list[Affine] = []
+    for node in walk(expr):
+        if isinstance(node, Read):
+            subscripts += node.subscripts
+        elif isinstance(node, Position):
+            subscripts.append(node.at)
+    return list(dict.fromkeys(index for subscript in subscripts for index, _ in subscript.terms))
+
+
+def substitute(expr: Expr, values: Mapping[Index, Affine]) -> Expr:
+    """Replace indices, all at once."""
+
+    def rule(node: Expr) -> Expr:
+        if isinstance(node, Read):
+            return Read(node.tensor, tuple([subscript.substitute(values) for subscript in node.subscripts]))
+        return Position(node.at.substitute(values)) if isinstance(node, Position) else node
+
+    return transform(expr, rule)

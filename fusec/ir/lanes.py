@@ -1,0 +1,212 @@
+"""Lanes: what one thread does. Every decision is already made, so its readers only translate.
+
+A kernel runs as `blocks` independent blocks of `threads` threads; on a CPU a block is one thread.
+Expressions are those of `fusec.ir.expr`, on real dtypes, with the leaves `Load` and `Shuffle`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import Enum
+from typing import NamedTuple
+
+from fusec.ir.dtypes import DType
+from fusec.ir.expr import TRUE, Expr, Var
+from fusec.ir.target import Atom
+
+THREAD = Var("thread", DType.INT32)
+BLOCK = Var("block", DType.INT32)
+
+
+class Space(Enum):
+    GLOBAL = "global"
+    """Main memory, through a pointer parameter. A kernel either reads a buffer or writes it."""
+    SHARED = "shared"
+    """On chip, seen by the whole block."""
+    PRIVATE = "private"
+    """One thread's own for the whole kernel: registers, or the stack on a CPU."""
+
+
+class Buffer(NamedTuple):
+    name: str
+    dtype: DType
+    space: Space
+    length: int = 0
+    """In elements; unknown for main memory."""
+
+
+@dataclass(frozen=True)
+class Ref:
+    """An element of a buffer. The offset is an int32 or int64, and may be negative in main memory."""
+
+    buffer: Buffer
+    offset: Expr
+    contiguous: bool = False
+    """A promise that the offset grows by one from each lane of the enclosing vector loop to the next."""
+
+    def __str__(self) -> str:
+        return f"{self.buffer.name}[{self.offset}]"
+
+
+@dataclass(frozen=True)
+class Load(Expr):
+    """Where the mask is false, this is 0 and touches no memory."""
+
+    source: Ref
+    mask: Expr = TRUE
+
+    @property
+    def dtype(self) -> DType:  # type: ignore[override]
+        return self.source.buffer.dtype
+
+    @property
+    def children(self) -> tuple[Expr, ...]:
+        return self.source.offset, self.mask
+
+    def with_children(self, children: tuple[Expr, ...]) -> Expr:
+        return Load(Ref(self.source.buffer, children[0], self.source.contiguous), children[1])
+
+    def __str__(self) -> str:
+        return f"{self.source}" if self.mask == TRUE else f"({self.source} if {self.mask})"
+
+
+@dataclass(frozen=True)
+class Shuffle(Expr):
+    """`value` as the thread numbered `thread ^ distance`, of the same warp, has it. All threads take part."""
+
+    value: Expr
+    distance: int
+
+    @property
+    def dtype(self) -> DType:  # type: ignore[override]
+        return self.value.dtype
+
+    @property
+    def children(self) -> tuple[Expr, ...]:
+        return (self.value,)
+
+    def with_children(self, children: tuple[Expr, ...]) -> Expr:
+        return Shuffle(children[0], self.distance)
+
+    def __str__(self) -> str:
+        return f"shuffle({self.value}, {self.distance})"
+
+
+class Statement:
+    """An immutable node. Those that hold others have a `body`, which is a scope."""
+
+
+Body = tuple[Statement, ...]
+
+
+@dataclass(frozen=True)
+class Let(Statement):
+    """Binds `var` for the rest of the body. It may hide a variable of an outer body, which `value` must not use."""
+
+    var: Var
+    value: Expr
+
+
+@dataclass(frozen=True)
+class Store(Statement):
+    target: Ref
+    value: Expr
+    mask: Expr = TRUE
+
+
+@dataclass(frozen=True)
+class Copy(Statement):
+    """Moves `width` adjacent elements, 16 bytes at most, as one. Both ends, unless private, are aligned to that.
+
+    Where the mask is false, a copy to private memory or from main memory writes zeros, and any other does nothing.
+    An asynchronous copy moves 4, 8 or 16 bytes from main to shared memory, and lands only at its `Wait`.
+    """
+
+    target: Ref
+    source: Ref
+    width: int
+    mask: Expr = TRUE
+    asynchronous: bool = False
+
+
+@dataclass(frozen=True)
+class Commit(Statement):
+    """Closes a group of this thread's asynchronous copies."""
+
+
+@dataclass(frozen=True)
+class Wait(Statement):
+    """Lands all but the newest `pending` groups of this thread's asynchronous copies."""
+
+    pending: int
+
+
+@dataclass(frozen=True)
+class Barrier(Statement):
+    pass
+
+
+@dataclass(frozen=True)
+class Mma(Statement):
+    """A warp's matrix instruction. Each operand is a run of private elements: vector digits first, then registers."""
+
+    atom: Atom
+    c: Ref
+    a: Ref
+    b: Ref
+
+
+class Pace(Enum):
+    SERIAL = "serial"
+    UNROLLED = "unrolled"
+    """The bounds are constants."""
+    VECTOR = "vector"
+    """From 0 to a constant power of two, all at once. The body holds only independent `Let`s and `Store`s."""
+
+
+@dataclass(frozen=True)
+class Loop(Statement):
+    """The bounds are the same for all threads of a block."""
+
+    var: Var
+    start: Expr
+    stop: Expr
+    body: Body
+    pace: Pace = Pace.SERIAL
+
+
+@dataclass(frozen=True)
+class Scope(Statement):
+    """A labelled body, run once."""
+
+    label: str
+    body: Body
+
+
+@dataclass(frozen=True)
+class Kernel:
+    parameters: tuple[Buffer | Var, ...]
+    """They arrive as one packed struct, each at the start of a slot of 8 bytes. No parameter is a half."""
+    body: Body
+    threads: int
+    resident: int
+    """How many blocks should fit on one multiprocessor."""
+    private: tuple[Buffer, ...]
+    shared: tuple[tuple[Buffer, int], ...]
+    """With byte offsets, multiples of 64. Buffers that are never live together may overlap."""
+
+    @property
+    def shared_bytes(self) -> int:
+        return max((start + buffer.length * buffer.dtype.itemsize for buffer, start in self.shared), default=0)
+
+    @property
+    def uses_matrix_units(self) -> bool:
+        return any(isinstance(statement, Mma) for statement in statements(self.body))
+
+
+def statements(body: Body) -> Iterator[Statement]:
+    """Every statement, parents first."""
+    for statement in body:
+        yield statement
+        yield from statements(getattr(statement, "body", ()))

@@ -1,0 +1,74 @@
+"""The elementwise operators of all three IRs, each defined by the NumPy function that computes it.
+
+All arguments of an operator have one dtype, which is the result's too, except as noted here:
+  - `cast` and `bitcast` give any dtype (`bitcast`: of the same size);
+  - `select` takes a bool first;
+  - the predicates give bool;
+  - `real`, `imag` and `absolute` of a complex number give its real type, and `complex` joins two reals.
+Integers wrap, and an integer divided by zero gives 0. Half types only pass through `cast` and `bitcast`.
+"""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+
+def _special(name: str) -> Callable[..., Any]:
+    return lambda x: getattr(importlib.import_module("scipy.special"), name)(x)
+
+
+def _ufuncs(names: str) -> dict[str, Callable[..., Any]]:
+    return {name: getattr(np, name) for name in names.split()}
+
+
+PREDICATES = _ufuncs("less less_equal equal not_equal signbit")
+
+# For every real dtype on which NumPy defines them. On bool, `add` is "or" and `multiply` is "and".
+ARITHMETIC = _ufuncs("add subtract multiply negative absolute minimum maximum floor_divide remainder fmod power")
+
+BITWISE = _ufuncs("bitwise_and bitwise_or bitwise_xor invert left_shift right_shift")
+
+FLOATING = {
+    **_ufuncs("divide sqrt cbrt exp exp2 expm1 log log2 log10 log1p floor ceil trunc rint"),
+    **_ufuncs("sin cos tan arcsin arccos arctan sinh cosh tanh arcsinh arccosh arctanh"),
+    **_ufuncs("arctan2 hypot copysign nextafter fmin fmax"),
+    **{name: _special(name) for name in "erf erfc erfcx erfinv erfcinv gamma gammaln j0 j1 y0 y1 i0 i1".split()},  # noqa: SIM905
+    "fma": lambda a, b, c: a * b + c,
+}
+
+COMPLEX = {"real": np.real, "imag": np.imag, "conjugate": np.conjugate, "complex": lambda re, im: _join(re, im)}
+
+# Address arithmetic: `floor_divide` and `remainder` for a dividend >= 0 and a divisor > 0.
+ADDRESSING = {"quotient": np.floor_divide, "modulo": np.remainder}
+
+OPERATORS: dict[str, Callable[..., Any]] = {
+    **PREDICATES,
+    **ARITHMETIC,
+    **BITWISE,
+    **FLOATING,
+    **COMPLEX,
+    **ADDRESSING,
+    "select": np.where,
+}
+
+REDUCERS = ("add", "multiply", "maximum", "minimum")
+
+
+def _join(re: Any, im: Any) -> Any:
+    # re + 1j * im would turn an infinite part into NaN.
+    result = np.empty(np.broadcast(re, im).shape, np.result_type(re, np.complex64))
+    result.real, result.imag = re, im
+    return result
+
+
+def compute(operator: str, arguments: list[np.ndarray], dtype: np.dtype) -> np.ndarray:
+    """What `operator` means."""
+    with np.errstate(all="ignore"):
+        if operator == "bitcast":
+            return np.asarray(arguments[0]).view(dtype)
+        result = arguments[0] if operator == "cast" else OPERATORS[operator](*arguments)
+        return np.asarray(result).astype(dtype, copy=False)

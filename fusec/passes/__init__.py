@@ -1,0 +1,1 @@
+"""Pure functions from one IR to the same or the next."""
