@@ -40,7 +40,7 @@ FLOATING = {
     "fma": lambda a, b, c: a * b + c,
 }
 
-COMPLEX = {"real": np.real, "imag": np.imag, "conjugate": np.conjugate, "complex": lambda re, im: _join(re, im)}
+COMPLEX = {**_ufuncs("real imag conjugate"), "complex": lambda re, im: _join(re, im)}
 
 # Address arithmetic: `floor_divide` and `remainder` for a dividend >= 0 and a divisor > 0.
 ADDRESSING = {"quotient": np.floor_divide, "modulo": np.remainder}
