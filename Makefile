@@ -1,0 +1,33 @@
+# Every target does its own set-up, in a virtual environment.
+PYTHON ?= python3
+VENV ?= .venv
+
+# The extra for the newest CUDA that the driver runs; with no card, only the compiler.
+CUDA_MAJOR := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA[A-Z ]*Version: *\([0-9]*\).*/\1/p')
+GPU ?= $(if $(CUDA_MAJOR),$(if $(filter 12,$(CUDA_MAJOR)),cuda12,cuda13))
+DEMO_EXTRAS := $(if $(GPU),[$(GPU)])
+TEST_EXTRAS := [test,$(or $(GPU),nvrtc)]
+
+.PHONY: demo test lint
+
+demo: $(VENV)/demo-$(GPU).installed
+	$(VENV)/bin/python examples/demo.py
+
+test: $(VENV)/test-$(GPU).installed
+	$(VENV)/bin/python -m pytest -q -n auto --maxprocesses 8
+
+lint: $(VENV)/test-$(GPU).installed
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+
+$(VENV)/demo-$(GPU).installed: pyproject.toml | $(VENV)/bin/pip
+	$(VENV)/bin/pip install -q -e ".$(DEMO_EXTRAS)"
+	touch $@
+
+$(VENV)/test-$(GPU).installed: pyproject.toml | $(VENV)/bin/pip
+	$(VENV)/bin/pip install -q -e ".$(TEST_EXTRAS)"
+	touch $@
+
+$(VENV)/bin/pip:
+	$(PYTHON) -m venv $(VENV)
