@@ -1,0 +1,63 @@
+"""NumPy's rules for dtypes, on fusec's own."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from fusec.errors import FusecTypeError
+from fusec.ir.dtypes import BY_NAME, DType, promote
+from fusec.ir.expr import Const, Expr, apply, cast
+
+CASTINGS = ("no", "equiv", "safe", "same_kind", "unsafe")
+PYTHON_DTYPES = {bool: DType.BOOL, int: DType.INT64, float: DType.FLOAT64, complex: DType.COMPLEX128}
+SCALARS = (bool, int, float, complex, np.generic)
+_KIND_RANKS = {"b": 0, "u": 1, "i": 1, "f": 2, "c": 3}
+
+
+def as_dtype(spelling: Any) -> DType:
+    """From anything that NumPy or PyTorch takes as a dtype."""
+    if isinstance(spelling, DType):
+        return spelling
+    name = str(spelling).removeprefix("torch.")
+    try:
+        return BY_NAME[name if name in BY_NAME else np.dtype(spelling).name]
+    except (KeyError, TypeError, ValueError, SyntaxError):
+        raise FusecTypeError(f"dtype {name} is not supported; these are: {', '.join(BY_NAME)}") from None
+
+
+def scalar_dtype(value: Any) -> DType:
+    """The dtype that a Python or NumPy scalar has as an array."""
+    if isinstance(value, np.generic):
+        return as_dtype(value.dtype)
+    return next(dtype for kind, dtype in PYTHON_DTYPES.items() if isinstance(value, kind))
+
+
+def promote_weakly(dtype: DType, scalar: DType) -> DType:
+    """The type of an array combined with a Python scalar, whose kind counts but whose size does not."""
+    if _KIND_RANKS[scalar.kind] <= _KIND_RANKS[dtype.kind]:
+        return dtype
+    return promote(dtype, DType.COMPLEX64 if dtype.kind == "f" else scalar)
+
+
+def can_cast(source: DType, target: DType, casting: str) -> bool:
+    if source is target or casting == "unsafe":
+        return True
+    if casting == "same_kind":
+        return "buifc".index(source.kind) <= "buifc".index(target.kind)
+    return casting == "safe" and promote(source, target) is target
+
+
+def convert(value: Expr, dtype: DType) -> Expr:
+    """What `astype` does."""
+    if value.dtype.kind == "c" and dtype.kind == "b":
+        return apply("not_equal", value, Const(0, value.dtype))
+    if value.dtype.kind == "c" and dtype.kind != "c":
+        value = apply("real", value)
+    return value if value.dtype is dtype else cast(cast(value, value.dtype.arithmetic), dtype)
+
+
+def widened(value: Expr, dtype: DType) -> Expr:
+    """`value` as a `dtype`, ready for arithmetic."""
+    return cast(convert(value, dtype), dtype.arithmetic)

@@ -1,0 +1,46 @@
+"""Operands: arrays seen through affine subscripts, so that a view costs no Op."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+
+from fusec.ir.builder import GraphBuilder
+from fusec.ir.dtypes import DType
+from fusec.ir.expr import Expr
+from fusec.ir.graph import Affine, Index, Read, Tensor, substitute
+
+ZERO = Affine()
+
+
+@cache
+def axes(rank: int) -> tuple[Affine, ...]:
+    """The subscripts that stand for an Operand's own axes. They never reach a Graph."""
+    return tuple(Affine.of(Index(f"axis{number}", "")) for number in range(rank))
+
+
+@dataclass(frozen=True)
+class Operand:
+    element: Expr
+    """The element at `axes(len(shape))`: a Read, or an expression as cheap as one."""
+    shape: tuple[int, ...] = ()
+
+    @staticmethod
+    def of(tensor: Tensor, builder: GraphBuilder) -> Operand:
+        return Operand(Read(tensor, axes(len(tensor.shape))), builder.shape(tensor))
+
+    @property
+    def dtype(self) -> DType:
+        return self.element.dtype
+
+    def at(self, subscripts: Sequence[Affine]) -> Expr:
+        return substitute(
+            self.element, {axis.terms[0][0]: each for axis, each in zip(axes(len(self.shape)), subscripts)}
+        )
+
+    def broadcast_at(self, subscripts: Sequence[Affine], shape: Sequence[int]) -> Expr:
+        """The element at `subscripts` after broadcasting to `shape`."""
+        skipped = len(shape) - len(self.shape)
+        pairs = zip(self.shape, shape[skipped:], subscripts[skipped:])
+        return self.at([subscript if own == extent else ZERO for own, extent, subscript in pairs])
