@@ -121,6 +121,7 @@ class Copy(Statement):
 
     Where the mask is false, a copy to private memory or from main memory writes zeros, and any other does nothing.
     An asynchronous copy moves 4, 8 or 16 bytes from main to shared memory, and lands only at its `Wait`.
+    Where it is not `wanted` it does nothing at all; any other copy is always wanted.
     """
 
     target: Ref
@@ -128,6 +129,7 @@ class Copy(Statement):
     width: int
     mask: Expr = TRUE
     asynchronous: bool = False
+    wanted: Expr = TRUE
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,67 @@
+"""Layouts: an index within a tile splits into digits, and each digit is bound to a thread, a register or a loop."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from math import prod
+from typing import NamedTuple
+
+from fusec.ir.graph import Index
+
+
+class Digit(NamedTuple):
+    """Takes `size` values, each worth `step` along `index`. Without an index, its values are copies of each other."""
+
+    index: Index | None
+    size: int
+    step: int
+
+    def __str__(self) -> str:
+        return f"{self.index or 'copies'}:{self.size}" + (f"*{self.step}" if self.step > 1 else "")
+
+
+Digits = tuple[Digit, ...]
+
+
+def count(digits: Digits) -> int:
+    return prod([digit.size for digit in digits])
+
+
+class Layout(NamedTuple):
+    """Which thread holds each element of a tile, and in which slot. Digits come least significant first.
+
+    The digits may reach past the tile, and may need fewer threads than the block has; masks see to both.
+    """
+
+    vector: Digits = ()
+    """At most one digit, of step 1: the slots that are loaded, or on a CPU computed, at once."""
+    registers: Digits = ()
+    threads: Digits = ()
+    outer: Digits = ()
+    """Run by a loop around the tile's users, so they take no slots."""
+
+    @property
+    def slots(self) -> int:
+        return count(self.vector + self.registers)
+
+    @property
+    def digits(self) -> Digits:
+        return self.vector + self.registers + self.threads + self.outer
+
+    def reach(self, index: Index) -> int:
+        return max((digit.size * digit.step for digit in self.digits if digit.index == index), default=1)
+
+    def along(self, indices: Collection[Index]) -> Layout:
+        """The layout of a tile that has only these indices, for the same threads."""
+
+        def keep(digits: Digits) -> Digits:
+            return tuple([digit for digit in digits if digit.index in indices])
+
+        threads = tuple([digit if digit.index in indices else Digit(None, digit.size, 1) for digit in self.threads])
+        return Layout(keep(self.vector), keep(self.registers), threads, keep(self.outer))
+
+    def renamed(self, names: Mapping[Index | None, Index]) -> Layout:
+        return Layout(*(tuple([Digit(names.get(index), size, step) for index, size, step in part]) for part in self))
+
+    def __str__(self) -> str:
+        return " ".join(f"{name}({' '.join(map(str, part))})" for name, part in zip(self._fields, self) if part)

@@ -1,0 +1,216 @@
+"""The Nest: one kernel, as loops over tiles and three operations on them.
+
+Within a statement, an index runs over one tile. Expressions are the Graph's, whose `Read`s go to main memory,
+with one more leaf, `TileRead`. Statements compare by identity, so that passes can keep tables about them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from fusec.errors import CompilerFault
+from fusec.ir.dtypes import DType
+from fusec.ir.expr import Expr, walk
+from fusec.ir.graph import Gather, Index, Read, indices_in
+
+
+class Schedule(NamedTuple):
+    """All the choices that turn a group of Ops into a kernel."""
+
+    tiles: tuple[tuple[Index, int], ...]
+    """The tile size of every index, outer loops first. An index that fits in one tile gets no loop."""
+    threads: int
+    atom: str
+    stages: int
+    """The depth of the pipelines."""
+    fill: int = 0
+    """If not 0, the result's outermost sum is split so as to give each unit about this many blocks."""
+
+    def __str__(self) -> str:
+        tiles = " ".join(f"{index}={size}" for index, size in self.tiles)
+        split = f", sum split to {self.fill} blocks a unit" if self.fill else ""
+        return f"tiles {tiles or 'none'}, {self.threads} threads, atom {self.atom}, {self.stages} stages{split}"
+
+
+class Tile(NamedTuple):
+    name: str
+    dtype: DType
+    indices: tuple[Index, ...]
+    staged: bool = False
+    """Whether it is an operand of a Contract, which lives in shared memory, rather than in registers."""
+
+    def __str__(self) -> str:
+        return f"{self.name}[{','.join(map(str, self.indices))}]"
+
+
+@dataclass(frozen=True)
+class TileRead(Expr):
+    tile: Tile
+    subscripts: tuple[Index | int, ...]
+
+    @property
+    def dtype(self) -> DType:  # type: ignore[override]
+        return self.tile.dtype
+
+    @property
+    def indices(self) -> list[Index]:
+        return [subscript for subscript in self.subscripts if isinstance(subscript, Index)]
+
+    def __str__(self) -> str:
+        return f"{self.tile.name}[{','.join(map(str, self.subscripts))}]"
+
+
+class _Computation:
+    """What Map and Reduce have in common: a `value` for every point of a `domain`."""
+
+    value: Expr
+
+    @cached_property
+    def nodes(self) -> list[Expr]:
+        return list(dict.fromkeys(walk(self.value)))
+
+    @cached_property
+    def reads(self) -> list[Read]:
+        return [node for node in self.nodes if isinstance(node, Read)]
+
+    @cached_property
+    def gathers(self) -> list[Gather]:
+        return [node for node in self.nodes if isinstance(node, Gather)]
+
+    @cached_property
+    def tile_reads(self) -> list[TileRead]:
+        return [node for node in self.nodes if isinstance(node, TileRead)]
+
+
+@dataclass(frozen=True, eq=False)
+class Map(_Computation):
+    """`target = value`, for a tile or for the kernel's result. Past the extent of a `zeroed` index it is 0."""
+
+    target: Tile | Read
+    value: Expr
+    zeroed: tuple[Index, ...] = ()
+
+    @cached_property
+    def domain(self) -> tuple[Index, ...]:
+        return self.target.indices if isinstance(self.target, Tile) else tuple(indices_in(self.target))
+
+    @property
+    def is_fetch(self) -> bool:
+        """Whether it stages a tile from main memory alone, so that it can run ahead of its loop."""
+        return isinstance(self.target, Tile) and self.target.staged and not self.tile_reads and not self.gathers
+
+    def __str__(self) -> str:
+        return f"{self.target} = Map({self.value})"
+
+
+@dataclass(frozen=True, eq=False)
+class Reduce(_Computation):
+    target: Tile
+    reducer: str
+    summed: tuple[Index, ...]
+    value: Expr
+
+    @property
+    def domain(self) -> tuple[Index, ...]:
+        return self.target.indices + self.summed
+
+    def __str__(self) -> str:
+        return f"{self.target} += Reduce({self.reducer} {','.join(map(str, self.summed))}; {self.value})"
+
+
+@dataclass(frozen=True, eq=False)
+class Contract:
+    target: Tile
+    summed: tuple[Index, ...]
+    left: TileRead
+    right: TileRead
+
+    @property
+    def domain(self) -> tuple[Index, ...]:
+        return self.target.indices + self.summed
+
+    @property
+    def tile_reads(self) -> list[TileRead]:
+        return [self.left, self.right]
+
+    def __str__(self) -> str:
+        return f"{self.target} += Contract({self.left}, {self.right})"
+
+
+@dataclass(frozen=True, eq=False)
+class Loop:
+    index: Index
+    body: Body
+    share: Index | None = None
+    """The index of the grid that says which share of the tiles this block takes."""
+
+    def __str__(self) -> str:
+        return f"for {self.index}" + (f", share {self.share}" if self.share else "")
+
+
+@dataclass(frozen=True, eq=False)
+class Fold:
+    """The life of a sum: its tile starts at the identity, `step` adds to it within `body`, and then it is whole."""
+
+    step: Contract | Reduce
+    body: Body
+
+    def __str__(self) -> str:
+        return f"fold {self.step.target}"
+
+
+Operation = Map | Contract | Reduce
+Body = tuple[Operation | Loop | Fold, ...]
+
+
+@dataclass(frozen=True)
+class Nest:
+    grid: tuple[Index, ...]
+    """The indices whose tiles go to different blocks, fastest first."""
+    body: Body
+    tiles: Mapping[Index, int]
+
+    def __str__(self) -> str:
+        def lines(body: Body, indent: str) -> Iterator[str]:
+            for statement in body:
+                yield f"{indent}{statement}"
+                if isinstance(statement, Loop | Fold):
+                    yield from lines(statement.body, indent + "  ")
+
+        return "\n".join([f"grid {','.join(map(str, self.grid))}".strip(), *lines(self.body, "  ")])
+
+
+def operations(body: Body, loops: tuple[Loop, ...] = ()) -> Iterator[tuple[Operation, tuple[Loop, ...]]]:
+    """The operations in order, each with the loops around it."""
+    for statement in body:
+        if isinstance(statement, Loop | Fold):
+            yield from operations(statement.body, (*loops, statement) if isinstance(statement, Loop) else loops)
+        else:
+            yield statement, loops
+
+
+def verify(nest: Nest) -> None:
+    """Check that each looped index is used inside its loop, and each tile only once it is whole and still in scope."""
+    looped = {loop.index for _, loops in operations(nest.body) for loop in loops} | set(nest.grid)
+
+    def check(body: Body, bound: set[Index], whole: set[Tile]) -> set[Tile]:
+        for statement in body:
+            if isinstance(statement, Loop):
+                check(statement.body, bound | {statement.index}, whole)
+            elif isinstance(statement, Fold):
+                whole = check(statement.body, bound, whole) | {statement.step.target}
+            else:
+                if stray := looped.intersection(statement.domain) - bound:
+                    raise CompilerFault(f"{statement} is outside the loop over {min(stray)}")
+                for read in statement.tile_reads:
+                    pairs = zip(read.tile.indices, read.subscripts, strict=True)
+                    if read.tile not in whole or any(own != given and own in looped for own, given in pairs):
+                        raise CompilerFault(f"{statement} reads {read}, which is not on chip there")
+                if isinstance(statement, Map) and isinstance(statement.target, Tile):
+                    whole = whole | {statement.target}
+        return whole
+
+    check(nest.body, set(nest.grid), set())
