@@ -1,0 +1,245 @@
+"""Turns a kernel into closures that run all threads of a block, and all lanes of a vector loop, at once."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+
+from fusec.codegen.emulator.memory import Memory, PrivateMemory, Races, SharedMemory, poison
+from fusec.errors import CompilerFault
+from fusec.ir import lanes
+from fusec.ir.expr import TRUE, Apply, Const, Expr, Var
+from fusec.ir.lanes import BLOCK, THREAD, Body, Buffer, Kernel, Pace, Ref, Space
+from fusec.ir.operators import compute
+from fusec.ir.target import Atom, Fragment
+
+Thunk = Callable[[], Any]
+Variables = dict[str, list[Any]]
+"""For each visible name, a list that holds its value."""
+
+# The same as the ufuncs, and ten times as quick on scalars.
+_QUICK: dict[str, Callable[..., Any]] = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "quotient": operator.floordiv,
+    "modulo": operator.mod,
+    "less": operator.lt,
+    "bitwise_and": operator.and_,
+}
+
+
+def run(kernel: Kernel, blocks: int, arguments: Sequence[Any]) -> None:
+    """An argument is a number or, for a pointer, the bytes of a whole allocation and an offset into them."""
+    with np.errstate(all="ignore"):
+        machine = _Machine(kernel, arguments)
+        for block in range(blocks):
+            machine.run(block)
+
+
+class _Machine:
+    def __init__(self, kernel: Kernel, arguments: Sequence[Any]) -> None:
+        self.threads = np.arange(kernel.threads, dtype=np.int32)[:, None]
+        self.lanes: np.ndarray | None = None
+        self.block: list[Any] = [None]
+        self.groups: list[list[tuple[Thunk, Thunk]]] = [[]]
+        """Asynchronous copies, each as a way to poison its target and a way to land. The last group is open."""
+        self.races = Races(kernel.shared_bytes, min((each.dtype.itemsize for each, _ in kernel.shared), default=1))
+        self.memories: dict[str, Memory] = {}
+        self.scratch = self._allocate(kernel)
+        variables: Variables = {
+            THREAD.name: [self.threads if kernel.threads > 1 else np.int32(0)],
+            BLOCK.name: self.block,
+        }
+        for parameter, argument in zip(kernel.parameters, arguments, strict=True):
+            if isinstance(parameter, Buffer):
+                self.memories[parameter.name] = Memory(parameter, argument[0], argument[1], self.threads)
+            else:
+                variables[parameter.name] = [parameter.dtype.numpy.type(argument)]
+        self.main = self.body(kernel.body, variables)
+
+    def _allocate(self, kernel: Kernel) -> list[np.ndarray]:
+        scratch = [arena := poison(kernel.shared_bytes)]
+        races = self.races if kernel.threads > 1 else None
+        for buffer, start in kernel.shared:
+            self.memories[buffer.name] = SharedMemory(buffer, arena, start, self.threads, races)
+        for buffer in kernel.private:
+            scratch.append(poison(buffer.length * buffer.dtype.itemsize * kernel.threads))
+            self.memories[buffer.name] = PrivateMemory(buffer, scratch[-1], self.threads)
+        return scratch
+
+    def run(self, block: int) -> None:
+        for raw in self.scratch:
+            raw[:] = poison(len(raw))
+        self.block[0] = np.int32(block)
+        self.main()
+        self.races.barrier()
+        if any(self.groups):
+            raise CompilerFault("the kernel ends with asynchronous copies pending")
+
+    def body(self, body: Body, outer: Variables) -> Thunk:
+        variables = dict(outer)
+        steps = [self.statement(statement, variables) for statement in body]
+
+        def run_steps() -> None:
+            for step in steps:
+                step()
+
+        return steps[0] if len(steps) == 1 else run_steps
+
+    def statement(self, statement: lanes.Statement, variables: Variables) -> Thunk:
+        match statement:
+            case lanes.Let(var, expr):
+                value = self.expr(expr, variables)
+                holder = variables[var.name] = [None]
+                return lambda: holder.__setitem__(0, value())
+            case lanes.Store(target, expr, mask):
+                write, place = self.memories[target.buffer.name].write, self.place(target, mask, variables)
+                value = self.expr(expr, variables)
+                return lambda: write(*place(), value())
+            case lanes.Copy():
+                return self.copy(statement, variables)
+            case lanes.Commit():
+                return lambda: self.groups.append([])
+            case lanes.Wait(pending):
+                return partial(self.wait, pending)
+            case lanes.Barrier():
+                return self.barrier
+            case lanes.Mma():
+                return self.mma(statement, variables)
+            case lanes.Loop(var, _, Const(int(count)), body, Pace.VECTOR):
+                self.lanes = np.arange(count, dtype=var.dtype.numpy)[None, :]
+                step = self.body(body, {**variables, var.name: [self.lanes]})
+                self.lanes = None
+                return step
+            case lanes.Loop():
+                return self.loop(statement, variables)
+            case lanes.Scope(_, body):
+                return self.body(body, variables)
+        raise CompilerFault(f"not a statement of Lanes: {statement}")
+
+    def loop(self, loop: lanes.Loop, variables: Variables) -> Thunk:
+        start, stop = self.expr(loop.start, variables), self.expr(loop.stop, variables)
+        holder: list[Any] = [None]
+        body, number = self.body(loop.body, {**variables, loop.var.name: holder}), loop.var.dtype.numpy.type
+
+        def uniform(bound: Any) -> int:
+            if bound.ndim and bound.min() != bound.max():
+                raise CompilerFault(f"the bounds of the loop over {loop.var} differ between threads")
+            return int(bound.flat[0] if bound.ndim else bound)
+
+        def run_loop() -> None:
+            for holder[0] in map(number, range(uniform(start()), uniform(stop()))):  # noqa: B020
+                body()
+
+        return run_loop
+
+    def copy(self, copy: lanes.Copy, variables: Variables) -> Thunk:
+        target, source = self.memories[copy.target.buffer.name], self.memories[copy.source.buffer.name]
+        to, origin = self.expr(copy.target.offset, variables), self.place(copy.source, copy.mask, variables)
+        zero_fills = target.buffer.space is Space.PRIVATE or source.buffer.space is Space.GLOBAL
+        run, unknown = np.arange(copy.width)[None, :], poison(8).view(target.data.dtype)[0]
+
+        def run_copy() -> None:
+            (source_offset, mask), target_offset = origin(), to()
+            target_mask = None if zero_fills else mask
+            source.check_alignment(source_offset, mask, copy.width)
+            target.check_alignment(target_offset, target_mask, copy.width)
+            write = partial(target.write, target_offset + run, target_mask)
+            land = partial(write, source.read(source_offset + run, mask))
+            if copy.asynchronous:
+                write(unknown)
+                self.groups[-1].append((partial(write, unknown), land))
+            else:
+                land()
+
+        return run_copy
+
+    def wait(self, pending: int) -> None:
+        while len(self.groups) > pending + 1:
+            for _, land in self.groups.pop(0):
+                land()
+
+    def barrier(self) -> None:
+        self.races.barrier()
+        for group in self.groups:
+            for keep_writing, _ in group:
+                keep_writing()
+
+    def mma(self, mma: lanes.Mma, variables: Variables) -> Thunk:
+        atom, result = mma.atom, self.memories[mma.c.buffer.name]
+
+        def operand(ref: Ref, fragment: Fragment, roles: str) -> Callable[[], tuple[Any, np.ndarray]]:
+            places, shape = _places(atom, fragment, roles)
+            memory, offset = self.memories[ref.buffer.name], self.expr(ref.offset, variables)
+            run, order = np.arange(places.shape[1])[None, :], np.argsort(places, axis=None)
+
+            def read() -> tuple[Any, np.ndarray]:
+                at = offset() + run
+                warps = memory.read(at, None).astype(result.data.dtype, copy=False).reshape(-1, places.size)
+                return at, warps[:, order].reshape(-1, *shape)
+
+            return read
+
+        a, b, c = operand(mma.a, atom.a, "bmk"), operand(mma.b, atom.b, "bkn"), operand(mma.c, atom.c, "bmn")
+        places, _ = _places(atom, atom.c, "bmn")
+
+        def run_mma() -> None:
+            at, total = c()
+            total = (total + a()[1] @ b()[1]).reshape(-1, places.size)
+            result.write(at, None, total[:, places].reshape(len(self.threads), -1))
+
+        return run_mma
+
+    def place(self, ref: Ref, mask: Expr, variables: Variables) -> Thunk:
+        """Gives the offset and the mask, which is None if all of it is true."""
+        offset, wanted = self.expr(ref.offset, variables), self.expr(mask, variables)
+        promised = self.lanes if ref.contiguous else None
+        if mask == TRUE and promised is None:
+            return lambda: (offset(), None)
+
+        def locate() -> tuple[Any, Any]:
+            at, active = offset(), wanted()
+            if promised is not None and np.count_nonzero((at - promised != (at[:, :1] if at.ndim else at)) & active):
+                raise CompilerFault(f"{ref} is not contiguous")
+            return at, None if np.count_nonzero(active) == active.size else active
+
+        return locate
+
+    def expr(self, expr: Expr, variables: Variables) -> Thunk:
+        match expr:
+            case Const(number, dtype):
+                constant = dtype.numpy.type(number)
+                return lambda: constant
+            case Var(name):
+                return partial(variables[name].__getitem__, 0)
+            case Apply(name, (first, second)) if name in _QUICK:
+                quick, left, right = _QUICK[name], self.expr(first, variables), self.expr(second, variables)
+                return lambda: quick(left(), right())
+            case Apply(name, arguments, dtype):
+                values, result = [self.expr(argument, variables) for argument in arguments], dtype.numpy
+                return lambda: compute(name, [value() for value in values], result)[()]
+            case lanes.Load(source, mask):
+                read, place = self.memories[source.buffer.name].read, self.place(source, mask, variables)
+                return lambda: read(*place())
+            case lanes.Shuffle(shuffled, distance):
+                value, partners = self.expr(shuffled, variables), self.threads[:, 0] ^ distance
+                return lambda: np.broadcast_arrays(value(), self.threads)[0][partners]
+        raise CompilerFault(f"not an expression of Lanes: {expr}")
+
+
+@cache
+def _places(atom: Atom, fragment: Fragment, roles: str) -> tuple[np.ndarray, list[int]]:
+    """Where each element of each lane lies in the operand's row-major matrix, and that matrix's shape."""
+    sizes = dict(atom.digits)
+    in_matrix = [name for role in roles for name in reversed(sizes) if name[0] == role]
+    in_warp = (*fragment.vector, *fragment.registers, *fragment.lanes)[::-1]
+    shape = [math.prod(sizes[name] for name in sizes if name[0] == role) for role in roles]
+    places = np.arange(math.prod(shape)).reshape([sizes[name] for name in in_matrix])
+    lane_count = math.prod(sizes[name] for name in fragment.lanes)
+    return places.transpose([in_matrix.index(name) for name in in_warp]).reshape(lane_count, -1), shape

@@ -1,0 +1,54 @@
+"""Lanes as text."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from fusec.errors import CompilerFault
+from fusec.ir import lanes
+from fusec.ir.expr import TRUE, Expr
+from fusec.ir.lanes import Body, Buffer, Kernel, Pace
+
+
+def show(kernel: Kernel) -> str:
+    parameters = ", ".join(f"{each.name}: {each.dtype}{'*' * isinstance(each, Buffer)}" for each in kernel.parameters)
+    lines = [
+        *(f"shared {each.name}: {each.dtype}[{each.length}] at byte {start}" for each, start in kernel.shared),
+        *(f"private {each.name}: {each.dtype}[{each.length}]" for each in kernel.private),
+    ]
+    head = f"kernel({parameters}) on {kernel.threads} threads, {kernel.resident} resident:"
+    return "\n".join([head, *(f"  {line}" for line in lines), *_lines(kernel.body, "  ")])
+
+
+def headline(statement: lanes.Statement) -> str:
+    """A statement without its body."""
+    match statement:
+        case lanes.Let(var, value):
+            return f"{var}: {var.dtype} = {value}"
+        case lanes.Store(target, value, mask):
+            return f"{target} = {value}{_condition(mask)}"
+        case lanes.Copy(target, source, width, mask, asynchronous):
+            return f"{'async ' * asynchronous}copy {width} to {target} from {source}{_condition(mask)}"
+        case lanes.Commit():
+            return "commit"
+        case lanes.Wait(pending):
+            return f"wait until {pending} pending"
+        case lanes.Barrier():
+            return "barrier"
+        case lanes.Mma(atom, c, a, b):
+            return f"{c} += {atom.name}({a}, {b})"
+        case lanes.Loop(var, start, stop, _, pace):
+            return f"for {var} in {start}..{stop}{'' if pace is Pace.SERIAL else f', {pace.value}'}:"
+        case lanes.Scope(label):
+            return f"{label}:"
+    raise CompilerFault(f"not a statement of Lanes: {statement}")
+
+
+def _lines(body: Body, indent: str) -> Iterator[str]:
+    for statement in body:
+        yield indent + headline(statement)
+        yield from _lines(getattr(statement, "body", ()), indent + "  ")
+
+
+def _condition(mask: Expr) -> str:
+    return "" if mask == TRUE else f" if {mask}"

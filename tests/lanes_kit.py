@@ -1,0 +1,118 @@
+"""Small kernels written directly in Lanes, and one way to run them on each reader."""
+
+import numpy as np
+
+from fusec.codegen import emulator
+from fusec.ir.dtypes import BY_NAME, DType
+from fusec.ir.expr import TRUE, Const, Expr, Var, apply
+from fusec.ir.lanes import (
+    BLOCK,
+    THREAD,
+    Barrier,
+    Buffer,
+    Commit,
+    Copy,
+    Kernel,
+    Load,
+    Loop,
+    Mma,
+    Pace,
+    Ref,
+    Space,
+    Store,
+    Wait,
+)
+
+F64 = DType.FLOAT64
+
+
+def number(value):
+    return value if isinstance(value, Expr) else Const(value, DType.INT32)
+
+
+def index(name):
+    return Var(name, DType.INT32)
+
+
+def op(operator, *arguments):
+    return apply(operator, *map(number, arguments))
+
+
+def at(buffer, *terms, contiguous=False):
+    """An element whose offset is a sum of terms, each a value or a pair of factors."""
+    first, *others = [op("multiply", *term) if isinstance(term, tuple) else number(term) for term in terms]
+    for term in others:
+        first = op("add", first, term)
+    return Ref(buffer, first, contiguous)
+
+
+def loop(var, stop, *body, pace=Pace.SERIAL):
+    return Loop(var, number(0), number(stop), body, pace)
+
+
+def unrolled(var, stop, *body):
+    return loop(var, stop, *body, pace=Pace.UNROLLED)
+
+
+def vector(var, stop, *body):
+    return loop(var, stop, *body, pace=Pace.VECTOR)
+
+
+def pointer(name, dtype=F64):
+    return Buffer(name, dtype, Space.GLOBAL)
+
+
+def dtype_of(array):
+    return BY_NAME[array.dtype.name]
+
+
+def kernel_of(parameters, *body, threads=1, private=(), shared=()):
+    return Kernel(tuple(parameters), body, threads, 1, tuple(private), tuple(shared))
+
+
+def emulate(kernel, blocks, *arguments):
+    given = [(each.reshape(-1).view(np.uint8), 0) if isinstance(each, np.ndarray) else each for each in arguments]
+    emulator.run(kernel, blocks, given)
+
+
+def matrix_product(atom):
+    """c[block] = a[block] @ b.T on one warp, for a of (rows, depth) and b of (8, depth), with depth even.
+
+    Slices of 4 columns arrive by asynchronous copies, one step ahead, and are filled with zeros past the depth.
+    """
+    rows = 8 * (1 + len(atom.a.registers))
+    a, b, c, depth, step, half = pointer("a"), pointer("b"), pointer("c"), index("depth"), index("step"), index("half")
+    tile_a, tile_b = Buffer("tile_a", F64, Space.SHARED, 2 * 64), Buffer("tile_b", F64, Space.SHARED, 2 * 64)
+    part_a, part_b, total = (Buffer(name, F64, Space.PRIVATE, 4) for name in ("part_a", "part_b", "total"))
+
+    def fetch(which):
+        row, column = op("quotient", THREAD, 2), at(a, (which, 4), (op("modulo", THREAD, 2), 2)).offset
+        for tile, source, count, first in ((tile_a, a, rows, op("multiply", BLOCK, rows)), (tile_b, b, 8, 0)):
+            mask = op("bitwise_and", op("less", row, count), op("less", column, depth))
+            target = at(tile, (op("modulo", which, 2), 64), (THREAD, 2))
+            yield Copy(target, at(source, (op("add", first, row), depth), column), 2, mask, asynchronous=True)
+        yield Commit()
+
+    stage = (op("modulo", step, 2), 64)
+    return kernel_of(
+        (a, b, c, depth),
+        unrolled(half, 4, Store(at(total, half), Const(0, F64))),
+        *fetch(0),
+        loop(
+            step,
+            op("quotient", op("add", depth, 3), 4),
+            Wait(0),
+            Barrier(),
+            *fetch(op("add", step, 1)),
+            unrolled(half, rows // 8, Store(at(part_a, half), Load(at(tile_a, stage, (half, 32), THREAD)))),
+            Store(at(part_b, 0), Load(at(tile_b, stage, THREAD))),
+            Mma(atom, at(total, 0), at(part_a, 0), at(part_b, 0)),
+        ),
+        Wait(0),
+        unrolled(
+            half, rows // 8, Copy(at(c, (BLOCK, rows * 8), (half, 64), (THREAD, 2)), at(total, (half, 2)), 2, TRUE)
+        ),
+        threads=32,
+        private=(part_a, part_b, total),
+        shared=((tile_a, 0), (tile_b, 1024)),
+    )
