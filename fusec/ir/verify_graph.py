@@ -1,0 +1,102 @@
+"""Checks that a Graph keeps the rules of `fusec.ir.graph` and `fusec.ir.operators`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+
+from fusec.errors import CompilerFault
+from fusec.ir.dtypes import DType
+from fusec.ir.expr import Apply, Const, Expr, Var, apply, walk
+from fusec.ir.graph import Affine, Gather, Graph, Index, Op, Position, Read, Tensor
+from fusec.ir.operators import BITWISE, FLOATING, OPERATORS, REDUCERS
+
+
+def verify(graph: Graph) -> None:
+    """Raises CompilerFault at the first broken rule."""
+    for fault in _graph_faults(graph):
+        raise CompilerFault(f"malformed Graph: {fault}")
+
+
+def _graph_faults(graph: Graph) -> Iterator[str]:
+    scope: dict[str, Tensor | Var] = {}
+
+    def declare(each: Tensor | Var) -> Iterator[str]:
+        if each.name in scope:
+            yield f"{each.name} is defined twice"
+        if isinstance(each, Tensor) and not all(size in graph.extents for size in each.shape):
+            yield f"a size of {each.name} has no extent"
+        scope[each.name] = each
+
+    for each in (*graph.inputs, *graph.numbers):
+        yield from declare(each)
+    for op in graph.ops:
+        yield from (f"{fault}, in the Op of {op.out.name}" for fault in _op_faults(op, graph, scope))
+        yield from declare(op.out)
+    if len({op.out for op in graph.ops} & set(graph.outputs)) < len(graph.outputs):
+        yield "the outputs are not distinct results of Ops"
+    ranks = {each.name: len(each.shape) for each in (*graph.inputs, *graph.outputs) if isinstance(each, Tensor)}
+    if graph.views and ranks != {name: len(view.strides) for name, view in graph.views.items()}:
+        yield "the views do not match the inputs and outputs"
+
+
+def _op_faults(op: Op, graph: Graph, scope: Mapping[str, Tensor | Var]) -> Iterator[str]:
+    indices = op.free + op.summed
+    if len({index.name for index in indices}) < len(indices):
+        yield "an index is bound twice"
+    if not all(size in graph.extents for size in (*op.out.shape, *(index.size for index in indices))):
+        yield "a size has no extent"
+    extents = {index: graph.extents[index.size] for index in indices}
+    if graph.shape(op.out) != tuple(extents[index] for index in op.free):
+        yield "the free indices do not span the result"
+    if op.body.dtype is not op.out.dtype:
+        yield f"the body is {op.body.dtype} but the result is {op.out.dtype}"
+    if op.summed and (op.reducer not in REDUCERS or op.out.dtype.is_half):
+        yield f"there is no reduction by {op.reducer} in {op.out.dtype}"
+    for node in walk(op.body):
+        yield from _node_faults(node, extents, graph, scope)
+
+
+def _node_faults(
+    node: Expr, extents: Mapping[Index, int], graph: Graph, scope: Mapping[str, Tensor | Var]
+) -> Iterator[str]:
+    match node:
+        case Var(name) if scope.get(name) != node:
+            yield f"{name} is no scalar of the graph"
+        case Read(tensor) | Gather(tensor) if scope.get(tensor.name) != tensor:
+            yield f"{tensor.name} is read before it is defined, or as another type"
+        case Read(tensor) | Gather(tensor) if len(node.subscripts) != len(tensor.shape):
+            yield f"{node} has the wrong number of subscripts"
+        case Read(tensor, subscripts):
+            for at, extent in zip(subscripts, graph.shape(tensor)):
+                yield from _affine_faults(at, extents)
+                ends = [factor * (extents[index] - 1) for index, factor in at.terms]
+                lowest, highest = (at.offset + sum(pick(end, 0) for end in ends) for pick in (min, max))
+                if all(extents.values()) and not 0 <= lowest <= highest < extent:
+                    yield f"{node} is out of bounds"
+        case Gather(_, positions) if any(position.dtype is not DType.INT64 for position in positions):
+            yield f"a subscript of {node} is not int64"
+        case Position(at):
+            yield from _affine_faults(at, extents)
+        case Apply() if not _is_well_typed(node):
+            yield f"{node.operator} cannot make {node.dtype} of {', '.join(str(a.dtype) for a in node.arguments)}"
+        case _ if not isinstance(node, Const | Var | Gather | Apply):
+            yield f"{type(node).__name__} is no node of a Graph"
+
+
+def _affine_faults(at: Affine, extents: Mapping[Index, int]) -> Iterator[str]:
+    if at != at + 0:
+        yield f"the terms of {at} are not sorted, distinct and non-zero"
+    yield from (f"index {index} is not bound" for index, _ in at.terms if index not in extents)
+
+
+def _is_well_typed(node: Apply) -> bool:
+    operator, dtypes = node.operator, [argument.dtype for argument in node.arguments]
+    if operator in ("cast", "bitcast"):
+        return len(dtypes) == 1 and (operator == "cast" or dtypes[0].itemsize == node.dtype.itemsize)
+    if operator not in OPERATORS or len(dtypes) != getattr(OPERATORS[operator], "nin", len(dtypes)):
+        return False
+    if operator == "select" and (len(dtypes) != 3 or dtypes.pop(0) is not DType.BOOL):
+        return False
+    kinds = "fc" if operator in FLOATING else "biu" if operator in BITWISE else "biufc"
+    is_uniform = len(set(dtypes)) == 1 and dtypes[0].kind in kinds and not dtypes[0].is_half
+    return is_uniform and apply(operator, *node.arguments).dtype is node.dtype

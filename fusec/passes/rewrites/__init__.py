@@ -1,0 +1,40 @@
+"""Graph -> Graph rewrites, which bring whatever a front end made into the one form that the planner takes.
+
+Array inputs and outputs keep their position, name and address. Their dtype, shape and view may change.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from fusec.ir.graph import Graph
+from fusec.passes.rewrites.axes import merge_axes
+from fusec.passes.rewrites.canonical import canonicalize
+from fusec.passes.rewrites.complex_numbers import split_complex
+from fusec.passes.rewrites.degenerate import drop_degenerate_axes
+from fusec.passes.rewrites.paths import strategy_for
+from fusec.passes.rewrites.products import balance_products, order_products
+from fusec.passes.rewrites.raw_bytes import expose_bytes
+from fusec.passes.rewrites.simplify import simplify
+
+
+def rewrite(graph: Graph, optimize: Any = None, observe: Callable[[str, Graph], None] | None = None) -> Graph:
+    """The canonical, real form of a graph that has all its views. `observe` sees the result of each pass."""
+    strategy = strategy_for(optimize, graph)
+    passes: dict[str, Callable[[Graph], Graph]] = {
+        "balance": balance_products,
+        "degenerate": drop_degenerate_axes,
+        "simplify": simplify,
+        "order": lambda graph: order_products(graph, strategy),
+        "complex": split_complex,
+        "share": simplify,
+        "bytes": expose_bytes,
+        "merge": merge_axes,
+        "canonical": canonicalize,
+    }
+    for name, run in passes.items():
+        graph = run(graph)
+        if observe:
+            observe(name, graph)
+    return graph

@@ -1,0 +1,154 @@
+"""The order in which to multiply many factors: the `optimize` option, and the search behind it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
+from numbers import Integral, Real
+from typing import Any, NamedTuple
+
+from fusec.errors import FusecValueError
+from fusec.ir.expr import Apply, Expr
+from fusec.ir.graph import Graph, Index, Size
+
+Path = tuple[tuple[int, ...], ...]
+"""As in NumPy: each step takes operands out of a list by position, and appends their product."""
+
+
+class Strategy(NamedTuple):
+    method: str | Callable[..., Any] | None = None
+    """An opt_einsum search, or its name. None picks one by the number of factors."""
+    memory_limit: int | None = None
+    """The most elements in an intermediate."""
+    path: Path | None = None
+    """To be followed by every product that has the right number of factors."""
+
+
+def factors_of(expr: Expr) -> list[Expr]:
+    """From left to right, however the product is bracketed."""
+    factors, pending = [], [expr]
+    while pending:
+        node = pending.pop()
+        if isinstance(node, Apply) and node.operator == "multiply":
+            pending += reversed(node.arguments)
+        else:
+            factors.append(node)
+    return factors
+
+
+def operand_count(path: Path) -> int:
+    return sum(map(len, path)) - len(path) + 1
+
+
+def strategy_for(optimize: Any, graph: Graph) -> Strategy:
+    """What a user's `optimize` asks of a graph whose products are still as written."""
+    match optimize:
+        case None | bool():
+            return Strategy()
+        case ["einsum_path", *steps]:
+            return Strategy(path=_path_for(steps, graph))
+        case str(name):
+            return Strategy(_known(name))
+        case [str(name), Real() as limit] if limit > 0 or limit == -1:  # type: ignore[operator]
+            return Strategy(_known(name), None if limit in (-1, math.inf) else math.ceil(limit))
+        case [*steps] if not any(isinstance(step, str) for step in steps):
+            return Strategy(path=_path_for(steps, graph))
+        case _ if callable(optimize):
+            return Strategy(optimize)
+    raise FusecValueError(
+        f"optimize={optimize!r} is not understood: give a bool, a name such as 'greedy', a name and a positive"
+        " memory limit, a path such as [(1, 2), (0, 1)], or an opt_einsum optimizer"
+    )
+
+
+def _known(name: str) -> str:
+    from opt_einsum.paths import get_path_fn
+
+    try:
+        get_path_fn(name)
+    except KeyError:
+        raise FusecValueError(f"optimize={name!r} names no path search: try 'greedy', 'optimal' or 'dp'") from None
+    return name
+
+
+def _path_for(steps: Sequence[Any], graph: Graph) -> Path:
+    path = _checked(steps)
+    counts = {len(factors_of(op.body)) for op in graph.ops}
+    if operand_count(path) not in counts:
+        raise FusecValueError(
+            f"the path in optimize= joins {operand_count(path)} operands, but no product here has that many"
+            f" (the longest has {max(counts, default=0)})"
+        )
+    return path
+
+
+def _checked(steps: Sequence[Any]) -> Path:
+    for step in steps:
+        if not (isinstance(step, tuple | list) and step and all(isinstance(place, Integral) for place in step)):
+            raise FusecValueError(f"a step of the path in optimize= must be a tuple of positions, not {step!r}")
+    path = tuple(tuple(map(int, step)) for step in steps)
+    left = operand_count(path)
+    for step in path:
+        if len(set(step)) < len(step) or not 0 <= min(step) <= max(step) < left:
+            raise FusecValueError(
+                f"step {step} of the path in optimize= must name different positions below {left},"
+                " or the path leaves operands out"
+            )
+        left -= len(step) - 1
+    return path
+
+
+def find_path(
+    operands: Sequence[Sequence[Index]], result: Sequence[Index], extents: Mapping[Size, int], strategy: Strategy
+) -> Path:
+    if len(operands) <= 2:
+        return (tuple(range(len(operands))),)
+    labels: dict[Index, int] = {}
+    inputs = tuple([frozenset([labels.setdefault(index, len(labels)) for index in each]) for each in operands])
+    output = frozenset([labels[index] for index in result])
+    sizes = tuple([extents[index.size] for index in labels])
+    if callable(strategy.method):
+        return _ask(strategy.method, inputs, output, sizes)
+    if strategy.memory_limit is None:
+        sizes = tuple(map(_size_class, sizes))
+    return _search(inputs, output, sizes, strategy.method or _affordable_method(len(inputs)), strategy.memory_limit)
+
+
+def _size_class(extent: int) -> int:
+    """Two classes to each doubling, so that nearby extents share a search, and break its ties alike."""
+    return extent if extent <= 8 else round(2 ** (round(2 * math.log2(extent)) / 2))
+
+
+def _affordable_method(operands: int) -> str:
+    return "optimal" if operands <= 6 else "dp" if operands <= 10 else "auto"
+
+
+@lru_cache(maxsize=1024)
+def _search(
+    inputs: tuple[frozenset[int], ...], output: frozenset[int], sizes: tuple[int, ...], method: str, limit: int | None
+) -> Path:
+    from opt_einsum.paths import get_path_fn
+
+    # Labels are numbers because sets of strings have another order in each process, and so would ties.
+    try:
+        return tuple(map(tuple, get_path_fn(method)(list(inputs), output, dict(enumerate(sizes)), limit)))
+    except RuntimeError as error:
+        raise FusecValueError(f"optimize=({method!r}, {limit}) found no path: {error}") from None
+
+
+def _ask(
+    optimizer: Callable[..., Any], inputs: tuple[frozenset[int], ...], output: frozenset[int], sizes: tuple[int, ...]
+) -> Path:
+    from opt_einsum import get_symbol
+
+    *operands, result = (frozenset(map(get_symbol, labels)) for labels in (*inputs, output))
+    extents = {get_symbol(label): extent for label, extent in enumerate(sizes)}
+    try:
+        steps = list(optimizer(operands, result, extents, None))
+    except (TypeError, ValueError) as error:
+        raise FusecValueError(f"optimize={optimizer!r} gave no path: {error}") from error
+    path = _checked(steps)
+    if operand_count(path) != len(inputs):
+        raise FusecValueError(f"optimize={optimizer!r} gave a path for {operand_count(path)} of {len(inputs)} operands")
+    return path

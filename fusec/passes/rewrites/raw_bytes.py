@@ -1,0 +1,80 @@
+"""Reads and writes byte by byte the arrays that are misaligned or byte-swapped."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import partial, reduce
+
+from fusec.ir.dtypes import BY_NAME, DType
+from fusec.ir.expr import Apply, Const, Expr, apply, cast, transform
+from fusec.ir.graph import Affine, Gather, Graph, Op, Position, Read, Tensor, View
+from fusec.passes.rewrites.draft import Draft, arrays_of
+
+
+def expose_bytes(graph: Graph) -> Graph:
+    """Such an array becomes one of uint8, with a last axis over the bytes of an element."""
+    awkward = [tensor for tensor in arrays_of(graph) if _is_awkward(tensor.dtype, graph.views[tensor.name])]
+    if not awkward:
+        return graph
+    draft, raw = Draft(graph, "bytes"), {}
+    for tensor in awkward:
+        strides, alignment, _ = graph.views[tensor.name]
+        raw[tensor] = Tensor(tensor.name, DType.UINT8, (*tensor.shape, draft.size(tensor.dtype.itemsize)))
+        draft.views[tensor.name] = View((*strides, 1), alignment)
+    written: dict[Tensor, Tensor] = {}
+
+    def rule(node: Expr) -> Expr:
+        if isinstance(node, Read | Gather) and node.tensor in written:
+            return replace(node, tensor=written[node.tensor])
+        if isinstance(node, Read | Gather) and node.tensor in raw:
+            return _assemble(node, raw[node.tensor], graph.views[node.tensor.name].swapped)
+        return node
+
+    for op in graph.ops:
+        body = transform(op.body, rule)
+        if op.out in raw:
+            value = draft.define(op.free, body, op.summed, op.reducer)
+            written[op.out] = value.tensor
+            byte = draft.index(value.dtype.itemsize)
+            place = _significance(Affine.of(byte), value.dtype, graph.views[op.out.name].swapped)
+            draft.ops.append(Op(raw[op.out], (*op.free, byte), _byte_of(value, place)))
+        else:
+            draft.ops.append(replace(op, body=body))
+    return draft.finish(lambda tensor: raw.get(tensor, tensor))
+
+
+def _is_awkward(dtype: DType, view: View) -> bool:
+    return view.swapped or any(step % dtype.itemsize for step in (view.alignment, *view.strides))
+
+
+def _word(dtype: DType) -> DType:
+    return BY_NAME[f"uint{8 * dtype.itemsize}"]
+
+
+def _bitcast(value: Expr, dtype: DType) -> Expr:
+    return value if value.dtype is dtype else Apply("bitcast", (value,), dtype)
+
+
+def _significance(byte: Affine, dtype: DType, swapped: bool) -> Affine:
+    """The lowest bit of an element that its `byte` in memory holds. Every target is little-endian."""
+    return (byte * -1 + (dtype.itemsize - 1) if swapped else byte) * 8
+
+
+def _byte_of(value: Expr, bit: Affine) -> Expr:
+    word = _word(value.dtype)
+    return cast(apply("right_shift", _bitcast(value, word), cast(Position(bit), word)), DType.UINT8)
+
+
+def _assemble(access: Read | Gather, raw: Tensor, swapped: bool) -> Expr:
+    word = _word(access.dtype)
+
+    def shifted(byte: int) -> Expr:
+        value: Expr
+        if isinstance(access, Read):
+            value = Read(raw, (*access.subscripts, Affine.of(byte)))
+        else:
+            value = Gather(raw, (*access.subscripts, Const(byte, DType.INT64)))
+        bit = _significance(Affine.of(byte), access.dtype, swapped).offset
+        return apply("left_shift", cast(value, word), Const(bit, word))
+
+    return _bitcast(reduce(partial(apply, "bitwise_or"), map(shifted, range(word.itemsize))), access.dtype)
