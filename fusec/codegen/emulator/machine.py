@@ -134,7 +134,7 @@ class _Machine:
             return int(bound.flat[0] if bound.ndim else bound)
 
         def run_loop() -> None:
-            for holder[0] in map(number, range(uniform(start()), uniform(stop()))):  # noqa: B020
+            for holder[0] in map(number, range(uniform(start()), uniform(stop()))):
                 body()
 
         return run_loop

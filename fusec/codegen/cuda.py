@@ -1,0 +1,255 @@
+"""Prints Lanes as CUDA C++ that needs no headers."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterator
+from functools import cache
+from importlib import resources
+
+import numpy as np
+
+from fusec.codegen.addresses import address_arithmetic
+from fusec.codegen.formulas import C_NAMES, Formula, bits_of, formula_for, unsigned
+from fusec.errors import CompilerFault
+from fusec.ir import lanes
+from fusec.ir.dtypes import DType
+from fusec.ir.expr import TRUE, Apply, Const, Expr, Var
+from fusec.ir.lanes import BLOCK, THREAD, Body, Buffer, Kernel, Pace, Ref, Space
+
+Names = dict[str, str]
+"""The C++ name of each visible variable and buffer."""
+
+# With how tightly each binds. The loosest are all given one level, so they get parentheses among themselves.
+_INFIX = {
+    **{"multiply": ("*", 3), "divide": ("/", 3), "add": ("+", 2), "subtract": ("-", 2)},
+    **{"less": ("<", 0), "less_equal": ("<=", 0), "equal": ("==", 0), "not_equal": ("!=", 0)},
+    **{"bitwise_and": ("&", 0), "bitwise_or": ("|", 0), "bitwise_xor": ("^", 0)},
+}
+_FUNCTIONS = {**C_NAMES, "i0": "cyl_bessel_i0", "i1": "cyl_bessel_i1"}
+_CONSTRAINTS = {DType.FLOAT64: "d", DType.FLOAT32: "f"}
+_KEYWORDS = """
+    alignas and asm auto bool break case catch char class const continue default delete do double else enum explicit
+    export extern false float for friend goto if inline int long mutable namespace new not operator or private
+    protected public register return short signed sizeof static struct switch template this throw true try typedef
+    union unsigned using virtual void volatile while xor arena blockIdx parameters threadIdx
+"""
+
+
+def source(kernel: Kernel) -> str:
+    """One function, `fusec_kernel`, that takes the struct of parameters by value."""
+    printer = _Printer(kernel)
+    text = "\n".join(printer.kernel(kernel))
+    text = "\n\n".join([*printer.functions.values(), text])
+    for name, paragraph in reversed(_prelude().items()):
+        if re.search(rf"\b{name}\b", text):
+            text = paragraph + ("\n" if paragraph.startswith("using") and text.startswith("using") else "\n\n") + text
+    return text + "\n"
+
+
+@cache
+def _prelude() -> dict[str, str]:
+    """Paragraphs, by the name that each defines."""
+    paragraphs = (resources.files(__package__) / "prelude.cuh").read_text().strip().split("\n\n")[1:]
+    return {re.findall(r"(?:using|inline [^(]*|alignas\S+ \S+ \S+) (\w+)[ (]", each)[0]: each for each in paragraphs}
+
+
+@cache
+def _reserved() -> set[str]:
+    return {*_KEYWORDS.split(), *_prelude(), *(name + suffix for name in _FUNCTIONS.values() for suffix in ("", "f"))}
+
+
+def _declare(name: str, names: Names) -> str:
+    """Nothing is hidden in the C++, so a variable may be named after anything."""
+    spelling = re.sub(r"^(?![a-z])", "v", re.sub(r"\W", "_", name, flags=re.ASCII))
+    while spelling in _reserved() or spelling in names.values():
+        spelling += "_"
+    names[f"hidden {spelling}"] = names[name] = spelling
+    return spelling
+
+
+def _stored(dtype: DType) -> DType:
+    return DType.UINT8 if dtype is DType.BOOL else dtype
+
+
+def _constant(constant: Const) -> str:
+    value, dtype = constant.value, constant.dtype
+    if dtype is DType.BOOL:
+        return constant.spelling.lower()
+    if dtype in (DType.FLOAT32, DType.FLOAT64):
+        value = np.array(bits_of(constant), unsigned(dtype).numpy).view(dtype.numpy)[()]
+        if np.isfinite(value):
+            return f"{value!s}{'f' * (dtype is DType.FLOAT32)}"
+    elif not dtype.is_half and abs(value) < 2**31:
+        return constant.spelling if dtype is DType.INT32 else f"{dtype}({value})"
+    return f"bitcast<{dtype}, {unsigned(dtype)}>({bits_of(constant):#x}u)"
+
+
+class _Printer:
+    def __init__(self, kernel: Kernel) -> None:
+        self.addresses = address_arithmetic(kernel)
+        self.functions: dict[str, str] = {}
+
+    def kernel(self, kernel: Kernel) -> Iterator[str]:
+        names: Names = {}
+        written = {
+            each.target.buffer for each in lanes.statements(kernel.body) if isinstance(each, lanes.Store | lanes.Copy)
+        }
+        yield "struct Parameters {"
+        for each in kernel.parameters:
+            kind = (
+                f"{'const ' * (each not in written)}{_stored(each.dtype)}*" if isinstance(each, Buffer) else each.dtype
+            )
+            yield f"  alignas(8) {kind} {_declare(each.name, names)};"
+        yield "};\n"
+        yield f'extern "C" __global__ void __launch_bounds__({kernel.threads}, {kernel.resident})'
+        yield "fusec_kernel(const Parameters parameters) {"
+        if kernel.parameters:
+            yield f"  const auto [{', '.join(names[each.name] for each in kernel.parameters)}] = parameters;"
+        yield f"  const int32 {_declare(THREAD.name, names)} = threadIdx.x, {_declare(BLOCK.name, names)} = blockIdx.x;"
+        yield f"  __builtin_assume(threadIdx.x < {kernel.threads});"
+        if kernel.shared:
+            yield "  extern __shared__ __align__(128) uint8 arena[];"
+        for buffer, start in kernel.shared:
+            element = _stored(buffer.dtype)
+            yield f"  {element}* const {_declare(buffer.name, names)} = ({element}*)(arena + {start});"
+        for buffer in kernel.private:
+            yield f"  {_stored(buffer.dtype)} {_declare(buffer.name, names)}[{buffer.length}];"
+        yield from self.body(kernel.body, names)
+        yield "}"
+
+    def body(self, body: Body, names: Names) -> list[str]:
+        return [f"  {line}" for statement in body for line in self.statement(statement, names)]
+
+    def statement(self, statement: lanes.Statement, names: Names) -> list[str]:
+        match statement:
+            case lanes.Let(var, value):
+                text = self.expr(value, names)
+                return [f"const {var.dtype} {_declare(var.name, names)} = {text};"]
+            case lanes.Store(target, value, mask):
+                return [self.store(self.element(target, names), self.expr(value, names), mask, names)]
+            case lanes.Copy():
+                return [self.copy(statement, names)]
+            case lanes.Commit():
+                return ['asm volatile("cp.async.commit_group;");']
+            case lanes.Wait(pending):
+                return [f'asm volatile("cp.async.wait_group {pending};" ::: "memory");']
+            case lanes.Barrier():
+                return ["__syncthreads();"]
+            case lanes.Mma():
+                return [self.mma(statement, names)]
+            case lanes.Loop(var, start, stop, body, pace):
+                first, end, inner = self.expr(start, names), self.expr(stop, names, 1), dict(names)
+                counter = _declare(var.name, inner)
+                head = f"for ({var.dtype} {counter} = {first}; {counter} < {end}; {counter}++) {{"
+                return ["#pragma unroll" + " 1" * (pace is Pace.SERIAL), head, *self.body(body, inner), "}"]
+            case lanes.Scope(label, body):
+                comment = re.sub(r"[^ -~]|[\\?]", " ", label)
+                return [f"{{  // {comment}", *self.body(body, dict(names)), "}"]
+        raise CompilerFault(f"not a statement of Lanes: {statement}")
+
+    def store(self, place: str, value: str, mask: Expr, names: Names) -> str:
+        return f"{place} = {value};" if mask == TRUE else f"store_if({self.expr(mask, names)}, &{place}, {value});"
+
+    def copy(self, copy: lanes.Copy, names: Names) -> str:
+        target, origin = self.element(copy.target, names), self.element(copy.source, names)
+        width, mask, space = copy.width, self.expr(copy.mask, names), copy.source.buffer.space
+        if copy.asynchronous:
+            return f"copy_async<{width}>({mask}, &{target}, &{origin});"
+        if space is Space.GLOBAL:
+            run = f"fetch_if<{width}>({mask}, &{origin})"
+        elif space is Space.SHARED:
+            run = f"as_run<{width}>(&{origin})"
+            run = f"*{run}" if copy.mask == TRUE else f"load_if({mask}, {run})"
+        else:
+            run = f"pack<{width}>({mask}, &{origin})"
+        if copy.target.buffer.space is Space.PRIVATE:
+            return f"unpack(&{target}, {run});"
+        return self.store(f"*as_run<{width}>(&{target})", run, TRUE if space is Space.GLOBAL else copy.mask, names)
+
+    def mma(self, mma: lanes.Mma, names: Names) -> str:
+        atom, sizes = mma.atom, dict(mma.atom.digits)
+        operands: list[str] = []
+        groups = []
+        for name, ref, fragment in (("c", mma.c, atom.c), ("a", mma.a, atom.a), ("b", mma.b, atom.b)):
+            count = math.prod(sizes[digit] for digit in fragment.vector + fragment.registers)
+            groups.append("{" + ",".join(f"%{len(operands) + number}" for number in range(count)) + "}")
+            constraint = "+" * (name == "c") + _CONSTRAINTS[ref.buffer.dtype]
+            operands += [f'"{constraint}"({name}[{number}])' for number in range(count)]
+        outputs, function = groups[0].count("%"), f"mma_{atom.name}_{atom.dtype}"
+        self.functions[function] = (
+            f"__device__ inline void {function}({mma.c.buffer.dtype}* c, const {atom.dtype}* a, const {atom.dtype}* b) {{\n"
+            f'  asm volatile("{atom.instruction} {", ".join([*groups, groups[0]])};"\n'
+            f"               : {', '.join(operands[:outputs])} : {', '.join(operands[outputs:])});\n}}"
+        )
+        return f"{function}({', '.join('&' + self.element(ref, names) for ref in (mma.c, mma.a, mma.b))});"
+
+    def element(self, ref: Ref, names: Names) -> str:
+        return f"{names[ref.buffer.name]}[{self.expr(ref.offset, names)}]"
+
+    def expr(self, expr: Expr, names: Names, level: int = 0) -> str:
+        """In parentheses if it binds less tightly than `level`."""
+        match expr:
+            case Const():
+                return _constant(expr)
+            case Var(name):
+                return names[name]
+            case lanes.Load():
+                return f"bool({self.load(expr, names)})" if expr.dtype is DType.BOOL else self.load(expr, names)
+            case lanes.Shuffle(value, distance):
+                return f"{expr.dtype}(__shfl_xor_sync(~0u, {self.expr(value, names)}, {distance}))"
+            case Apply(operator, (left, right)) if self.is_infix(expr):
+                symbol, own = _INFIX[operator]
+                text = f"{self.expr(left, names, own or 1)} {symbol} {self.expr(right, names, own + 1)}"
+                return f"({text})" if own < level else text
+            case Apply():
+                return self.call(expr, names)
+        raise CompilerFault(f"not an expression of Lanes: {expr}")
+
+    def load(self, load: lanes.Load, names: Names) -> str:
+        element, is_global = self.element(load.source, names), load.source.buffer.space is Space.GLOBAL
+        if load.mask == TRUE:
+            return f"__ldg(&{element})" if is_global else element
+        arguments = f"{self.expr(load.mask, names)}, &{element}"
+        return f"fetch_if<1>({arguments}).at[0]" if is_global else f"load_if({arguments})"
+
+    def is_infix(self, expr: Apply) -> bool:
+        if expr.operator in ("add", "subtract", "multiply") and expr.dtype.kind != "f":
+            return expr.dtype.itemsize >= 4 and (expr.dtype.kind == "u" or id(expr) in self.addresses)
+        return expr.operator in _INFIX
+
+    def call(self, expr: Apply, names: Names) -> str:
+        dtype, formula = expr.dtype, formula_for(expr)
+        arguments = [self.expr(argument, names) for argument in expr.arguments]
+        match expr.operator:
+            case _ if formula:
+                function = self.define(formula)
+            case "quotient" | "modulo":
+                symbol, divisor = "/" if expr.operator == "quotient" else "%", self.expr(expr.arguments[1], names, 4)
+                return f"{dtype}({unsigned(dtype)}({arguments[0]}) {symbol} {divisor})"
+            case "shift_up" | "shift_down":
+                left, right = (self.expr(argument, names, 4) for argument in expr.arguments)
+                return f"{dtype}({left} {'<<' if expr.operator == 'shift_up' else '>>'} {right})"
+            case "negative":
+                function = "-"
+            case "cast":
+                function = str(dtype)
+            case "bitcast":
+                function = f"bitcast<{dtype}, {expr.arguments[0].dtype}>"
+            case "select":
+                function = f"select<{dtype}>"
+            case "add" | "subtract" | "multiply":
+                function = f"wrapping_{expr.operator}<{dtype}>"
+            case operator:
+                function = _FUNCTIONS[operator] + "f" * (dtype is DType.FLOAT32)
+        return f"{function}({', '.join(arguments)})"
+
+    def define(self, formula: Formula) -> str:
+        if formula.name not in self.functions and formula.name not in _prelude():
+            names = {each.name: each.name for each in formula.parameters}
+            parameters = ", ".join(f"{each.dtype} {each.name}" for each in formula.parameters)
+            head = f"__device__ inline {formula.result.dtype} {formula.name}({parameters}) {{"
+            lines = [head, *self.body(formula.steps, names), f"  return {self.expr(formula.result, names)};", "}"]
+            self.functions[formula.name] = "\n".join(lines)
+        return formula.name

@@ -1,0 +1,259 @@
+"""The operators that no machine has in NumPy's sense, defined once, for all targets, by simpler ones.
+
+No formula branches or traps. `shift_up` and `shift_down` are the machine's shifts, by fewer bits than the type has.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+
+from fusec.ir.dtypes import BY_NAME, DType
+from fusec.ir.expr import Apply, Const, Expr, Var, apply, cast
+from fusec.ir.lanes import Let
+from fusec.ir.operators import FLOATING
+
+# The float operators that are left to the target's library, by their names in C.
+C_NAMES = {
+    **{name: name.replace("arc", "a") for name in (*FLOATING, "fmod") if name != "divide"},
+    **{"absolute": "fabs", "power": "pow", "gamma": "tgamma", "gammaln": "lgamma"},
+}
+
+
+@dataclass(frozen=True)
+class Formula:
+    name: str
+    parameters: tuple[Var, ...]
+    steps: tuple[Let, ...]
+    result: Expr
+
+
+def formula_for(expr: Apply) -> Formula | None:
+    """None if every target has the operator itself."""
+    return _formula(expr.operator, tuple([argument.dtype for argument in expr.arguments]), expr.dtype)
+
+
+def unsigned(dtype: DType) -> DType:
+    return BY_NAME[f"uint{8 * dtype.itemsize}"]
+
+
+def bits_of(constant: Const) -> int:
+    with np.errstate(over="ignore"):
+        if constant.dtype is DType.BFLOAT16:  # without ml_dtypes, which users of PyTorch may lack
+            single = bits_of(Const(constant.value, DType.FLOAT32))
+            return (single + 0x7FFF + (single >> 16 & 1)) >> 16
+        return int(np.array(constant.value, constant.dtype.numpy).view(unsigned(constant.dtype).numpy))
+
+
+def _binary(operator: str, swapped: bool = False) -> Callable[[_Term, _Term | float], _Term]:
+    return lambda left, right: _call(operator, *((right, left) if swapped else (left, right)))
+
+
+@dataclass(frozen=True, eq=False)
+class _Term:
+    """An expression with Python's operators. `//`, `%`, `<<` and `>>` are the machine's own."""
+
+    expr: Expr
+
+    __add__, __sub__, __mul__, __truediv__ = map(_binary, ("add", "subtract", "multiply", "divide"))
+    __floordiv__, __mod__, __lshift__, __rshift__ = map(_binary, ("quotient", "modulo", "shift_up", "shift_down"))
+    __and__, __or__, __xor__ = map(_binary, ("bitwise_and", "bitwise_or", "bitwise_xor"))
+    __lt__, __gt__ = _binary("less"), _binary("less", swapped=True)
+    equals, differs = _binary("equal"), _binary("not_equal")
+
+    @property
+    def dtype(self) -> DType:
+        return self.expr.dtype
+
+    @property
+    def bits(self) -> _Term:
+        return self.view(unsigned(self.dtype))
+
+    def to(self, dtype: DType) -> _Term:
+        return _Term(cast(self.expr, dtype))
+
+    def view(self, dtype: DType) -> _Term:
+        return self if dtype is self.dtype else _Term(Apply("bitcast", (self.expr,), dtype))
+
+    def where(self, condition: _Term, otherwise: _Term | float) -> _Term:
+        return _Term(apply("select", condition.expr, *_expressions(self, otherwise)))
+
+
+def _expressions(*values: _Term | float) -> list[Expr]:
+    dtype = next(value.dtype for value in values if isinstance(value, _Term))
+    return [value.expr if isinstance(value, _Term) else Const(value, dtype) for value in values]
+
+
+def _call(operator: str, *values: _Term | float) -> _Term:
+    return _Term(apply(operator, *_expressions(*values)))
+
+
+def _magnitude(a: _Term) -> _Term:
+    return _call("absolute", a).bits
+
+
+def _divisor(b: _Term) -> _Term:
+    return _call("maximum", _magnitude(b), 1)
+
+
+def _rounds_up(rest: _Term, b: _Term) -> _Term:
+    """Whether the division that left `rest` was truncated upwards."""
+    return rest.differs(0) & ((rest < 0) ^ (b < 0))
+
+
+def _integer_fmod(a: _Term, b: _Term) -> _Term:
+    rest = (_magnitude(a) % _divisor(b)).view(a.dtype)
+    return _call("negative", rest).where(a < 0, rest)
+
+
+def _integer_floor_divide(a: _Term, b: _Term) -> _Term:
+    whole = (_magnitude(a) // _divisor(b)).view(a.dtype)
+    truncated = _call("negative", whole).where((a < 0) ^ (b < 0), whole)
+    return (truncated - _rounds_up(_call("fmod", a, b), b).to(a.dtype)).where(b.differs(0), 0)
+
+
+def _float_floor_divide(a: _Term, b: _Term) -> _Term:
+    rest = _call("fmod", a, b)
+    nearly = (a - rest) / b - _rounds_up(rest, b).to(a.dtype)
+    below, ratio = _call("floor", nearly), a / b
+    whole = (below + 1).where(nearly - below > 0.5, below)
+    return whole.where(nearly.differs(0), _call("copysign", 0, ratio)).where(b.differs(0), ratio)
+
+
+def _remainder(a: _Term, b: _Term) -> _Term:
+    rest = _call("fmod", a, b)
+    result = (rest + b).where(_rounds_up(rest, b), rest)
+    return _call("copysign", result, b) if a.dtype.kind == "f" else result
+
+
+def _integer_power(a: _Term, b: _Term) -> _Term:
+    """NumPy refuses a negative exponent; a kernel cannot, so it truncates the true result."""
+    result, square = a.where((b & 1).differs(0), 1), a
+    for bit in range(1, 8 * a.dtype.itemsize):
+        square = square * square
+        result = result * square.where((b >> bit & 1).differs(0), 1)
+    return result.where((b > 0) | b.equals(0) | _magnitude(a).equals(1), 0)
+
+
+def _left_shift(a: _Term, b: _Term) -> _Term:
+    width = 8 * a.dtype.itemsize
+    return (a.bits << (b.bits & width - 1)).where(b.bits < width, 0).view(a.dtype)
+
+
+def _right_shift(a: _Term, b: _Term) -> _Term:
+    width = 8 * a.dtype.itemsize
+    shifted = a >> _call("minimum", b.bits, width - 1).view(a.dtype)
+    return shifted if a.dtype.kind == "i" else shifted.where(b < width, 0)
+
+
+def _in_int8(operator: str) -> Callable[..., _Term]:
+    return lambda *values: _call(operator, *(value.to(DType.INT8) for value in values)).differs(0)
+
+
+# By the kinds of dtype that they serve.
+_DEFINITIONS: dict[str, dict[str, Callable[..., _Term]]] = {
+    "add": {"b": lambda a, b: a | b},
+    "multiply": {"b": lambda a, b: a & b},
+    "fma": {"biu": lambda a, b, c: a * b + c},
+    "negative": {"iu": lambda a: _call("subtract", 0, a)},
+    "absolute": {"bu": lambda a: a, "i": lambda a: _call("negative", a).where(a < 0, a)},
+    "invert": {"bi": lambda a: a ^ -1, "u": lambda a: a ^ 256**a.dtype.itemsize - 1},
+    "signbit": {"biu": lambda a: a < 0, "f": lambda a: (a.bits >> 8 * a.dtype.itemsize - 1).differs(0)},
+    "minimum": {"biu": lambda a, b: a.where(a < b, b), "f": lambda a, b: a.where((a < b) | a.differs(a), b)},
+    "maximum": {"biu": lambda a, b: a.where(a > b, b), "f": lambda a, b: a.where((a > b) | a.differs(a), b)},
+    "fmod": {"b": _in_int8("fmod"), "iu": _integer_fmod},
+    "floor_divide": {"b": _in_int8("floor_divide"), "iu": _integer_floor_divide, "f": _float_floor_divide},
+    "remainder": {"b": _in_int8("remainder"), "iuf": _remainder},
+    "power": {"b": _in_int8("power"), "iu": _integer_power},
+    "left_shift": {"b": _in_int8("left_shift"), "iu": _left_shift},
+    "right_shift": {"b": _in_int8("right_shift"), "iu": _right_shift},
+}
+
+
+def _from_float16(a: _Term) -> _Term:
+    bits = a.bits.to(DType.UINT32)
+    size = bits & 0x7FFF
+    normal = ((size << 13) + (112 << 23)).where(size < 0x7C00, size << 13 | 0x7F800000)
+    tiny = size.view(DType.INT32).to(DType.FLOAT32) * 2.0**-24
+    return (tiny.bits.where(size < 0x400, normal) | (bits & 0x8000) << 16).view(DType.FLOAT32)
+
+
+def _to_float16(a: _Term) -> _Term:
+    size = a.bits & 0x7FFFFFFF
+    normal = _call("minimum", _without_bits(size - (112 << 23), 13), 0x7C00)
+    tiny = (size.view(DType.FLOAT32) + 0.5).bits & 0xFFFF  # the last place of 0.5 is that of a subnormal half
+    bits = tiny.where(size < 113 << 23, normal).where(a.equals(a), 0x7E00) | a.bits >> 16 & 0x8000
+    return bits.to(DType.UINT16).view(DType.FLOAT16)
+
+
+def _without_bits(bits: _Term, count: int) -> _Term:
+    """Rounds to nearest, ties to even."""
+    return bits + (2 ** (count - 1) - 1) + (bits >> count & 1) >> count
+
+
+def _rounded_to_odd(a: _Term) -> _Term:
+    """The float32 that a second rounding takes where a single one would have taken `a`."""
+    near = a.to(DType.FLOAT32)
+    too_far = _call("absolute", near.to(a.dtype)) > _call("absolute", a)
+    return (near.bits - too_far.to(DType.UINT32) | near.to(a.dtype).differs(a).to(DType.UINT32)).view(DType.FLOAT32)
+
+
+def _conversion(a: _Term, dtype: DType) -> _Term | None:
+    match a.dtype, dtype:
+        case DType.FLOAT16, DType.FLOAT32:
+            return _from_float16(a)
+        case DType.FLOAT32, DType.FLOAT16:
+            return _to_float16(a)
+        case DType.FLOAT64, DType.FLOAT16:
+            return _rounded_to_odd(a).to(dtype)
+        case DType.BFLOAT16, DType.FLOAT32:
+            return (a.bits.to(DType.UINT32) << 16).view(dtype)
+        case DType.FLOAT32, DType.BFLOAT16:
+            return _without_bits(a.bits, 16).where(a.equals(a), 0x7FC0).to(DType.UINT16).view(dtype)
+    if a.dtype.is_half or dtype.is_half:
+        return a.to(DType.FLOAT32).to(dtype)
+    if dtype is DType.BOOL:
+        return a.differs(0)
+    if a.dtype.kind == "f" and dtype.kind in "iu" and dtype not in (DType.INT32, DType.INT64):
+        # Through a wider signed type, so that what does not fit wraps, on every machine.
+        if dtype is DType.UINT64:
+            high = a > 2.0**62
+            return (a - 2.0**63).where(high, a).to(DType.INT64).bits + (high.to(dtype) << 63)
+        return a.to(DType.INT32 if dtype.itemsize < 4 else DType.INT64).to(dtype)
+    return None
+
+
+@cache
+def _formula(operator: str, dtypes: tuple[DType, ...], dtype: DType) -> Formula | None:
+    parameters = tuple(map(Var, "abc", dtypes))
+    terms, source = [_Term(parameter) for parameter in parameters], dtypes[-1]
+    if operator == "cast":
+        name, result = f"{source}_to_{dtype}", _conversion(terms[0], dtype)
+    else:
+        found = [define for kinds, define in _DEFINITIONS.get(operator, {}).items() if source.kind in kinds]
+        name, result = f"{operator}_{source}", found[0](*terms) if found else None
+    return result and Formula(name, parameters, *_name_repeats(result.expr))
+
+
+def _name_repeats(root: Expr) -> tuple[tuple[Let, ...], Expr]:
+    """Gives each node that has several parents a variable."""
+    parents, pending = Counter[int](), [root]
+    while pending:
+        parents[id(node := pending.pop())] += 1
+        pending.extend(node.children if parents[id(node)] == 1 else ())
+    steps: dict[int, Let] = {}
+
+    def rebuild(node: Expr) -> Expr:
+        if id(node) not in steps:
+            value = node.with_children(tuple(map(rebuild, node.children)))
+            if parents[id(node)] == 1 or not node.children:
+                return value
+            steps[id(node)] = Let(Var(f"t{len(steps)}", node.dtype), value)
+        return steps[id(node)].var
+
+    result = rebuild(root)
+    return tuple(steps.values()), result

@@ -1,0 +1,74 @@
+"""CUDA C++ to machine code, with no GPU or driver."""
+
+from __future__ import annotations
+
+import re
+from functools import cache
+from typing import Any, NamedTuple
+
+from fusec.errors import CompilerFault, DeviceError
+
+# No fast maths: products are fused into sums, and everything else rounds as IEEE 754 says.
+_OPTIONS = ("--std=c++17", "--fmad=true", "--ptxas-options=--verbose", "--disable-warnings")
+
+
+class Cubin(NamedTuple):
+    image: bytes
+    log: str
+    registers: int
+    spill_bytes: int
+
+
+def version() -> str:
+    """Everything besides the source and the architecture that the machine code depends on."""
+    major, minor = _call("nvrtcVersion")
+    return f"NVRTC {major}.{minor} {' '.join(_OPTIONS)}"
+
+
+def compile(source: str, architecture: str) -> Cubin:
+    """Threads may call this at once."""
+    options = [option.encode() for option in (f"--gpu-architecture={architecture}", *_OPTIONS)]
+    if _call("nvrtcVersion") >= [12, 9]:
+        options.append(b"--no-cache")  # NVRTC's own cache starts the driver, and skips ptxas and its report
+    (program,) = _call("nvrtcCreateProgram", source.encode(), b"kernel.cu", 0, [], [])
+    try:
+        (status,) = _library().nvrtcCompileProgram(program, len(options), options)
+        log = _read("nvrtcGetProgramLog", program).rstrip(b"\0").decode(errors="replace")
+        if status.name in ("NVRTC_ERROR_INVALID_OPTION", "NVRTC_ERROR_BUILTIN_OPERATION_FAILURE"):
+            raise DeviceError(f"this installation of NVRTC cannot compile for {architecture}: {log.strip()}")
+        if status:
+            raise CompilerFault(f"NVRTC refused a generated kernel; FUSEC_DUMP saves its source:\n{log}")
+        image = _read("nvrtcGetCUBIN", program)
+    finally:
+        _call("nvrtcDestroyProgram", program)
+    registers = re.search(r"Used (\d+) registers", log)
+    if not registers:
+        raise CompilerFault(f"NVRTC did not report a kernel's registers:\n{log}")
+    return Cubin(image, log, int(registers[1]), sum(map(int, re.findall(r"(\d+) bytes spill stores", log))))
+
+
+@cache
+def _library() -> Any:
+    try:
+        from cuda.bindings import nvrtc
+
+        nvrtc.nvrtcVersion()  # loads the shared library
+    except (ImportError, RuntimeError, OSError) as error:
+        raise DeviceError(
+            "compiling for a GPU needs cuda-bindings and NVRTC: "
+            "pip install 'fusec[cuda13]', or 'fusec[cuda12]' for a CUDA 12 driver"
+        ) from error
+    return nvrtc
+
+
+def _call(function: str, *arguments: Any) -> list[Any]:
+    status, *results = getattr(_library(), function)(*arguments)
+    if status:
+        raise DeviceError(f"{function} failed with {status.name}")
+    return results
+
+
+def _read(function: str, program: Any) -> bytes:
+    (size,) = _call(f"{function}Size", program)
+    _call(function, program, data := bytearray(size))
+    return bytes(data)
