@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fusec.codegen import emulator
+from fusec.codegen import emulator, llvm, native
 from fusec.ir.dtypes import BY_NAME, DType
 from fusec.ir.expr import TRUE, Const, Expr, Var, apply
 from fusec.ir.lanes import (
@@ -13,6 +13,7 @@ from fusec.ir.lanes import (
     Commit,
     Copy,
     Kernel,
+    Let,
     Load,
     Loop,
     Mma,
@@ -73,6 +74,46 @@ def kernel_of(parameters, *body, threads=1, private=(), shared=()):
 def emulate(kernel, blocks, *arguments):
     given = [(each.reshape(-1).view(np.uint8), 0) if isinstance(each, np.ndarray) else each for each in arguments]
     emulator.run(kernel, blocks, given)
+
+
+def packed(kernel, arguments, address_of):
+    """The struct of parameters."""
+    slots = np.zeros(len(arguments), np.uint64)
+    for slot, parameter, argument in zip(slots[:, None], kernel.parameters, arguments, strict=True):
+        if isinstance(parameter, Buffer):
+            slot[0] = address_of(argument)
+        else:
+            slot.view(parameter.dtype.numpy)[0] = argument
+    return slots
+
+
+def run_natively(kernel, blocks, *arguments):
+    code = native.load(native.compile(llvm.source(kernel)))
+    slots = packed(kernel, arguments, lambda array: array.ctypes.data)
+    code.call(slots.ctypes.data, 0, blocks)
+
+
+def micro_kernel(dtype, rows, vectors, width):
+    """c[block] = a[block].T @ b, for a of (depth, rows) and b of (depth, columns), with c's last columns masked."""
+    a, b, c = (pointer(name, dtype) for name in "abc")
+    depth, columns, k, row, part, lane = map(index, ("depth", "columns", "k", "row", "part", "lane"))
+    total = Buffer("total", dtype, Space.PRIVATE, rows * vectors * width)
+    here, column = at(total, (row, vectors * width), (part, width), lane, contiguous=True), index("column")
+
+    def tile(*body):
+        name_column = Let(column, op("add", op("multiply", part, width), lane))
+        return unrolled(row, rows, unrolled(part, vectors, vector(lane, width, name_column, *body)))
+
+    left = Load(at(a, (op("add", op("multiply", BLOCK, depth), k), rows), row))
+    right = Load(at(b, (k, vectors * width), column, contiguous=True))
+    result = at(c, (op("add", op("multiply", BLOCK, rows), row), columns), column, contiguous=True)
+    return kernel_of(
+        (a, b, c, depth, columns),
+        tile(Store(here, Const(0, dtype))),
+        loop(k, depth, tile(Store(here, op("add", Load(here), op("multiply", left, right))))),
+        tile(Store(result, Load(here), op("less", column, columns))),
+        private=(total,),
+    )
 
 
 def matrix_product(atom):

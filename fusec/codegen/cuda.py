@@ -11,7 +11,7 @@ from importlib import resources
 import numpy as np
 
 from fusec.codegen.addresses import address_arithmetic
-from fusec.codegen.formulas import C_NAMES, Formula, bits_of, formula_for, unsigned
+from fusec.codegen.formulas import C_NAMES, Formula, bits_of, formula_for, rounded, unsigned
 from fusec.errors import CompilerFault
 from fusec.ir import lanes
 from fusec.ir.dtypes import DType
@@ -78,9 +78,8 @@ def _constant(constant: Const) -> str:
     if dtype is DType.BOOL:
         return constant.spelling.lower()
     if dtype in (DType.FLOAT32, DType.FLOAT64):
-        value = np.array(bits_of(constant), unsigned(dtype).numpy).view(dtype.numpy)[()]
-        if np.isfinite(value):
-            return f"{value!s}{'f' * (dtype is DType.FLOAT32)}"
+        if np.isfinite(rounded(constant)):
+            return f"{rounded(constant)!s}{'f' * (dtype is DType.FLOAT32)}"
     elif not dtype.is_half and abs(value) < 2**31:
         return constant.spelling if dtype is DType.INT32 else f"{dtype}({value})"
     return f"bitcast<{dtype}, {unsigned(dtype)}>({bits_of(constant):#x}u)"
@@ -220,7 +219,8 @@ class _Printer:
         return expr.operator in _INFIX
 
     def call(self, expr: Apply, names: Names) -> str:
-        dtype, formula = expr.dtype, formula_for(expr)
+        dtype = expr.dtype
+        formula = formula_for(expr.operator, tuple([argument.dtype for argument in expr.arguments]), dtype)
         arguments = [self.expr(argument, names) for argument in expr.arguments]
         match expr.operator:
             case _ if formula:

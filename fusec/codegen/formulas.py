@@ -32,21 +32,20 @@ class Formula:
     result: Expr
 
 
-def formula_for(expr: Apply) -> Formula | None:
-    """None if every target has the operator itself."""
-    return _formula(expr.operator, tuple([argument.dtype for argument in expr.arguments]), expr.dtype)
-
-
 def unsigned(dtype: DType) -> DType:
     return BY_NAME[f"uint{8 * dtype.itemsize}"]
 
 
-def bits_of(constant: Const) -> int:
+def rounded(constant: Const) -> np.generic:
     with np.errstate(over="ignore"):
-        if constant.dtype is DType.BFLOAT16:  # without ml_dtypes, which users of PyTorch may lack
-            single = bits_of(Const(constant.value, DType.FLOAT32))
-            return (single + 0x7FFF + (single >> 16 & 1)) >> 16
-        return int(np.array(constant.value, constant.dtype.numpy).view(unsigned(constant.dtype).numpy))
+        return constant.dtype.numpy.type(constant.value)
+
+
+def bits_of(constant: Const) -> int:
+    if constant.dtype is DType.BFLOAT16:  # without ml_dtypes, which users of PyTorch may lack
+        single = bits_of(Const(constant.value, DType.FLOAT32))
+        return (single + 0x7FFF + (single >> 16 & 1)) >> 16
+    return int(rounded(constant).view(unsigned(constant.dtype).numpy))
 
 
 def _binary(operator: str, swapped: bool = False) -> Callable[[_Term, _Term | float], _Term]:
@@ -228,7 +227,8 @@ def _conversion(a: _Term, dtype: DType) -> _Term | None:
 
 
 @cache
-def _formula(operator: str, dtypes: tuple[DType, ...], dtype: DType) -> Formula | None:
+def formula_for(operator: str, dtypes: tuple[DType, ...], dtype: DType) -> Formula | None:
+    """For arguments of `dtypes` and a result of `dtype`. None if every target has the operator itself."""
     parameters = tuple(map(Var, "abc", dtypes))
     terms, source = [_Term(parameter) for parameter in parameters], dtypes[-1]
     if operator == "cast":

@@ -1,0 +1,133 @@
+"""LLVM IR to machine code for this computer, and machine code into this process."""
+
+from __future__ import annotations
+
+import ctypes
+import itertools
+import platform
+import threading
+from collections.abc import Callable
+from functools import cache
+from typing import Any, NamedTuple
+
+from fusec.codegen.instructions import SCIPY_FUNCTIONS
+from fusec.errors import CompilerFault, DeviceError
+
+_SIGNATURE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
+_library_numbers = itertools.count()
+_linking = threading.Lock()
+
+
+class Processor(NamedTuple):
+    """In LLVM's words."""
+
+    triple: str
+    name: str
+    features: str = ""
+
+
+class Code(NamedTuple):
+    address: int
+    call: Callable[[int, int, int], None]
+    """Takes the address of the parameters, the first block and the end block. It releases the GIL."""
+    owner: object
+    """The code is unloaded when this goes."""
+
+
+@cache
+def host() -> Processor:
+    binding = _binding()
+    try:
+        features = binding.get_host_cpu_features().flatten()
+    except RuntimeError:  # some systems do not say, and the processor's name has to do
+        features = ""
+    return Processor(binding.get_process_triple(), binding.get_host_cpu_name(), features)
+
+
+def host_name() -> str:
+    """This computer's CPU target."""
+    if platform.machine().lower() in ("arm64", "aarch64"):
+        return "neon"
+    features = host().features.split(",")
+    return "avx512" if "+avx512f" in features else "avx2" if "+avx2" in features else "sse2"
+
+
+def version() -> str:
+    """Everything besides the source that the machine code depends on."""
+    return f"LLVM {'.'.join(map(str, _binding().llvm_version_info))} {' '.join(host())}"
+
+
+def compile(source: str) -> bytes:
+    """Object code, which any process on this computer can load."""
+    machine = _machine(host())
+    return machine.emit_object(_optimized(source, machine))
+
+
+def assembly(source: str, processor: Processor) -> str:
+    machine = _machine(processor)
+    return machine.emit_assembly(_optimized(source, machine))
+
+
+def load(image: bytes) -> Code:
+    builder = _binding().JITLibraryBuilder().add_object_img(image).add_current_process().export_symbol("fusec_kernel")
+    for operator, symbol in SCIPY_FUNCTIONS.items():
+        if symbol.encode() in image:
+            builder.import_symbol(symbol, _scipy_address(operator))
+    try:
+        with _linking:
+            owner = builder.link(_linker(), f"kernel{next(_library_numbers)}")
+    except RuntimeError as error:
+        raise CompilerFault(f"a generated kernel could not be linked: {error}") from error
+    return Code(owner["fusec_kernel"], _SIGNATURE(owner["fusec_kernel"]), owner)
+
+
+@cache
+def _binding() -> Any:
+    from llvmlite import binding
+
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    return binding
+
+
+@cache
+def _linker() -> Any:
+    return _binding().create_lljit_compiler()
+
+
+def _machine(processor: Processor) -> Any:
+    target = _binding().Target.from_triple(processor.triple)
+    return target.create_target_machine(processor.name, processor.features, opt=2, reloc="pic", codemodel="small")
+
+
+def _optimized(source: str, machine: Any) -> Any:
+    binding = _binding()
+    try:
+        layout = f'target triple = "{machine.triple}"\ntarget datalayout = "{machine.target_data}"\n'
+        module = binding.parse_assembly(layout + source, binding.create_context())
+        module.verify()
+    except RuntimeError as error:
+        raise CompilerFault(f"LLVM refused a generated kernel; FUSEC_DUMP saves its source:\n{error}") from error
+    # Lanes has already chosen the vectors, and the loops to unroll.
+    options = binding.create_pipeline_tuning_options(speed_level=2)
+    options.loop_vectorization = options.slp_vectorization = options.loop_interleaving = options.loop_unrolling = False
+    builder = binding.create_pass_builder(machine, options)
+    builder.getModulePassManager().run(module, builder)
+    return module
+
+
+@cache
+def _scipy_address(operator: str) -> int:
+    """Of the variant that takes and gives a double. Cython gives each variant a number, in front of its name."""
+    try:
+        from scipy.special import cython_special
+    except ImportError as error:
+        raise DeviceError(f"on a CPU, {operator} needs SciPy: pip install scipy") from error
+    name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
+    unwrap = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    for name, capsule in cython_special.__pyx_capi__.items():
+        if name.removeprefix("__pyx_fuse_").lstrip("0123456789") == operator and name_of(capsule).startswith(
+            b"double ("
+        ):
+            return unwrap(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, name_of(capsule))
+    raise DeviceError(f"this SciPy does not offer {operator} to compiled code: pip install --upgrade scipy")
