@@ -131,7 +131,8 @@ def matrix_product(atom):
         for tile, source, count, first in ((tile_a, a, rows, op("multiply", BLOCK, rows)), (tile_b, b, 8, 0)):
             mask = op("bitwise_and", op("less", row, count), op("less", column, depth))
             target = at(tile, (op("modulo", which, 2), 64), (THREAD, 2))
-            yield Copy(target, at(source, (op("add", first, row), depth), column), 2, mask, asynchronous=True)
+            origin = at(source, (op("add", first, row), depth), column)
+            yield Copy(target, origin, 2, mask, asynchronous=True, wanted=op("less", op("multiply", which, 4), depth))
         yield Commit()
 
     stage = (op("modulo", step, 2), 64)
@@ -149,7 +150,6 @@ def matrix_product(atom):
             Store(at(part_b, 0), Load(at(tile_b, stage, THREAD))),
             Mma(atom, at(total, 0), at(part_a, 0), at(part_b, 0)),
         ),
-        Wait(0),
         unrolled(
             half, rows // 8, Copy(at(c, (BLOCK, rows * 8), (half, 64), (THREAD, 2)), at(total, (half, 2)), 2, TRUE)
         ),

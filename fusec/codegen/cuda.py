@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import re
 from collections.abc import Iterator
@@ -11,12 +12,14 @@ from importlib import resources
 import numpy as np
 
 from fusec.codegen.addresses import address_arithmetic
-from fusec.codegen.formulas import C_NAMES, Formula, bits_of, formula_for, rounded, unsigned
+from fusec.codegen.formulas import C_NAMES, Formula, formula_for
+from fusec.codegen.representation import bits_of, rounded, stored, unsigned
 from fusec.errors import CompilerFault
 from fusec.ir import lanes
 from fusec.ir.dtypes import DType
 from fusec.ir.expr import TRUE, Apply, Const, Expr, Var
 from fusec.ir.lanes import BLOCK, THREAD, Body, Buffer, Kernel, Pace, Ref, Space
+from fusec.ir.target import Atom
 
 Names = dict[str, str]
 """The C++ name of each visible variable and buffer."""
@@ -69,10 +72,6 @@ def _declare(name: str, names: Names) -> str:
     return spelling
 
 
-def _stored(dtype: DType) -> DType:
-    return DType.UINT8 if dtype is DType.BOOL else dtype
-
-
 def _constant(constant: Const) -> str:
     value, dtype = constant.value, constant.dtype
     if dtype is DType.BOOL:
@@ -85,6 +84,21 @@ def _constant(constant: Const) -> str:
     return f"bitcast<{dtype}, {unsigned(dtype)}>({bits_of(constant):#x}u)"
 
 
+def _matrix_function(function: str, atom: Atom) -> str:
+    sizes, numbers = dict(atom.digits), itertools.count()
+    groups, operands = {}, {}
+    for name, fragment in (("c", atom.c), ("a", atom.a), ("b", atom.b)):
+        elements = range(math.prod(sizes[digit] for digit in fragment.vector + fragment.registers))
+        constraint = "+" * (name == "c") + _CONSTRAINTS[atom.dtype]
+        groups[name] = "{" + ", ".join(f"%{next(numbers)}" for _ in elements) + "}"
+        operands[name] = ", ".join(f'"{constraint}"({name}[{element}])' for element in elements)
+    return (
+        f"__device__ inline void {function}({atom.dtype}* c, const {atom.dtype}* a, const {atom.dtype}* b) {{\n"
+        f'  asm volatile("{atom.instruction} {", ".join(groups[name] for name in "cabc")};"\n'
+        f"               : {operands['c']} : {operands['a']}, {operands['b']});\n}}"
+    )
+
+
 class _Printer:
     def __init__(self, kernel: Kernel) -> None:
         self.addresses = address_arithmetic(kernel)
@@ -92,14 +106,9 @@ class _Printer:
 
     def kernel(self, kernel: Kernel) -> Iterator[str]:
         names: Names = {}
-        written = {
-            each.target.buffer for each in lanes.statements(kernel.body) if isinstance(each, lanes.Store | lanes.Copy)
-        }
         yield "struct Parameters {"
         for each in kernel.parameters:
-            kind = (
-                f"{'const ' * (each not in written)}{_stored(each.dtype)}*" if isinstance(each, Buffer) else each.dtype
-            )
+            kind = f"{stored(each.dtype)}*" if isinstance(each, Buffer) else each.dtype
             yield f"  alignas(8) {kind} {_declare(each.name, names)};"
         yield "};\n"
         yield f'extern "C" __global__ void __launch_bounds__({kernel.threads}, {kernel.resident})'
@@ -111,10 +120,10 @@ class _Printer:
         if kernel.shared:
             yield "  extern __shared__ __align__(128) uint8 arena[];"
         for buffer, start in kernel.shared:
-            element = _stored(buffer.dtype)
+            element = stored(buffer.dtype)
             yield f"  {element}* const {_declare(buffer.name, names)} = ({element}*)(arena + {start});"
         for buffer in kernel.private:
-            yield f"  {_stored(buffer.dtype)} {_declare(buffer.name, names)}[{buffer.length}];"
+            yield f"  {stored(buffer.dtype)} {_declare(buffer.name, names)}[{buffer.length}];"
         yield from self.body(kernel.body, names)
         yield "}"
 
@@ -155,7 +164,7 @@ class _Printer:
         target, origin = self.element(copy.target, names), self.element(copy.source, names)
         width, mask, space = copy.width, self.expr(copy.mask, names), copy.source.buffer.space
         if copy.asynchronous:
-            return f"copy_async<{width}>({mask}, &{target}, &{origin});"
+            return f"copy_async<{width}>({self.expr(copy.wanted, names)}, {mask}, &{target}, &{origin});"
         if space is Space.GLOBAL:
             run = f"fetch_if<{width}>({mask}, &{origin})"
         elif space is Space.SHARED:
@@ -168,20 +177,8 @@ class _Printer:
         return self.store(f"*as_run<{width}>(&{target})", run, TRUE if space is Space.GLOBAL else copy.mask, names)
 
     def mma(self, mma: lanes.Mma, names: Names) -> str:
-        atom, sizes = mma.atom, dict(mma.atom.digits)
-        operands: list[str] = []
-        groups = []
-        for name, ref, fragment in (("c", mma.c, atom.c), ("a", mma.a, atom.a), ("b", mma.b, atom.b)):
-            count = math.prod(sizes[digit] for digit in fragment.vector + fragment.registers)
-            groups.append("{" + ",".join(f"%{len(operands) + number}" for number in range(count)) + "}")
-            constraint = "+" * (name == "c") + _CONSTRAINTS[ref.buffer.dtype]
-            operands += [f'"{constraint}"({name}[{number}])' for number in range(count)]
-        outputs, function = groups[0].count("%"), f"mma_{atom.name}_{atom.dtype}"
-        self.functions[function] = (
-            f"__device__ inline void {function}({mma.c.buffer.dtype}* c, const {atom.dtype}* a, const {atom.dtype}* b) {{\n"
-            f'  asm volatile("{atom.instruction} {", ".join([*groups, groups[0]])};"\n'
-            f"               : {', '.join(operands[:outputs])} : {', '.join(operands[outputs:])});\n}}"
-        )
+        function = f"mma_{mma.atom.name}_{mma.atom.dtype}"
+        self.functions[function] = _matrix_function(function, mma.atom)
         return f"{function}({', '.join('&' + self.element(ref, names) for ref in (mma.c, mma.a, mma.b))});"
 
     def element(self, ref: Ref, names: Names) -> str:

@@ -10,9 +10,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 
-import numpy as np
-
-from fusec.ir.dtypes import BY_NAME, DType
+from fusec.codegen.representation import unsigned
+from fusec.ir.dtypes import DType
 from fusec.ir.expr import Apply, Const, Expr, Var, apply, cast
 from fusec.ir.lanes import Let
 from fusec.ir.operators import FLOATING
@@ -30,22 +29,6 @@ class Formula:
     parameters: tuple[Var, ...]
     steps: tuple[Let, ...]
     result: Expr
-
-
-def unsigned(dtype: DType) -> DType:
-    return BY_NAME[f"uint{8 * dtype.itemsize}"]
-
-
-def rounded(constant: Const) -> np.generic:
-    with np.errstate(over="ignore"):
-        return constant.dtype.numpy.type(constant.value)
-
-
-def bits_of(constant: Const) -> int:
-    if constant.dtype is DType.BFLOAT16:  # without ml_dtypes, which users of PyTorch may lack
-        single = bits_of(Const(constant.value, DType.FLOAT32))
-        return (single + 0x7FFF + (single >> 16 & 1)) >> 16
-    return int(rounded(constant).view(unsigned(constant.dtype).numpy))
 
 
 def _binary(operator: str, swapped: bool = False) -> Callable[[_Term, _Term | float], _Term]:
@@ -236,7 +219,7 @@ def formula_for(operator: str, dtypes: tuple[DType, ...], dtype: DType) -> Formu
     else:
         found = [define for kinds, define in _DEFINITIONS.get(operator, {}).items() if source.kind in kinds]
         name, result = f"{operator}_{source}", found[0](*terms) if found else None
-    return result and Formula(name, parameters, *_name_repeats(result.expr))
+    return Formula(name, parameters, *_name_repeats(result.expr)) if result else None
 
 
 def _name_repeats(root: Expr) -> tuple[tuple[Let, ...], Expr]:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from fusec.codegen.formulas import C_NAMES, Formula, bits_of, formula_for, rounded
+from fusec.codegen.formulas import C_NAMES, Formula, formula_for
+from fusec.codegen.representation import bits_of, rounded
 from fusec.ir.dtypes import DType
 from fusec.ir.expr import Apply, Const, Expr
 

@@ -9,11 +9,12 @@ from typing import NamedTuple
 
 from fusec.codegen.addresses import address_arithmetic
 from fusec.codegen.instructions import Function, Value, constant, element_type, vector_type
+from fusec.codegen.representation import stored
 from fusec.errors import CompilerFault
 from fusec.ir import lanes
 from fusec.ir.dtypes import DType
-from fusec.ir.expr import TRUE, Apply, Const, Expr, Var
-from fusec.ir.lanes import BLOCK, THREAD, Body, Buffer, Kernel, Pace, Ref
+from fusec.ir.expr import TRUE, Apply, Const, Expr, Var, apply
+from fusec.ir.lanes import BLOCK, THREAD, Body, Buffer, Kernel, Pace, Ref, Space
 
 _SPARE_BYTES = 1024
 _LOOP_HINTS = {Pace.SERIAL: "llvm.loop.unroll.disable", Pace.UNROLLED: "llvm.loop.unroll.full"}
@@ -49,10 +50,6 @@ def source(kernel: Kernel) -> str:
     )
 
 
-def _stored(dtype: DType) -> DType:
-    return DType.UINT8 if dtype is DType.BOOL else dtype
-
-
 class _Printer:
     def __init__(self, kernel: Kernel) -> None:
         self.code, self.addresses = Function(), address_arithmetic(kernel)
@@ -62,7 +59,7 @@ class _Printer:
         self.sink = self.code.emit(f"alloca [{_SPARE_BYTES} x i8], align 64")
         arena = self.code.emit(f"alloca [{kernel.shared_bytes} x i8], align 64")
         for buffer in kernel.private:
-            element = element_type(_stored(buffer.dtype))
+            element = element_type(stored(buffer.dtype))
             self.pointers[buffer.name] = self.code.emit(f"alloca [{buffer.length} x {element}], align 64")
         for buffer, start in kernel.shared:
             self.pointers[buffer.name] = self.code.emit(f"getelementptr i8, ptr {arena}, i64 {start}")
@@ -90,14 +87,8 @@ class _Printer:
                 scope.values[var.name], scope.first_lane[var.name] = value, first
             case lanes.Store(target, expr, mask):
                 self.store(target, self.expr(expr, scope), mask, scope)
-            case lanes.Copy(target, origin, width, mask):
-                wanted = self.expr(mask, scope)
-                value = self.read(
-                    self.either(wanted, self.pointer(origin, scope)[0], "@zeros"), origin.buffer.dtype, width
-                )
-                pointer = self.pointer(target, scope)[0]
-                zero_fills = target.buffer.space is lanes.Space.PRIVATE or origin.buffer.space is lanes.Space.GLOBAL
-                self.write(pointer if zero_fills else self.either(wanted, pointer, self.sink), value)
+            case lanes.Copy():
+                self.copy(statement, scope)
             case lanes.Commit() | lanes.Wait() | lanes.Barrier():
                 pass  # one thread, whose copies land at once
             case lanes.Loop(var, _, Const(int(width)), body, Pace.VECTOR):
@@ -110,6 +101,14 @@ class _Printer:
                 self.body(body, scope)
             case _:
                 raise CompilerFault(f"a CPU cannot run {type(statement).__name__}")
+
+    def copy(self, copy: lanes.Copy, scope: _Scope) -> None:
+        target, origin = copy.target.buffer, copy.source.buffer
+        zero_fills = target.space is Space.PRIVATE or origin.space is Space.GLOBAL
+        writes = self.expr(copy.wanted if zero_fills else copy.mask, scope)
+        reads = self.expr(apply("bitwise_and", copy.mask, copy.wanted), scope)
+        value = self.read(self.either(reads, self.pointer(copy.source, scope)[0], "@zeros"), origin.dtype, copy.width)
+        self.write(self.either(writes, self.pointer(copy.target, scope)[0], self.sink), value)
 
     def loop(self, var: Var, start: Value, stop: Value, body: Body, pace: Pace, scope: _Scope) -> None:
         code, number, kind = self.code, len(self.loop_hints), element_type(var.dtype)
@@ -146,20 +145,20 @@ class _Printer:
     def pointer(self, ref: Ref, scope: _Scope) -> tuple[str, int]:
         """One pointer, which for a contiguous access is that of lane 0, or a vector of them; and its width."""
         offset = self.first_lane(ref.offset, scope) if ref.contiguous else self.expr(ref.offset, scope)
-        element, base = element_type(_stored(ref.buffer.dtype)), self.pointers[ref.buffer.name]
+        element, base = element_type(stored(ref.buffer.dtype)), self.pointers[ref.buffer.name]
         return self.code.emit(f"getelementptr {element}, ptr {base}, {offset}"), offset.width
 
     def either(self, mask: Value, pointer: str, spare: str) -> str:
         return pointer if mask == constant(TRUE) else self.code.emit(f"select {mask}, ptr {pointer}, ptr {spare}")
 
     def read(self, pointer: str, dtype: DType, width: int) -> Value:
-        kind = vector_type(element_type(_stored(dtype)), width)
+        kind = vector_type(element_type(stored(dtype)), width)
         name = self.code.emit(f"load {kind}, ptr {pointer}, align {dtype.itemsize}")
-        return self.code.cast(Value(name, _stored(dtype), width), dtype)
+        return self.code.cast(Value(name, stored(dtype), width), dtype)
 
     def write(self, pointer: str, value: Value) -> None:
-        stored = self.code.cast(value, _stored(value.dtype))
-        self.code.lines.append(f"  store {stored}, ptr {pointer}, align {value.dtype.itemsize}")
+        held = self.code.cast(value, stored(value.dtype))
+        self.code.lines.append(f"  store {held}, ptr {pointer}, align {value.dtype.itemsize}")
 
     def load(self, ref: Ref, mask: Expr, scope: _Scope) -> Value:
         code, dtype = self.code, ref.buffer.dtype
@@ -170,7 +169,7 @@ class _Printer:
             anywhere = Value(code.call("i1", f"llvm.vector.reduce.or.{wanted.suffix}", str(wanted)), DType.BOOL)
             value = self.read(self.either(anywhere, pointer, "@zeros"), dtype, 0)
             return code.apply("select", [wanted, value, constant(Const(0, dtype))], dtype)
-        zeros = Value("zeroinitializer", _stored(dtype), scope.width)
+        zeros = Value("zeroinitializer", stored(dtype), scope.width)
         arguments = *self.masked(pointer, scattered, dtype, code.spread(wanted, scope.width)), str(zeros)
         intrinsic = f"gather.{zeros.suffix}.v{scattered}p0" if scattered else f"load.{zeros.suffix}.p0"
         return code.cast(zeros._replace(name=code.call(zeros.type, f"llvm.masked.{intrinsic}", *arguments)), dtype)
@@ -184,7 +183,7 @@ class _Printer:
         if not scattered and not ref.contiguous:
             scattered = scope.width
             pointer = code.emit(f"getelementptr i8, ptr {pointer}, <{scattered} x i32> zeroinitializer")
-        value = code.spread(code.cast(value, _stored(value.dtype)), scope.width)
+        value = code.spread(code.cast(value, stored(value.dtype)), scope.width)
         arguments = str(value), *self.masked(pointer, scattered, value.dtype, code.spread(wanted, scope.width))
         intrinsic = f"scatter.{value.suffix}.v{scattered}p0" if scattered else f"store.{value.suffix}.p0"
         code.call("void", f"llvm.masked.{intrinsic}", *arguments)

@@ -91,11 +91,11 @@ template <int N, class T> __device__ inline Run<T, N> fetch_if(bool mask, const 
   return run;
 }
 
-// Where the mask is false, it reads no bytes and writes zeros.
-template <int N, class T> __device__ inline void copy_async(bool mask, T* to, const T* from) {
+// Where it is not wanted it does nothing. Where the mask is false, it reads no bytes and writes zeros.
+template <int N, class T> __device__ inline void copy_async(bool wanted, bool mask, T* to, const T* from) {
 #define COPY(cache) \
-  asm volatile("cp.async." cache ".shared.global [%0], [%1], %2, %3;" \
-               :: "r"(uint32(__cvta_generic_to_shared(to))), "l"(from), "n"(bytes), "r"(mask ? bytes : 0))
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %4, 0; @p cp.async." cache ".shared.global [%0], [%1], %2, %3;}" \
+               :: "r"(uint32(__cvta_generic_to_shared(to))), "l"(from), "n"(bytes), "r"(mask ? bytes : 0), "r"(+wanted))
   constexpr int bytes = N * sizeof(T);
   if constexpr (bytes == 16) COPY("cg"); else COPY("ca");
 }

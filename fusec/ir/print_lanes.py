@@ -27,8 +27,9 @@ def headline(statement: lanes.Statement) -> str:
             return f"{var}: {var.dtype} = {value}"
         case lanes.Store(target, value, mask):
             return f"{target} = {value}{_condition(mask)}"
-        case lanes.Copy(target, source, width, mask, asynchronous):
-            return f"{'async ' * asynchronous}copy {width} to {target} from {source}{_condition(mask)}"
+        case lanes.Copy(target, source, width, mask, asynchronous, wanted):
+            text = f"{'async ' * asynchronous}copy {width} to {target} from {source}{_condition(mask)}"
+            return text if wanted == TRUE else f"{text}, only{_condition(wanted)}"
         case lanes.Commit():
             return "commit"
         case lanes.Wait(pending):

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from fusec.errors import CompilerFault
 from fusec.ir import lanes
 from fusec.ir.dtypes import DType
-from fusec.ir.expr import Apply, Const, Expr, Var
+from fusec.ir.expr import TRUE, Apply, Const, Expr, Var
 from fusec.ir.lanes import BLOCK, THREAD, Body, Buffer, Kernel, Pace, Ref, Space
 from fusec.ir.operators import ADDRESSING, ARITHMETIC, BITWISE, FLOATING, OPERATORS, PREDICATES
 from fusec.ir.print_lanes import headline
@@ -140,7 +140,9 @@ def _check_copy(copy: lanes.Copy, scope: _Scope) -> None:
     size = copy.width * source.dtype.itemsize
     _require(target.dtype is source.dtype, "a copy does not convert")
     _require(size in ((4, 8, 16) if copy.asynchronous else (1, 2, 4, 8, 16)), "no such copy moves {} bytes", size)
+    _require(copy.asynchronous or copy.wanted == TRUE, "only an asynchronous copy can be unwanted")
     if copy.asynchronous:
+        _check_expr(copy.wanted, scope, DType.BOOL)
         _require((source.space, target.space) == (Space.GLOBAL, Space.SHARED), "it must go from main to shared memory")
 
 
@@ -149,9 +151,7 @@ def _check_mma(mma: lanes.Mma, scope: _Scope) -> None:
     for ref, fragment in ((mma.c, atom.c), (mma.a, atom.a), (mma.b, atom.b)):
         _check_ref(ref, scope)
         _require(ref.buffer.space is Space.PRIVATE, "{} is not private", ref.buffer.name)
-        _require(
-            ref.buffer.dtype is (atom.dtype.arithmetic if ref is mma.c else atom.dtype), "{} has the wrong dtype", ref
-        )
+        _require(ref.buffer.dtype is atom.dtype, "{} has the wrong dtype", ref)
         _require(
             scope.kernel.threads % math.prod(sizes[digit] for digit in fragment.lanes) == 0, "it needs whole warps"
         )

@@ -14,6 +14,7 @@ from fusec.codegen.emulator.memory import Memory, PrivateMemory, Races, SharedMe
 from fusec.errors import CompilerFault
 from fusec.ir import lanes
 from fusec.ir.expr import TRUE, Apply, Const, Expr, Var
+from fusec.ir.integers import all_of
 from fusec.ir.lanes import BLOCK, THREAD, Body, Buffer, Kernel, Pace, Ref, Space
 from fusec.ir.operators import compute
 from fusec.ir.target import Atom, Fragment
@@ -99,9 +100,7 @@ class _Machine:
                 holder = variables[var.name] = [None]
                 return lambda: holder.__setitem__(0, value())
             case lanes.Store(target, expr, mask):
-                write, place = self.memories[target.buffer.name].write, self.place(target, mask, variables)
-                value = self.expr(expr, variables)
-                return lambda: write(*place(), value())
+                return self.store(target, self.expr(expr, variables), mask, variables)
             case lanes.Copy():
                 return self.copy(statement, variables)
             case lanes.Commit():
@@ -123,6 +122,10 @@ class _Machine:
                 return self.body(body, variables)
         raise CompilerFault(f"not a statement of Lanes: {statement}")
 
+    def store(self, target: Ref, value: Thunk, mask: Expr, variables: Variables) -> Thunk:
+        write, place = self.memories[target.buffer.name].write, self.place(target, mask, variables)
+        return lambda: write(value(), *place())
+
     def loop(self, loop: lanes.Loop, variables: Variables) -> Thunk:
         start, stop = self.expr(loop.start, variables), self.expr(loop.stop, variables)
         holder: list[Any] = [None]
@@ -141,17 +144,19 @@ class _Machine:
 
     def copy(self, copy: lanes.Copy, variables: Variables) -> Thunk:
         target, source = self.memories[copy.target.buffer.name], self.memories[copy.source.buffer.name]
-        to, origin = self.expr(copy.target.offset, variables), self.place(copy.source, copy.mask, variables)
         zero_fills = target.buffer.space is Space.PRIVATE or source.buffer.space is Space.GLOBAL
+        to = self.place(copy.target, copy.wanted if zero_fills else copy.mask, variables)
+        origin = self.place(copy.source, all_of(copy.mask, copy.wanted), variables)
         run, unknown = np.arange(copy.width)[None, :], poison(8).view(target.data.dtype)[0]
 
         def run_copy() -> None:
-            (source_offset, mask), target_offset = origin(), to()
-            target_mask = None if zero_fills else mask
-            source.check_alignment(source_offset, mask, copy.width)
-            target.check_alignment(target_offset, target_mask, copy.width)
-            write = partial(target.write, target_offset + run, target_mask)
-            land = partial(write, source.read(source_offset + run, mask))
+            (source_offset, reads), (target_offset, writes) = origin(), to()
+            if writes is not None and not writes.any():
+                return
+            source.check_alignment(source_offset, reads, copy.width)
+            target.check_alignment(target_offset, writes, copy.width)
+            write = partial(target.write, offset=target_offset + run, mask=writes)
+            land = partial(write, source.read(source_offset + run, reads))
             if copy.asynchronous:
                 write(unknown)
                 self.groups[-1].append((partial(write, unknown), land))
@@ -192,7 +197,7 @@ class _Machine:
         def run_mma() -> None:
             at, total = c()
             total = (total + a()[1] @ b()[1]).reshape(-1, places.size)
-            result.write(at, None, total[:, places].reshape(len(self.threads), -1))
+            result.write(total[:, places].reshape(len(self.threads), -1), at, None)
 
         return run_mma
 

@@ -84,7 +84,7 @@ class Memory:
         values[mask] = self._get(threads[mask], self._checked(offset[mask], "read"))
         return values
 
-    def write(self, offset: Any, mask: Any, values: Any) -> None:
+    def write(self, values: Any, offset: Any, mask: Any) -> None:
         if mask is None:
             self._set(self.threads, self._checked(offset, "write"), values)
         else:
