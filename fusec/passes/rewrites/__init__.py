@@ -14,7 +14,7 @@ from fusec.passes.rewrites.canonical import canonicalize
 from fusec.passes.rewrites.complex_numbers import split_complex
 from fusec.passes.rewrites.degenerate import drop_degenerate_axes
 from fusec.passes.rewrites.paths import strategy_for
-from fusec.passes.rewrites.products import balance_products, order_products
+from fusec.passes.rewrites.products import order_products
 from fusec.passes.rewrites.raw_bytes import expose_bytes
 from fusec.passes.rewrites.simplify import simplify
 
@@ -23,7 +23,6 @@ def rewrite(graph: Graph, optimize: Any = None, observe: Callable[[str, Graph], 
     """The canonical, real form of a graph that has all its views. `observe` sees the result of each pass."""
     strategy = strategy_for(optimize, graph)
     passes: dict[str, Callable[[Graph], Graph]] = {
-        "balance": balance_products,
         "degenerate": drop_degenerate_axes,
         "simplify": simplify,
         "order": lambda graph: order_products(graph, strategy),

@@ -50,7 +50,7 @@ def strategy_for(optimize: Any, graph: Graph) -> Strategy:
             return Strategy(path=_path_for(steps, graph))
         case str(name):
             return Strategy(_known(name))
-        case [str(name), Real() as limit] if limit > 0 or limit == -1:  # type: ignore[operator]
+        case [str(name), Real() as given] if (limit := float(given)) > 0 or limit == -1:
             return Strategy(_known(name), None if limit in (-1, math.inf) else math.ceil(limit))
         case [*steps] if not any(isinstance(step, str) for step in steps):
             return Strategy(path=_path_for(steps, graph))

@@ -20,18 +20,12 @@ class _Term(NamedTuple):
     indices: list[Index]
 
 
-def balance_products(graph: Graph) -> Graph:
-    """Rebrackets long products, whose depth would exhaust the stack of any pass that recurses."""
-    factors = [factors_of(op.body) for op in graph.ops]
-    if all(len(each) <= _LONG for each in factors):
-        return graph
-    ops = (
-        replace(op, body=_shallow_product(each)) if len(each) > _LONG else op for op, each in zip(graph.ops, factors)
-    )
-    return replace(graph, ops=tuple(ops))
+def _terms(factors: list[Expr]) -> list[_Term]:
+    return [_Term(factor, indices_in(factor)) for factor in factors]
 
 
 def _shallow_product(factors: list[Expr]) -> Expr:
+    """Bracketed so that hundreds of factors do not exhaust the stack of a pass that recurses."""
     while len(factors) > _LONG:
         factors = [product(factors[start : start + 2]) for start in range(0, len(factors), 2)]
     return product(factors)
@@ -45,11 +39,11 @@ def order_products(graph: Graph, strategy: Strategy) -> Graph:
         if not op.summed or op.reducer != "add":
             draft.ops.append(op)
         elif strategy.path and operand_count(strategy.path) == len(factors):
-            _order(op, factors, [], strategy.path, strategy, draft)
+            _order(op, _terms(factors), [], strategy.path, strategy, draft)
         else:
-            factors = _expand(factors, producers)
-            scalars = [factor for factor in factors if not indices_in(factor)]
-            _order(op, [factor for factor in factors if factor not in scalars], scalars, None, strategy, draft)
+            terms = _terms(_expand(factors, producers))
+            scalars = [term.value for term in terms if not term.indices]
+            _order(op, [term for term in terms if term.indices], scalars, None, strategy, draft)
     return draft.finish()
 
 
@@ -57,7 +51,7 @@ def _products_read_once(graph: Graph) -> dict[Tensor, Op]:
     found = [op for op in graph.ops if not op.summed and len(factors_of(op.body)) > 1]
     if not found:
         return {}
-    uses = Counter([*graph.outputs, *(access.tensor for op in graph.ops for access in accesses(op.body))])
+    uses = Counter(access.tensor for op in graph.ops for access in accesses(op.body))
     outputs = set(graph.outputs)
     return {op.out: op for op in found if uses[op.out] == 1 and op.out not in outputs}
 
@@ -75,11 +69,11 @@ def _expand(factors: list[Expr], producers: Mapping[Tensor, Op]) -> list[Expr]:
     return done
 
 
-def _order(op: Op, factors: list[Expr], scalars: list[Expr], path: Path | None, by: Strategy, draft: Draft) -> None:
-    if not factors:
+def _order(op: Op, terms: list[_Term], scalars: list[Expr], path: Path | None, by: Strategy, draft: Draft) -> None:
+    """The scalars, and the indices that no factor uses, are left to a last Op."""
+    if not terms:
         draft.ops.append(op)
         return
-    terms = [_Term(factor, indices_in(factor)) for factor in factors]
     used = {index for term in terms for index in term.indices}
     before = len(draft.ops)
     result = _contract(terms, [index for index in op.free if index in used], path, by, draft)
