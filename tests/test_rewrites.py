@@ -242,7 +242,7 @@ class TestOrder:
     )
     def test_every_kind_of_search_finds_the_cheap_path(self, optimize):
         optimize = optimize() if callable(optimize) else optimize
-        assert work(einsum("ij,jk,kl->il", data(9, 8), data(8, 9), data(9, 2), optimize=optimize)) == 2 * 9 * 8 * 2
+        assert work(einsum("ij,jk,kl->il", data(8, 6), data(6, 8), data(8, 2), optimize=optimize)) == 2 * 8 * 6 * 2
 
     def test_a_memory_limit_leaves_no_larger_intermediate(self):
         assert outline(einsum("ij,jk,kl->il", data(2, 9), data(9, 9), data(9, 2), optimize=("greedy", 10))) == [(2, 2)]
