@@ -1,9 +1,12 @@
 """Small kernels written directly in Lanes, and one way to run them on each reader."""
 
-import numpy as np
+import tempfile
 
-from fusec.codegen import emulator, llvm, native
-from fusec.ir.dtypes import BY_NAME, DType
+import numpy as np
+import pytest
+
+from fusec.codegen import cuda, emulator, llvm, native, nvrtc
+from fusec.ir.dtypes import DType
 from fusec.ir.expr import TRUE, Const, Expr, Var, apply
 from fusec.ir.lanes import (
     BLOCK,
@@ -23,6 +26,7 @@ from fusec.ir.lanes import (
     Store,
     Wait,
 )
+from fusec.ir.verify_lanes import verify
 
 F64 = DType.FLOAT64
 
@@ -63,12 +67,10 @@ def pointer(name, dtype=F64):
     return Buffer(name, dtype, Space.GLOBAL)
 
 
-def dtype_of(array):
-    return BY_NAME[array.dtype.name]
-
-
 def kernel_of(parameters, *body, threads=1, private=(), shared=()):
-    return Kernel(tuple(parameters), body, threads, 1, tuple(private), tuple(shared))
+    kernel = Kernel(tuple(parameters), body, threads, 1, tuple(private), tuple(shared))
+    verify(kernel)
+    return kernel
 
 
 def emulate(kernel, blocks, *arguments):
@@ -91,6 +93,26 @@ def run_natively(kernel, blocks, *arguments):
     code = native.load(native.compile(llvm.source(kernel)))
     slots = packed(kernel, arguments, lambda array: array.ctypes.data)
     code.call(slots.ctypes.data, 0, blocks)
+
+
+def compile_for(architecture, kernel):
+    pytest.importorskip("cuda.bindings")
+    return nvrtc.compile(cuda.source(kernel), architecture)
+
+
+def run_on_card(kernel, blocks, *arguments):
+    import cupy
+
+    with tempfile.NamedTemporaryFile(suffix=".cubin", buffering=0) as file:
+        file.write(compile_for(f"sm_{cupy.cuda.Device().compute_capability}", kernel).image)
+        function = cupy.RawModule(path=file.name).get_function("fusec_kernel")
+    arrays = [each for each in arguments if isinstance(each, np.ndarray)]
+    copies = {id(each): cupy.asarray(each.reshape(-1).view(np.uint8)) for each in arrays}
+    slots = packed(kernel, arguments, lambda array: copies[id(array)].data.ptr)
+    by_value = slots.view([("slots", np.uint64, slots.shape)])
+    function((blocks,), (kernel.threads,), (by_value,), shared_mem=kernel.shared_bytes)
+    for array in arrays:
+        array.reshape(-1).view(np.uint8)[:] = copies[id(array)].get()
 
 
 def micro_kernel(dtype, rows, vectors, width):

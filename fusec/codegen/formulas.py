@@ -190,14 +190,14 @@ def _conversion(a: _Term, dtype: DType) -> _Term | None:
             return _from_float16(a)
         case DType.FLOAT32, DType.FLOAT16:
             return _to_float16(a)
-        case DType.FLOAT64, DType.FLOAT16:
+        case DType.FLOAT64, DType.FLOAT16 | DType.BFLOAT16:
             return _rounded_to_odd(a).to(dtype)
         case DType.BFLOAT16, DType.FLOAT32:
             return (a.bits.to(DType.UINT32) << 16).view(dtype)
         case DType.FLOAT32, DType.BFLOAT16:
             return _without_bits(a.bits, 16).where(a.equals(a), 0x7FC0).to(DType.UINT16).view(dtype)
     if a.dtype.is_half or dtype.is_half:
-        return a.to(DType.FLOAT32).to(dtype)
+        return a.to(DType.FLOAT32 if a.dtype.itemsize < 4 else DType.FLOAT64).to(dtype)
     if dtype is DType.BOOL:
         return a.differs(0)
     if a.dtype.kind == "f" and dtype.kind in "iu" and dtype not in (DType.INT32, DType.INT64):
