@@ -6,13 +6,13 @@ Expressions are those of `fusec.ir.expr`, on real dtypes, with the leaves `Load`
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from enum import Enum
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from fusec.ir.dtypes import DType
-from fusec.ir.expr import TRUE, Expr, Var
+from fusec.ir.expr import TRUE, Expr, Var, transform, walk
 from fusec.ir.target import Atom
 
 THREAD = Var("thread", DType.INT32)
@@ -98,6 +98,7 @@ class Statement:
 
 
 Body = tuple[Statement, ...]
+S = TypeVar("S", bound=Statement)
 
 
 @dataclass(frozen=True)
@@ -212,3 +213,32 @@ def statements(body: Body) -> Iterator[Statement]:
     for statement in body:
         yield statement
         yield from statements(getattr(statement, "body", ()))
+
+
+def references(body: Body) -> Iterator[tuple[Ref, bool]]:
+    """Every Ref, and whether it is written."""
+    for statement in statements(body):
+        for name, part in vars(statement).items():
+            if isinstance(part, Ref):
+                yield part, name in ("target", "c")
+                part = part.offset
+            if isinstance(part, Expr):
+                yield from ((node.source, False) for node in walk(part) if isinstance(node, Load))
+
+
+def redirect(statement: S, rule: Callable[[Ref], Ref]) -> S:
+    """The statement with every Ref passed through `rule`."""
+
+    def visit(part: Any) -> Any:
+        match part:
+            case Ref():
+                return rule(part)
+            case Expr():
+                return transform(
+                    part, lambda node: Load(rule(node.source), node.mask) if isinstance(node, Load) else node
+                )
+            case Statement():
+                return replace(part, **{name: visit(value) for name, value in vars(part).items()})  # type: ignore[type-var]
+        return tuple(map(visit, part)) if type(part) is tuple else part
+
+    return visit(statement)

@@ -60,6 +60,20 @@ class Layout(NamedTuple):
         threads = tuple([digit if digit.index in indices else Digit(None, digit.size, 1) for digit in self.threads])
         return Layout(keep(self.vector), keep(self.registers), threads, keep(self.outer))
 
+    def exchanges(self, indices: Collection[Index], warp: int) -> tuple[list[int], list[tuple[int, int]]]:
+        """How the threads that differ only along `indices` meet: the distances of shuffles within a warp, and
+        the distance and number of those that must go through shared memory."""
+        shuffles, rounds, distance = [], [], 1
+        for digit in self.threads:
+            size = digit.size
+            while digit.index in indices and size % 2 == 0 and distance < warp and distance.bit_count() == 1:
+                shuffles.append(distance)
+                size, distance = size // 2, distance * 2
+            if digit.index in indices and size > 1:
+                rounds.append((distance, size))
+            distance *= size
+        return shuffles, rounds
+
     def renamed(self, names: Mapping[Index | None, Index]) -> Layout:
         return Layout(*(tuple([Digit(names.get(index), size, step) for index, size, step in part]) for part in self))
 

@@ -1,0 +1,183 @@
+"""From layouts to addresses and masks, and the kernel parameters that they need."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from fusec.ir import integers as ints
+from fusec.ir.dtypes import DType
+from fusec.ir.expr import TRUE, Expr, Var, cast
+from fusec.ir.graph import Affine, Index, Read, Size, Tensor
+from fusec.ir.integers import Int
+from fusec.ir.lanes import THREAD, Body, Buffer, Let, Load, Loop, Pace, Ref, Space
+from fusec.ir.layout import Digit, Digits, Layout, count
+from fusec.ir.nest import Nest, operations
+from fusec.ir.target import Target
+from fusec.passes.facts import Facts
+
+
+@dataclass(frozen=True)
+class AddressOf:
+    tensor: Tensor
+    element: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class StrideOf:
+    """In elements, for a step of `factors` along the axes."""
+
+    tensor: Tensor
+    factors: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class ExtentOf:
+    size: Size
+
+
+Parameter = AddressOf | StrideOf | ExtentOf | Var
+"""What a call has to pass; a Var is one of the Graph's scalars."""
+
+
+class Addressing:
+    def __init__(self, nest: Nest, threads: int, facts: Facts, target: Target, is_wide: bool) -> None:
+        self.tiles: Mapping[Index, int] = nest.tiles
+        self.threads, self.facts, self.target = threads, facts, target
+        self.looped = {loop.index for _, loops in operations(nest.body) for loop in loops} | set(nest.grid)
+        self.counter_type = DType.INT64 if target.is_simd else DType.INT32
+        self.offset_type = DType.INT64 if is_wide else self.counter_type
+        self.parameters: dict[Parameter, Buffer | Var] = {}
+
+    # Parameters are named by their order, so that steps of the same form give the same source.
+
+    def variable(self, parameter: Parameter, prefix: str, dtype: DType) -> Var:
+        variable = self.parameters.setdefault(parameter, Var(f"{prefix}{len(self.parameters)}", dtype))
+        assert isinstance(variable, Var)
+        return variable
+
+    def pointer(self, tensor: Tensor, element: tuple[int, ...]) -> Buffer:
+        fresh = Buffer(f"array{len(self.parameters)}", tensor.dtype, Space.GLOBAL)
+        buffer = self.parameters.setdefault(AddressOf(tensor, element), fresh)
+        assert isinstance(buffer, Buffer)
+        return buffer
+
+    def extent(self, size: Size) -> Int:
+        known = self.facts.extents[size]
+        return known.bound if known.is_exact else self.variable(ExtentOf(size), "extent", self.offset_type)
+
+    def stride(self, tensor: Tensor, factors: tuple[int, ...]) -> Int:
+        order, is_contiguous, _ = self.facts.memory(tensor)
+        if is_contiguous and not any(factors[axis] for axis in order[1:]):
+            return factors[order[0]]
+        return self.variable(StrideOf(tensor, factors), "stride", self.offset_type)
+
+    # Coordinates.
+
+    def tile_number(self, index: Index) -> Var:
+        return Var(index.name, self.offset_type)
+
+    def tile_count(self, index: Index) -> Int:
+        return ints.quotient(ints.add(self.extent(index.size), self.tiles[index] - 1), self.tiles[index])
+
+    def counter(self, digit: Digit) -> Var:
+        """Named after its digit, so that a loop over a digit drives every layout that has it."""
+        return Var(f"{digit.index or 'slot'}_{digit.step}", self.counter_type)
+
+    def thread_digits(self, layout: Layout) -> list[Int]:
+        sizes: list[Int] = [digit.size for digit in layout.threads]
+        return ints.digits_of(THREAD, sizes, fits=count(layout.threads) == self.threads)
+
+    def coordinate(self, layout: Layout, index: Index) -> Int:
+        """Within the tile."""
+        counted = layout.outer + layout.registers + layout.vector
+        values = [*zip(layout.threads, self.thread_digits(layout)), *((each, self.counter(each)) for each in counted)]
+        return ints.add(*(ints.multiply(value, digit.step) for digit, value in values if digit.index == index))
+
+    def position(self, layout: Layout, index: Index) -> Int:
+        origin = ints.multiply(self.tile_number(index), self.tiles[index]) if index in self.looped else 0
+        return ints.add(origin, self.coordinate(layout, index))
+
+    def value(self, at: Affine, layout: Layout) -> Expr:
+        terms = (ints.multiply(self._wide(self.position(layout, index)), factor) for index, factor in at.terms)
+        return self._wide(ints.add(*terms, at.offset))
+
+    # Masks.
+
+    def in_tile(self, layout: Layout, indices: Iterable[Index]) -> Expr:
+        overshot = [index for index in indices if layout.reach(index) > self.tiles[index]]
+        return ints.all_of(*(ints.less(self.coordinate(layout, index), self.tiles[index]) for index in overshot))
+
+    def in_bounds(self, layout: Layout, indices: Iterable[Index]) -> Expr:
+        """Inside both the tile and the extents."""
+        indices = list(indices)
+        ragged = [index for index in indices if self.facts.extents[index.size].multiple % self.tiles[index]]
+        inside = [ints.less(self.position(layout, index), self.extent(index.size)) for index in ragged]
+        return ints.all_of(self.in_tile(layout, indices), *inside)
+
+    def owns(self, layout: Layout) -> Expr:
+        """True in exactly one of the threads that hold each element."""
+        busy = count(layout.threads)
+        copies = [value for digit, value in zip(layout.threads, self.thread_digits(layout)) if digit.index is None]
+        return ints.all_of(ints.less(THREAD, busy) if busy < self.threads else TRUE, *(ints.less(c, 1) for c in copies))
+
+    # Elements.
+
+    def in_memory(self, read: Read, layout: Layout) -> Ref:
+        buffer = self.pointer(read.tensor, tuple(at.offset for at in read.subscripts))
+        strides = {}
+        for index in reversed(self.facts.order(read)):
+            strides[index] = self.stride(read.tensor, tuple(dict(at.terms).get(index, 0) for at in read.subscripts))
+        terms = []
+        for index, stride in strides.items():
+            position = cast(ints.integer(self.position(layout, index)), self.offset_type)
+            terms.append(ints.multiply(position, stride))
+        return Ref(
+            buffer, ints.integer(ints.add(*terms)), any(strides.get(d.index) == 1 for d in layout.vector if d.index)
+        )
+
+    def gather(self, tensor: Tensor, subscripts: tuple[Expr, ...]) -> Expr:
+        terms, checks = [], []
+        for axis, (at, size) in enumerate(zip(subscripts, tensor.shape)):
+            terms.append(ints.multiply(at, self.stride(tensor, tuple(int(a == axis) for a in range(len(subscripts))))))
+            checks += [ints.less(-1, at), ints.less(at, self.extent(size))]
+        source = Ref(self.pointer(tensor, (0,) * len(subscripts)), ints.integer(ints.add(*terms)))
+        return Load(source, ints.all_of(*checks))
+
+    def in_shared(self, buffer: Buffer, strides: Iterable[int], at: Iterable[Index | int], layout: Layout) -> Ref:
+        pairs = list(zip(at, strides))
+        values = [self.coordinate(layout, each) if isinstance(each, Index) else each for each, _ in pairs]
+        offset = ints.add(*(ints.multiply(value, stride) for value, (_, stride) in zip(values, pairs)))
+        steps = [sum(stride for each, stride in pairs if each == digit.index) for digit in layout.vector]
+        return Ref(buffer, ints.integer(offset), steps == [1])
+
+    def slot(self, buffer: Buffer, layout: Layout, only: Digits | None = None) -> Ref:
+        """A thread's own element. With `only`, the other digits are taken as 0."""
+        terms, weight = [], 1
+        for digit in layout.vector + layout.registers:
+            if only is None or digit in only:
+                terms.append(ints.multiply(self.counter(digit), weight))
+            weight *= digit.size
+        return Ref(buffer, ints.integer(ints.add(*reversed(terms))), bool(layout.vector) and only is None)
+
+    # Loops.
+
+    def loops(self, digits: Digits, body: Body, pace: Pace | None = None) -> Body:
+        """Registers can only be named by constants, so a GPU unrolls; a CPU keeps tiles in its cache."""
+        pace = pace or (Pace.SERIAL if self.target.is_simd else Pace.UNROLLED)
+        for digit in digits:
+            start, stop = (ints.integer(bound, self.counter_type) for bound in (0, digit.size))
+            body = (Loop(self.counter(digit), start, stop, body, pace),)
+        return body
+
+    def each_slot(self, layout: Layout, body: Body, pace: Pace | None = None) -> Body:
+        return self.loops(layout.registers, self.loops(layout.vector, body, Pace.VECTOR), pace)
+
+    def decode(self, number: Var, digits: Digits) -> Body:
+        """Sets the counters of `digits` from one number that runs over them all."""
+        values = ints.digits_of(number, [digit.size for digit in digits])
+        return tuple(Let(self.counter(digit), ints.integer(value)) for digit, value in zip(digits, values))
+
+    @staticmethod
+    def _wide(value: Int) -> Expr:
+        return cast(ints.integer(value, DType.INT64), DType.INT64)

@@ -1,0 +1,147 @@
+"""Covers a Contract's tile with copies of an atom: over the block's threads, then over registers and loops."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from itertools import product
+from math import prod
+from typing import NamedTuple
+
+from fusec.ir.graph import Index
+from fusec.ir.integers import ceil_div
+from fusec.ir.layout import Digit, Digits, Layout, count
+from fusec.ir.nest import Contract, TileRead
+from fusec.ir.target import Atom, Fragment, Target
+
+# Independent multiply-adds that keep a core's units busy.
+CHAINS_IN_FLIGHT = 8
+
+
+class Covering(NamedTuple):
+    """`for passes: for slices: read a and b; for repeats: c += atom(a, b)`, in every warp or thread."""
+
+    contract: Contract
+    atom: Atom
+    operands: tuple[TileRead, TileRead]
+    a: Layout
+    b: Layout
+    c: Layout
+    passes: Digits
+    slices: Digits
+    repeats: Digits
+
+    @property
+    def accumulators(self) -> Layout:
+        """The part of `c` that one pass works on."""
+        return self.c._replace(registers=self.c.registers[: len(self.c.registers) - len(self.passes)])
+
+    @property
+    def instructions(self) -> int:
+        """For one warp."""
+        return count(self.passes + self.slices + self.repeats)
+
+
+def suits(atom: Atom, contract: Contract) -> bool:
+    has_batch = any(index not in contract.summed for index in set(contract.left.indices) & set(contract.right.indices))
+    return atom.dtype is contract.target.dtype and (has_batch or all(name[0] != "b" for name, _ in atom.digits))
+
+
+def cover(
+    contract: Contract, atom: Atom, order: Sequence[Index], tiles: Mapping[Index, int], threads: int, target: Target
+) -> Covering:
+    """`order` lists the indices, first those that adjacent lanes had best run along."""
+    left, right = contract.left, contract.right
+    alone = [index for index in order if (index in left.subscripts) != (index in right.subscripts)]
+    # The operand with the fastest index gives the columns, unless the other way round pads less.
+    ways = [(left, right), (right, left)][:: 1 if alone[0] in right.subscripts else -1]
+    dealers = [_Dealer(contract, operands, order, tiles, atom) for operands in ways]
+    return min(dealers, key=_Dealer.atoms_needed).covering(threads, target)
+
+
+class _Dealer:
+    """Hands out the digits of each index, least significant first. The atom's own come first."""
+
+    def __init__(
+        self,
+        contract: Contract,
+        operands: tuple[TileRead, TileRead],
+        order: Sequence[Index],
+        tiles: Mapping[Index, int],
+        atom: Atom,
+    ) -> None:
+        self.contract, self.operands, self.order, self.atom = contract, operands, order, atom
+        self.left = {index: tiles[index] for index in order}
+        self.step = dict.fromkeys(order, 1)
+        self.roles: dict[str, list[Index]] = {"b": [], "m": [], "n": [], "k": []}
+        for index in order:
+            in_a, in_b = (index in operand.subscripts for operand in operands)
+            self.roles["k" if index in contract.summed else "b" if in_a and in_b else "m" if in_a else "n"].append(
+                index
+            )
+        self.named = {name: self.take_least_padded(self.roles[name[0]], size) for name, size in atom.digits}
+
+    def atoms_needed(self) -> int:
+        return prod(self.left.values())
+
+    def take(self, index: Index, size: int) -> Digit:
+        digit = Digit(index, size, self.step[index])
+        self.left[index], self.step[index] = ceil_div(self.left[index], size), self.step[index] * size
+        return digit
+
+    def take_least_padded(self, indices: list[Index], size: int) -> Digit:
+        return self.take(min(indices, key=lambda index: ceil_div(self.left[index], size) / self.left[index]), size)
+
+    def take_all(self, sizes: Mapping[Index, int]) -> Digits:
+        return tuple([self.take(index, size) for index, size in sizes.items() if size > 1])
+
+    def take_rest(self, roles: str) -> Digits:
+        return self.take_all({index: self.left[index] for role in roles for index in self.roles[role]})
+
+    def spread(self, workers: int) -> Digits:
+        """Share the tile among warps or threads, keeping each one's part square so that it reads least."""
+        shares, left = dict.fromkeys(self.order, 1), dict(self.left)
+
+        def side(role: str) -> int:
+            own = [digit.size for name, digit in self.named.items() if name[0] == role]
+            return prod(own) * prod([left[index] for index in self.roles[role]])
+
+        while workers > 1:
+            roles = "bmn" if side("m") > side("n") else "bnm"
+            indices = [index for role in roles for index in self.roles[role] if left[index] > 1]
+            if not indices:
+                break
+            even = ((index, p) for index in indices for p in (2, 3, 5, 7) if p <= workers and left[index] % p == 0)
+            index, factor = next(even, (indices[0], 2))
+            shares[index] *= factor
+            left[index], workers = ceil_div(left[index], factor), workers // factor
+        return self.take_all(shares)
+
+    def register_block(self, registers: int) -> Digits:
+        """The most efficient part of what is left that fits in a core's vector registers."""
+        row, column = (max(self.roles[role], key=self.left.__getitem__) for role in "mn")
+        divisors = [[d for d in range(1, 17) if self.left[index] % d == 0] for index in (row, column)]
+        fitting = [(m, n) for m, n in product(*divisors) if m * n + n + 1 <= registers]
+
+        def loads_per_product(block: tuple[int, int]) -> float:
+            return max(sum(block), CHAINS_IN_FLIGHT / 2) / prod(block)
+
+        rows, columns = min(fitting, key=loads_per_product)
+        return self.take_all({column: columns, row: rows})
+
+    def covering(self, threads: int, target: Target) -> Covering:
+        workers = self.spread(threads // prod([self.named[name].size for name in self.atom.c.lanes]))
+        block = self.register_block(target.register_bytes // target.vector_bytes) if target.is_simd else ()
+        rest = self.take_rest("mnb" if target.is_simd else "nmb")
+        repeats, passes = (block, rest) if target.is_simd else (rest, ())
+        slices = self.take_rest("k")
+
+        def layout(fragment: Fragment, registers: Digits, outer: Digits) -> Layout:
+            lanes, vector, own = (tuple([self.named[name] for name in names]) for names in fragment)
+            return Layout(vector, own + registers, lanes + workers, outer)
+
+        def operand_layout(fragment: Fragment, operand: TileRead) -> Layout:
+            return layout(fragment, repeats, passes + slices).along(operand.subscripts)
+
+        a, b = map(operand_layout, (self.atom.a, self.atom.b), self.operands)
+        c = layout(self.atom.c, repeats + passes, ())
+        return Covering(self.contract, self.atom, self.operands, a, b, c, passes, slices, repeats)

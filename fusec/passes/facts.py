@@ -1,0 +1,142 @@
+"""What kernels may assume about extents and memory. Calls with equal facts share a program."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+from math import gcd, prod
+from typing import NamedTuple
+
+from fusec.ir.graph import Graph, Index, Op, Read, Size, Tensor, View
+from fusec.ir.integers import ceil_div
+from fusec.ir.target import Target
+
+LARGEST_EXACT = 32
+# With fewer multiply-adds than this, a graph does not repay a compilation for its own extents or alignment.
+_WORTH_SPECIALISING = 1 << 20
+# Leaves room for the offsets of masked elements past a tensor's end.
+_NARROW_SPAN = 1 << 30
+
+
+class Extent(NamedTuple):
+    bound: int
+    """The extent is at most this, and schedules are chosen as if it were this."""
+    multiple: int = 1
+    """The extent is a multiple of this."""
+
+    @property
+    def is_exact(self) -> bool:
+        return self.multiple == self.bound
+
+
+class Memory(NamedTuple):
+    order: tuple[int, ...]
+    """The axes, fastest first."""
+    is_contiguous: bool
+    """Whether the fastest axis has stride 1."""
+    alignment: int = 1
+    """A number of elements that divides the address and the other strides."""
+
+
+@dataclass(frozen=True)
+class Facts:
+    ops: tuple[Op, ...]
+    outputs: tuple[Tensor, ...]
+    sizes: tuple[tuple[Size, Extent], ...]
+    arrays: tuple[tuple[Tensor, Memory], ...]
+    is_wide: bool
+    """Whether an offset into an input or output may need 64 bits."""
+
+    @cached_property
+    def extents(self) -> dict[Size, Extent]:
+        return dict(self.sizes)
+
+    def bound(self, index: Index) -> int:
+        return self.extents[index.size].bound
+
+    def elements(self, tensor: Tensor) -> int:
+        return prod(self.extents[size].bound for size in tensor.shape)
+
+    def needs_wide_offsets(self, tensor: Tensor) -> bool:
+        return self.is_wide or (self.is_temporary(tensor) and self.elements(tensor) > _NARROW_SPAN)
+
+    def is_temporary(self, tensor: Tensor) -> bool:
+        return tensor not in self._given
+
+    def memory(self, tensor: Tensor) -> Memory:
+        """A temporary is dense, and runs fastest along what runs fastest in the arrays that it meets."""
+        if tensor in self._given:
+            return self._given[tensor]
+        order = sorted(range(len(tensor.shape))[::-1], key=lambda axis: -self.locality[tensor.shape[axis]])
+        return Memory(tuple(order), bool(order), self.extents[tensor.shape[order[0]]].multiple if order else 1)
+
+    def order(self, read: Read) -> list[Index]:
+        """The indices of a read, fastest first."""
+        subscripts = [read.subscripts[axis] for axis in self.memory(read.tensor).order]
+        terms = [term for subscript in subscripts for term in sorted(subscript.terms, key=lambda term: abs(term[1]))]
+        return list(dict.fromkeys(index for index, _ in terms))
+
+    def contiguous_run(self, read: Read) -> tuple[Index | None, int]:
+        """The index along which a read has stride 1, and how many elements one aligned load may take along it."""
+        order, is_contiguous, alignment = self.memory(read.tensor)
+        fastest = read.subscripts[order[0]] if is_contiguous else None
+        elsewhere = {index for axis in order[1:] for index, _ in read.subscripts[axis].terms}
+        for index, factor in fastest.terms if fastest else ():
+            if fastest and factor == 1 and index not in elsewhere:
+                others = [factor for other, factor in fastest.terms if other != index]
+                return index, gcd(alignment, fastest.offset, self.extents[index.size].multiple, *others)
+        return None, 1
+
+    @cached_property
+    def locality(self) -> Counter[Size]:
+        """For each size, how much of the inputs and outputs runs quickly along it."""
+        weights: Counter[Size] = Counter()
+        for tensor, memory in self.arrays:
+            weight = self.elements(tensor)
+            for axis in memory.order:
+                weights[tensor.shape[axis]] += weight
+                weight //= self.extents[tensor.shape[axis]].bound
+        return weights
+
+    @cached_property
+    def _given(self) -> dict[Tensor, Memory]:
+        return dict(self.arrays)
+
+
+def facts_of(graph: Graph, target: Target) -> Facts:
+    work = sum(prod([graph.extents[index.size] for index in op.free + op.summed]) for op in graph.ops)
+    specialise = work >= _WORTH_SPECIALISING
+    arrays = [each for each in (*graph.inputs, *graph.outputs) if isinstance(each, Tensor)]
+    widest = max((target.vector_bytes // tensor.dtype.itemsize for tensor in arrays), default=1)
+    widest = widest if specialise and not target.is_simd else 1
+    spans = [_span(graph.shape(tensor), graph.views[tensor.name]) // tensor.dtype.itemsize for tensor in arrays]
+    return Facts(
+        graph.ops,
+        graph.outputs,
+        tuple([(size, _classify(extent, specialise, widest)) for size, extent in graph.extents.items()]),
+        tuple([(tensor, _describe(graph.views[tensor.name], tensor.dtype.itemsize, widest)) for tensor in arrays]),
+        max([0, *spans, *graph.extents.values()]) > _NARROW_SPAN,
+    )
+
+
+def _span(shape: tuple[int, ...], view: View) -> int:
+    return sum([extent * abs(stride) for extent, stride in zip(shape, view.strides)])
+
+
+def _classify(extent: int, specialise: bool, widest: int) -> Extent:
+    if not specialise:
+        return Extent(4 ** max(1, ceil_div((extent - 1).bit_length(), 2)))
+    if 0 < extent <= LARGEST_EXACT:
+        return Extent(extent, extent)
+    # Fine classes while a whole extent can be one tile, then four an octave.
+    grain = 8 if extent <= 128 else 1 << ((extent - 1).bit_length() - 3)
+    return Extent(max(1, ceil_div(extent, grain)) * grain, gcd(extent, widest))
+
+
+def _describe(view: View, itemsize: int, widest: int) -> Memory:
+    strides = [stride // itemsize for stride in view.strides]
+    order = sorted(range(len(strides))[::-1], key=lambda axis: (strides[axis] == 0, abs(strides[axis])))
+    if not order or strides[order[0]] != 1:
+        return Memory(tuple(order), is_contiguous=False)
+    return Memory(tuple(order), True, gcd(widest, view.alignment // itemsize, *[strides[axis] for axis in order[1:]]))

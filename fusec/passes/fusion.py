@@ -1,0 +1,130 @@
+"""Joins the Ops that are to share a kernel, and finds which of their indices can be loops."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+from itertools import count, product
+from math import prod
+
+from fusec.ir.expr import Apply, Expr, apply, transform, walk
+from fusec.ir.graph import Affine, Gather, Index, Op, Read, Tensor, accesses, indices_in, substitute
+from fusec.passes.facts import Facts
+
+_LONGEST_SHORT_SUM = 4
+_CHEAP_NODES = 12
+_LARGEST_INLINED_NODES = 120
+_LARGEST_WHOLE_EXTENT = 256
+
+
+class Declined(Exception):
+    """These Ops cannot share a kernel. The message says why, for `explain()`."""
+
+
+@dataclass(frozen=True)
+class Group:
+    """Ops for one kernel, producers first; only the last one's result goes to main memory.
+
+    An index that can be a loop has one name in all the Ops that it runs through. The `whole` ones cannot, because
+    readers want different parts of a tile along them; they are each Op's own, and must fit in one tile.
+    """
+
+    ops: tuple[Op, ...]
+    whole: frozenset[Index]
+
+    @property
+    def root(self) -> Op:
+        return self.ops[-1]
+
+
+def fuse(ops: Sequence[Op], facts: Facts) -> Group:
+    return _unify_indices(_inline(ops, facts), facts)
+
+
+def factors(op: Op) -> tuple[Expr, Expr] | None:
+    """The two operands, if `op` is a matrix product: both have every summed index, and each has a free one alone."""
+    match op.body:
+        case Apply("multiply", (left, right)) if op.summed and op.reducer == "add":
+            in_left, in_right = set(indices_in(left)), set(indices_in(right))
+            spans_all = in_left & in_right >= set(op.summed) and in_left | in_right >= set(op.free)
+            if spans_all and in_left - in_right and in_right - in_left:
+                return left, right
+    return None
+
+
+def node_count(expr: Expr) -> int:
+    return sum(1 for _ in walk(expr))
+
+
+def _inline(ops: Sequence[Op], facts: Facts) -> list[Op]:
+    """Write elementwise steps and short sums out in their readers, unless that repeats much work."""
+    uses = Counter(access.tensor for op in ops for access in accesses(op.body))
+    gathered = {access.tensor for op in ops for access in accesses(op.body) if isinstance(access, Gather)}
+    inlined: dict[Tensor, Op] = {}
+    kept: dict[Tensor, Op] = {}
+    for op in ops:
+        if op.out in gathered:
+            raise Declined(f"{op.out.name} is read at computed subscripts")
+        op = replace(op, body=_expand(op.body, inlined))
+        reads_tiles = any(tensor in kept for tensor in op.operands)
+        if not reads_tiles:
+            op = _unroll_short_sum(op, facts)
+        limit = _LARGEST_INLINED_NODES if uses[op.out] == 1 else _CHEAP_NODES
+        can_inline = uses[op.out] and not op.summed and node_count(op.body) <= limit
+        (inlined if can_inline else kept)[op.out] = op
+    return list(kept.values())
+
+
+def _expand(expr: Expr, definitions: Mapping[Tensor, Op]) -> Expr:
+    def rule(node: Expr) -> Expr:
+        if isinstance(node, Read) and (op := definitions.get(node.tensor)):
+            return substitute(op.body, dict(zip(op.free, node.subscripts)))
+        return node
+
+    return transform(expr, rule)
+
+
+def _unroll_short_sum(op: Op, facts: Facts) -> Op:
+    extents = [facts.extents[index.size] for index in op.summed]
+    is_short = all(each.is_exact for each in extents) and prod(each.bound for each in extents) <= _LONGEST_SHORT_SUM
+    if not op.summed or not is_short or factors(op):
+        return op
+    points = product(*(range(extent.bound) for extent in extents))
+    terms = [substitute(op.body, dict(zip(op.summed, map(Affine.of, point)))) for point in points]
+    return Op(op.out, op.free, reduce(lambda total, term: apply(op.reducer, total, term), terms))
+
+
+def _unify_indices(ops: list[Op], facts: Facts) -> Group:
+    """Give a producer's free indices the names that its readers use for them."""
+    serial = count()
+    readings: dict[Tensor, list[tuple[Affine, ...]]] = {op.out: [] for op in ops}
+    whole: set[Index] = set()
+    renamed: list[Op] = []
+
+    def fresh(index: Index) -> Index:
+        return Index(f"i{next(serial)}", index.size)
+
+    for op in reversed(ops):
+        names = {index: fresh(index) for index in op.summed} if renamed else {}
+        for axis, index in enumerate(op.free):
+            wanted = {subscripts[axis] for subscripts in readings[op.out]}
+            if any(at.terms and (at.index is None or at.index.size != index.size) for at in wanted):
+                raise Declined(f"{op.out.name} is read at shifted or partial subscripts")
+            only = next(iter(wanted)).index if len(wanted) == 1 else None
+            names[index] = only if only is not None and only not in names.values() else fresh(index)
+            if wanted and names[index] != only:
+                whole.update([names[index], *(at.index for at in wanted if at.index is not None)])
+        names |= {index: fresh(index) for index in op.summed if index not in names}
+        body = substitute(op.body, {old: Affine.of(new) for old, new in names.items()})
+        for access in accesses(body):
+            if isinstance(access, Read) and access.tensor in readings:
+                readings[access.tensor].append(access.subscripts)
+        free, summed = (tuple(names[index] for index in indices) for indices in (op.free, op.summed))
+        renamed.append(Op(op.out, free, body, summed, op.reducer))
+
+    for op in renamed:
+        if any(index in whole and facts.bound(index) > _LARGEST_WHOLE_EXTENT for index in op.free):
+            raise Declined("its readers need all of an index that is too long for one tile")
+    return Group(tuple(reversed(renamed)), frozenset(whole))

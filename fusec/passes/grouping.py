@@ -1,0 +1,130 @@
+"""Decides which tensors go to main memory. Each of those gets a kernel, which computes the others that it needs."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from math import inf, prod
+from typing import NamedTuple
+
+from fusec.ir.graph import Op, Tensor, accesses
+from fusec.ir.nest import Schedule
+from fusec.ir.target import Target
+from fusec.passes.facts import Facts
+from fusec.passes.fusion import Declined, Group, factors, fuse, node_count
+from fusec.passes.search import Choice, best_schedule
+
+_MOST_NODES = 600
+_MOST_SUMS = 12
+
+
+class Scheduled(NamedTuple):
+    group: Group
+    choice: Choice
+    fused: tuple[Tensor, ...]
+
+
+class Grouping:
+    """Starts with every tensor stored, and fuses while the cost model gains by it."""
+
+    def __init__(self, ops: Sequence[Op], facts: Facts, target: Target, refused: Collection[Schedule]) -> None:
+        self.facts, self.target, self.refused = facts, target, refused
+        self.definitions = {op.out: op for op in ops}
+        self.position = {op.out: place for place, op in enumerate(ops)}
+        self.readers: dict[Tensor, list[Tensor]] = defaultdict(list)
+        for op in ops:
+            for operand in op.operands:
+                self.readers[operand].append(op.out)
+        self.fused: set[Tensor] = set()
+        self.reasons: dict[Tensor, str] = {}
+        self._kernels: dict[tuple[Tensor, ...], Scheduled | Declined] = {}
+
+    def kernels(self) -> list[Scheduled]:
+        kernels = [self._kernel(tensor, self.fused) for tensor in self.definitions if tensor not in self.fused]
+        for kernel in kernels:
+            if isinstance(kernel, Declined):
+                raise kernel
+        return [kernel for kernel in kernels if isinstance(kernel, Scheduled)]
+
+    def improve(self, candidates: Iterable[Tensor]) -> None:
+        open_tensors = [tensor for tensor in candidates if tensor not in self.facts.outputs]
+        self._fuse_obvious(open_tensors)
+        obvious = set(self.fused)
+        while [tensor for tensor in reversed(open_tensors) if tensor not in self.fused and self._try({tensor})]:
+            pass
+        # Tensors with several readers may pay only when all are fused at once.
+        for root in [tensor for tensor in reversed(self.definitions) if tensor not in self.fused]:
+            if root not in self.fused:
+                ancestors = set(self._members(root, obvious | set(open_tensors))) - self.fused - {root}
+                if len(ancestors) > 1:
+                    self._try(ancestors)
+
+    def _fuse_obvious(self, tensors: list[Tensor]) -> None:
+        """An elementwise step whose one reader looks at each element once needs no search."""
+        weights = {tensor: node_count(op.body) for tensor, op in self.definitions.items()}
+        for tensor in tensors:
+            op, readers = self.definitions[tensor], self.readers[tensor]
+            if op.summed or len(readers) != 1:
+                continue
+            reader = self.definitions[readers[0]]
+            reads = {access for access in accesses(reader.body) if access.tensor == tensor}
+            points = prod(map(self.facts.bound, reader.free + reader.summed))
+            is_once = len(reads) == 1 and points <= self.facts.elements(tensor) and not factors(reader)
+            if is_once and not reads.pop().children and weights[tensor] + weights[reader.out] <= _MOST_NODES // 6:
+                self.fused.add(tensor)
+                weights[reader.out] += weights[tensor]
+
+    def _try(self, tensors: set[Tensor]) -> bool:
+        """Fuse these tensors into all their readers, if that is faster."""
+        fused = self.fused | tensors
+        roots = self._kernels_that_read(tensors, fused)
+        after = [self._kernel(root, fused) for root in roots]
+        before = sum(_microseconds(self._kernel(root, self.fused)) for root in (*roots, *tensors))
+        time = sum(map(_microseconds, after))
+        if time < before:
+            self.fused = fused
+        elif len(tensors) == 1:
+            declined = [str(kernel) for kernel in after if isinstance(kernel, Declined)]
+            reason = declined[0] if declined else f"fused it would take about {time:.3g} µs, against {before:.3g}"
+            self.reasons.update(dict.fromkeys(tensors, reason))
+        return time < before
+
+    def _kernels_that_read(self, tensors: set[Tensor], fused: set[Tensor]) -> list[Tensor]:
+        seen, pending = set(tensors), list(tensors)
+        while pending:
+            readers = set(self.readers[pending.pop()]) - seen
+            seen |= readers
+            pending += readers & fused
+        return sorted(seen - fused, key=self.position.__getitem__)
+
+    def _members(self, root: Tensor, fused: set[Tensor]) -> tuple[Tensor, ...]:
+        """Stops early at a number that no kernel could hold."""
+        members, pending = {root}, [root]
+        while pending and len(members) <= _MOST_NODES:
+            operands = fused.intersection(self.definitions[pending.pop()].operands) - members
+            members |= operands
+            pending += operands
+        return tuple(sorted(members, key=self.position.__getitem__))
+
+    def _kernel(self, root: Tensor, fused: set[Tensor]) -> Scheduled | Declined:
+        members = self._members(root, fused)
+        if members not in self._kernels:
+            try:
+                self._kernels[members] = self._schedule(members)
+            except Declined as reason:
+                self._kernels[members] = reason
+        return self._kernels[members]
+
+    def _schedule(self, members: tuple[Tensor, ...]) -> Scheduled:
+        ops = [self.definitions[tensor] for tensor in members]
+        is_large = (
+            sum(node_count(op.body) for op in ops) > _MOST_NODES or sum(bool(op.summed) for op in ops) > _MOST_SUMS
+        )
+        if is_large and len(ops) > 1:
+            raise Declined("the kernel would be too large to compile quickly")
+        group = fuse(ops, self.facts)
+        return Scheduled(group, best_schedule(group, self.facts, self.target, self.refused), members[:-1])
+
+
+def _microseconds(kernel: Scheduled | Declined) -> float:
+    return kernel.choice.microseconds if isinstance(kernel, Scheduled) else inf

@@ -1,0 +1,170 @@
+"""Gives every operation of a Nest a layout. Atoms fix those of the Contracts, and the rest follow."""
+
+from __future__ import annotations
+
+from math import gcd, prod
+from typing import NamedTuple
+
+from fusec.ir.graph import Index, Read
+from fusec.ir.integers import ceil_div
+from fusec.ir.layout import Digit, Layout, count
+from fusec.ir.nest import Contract, Map, Nest, Operation, Reduce, Schedule, Tile, TileRead, operations
+from fusec.ir.target import Target
+from fusec.passes.atoms import Covering, cover, suits
+from fusec.passes.facts import Facts
+
+# Rows of a multiple of 8 elements would start in the same few banks, or cache sets.
+_ROW_PADDING = 4
+
+
+class Addresses(NamedTuple):
+    """Where the elements of a tile lie in shared memory."""
+
+    strides: tuple[int, ...]
+    length: int
+
+
+class Layouts:
+    """A tile stays in the registers of the threads that computed it. It is also written to shared memory if it is
+    staged, or if some reader has another layout."""
+
+    def __init__(self, nest: Nest, schedule: Schedule, facts: Facts, target: Target) -> None:
+        self.tiles, self.threads, self.facts, self.target = nest.tiles, schedule.threads, facts, target
+        self.operations = [operation for operation, _ in operations(nest.body)]
+        self.coverings: dict[Contract, Covering] = {}
+        self.of: dict[Map | Reduce, Layout] = {}
+        self.in_registers: dict[Tile, Layout] = {}
+        self.in_shared: dict[Tile, Addresses] = {}
+        self._fastest: dict[Tile, list[Index]] = {}
+        # Fragments come from shared memory, so only the other accesses care which way an atom's lanes run.
+        direct = [each for each in self.operations if not isinstance(each, Contract) and not _is_staging(each)]
+        self._direct_orders = [facts.order(access) for each in direct for access in self.memory_accesses(each)]
+
+        for operation in self.operations:
+            if isinstance(operation, Contract):
+                self._assign_contract(operation, schedule.atom)
+        for operation in self.operations:
+            if not isinstance(operation, Contract):
+                self._assign(operation)
+
+    def is_in_registers(self, read: TileRead, layout: Layout) -> bool:
+        """Whether each thread of `layout` already holds the elements that it wants."""
+        held = self._as_read(read)
+        return held is not None and held == layout.along(read.subscripts)
+
+    def moves_whole_vectors(self, access: Read, layout: Layout) -> bool:
+        """Whether one aligned access, under one mask, serves each vector. A CPU needs no such promise."""
+        if not layout.vector or self.target.is_simd:
+            return False
+        (digit,), (along, width) = layout.vector, self.facts.contiguous_run(access)
+        fits = digit.size * access.dtype.itemsize <= self.target.vector_bytes
+        return fits and along is not None and along == digit.index and gcd(width, self.tiles[along]) % digit.size == 0
+
+    def copied_ahead(self, fetch: Map) -> Read | None:
+        """The read that is copied asynchronously into the staged tile, where the rest of the Map is applied to it."""
+        if not self.target.asynchronous_copies or not fetch.reads:
+            return None
+        main, width = self.memory_accesses(fetch)[0], count(self.of[fetch].vector)
+        fills_tile = main.dtype is fetch.value.dtype and len(self.facts.order(main)) == len(fetch.domain)
+        return main if fills_tile and width * main.dtype.itemsize >= 4 else None
+
+    def memory_accesses(self, operation: Map | Reduce) -> list[Read]:
+        """Those that move most come first; among equals, the store."""
+        accesses = [operation.target, *operation.reads] if isinstance(operation.target, Read) else operation.reads
+        return sorted(accesses, key=lambda access: -len(self.facts.order(access)))
+
+    def _as_read(self, read: TileRead) -> Layout | None:
+        if read.tile not in self.in_registers or len(set(read.indices)) < len(read.subscripts):
+            return None
+        layout = self.in_registers[read.tile]
+        return (
+            layout
+            if read.subscripts == read.tile.indices
+            else layout.renamed(dict(zip(read.tile.indices, read.indices)))
+        )
+
+    def _assign_contract(self, contract: Contract, wanted_atom: str) -> None:
+        atoms = [atom for atom in self.target.atoms if suits(atom, contract)]
+        atom = next((atom for atom in atoms if atom.name == wanted_atom), atoms[0])
+
+        def sluggishness(index: Index) -> tuple[int, int]:
+            ranks = [order.index(index) for order in self._direct_orders if index in order]
+            return min(ranks, default=1), -self.facts.locality[index.size]
+
+        order = sorted(contract.domain[::-1], key=sluggishness)
+        covering = self.coverings[contract] = cover(contract, atom, order, self.tiles, self.threads, self.target)
+        self.in_registers[contract.target] = covering.c
+        for operand, layout in zip(covering.operands, (covering.a, covering.b)):
+            if layout.vector and (index := layout.vector[0].index):
+                self._fastest[operand.tile] = [operand.tile.indices[operand.subscripts.index(index)]]
+
+    def _assign(self, operation: Map | Reduce) -> None:
+        layout = self.of[operation] = self._inherited(operation) or self._coalesced(operation)
+        for read in operation.tile_reads:
+            if read.tile not in self.in_shared and not self.is_in_registers(read, layout):
+                self._share(read.tile, self.in_registers[read.tile])
+        if isinstance(operation.target, Tile):
+            if operation.target.staged:
+                self._share(operation.target, layout)
+            else:
+                self.in_registers[operation.target] = layout.along(operation.target.indices)
+
+    def _inherited(self, operation: Map | Reduce) -> Layout | None:
+        """The layout of a tile that the operation reads all over, in registers."""
+        domain = {index for index in operation.domain if self.tiles[index] > 1}
+        for read in operation.tile_reads:
+            if domain <= set(read.subscripts) and (layout := self._as_read(read)) is not None:
+                return layout
+        return None
+
+    def _coalesced(self, operation: Map | Reduce) -> Layout:
+        """Adjacent threads take adjacent elements of the main access."""
+        accesses = self.memory_accesses(operation)
+        preferred = [index for access in accesses for index in self.facts.order(access)]
+        order = [index for index in dict.fromkeys([*preferred, *reversed(operation.domain)]) if self.tiles[index] > 1]
+        left, step = {index: self.tiles[index] for index in order}, dict.fromkeys(order, 1)
+
+        def take(index: Index, size: int) -> list[Digit]:
+            digit = Digit(index, size, step[index])
+            left[index], step[index] = ceil_div(left[index], size), step[index] * size
+            return [digit] if size > 1 else []
+
+        vector = take(*self._vector(operation, order, accesses)) if order else []
+        threads, free = [], self.threads
+        for index in order:
+            even = gcd(left[index], free)
+            size = even if even >= min(8, left[index]) else ceil_div(left[index], ceil_div(left[index], free))
+            threads += take(index, size)
+            free //= size
+        registers = [digit for index in order for digit in take(index, left[index])]
+        return Layout(tuple(vector), tuple(registers), tuple(threads))
+
+    def _vector(self, operation: Map | Reduce, order: list[Index], accesses: list[Read]) -> tuple[Index, int]:
+        if self.target.is_simd:
+            width = self.target.vector_bytes // max(operation.value.dtype.itemsize, 4)
+            needed = self._fastest.get(operation.target, []) if isinstance(operation.target, Tile) else []
+            index = next((index for index in needed + order if 2 * self.tiles[index] >= width), order[0])
+            return index, min(width, 1 << (self.tiles[index] - 1).bit_length())
+        along, width = self.facts.contiguous_run(accesses[0]) if accesses else (None, 1)
+        if along != order[0]:
+            return order[0], 1
+        return order[0], gcd(width, self.tiles[order[0]], self.target.vector_bytes // accesses[0].dtype.itemsize)
+
+    def _share(self, tile: Tile, writer: Layout) -> None:
+        """Lay a tile out along its writer's threads, unless an atom needs vectors along some index."""
+        written = [digit.index for digit in writer.vector + writer.threads + writer.registers if digit.index]
+        order = [*dict.fromkeys([*self._fastest.get(tile, []), *written, *tile.indices])]
+        order = [index for index in order if index in tile.indices]
+        sizes = [self.tiles[index] for index in order]
+        if sizes and sizes[0] % 8 == 0 and sizes[0] < prod(sizes):
+            sizes[0] += self.target.vector_bytes // tile.dtype.itemsize if self.target.is_simd else _padding(tile)
+        strides = {index: prod(sizes[:place]) for place, index in enumerate(order)}
+        self.in_shared[tile] = Addresses(tuple([strides[index] for index in tile.indices]), prod(sizes))
+
+
+def _padding(tile: Tile) -> int:
+    return max(_ROW_PADDING, 16 // tile.dtype.itemsize)
+
+
+def _is_staging(operation: Operation) -> bool:
+    return isinstance(operation.target, Tile) and operation.target.staged

@@ -1,0 +1,92 @@
+"""Moves tiles between main memory, shared memory and registers, in any layout."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from fusec.ir import integers as ints
+from fusec.ir.dtypes import DType
+from fusec.ir.expr import Expr
+from fusec.ir.graph import Read, indices_in
+from fusec.ir.lanes import Body, Buffer, Copy, Load, Pace, Ref, Space, Store
+from fusec.ir.layout import Layout, count
+from fusec.ir.nest import Tile, TileRead
+from fusec.passes.addressing import Addressing
+from fusec.passes.layouts import Layouts
+
+
+class Mover:
+    """Each method gives the code for one value of a layout's register digits, that is, for one vector."""
+
+    def __init__(self, address: Addressing, layouts: Layouts) -> None:
+        self.address, self.layouts = address, layouts
+        self.buffers: list[Buffer] = []
+        self.in_shared: Mapping[Tile, Buffer] = {
+            tile: self.allocate("tile", tile.dtype, Space.SHARED, addresses.length)
+            for tile, addresses in layouts.in_shared.items()
+        }
+        self.in_registers: Mapping[Tile, Buffer] = {
+            tile: self.allocate("held", tile.dtype, Space.PRIVATE, layout.slots)
+            for tile, layout in layouts.in_registers.items()
+        }
+
+    def allocate(self, name: str, dtype: DType, space: Space, length: int) -> Buffer:
+        self.buffers.append(Buffer(f"{name}{len(self.buffers)}", dtype, space, length))
+        return self.buffers[-1]
+
+    def lanewise(self, layout: Layout, body: Body) -> Body:
+        return self.address.loops(layout.vector, body, Pace.VECTOR)
+
+    def element(self, read: Read | TileRead, layout: Layout) -> Load:
+        if isinstance(read, Read):
+            return Load(self.address.in_memory(read, layout), self.address.in_bounds(layout, indices_in(read)))
+        if self.layouts.is_in_registers(read, layout):
+            return Load(self.address.slot(self.in_registers[read.tile], layout.along(read.subscripts)))
+        return Load(self._shared(read, layout), self.address.in_tile(layout, read.indices))
+
+    def load(self, read: Read | TileRead, layout: Layout) -> tuple[Body, Ref]:
+        """Into new registers. `layout` has only the read's own indices."""
+        registers = self.allocate("read", read.dtype, Space.PRIVATE, layout.slots)
+        own = self.address.slot(registers, layout)
+        if isinstance(read, Read) and self.layouts.moves_whole_vectors(read, layout):
+            first = self.element(read, layout._replace(vector=()))
+            start = self.address.slot(registers, layout, only=layout.registers)
+            return (Copy(start, first.source, count(layout.vector), first.mask),), own
+        return self.lanewise(layout, (Store(own, self.element(read, layout)),)), own
+
+    def copy_ahead(self, read: Read, tile: Tile, layout: Layout) -> Copy:
+        """From main to shared memory, without waiting."""
+        first = layout._replace(vector=())
+        source, target = self.element(read, first), self.owned(tile, first)
+        return Copy(target.source, source.source, count(layout.vector), source.mask, True, wanted=target.mask)
+
+    def owned(self, tile: Tile, layout: Layout) -> Load:
+        """A tile's element in shared memory, masked off in all threads but the one that writes it."""
+        mask = ints.all_of(self.address.owns(layout), self.address.in_tile(layout, tile.indices))
+        return Load(self._shared(TileRead(tile, tile.indices), layout), mask)
+
+    def store(self, target: Tile | Read, layout: Layout, prelude: Body, value: Expr) -> Body:
+        """`prelude` binds the variables of `value`."""
+        if isinstance(target, Read):
+            return self._store_in_memory(target, layout, prelude, value)
+        stores = []
+        if target in self.in_registers:
+            stores.append(Store(self.address.slot(self.in_registers[target], layout), value))
+        if target in self.in_shared:
+            place = self.owned(target, layout)
+            stores.append(Store(place.source, value, place.mask))
+        return self.lanewise(layout, (*prelude, *stores))
+
+    def _store_in_memory(self, target: Read, layout: Layout, prelude: Body, value: Expr) -> Body:
+        is_whole = self.layouts.moves_whole_vectors(target, layout)
+        place = self.element(target, layout._replace(vector=()) if is_whole else layout)
+        mask = ints.all_of(self.address.owns(layout), place.mask)
+        if not is_whole:
+            return self.lanewise(layout, (*prelude, Store(place.source, value, mask)))
+        vector = self.allocate("written", target.dtype, Space.PRIVATE, count(layout.vector))
+        fill = self.lanewise(layout, (*prelude, Store(self.address.slot(vector, Layout(layout.vector)), value)))
+        return (*fill, Copy(place.source, Ref(vector, ints.integer(0)), vector.length, mask))
+
+    def _shared(self, read: TileRead, layout: Layout) -> Ref:
+        strides = self.layouts.in_shared[read.tile].strides
+        return self.address.in_shared(self.in_shared[read.tile], strides, read.subscripts, layout)

@@ -1,0 +1,121 @@
+"""How much of a unit's registers and on-chip memory one block takes, estimated from its Nest and layouts."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from fusec.ir.graph import indices_in
+from fusec.ir.layout import count
+from fusec.ir.nest import Contract, Loop, Map, Nest, Operation, Reduce, Tile, operations
+from fusec.ir.target import Target
+from fusec.passes.layouts import Layouts
+from fusec.passes.sharing import aligned_bytes
+
+_BOOKKEEPING_BYTES = 36 * 4
+_LOADS_IN_FLIGHT_BYTES = 128
+_MOST_RESIDENT_BLOCKS = 16
+_RESERVED_SHARED_BYTES = 1024
+_MOST_UNROLLED_NODES = 4096
+
+
+class Occupancy(NamedTuple):
+    resident: int
+    """Blocks that fit on one unit at once."""
+    excess: float
+    """The largest ratio of a need to its limit. Above 1, the kernel cannot run."""
+    scarcest: str
+
+
+def pipelined_loops(nest: Nest) -> set[Loop]:
+    """Those with fetches of their own and none deeper."""
+    paths = [loops for each, loops in operations(nest.body) if isinstance(each, Map) and each.is_fetch and loops]
+    return {path[-1] for path in paths} - {loop for path in paths for loop in path[:-1]}
+
+
+def occupancy(nest: Nest, layouts: Layouts, stages: int, target: Target) -> Occupancy:
+    placed = list(operations(nest.body))
+    pipelined = pipelined_loops(nest)
+    shared = 0
+    for operation, loops in placed:
+        tile = operation.target
+        if isinstance(tile, Tile) and tile in layouts.in_shared:
+            is_ring = isinstance(operation, Map) and operation.is_fetch and loops and loops[-1] in pipelined
+            shared += aligned_bytes(layouts.in_shared[tile].length * tile.dtype.itemsize) * (stages if is_ring else 1)
+        if isinstance(operation, Reduce):
+            rounds = layouts.of[operation].exchanges(operation.summed, target.warp)[1]
+            shared += len(rounds) * _held_bytes(operation, layouts) * layouts.threads
+    if target.is_simd:
+        shared += sum(_held_bytes(operation, layouts) for operation, _ in placed)
+        return Occupancy(1, shared / target.shared_bytes, "cache")
+
+    registers = _peak_register_bytes(placed, layouts)
+    unrolled = max(layouts.of[each].slots * len(each.nodes) for each in layouts.of)
+    resident = min(
+        _MOST_RESIDENT_BLOCKS,
+        target.threads_per_unit // layouts.threads,
+        target.register_file_bytes // (registers * layouts.threads),
+        (target.shared_bytes + _RESERVED_SHARED_BYTES) // (shared + _RESERVED_SHARED_BYTES),
+    )
+    needs = [
+        (shared / target.shared_bytes, "shared memory"),
+        (registers / min(target.register_bytes, target.register_file_bytes // layouts.threads), "registers"),
+        (unrolled / _MOST_UNROLLED_NODES, "unrolled code"),
+    ]
+    return Occupancy(max(1, resident), *max(needs))
+
+
+def _held_bytes(operation: Operation, layouts: Layouts) -> int:
+    """One thread's part of an operation's result."""
+    tile = operation.target
+    if not isinstance(tile, Tile) or tile.staged:
+        return 0
+    layout = layouts.in_registers[tile]
+    if isinstance(operation, Reduce):
+        layout = layout._replace(vector=layouts.of[operation].vector)
+    return layout.slots * max(4, tile.dtype.itemsize)
+
+
+def _peak_register_bytes(placed: list[tuple[Operation, tuple[Loop, ...]]], layouts: Layouts) -> int:
+    first: dict[Loop, int] = {}
+    last: dict[Loop, int] = {}
+    for now, (_, loops) in enumerate(placed):
+        for loop in loops:
+            first.setdefault(loop, now)
+            last[loop] = now
+    live = [_BOOKKEEPING_BYTES + _passing_bytes(operation, layouts) for operation, _ in placed]
+    for now, (operation, loops) in enumerate(placed):
+        summed = () if isinstance(operation, Map) else operation.summed
+        start = min([now, *(first[loop] for loop in loops if loop.index in summed)])
+        end = now
+        for later, (reader, around) in enumerate(placed):
+            if not isinstance(reader, Contract) and any(
+                read.tile == operation.target and layouts.is_in_registers(read, layouts.of[reader])
+                for read in reader.tile_reads
+            ):
+                end = max([end, later, *(last[loop] for loop in around if loop not in loops)])
+        held = _held_bytes(operation, layouts)
+        if isinstance(operation, Map) and operation.is_fetch and loops:
+            start, end, held = first[loops[-1]], last[loops[-1]], _fetch_bytes(operation, layouts)
+        for moment in range(start, end + 1):
+            live[moment] += held
+    return max(live)
+
+
+def _passing_bytes(operation: Operation, layouts: Layouts) -> int:
+    """What an operation needs only while it runs."""
+    if isinstance(operation, Contract):
+        covering = layouts.coverings[operation]
+        return 2 * (covering.a.slots + covering.b.slots) * max(4, operation.target.dtype.itemsize)
+    if isinstance(operation, Map) and operation.is_fetch:
+        return 0
+    loaded = layouts.of[operation].slots * sum(max(4, read.dtype.itemsize) for read in operation.reads)
+    return min(loaded, _LOADS_IN_FLIGHT_BYTES)
+
+
+def _fetch_bytes(fetch: Map, layouts: Layouts) -> int:
+    """An offset for each copy, and whatever is loaded ahead."""
+    layout, copied = layouts.of[fetch], layouts.copied_ahead(fetch)
+    loaded = [
+        layout.along(indices_in(read)).slots * max(4, read.dtype.itemsize) for read in fetch.reads if read != copied
+    ]
+    return sum(loaded) + 2 * count(layout.registers)

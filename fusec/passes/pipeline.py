@@ -1,0 +1,274 @@
+"""Software pipelining: fetches run some steps ahead of the loop nest that uses them, into a ring of stages."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from fusec.ir import integers as ints
+from fusec.ir.dtypes import DType
+from fusec.ir.expr import Const, Expr, Var, apply
+from fusec.ir.integers import Int
+from fusec.ir.lanes import (
+    Barrier,
+    Body,
+    Buffer,
+    Commit,
+    Copy,
+    Let,
+    Load,
+    Loop,
+    Pace,
+    Ref,
+    S,
+    Scope,
+    Space,
+    Statement,
+    Store,
+    Wait,
+    redirect,
+    references,
+    statements,
+)
+
+
+@dataclass(frozen=True)
+class Fetch(Statement):
+    """Fills `tiles`. It depends on loop variables alone, and no thread needs another's part to do its own."""
+
+    tiles: tuple[Buffer, ...]
+    copies: tuple[Loop, ...]
+    """Unrolled loops, each ending in an asynchronous Copy."""
+    loads: Body
+    """From main memory to registers."""
+    produce: Body
+    """Finishes the tiles, once copies and loads have arrived."""
+
+
+@dataclass(frozen=True)
+class Slices(Statement):
+    """For each `number` below `count`: `read` fills the `fragments`, and `multiply` uses them."""
+
+    number: Var
+    count: int
+    fragments: tuple[Buffer, ...]
+    read: Body
+    multiply: Body
+
+    @property
+    def body(self) -> Body:
+        return self.read + self.multiply
+
+
+def pipeline(body: Body, stages: int) -> tuple[Body, set[Buffer]]:
+    """`body` without Fetch or Slices, and the rings, whose barriers are already in place."""
+    pipeliner = _Pipeliner(stages)
+    return pipeliner.rewrite(body), pipeliner.rings
+
+
+class _Pipeliner:
+    def __init__(self, stages: int) -> None:
+        self.stages, self.rings = stages, set[Buffer]()
+
+    def rewrite(self, body: Body) -> Body:
+        return tuple(part for statement in _merge_fetches(body) for part in self._rewrite(statement))
+
+    def _rewrite(self, statement: Statement) -> Body:
+        match statement:
+            case Loop() if self.stages > 1 and (loops := _path_to_only_fetch(statement)):
+                ring = _Ring(loops, self.stages, name=f"ring{len(self.rings)}")
+                self.rings.update(ring.buffers.values())
+                return self.rewrite(ring.nest())
+            case Loop():
+                return (replace(statement, body=self.rewrite(statement.body)),)
+            case Fetch(_, copies, loads, produce):
+                issue, land = ((Commit(),), (Wait(0),)) if copies else ((), ())
+                return (Scope("fetch", (*copies, *issue, *loads, *land, *produce)),)
+            case Slices(number, count):
+                loop = Loop(number, ints.integer(0), ints.integer(count), statement.body, Pace.UNROLLED)
+                return (Scope("contract", (loop,)),)
+        return (statement,)
+
+
+def _merge_fetches(body: Body) -> Body:
+    """One Fetch, in the place of the first, so that they wait together."""
+    fetches = [statement for statement in body if isinstance(statement, Fetch)]
+    if len(fetches) < 2:
+        return body
+    merged = Fetch(*(sum(parts, ()) for parts in zip(*(vars(fetch).values() for fetch in fetches))))
+    first = next(place for place, statement in enumerate(body) if statement is fetches[0])
+    return (*body[:first], merged, *(statement for statement in body[first:] if not isinstance(statement, Fetch)))
+
+
+def _path_to_only_fetch(loop: Loop) -> list[Loop]:
+    """The loops from this one inwards, if all its fetches are directly in the innermost of them."""
+    holders = [each for each in loop.body if any(isinstance(inner, Fetch) for inner in statements((each,)))]
+    if holders and all(isinstance(holder, Fetch) for holder in holders):
+        return [loop]
+    if len(holders) == 1 and isinstance(holders[0], Loop) and (inner_loops := _path_to_only_fetch(holders[0])):
+        return [loop, *inner_loops]
+    return []
+
+
+class _Counter:
+    def __init__(self, name: str, dtype: DType) -> None:
+        self.place = Ref(Buffer(name, dtype, Space.PRIVATE, 1), ints.integer(0))
+        self.value = Load(self.place)
+
+    def set(self, value: Expr) -> Statement:
+        return Store(self.place, value)
+
+    def wrap(self, start: Expr, stop: Expr) -> Statement:
+        return self.set(apply("select", ints.less(self.value, stop), self.value, start))
+
+    def add(self, amount: Int) -> Statement:
+        return self.set(ints.binary("add", self.value, amount))
+
+
+class _Cursor:
+    """A point of a loop nest, taken as one flat loop."""
+
+    def __init__(self, name: str, loops: Sequence[Loop]) -> None:
+        self.levels = [(loop, _Counter(f"{name}_{loop.var.name}", loop.var.dtype)) for loop in loops]
+        self.is_inside = ints.less(self.levels[0][1].value, loops[0].stop)
+
+    def start(self) -> Body:
+        return tuple(counter.set(loop.start) for loop, counter in self.levels)
+
+    def visit(self, *, clamped: bool = False) -> Body:
+        """Gives the loop variables this point's values. A `clamped` cursor never leaves the nest."""
+        lets = [Let(loop.var, counter.value) for loop, counter in self.levels]
+        if clamped:
+            lets[0] = Let(lets[0].var, apply("select", self.is_inside, lets[0].value, self.levels[0][0].start))
+        return tuple(lets)
+
+    def advance(self) -> Iterator[Statement]:
+        yield self.levels[-1][1].add(1)
+        for (_, outer), (loop, inner) in reversed(list(zip(self.levels, self.levels[1:]))):
+            carry = apply("select", ints.less(inner.value, loop.stop), *(Const(n, loop.var.dtype) for n in (0, 1)))
+            yield outer.add(carry)
+            yield inner.wrap(loop.start, loop.stop)
+
+
+class _Ring:
+    """While a step computes on one stage, the copies for `stages - 1` steps later fill the one before it.
+
+    A step's one barrier makes the next stage visible, and proves that the one before this is no longer read.
+    """
+
+    def __init__(self, loops: list[Loop], stages: int, name: str) -> None:
+        body = _merge_fetches(loops[-1].body)
+        self.fetch = next(statement for statement in body if isinstance(statement, Fetch))
+        self.work = tuple(statement for statement in body if statement is not self.fetch)
+        self.loops, self.stages = loops, stages
+        self.buffers = {tile: tile._replace(length=_aligned(tile) * stages) for tile in self.fetch.tiles}
+        self.copying, self.producing = _Cursor(f"{name}_copy", loops), _Cursor(f"{name}_produce", loops)
+        self.filled, self.current = (_Counter(f"{name}_{role}", DType.INT32) for role in ("filled", "current"))
+
+    def nest(self) -> Body:
+        slices = self._slices_to_read_ahead()
+        if slices:
+            start = (*self._make_ready(), self._read(slices, 0))
+            step = tuple(part for each in self.work for part in (self._spread(slices) if each is slices else (each,)))
+        else:
+            start = ()
+            work = (self._at(self.current, statement) for statement in self.work)
+            step = (*self._make_ready(), self._copy(0, 1), *work, self._next_stage())
+        for loop, inner in reversed(list(zip(self.loops, [*self.loops[1:], None]))):
+            body = tuple(part for each in loop.body for part in (step if each is inner else (each,))) if inner else step
+            step = (replace(loop, body=body),)
+        return (*self._prologue(), *start, *step)
+
+    def _prologue(self) -> Body:
+        zero = ints.integer(0)
+        setup = (*self.copying.start(), *self.producing.start(), self.filled.set(zero), self.current.set(zero))
+        fill = Loop(Var("ahead", DType.INT32), zero, ints.integer(self.stages - 1), (self._copy(0, 1),))
+        # The barrier keeps an earlier run of the nest from still reading the ring.
+        return Barrier(), Scope("fill the pipeline", (*setup, fill, self._load()))
+
+    def _slices_to_read_ahead(self) -> Slices | None:
+        """The ring's only user, if nothing that it reads is written on the way to its next step."""
+        users = [each for each in self.work if any(ref.buffer in self.buffers for ref, _ in references((each,)))]
+        if len(users) != 1 or not isinstance(users[0], Slices) or users[0].count % 2:
+            return None
+        written = {ref.buffer for ref, is_write in references((self.loops[0],)) if is_write}
+        shared = {ref.buffer for ref, _ in references(users[0].read) if ref.buffer.space is Space.SHARED}
+        return None if shared & written else users[0]
+
+    def _spread(self, slices: Slices) -> Iterator[Statement]:
+        """Read each slice while the one before it multiplies, also across the barrier, and copy between them."""
+        last = slices.count - 1
+        for number in range(slices.count):
+            if number == last:
+                yield self._next_stage()
+                yield from self._make_ready()
+            yield self._read(slices, (number + 1) % slices.count)
+            if number < last:
+                yield self._copy(number, last)
+            yield _double_buffered(Scope("multiply", slices.multiply), slices, number)
+
+    def _read(self, slices: Slices, number: int) -> Statement:
+        read = Scope("read ahead", (Let(slices.number, ints.integer(number)), *slices.read))
+        return self._at(self.current, _double_buffered(read, slices, number))
+
+    def _copy(self, part: int, parts: int) -> Statement:
+        """One of `parts` even shares of a stage's copies; the last closes the stage."""
+        counts = [_constant(loop.stop) for loop in self.fetch.copies]
+        first, end = (sum(counts) * share // parts for share in (part, part + 1))
+        body: list[Statement] = []
+        for loop, total in zip(self.fetch.copies, counts):
+            *decode, copy = loop.body
+            assert isinstance(copy, Copy)
+            if max(first, 0) < min(end, total):
+                copy = self._at(self.filled, replace(copy, wanted=ints.all_of(copy.wanted, self.copying.is_inside)))
+                bounds = ints.integer(max(first, 0)), ints.integer(min(end, total))
+                body.append(Loop(loop.var, *bounds, (*decode, copy), loop.pace))
+            first, end = first - total, end - total
+        if part == parts - 1:
+            body += [Commit(), *self.copying.advance(), *self._turn(self.filled)]
+        return Scope("copy ahead", (*self.copying.visit(), *body))
+
+    def _make_ready(self) -> Body:
+        produce = self._at(self.current, Scope("produce", (*self.producing.visit(), *self.fetch.produce)))
+        move_on = Scope("next fetch", tuple(self.producing.advance()))
+        return Wait(self.stages - 2), *((produce, move_on, self._load()) if self.fetch.produce else ()), Barrier()
+
+    def _load(self) -> Statement:
+        return Scope("load ahead", (*self.producing.visit(clamped=True), *self.fetch.loads))
+
+    def _next_stage(self) -> Statement:
+        return Scope("next stage", self._turn(self.current))
+
+    def _turn(self, stage: _Counter) -> Body:
+        return stage.add(1), stage.wrap(ints.integer(0), ints.integer(self.stages))
+
+    def _at(self, stage: _Counter, statement: S) -> S:
+        def rule(ref: Ref) -> Ref:
+            if ref.buffer not in self.buffers:
+                return ref
+            return _shifted(ref, self.buffers[ref.buffer], ints.multiply(stage.value, _aligned(ref.buffer)))
+
+        return redirect(statement, rule)
+
+
+def _double_buffered(statement: S, slices: Slices, number: int) -> S:
+    def rule(ref: Ref) -> Ref:
+        if ref.buffer not in slices.fragments:
+            return ref
+        return replace(ref, buffer=ref.buffer._replace(name=f"{ref.buffer.name}_{'odd' if number % 2 else 'even'}"))
+
+    return redirect(statement, rule)
+
+
+def _shifted(ref: Ref, buffer: Buffer, shift: Int) -> Ref:
+    return Ref(buffer, ints.integer(ints.add(shift, ref.offset)), ref.contiguous)
+
+
+def _aligned(tile: Buffer) -> int:
+    """A length that keeps every stage aligned for the widest copy."""
+    return ints.ceil_div(tile.length, 16) * 16
+
+
+def _constant(value: Expr) -> int:
+    assert isinstance(value, Const) and isinstance(value.value, int)
+    return value.value

@@ -1,0 +1,149 @@
+"""A Program is the kernels for all Graphs with the same facts. Binding one to a Graph's numbers gives launches."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from math import prod
+from textwrap import indent
+from typing import NamedTuple
+
+from fusec.ir.expr import Apply, Var
+from fusec.ir.graph import Graph, Index, Size, Tensor
+from fusec.ir.integers import ceil_div
+from fusec.ir.lanes import Kernel
+from fusec.ir.nest import Contract, Nest, Reduce, Schedule, operations
+from fusec.ir.target import Target
+from fusec.passes.addressing import AddressOf, ExtentOf, Parameter, StrideOf
+from fusec.passes.cost import share_count
+from fusec.passes.facts import Facts
+
+_WORKSPACE_ALIGNMENT = 256
+
+
+class Pointer(NamedTuple):
+    tensor_name: str
+    byte_offset: int
+
+
+class Launch(NamedTuple):
+    blocks: int
+    arguments: tuple[Pointer | Var | int, ...]
+    microseconds: float
+    """An estimate."""
+
+
+class Binding(NamedTuple):
+    launches: tuple[Launch, ...]
+    temporaries: Mapping[str, int]
+    """Byte offsets into one workspace."""
+    workspace_bytes: int
+    flops: int
+
+
+@dataclass(frozen=True)
+class Step:
+    nest: Nest
+    schedule: Schedule
+    kernel: Kernel
+    parameters: tuple[Parameter, ...]
+    fused: tuple[Tensor, ...]
+    microseconds: float
+
+
+@dataclass(frozen=True)
+class Program:
+    steps: tuple[Step, ...]
+    facts: Facts
+    target: Target
+    reasons: Mapping[Tensor, str]
+    """Why each temporary is in main memory."""
+
+    def bind(self, graph: Graph) -> Binding:
+        extents = dict(graph.extents)
+        for step in self.steps:
+            extents.update(self._shares(step, extents))
+
+        def strides(tensor: Tensor) -> list[int]:
+            if tensor.name in graph.views:
+                return [stride // tensor.dtype.itemsize for stride in graph.views[tensor.name].strides]
+            order = self.facts.memory(tensor).order
+            return [prod(extents[tensor.shape[a]] for a in order[: order.index(axis)]) for axis in range(len(order))]
+
+        def argument(parameter: Parameter) -> Pointer | Var | int:
+            match parameter:
+                case AddressOf(tensor, element):
+                    return Pointer(tensor.name, _dot(element, strides(tensor)) * tensor.dtype.itemsize)
+                case StrideOf(tensor, factors):
+                    return _dot(factors, strides(tensor))
+                case ExtentOf(size):
+                    return extents[size]
+            return parameter
+
+        launches, flops = [], 0
+        for step in self.steps:
+            blocks = _tile_count(step.nest, step.nest.grid, extents)
+            flops += (own := _flops(step.nest, extents))
+            # The estimate was made for the bounds of the extents.
+            scale = (
+                own / _flops(step.nest, extents | {size: known.bound for size, known in self.facts.sizes}) if own else 1
+            )
+            launches.append(Launch(blocks, tuple(map(argument, step.parameters)), step.microseconds * scale))
+        return Binding(tuple(launches), *self._workspace(extents), flops)
+
+    def explain(self) -> str:
+        lines = ["path:", *(f"  {op}" for op in self.facts.ops)]
+        for number, step in enumerate(self.steps, 1):
+            fused = f", fusing {', '.join(tensor.name for tensor in step.fused)}" if step.fused else ""
+            lines += [f"kernel {number} for {self.target.name}{fused}, estimated at {step.microseconds:.3g} µs:"]
+            lines += [f"  {step.schedule}", indent(str(step.nest), "  ")]
+        return "\n".join([*lines, *(f"{tensor.name} is stored: {reason}" for tensor, reason in self.reasons.items())])
+
+    def _shares(self, step: Step, extents: Mapping[Size, int]) -> Iterator[tuple[Size, int]]:
+        for loop in {loop for _, loops in operations(step.nest.body) for loop in loops}:
+            if loop.share:
+                tiles = _tile_count(step.nest, step.nest.grid[:-1], extents)
+                trips = _tile_count(step.nest, (loop.index,), extents)
+                shares = share_count(step.schedule.fill, self.target.units, tiles, trips)
+                yield loop.share.size, min(shares, self.facts.bound(loop.share))
+
+    def _workspace(self, extents: Mapping[Size, int]) -> tuple[dict[str, int], int]:
+        """Each temporary takes the first gap among those that are still needed."""
+        used = [[each.tensor for each in step.parameters if isinstance(each, AddressOf)] for step in self.steps]
+        last_use = {tensor: number for number, tensors in enumerate(used) for tensor in tensors}
+        offsets: dict[str, int] = {}
+        live: list[tuple[int, int, int]] = []
+        peak = 0
+        for number, tensors in enumerate(used):
+            live = [entry for entry in live if entry[2] >= number]
+            for tensor in tensors:
+                if self.facts.is_temporary(tensor) and tensor.name not in offsets:
+                    size, offset = prod(extents[size] for size in tensor.shape) * tensor.dtype.itemsize, 0
+                    for start, end, _ in sorted(live):
+                        if offset + size > start:
+                            offset = max(offset, ceil_div(end, _WORKSPACE_ALIGNMENT) * _WORKSPACE_ALIGNMENT)
+                    offsets[tensor.name], peak = offset, max(peak, offset + size)
+                    live.append((offset, offset + size, last_use[tensor]))
+        return offsets, peak
+
+
+def _dot(left: tuple[int, ...], right: list[int]) -> int:
+    return sum([a * b for a, b in zip(left, right)])
+
+
+def _tile_count(nest: Nest, indices: tuple[Index, ...], extents: Mapping[Size, int]) -> int:
+    return prod([ceil_div(extents[index.size], nest.tiles[index]) for index in indices])
+
+
+def _flops(nest: Nest, extents: Mapping[Size, int]) -> int:
+    """Counts what is computed again in each trip of an outer loop, but not the padding of tiles."""
+    total = 0
+    for operation, loops in operations(nest.body):
+        around = [*nest.grid, *(loop.index for loop in loops)]
+        shares = {loop.share for loop in loops}
+        repeats = _tile_count(nest, tuple(i for i in around if i not in operation.domain and i not in shares), extents)
+        each = 2
+        if not isinstance(operation, Contract):
+            each = sum(isinstance(node, Apply) for node in operation.nodes) + isinstance(operation, Reduce)
+        total += each * repeats * prod([extents[index.size] for index in operation.domain])
+    return total

@@ -1,0 +1,103 @@
+"""Shared memory: where its buffers lie, and the barriers that their dependences need."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
+
+from fusec.ir.integers import ceil_div
+from fusec.ir.lanes import Barrier, Body, Buffer, Loop, Space, Statement, references
+
+_ALIGNMENT = 128
+
+# Buffers used since the last barrier, each with whether it was written.
+_Uses = frozenset[tuple[Buffer, bool]]
+
+
+def aligned_bytes(size: int) -> int:
+    return ceil_div(size, _ALIGNMENT) * _ALIGNMENT
+
+
+def allocate(body: Body) -> dict[Buffer, int]:
+    """Byte offsets. Buffers that are never live together may overlap."""
+    lives = _lifetimes(body)
+    offsets: dict[Buffer, int] = {}
+    for buffer in sorted(lives, key=lambda buffer: -_bytes(buffer)):
+        offset = 0
+        for other in sorted(offsets, key=offsets.__getitem__):
+            if _meet(lives[buffer], lives[other]) and _meet(_range(buffer, offset), _range(other, offsets[other])):
+                offset = offsets[other] + _bytes(other)
+        offsets[buffer] = offset
+    return offsets
+
+
+def insert_barriers(body: Body, offsets: Mapping[Buffer, int], rings: Collection[Buffer]) -> Body:
+    """Within a statement other than a loop over tiles, no thread depends on another."""
+
+    def conflict(earlier: _Uses, later: _Uses) -> bool:
+        return any(
+            (wrote or writes) and (a not in rings if a == b else _meet(_range(a, offsets[a]), _range(b, offsets[b])))
+            for a, wrote in earlier
+            for b, writes in later
+        )
+
+    def visit(body: Body, uses: _Uses) -> tuple[Body, _Uses]:
+        result: list[Statement] = []
+        for statement in body:
+            if isinstance(statement, Barrier):
+                uses = frozenset()
+            elif isinstance(statement, Loop):
+                # Every loop runs at least once. Barriers that its later trips need serve the first one too.
+                inner, after = visit(statement.body, uses)
+                inner, uses = visit(inner, uses | after)
+                statement = replace(statement, body=inner)
+            else:
+                own = _uses(statement)
+                if conflict(uses, own):
+                    result.append(Barrier())
+                    uses = frozenset()
+                uses |= own
+            result.append(statement)
+        return tuple(result), uses
+
+    return visit(body, frozenset())[0]
+
+
+def _uses(statement: Statement) -> _Uses:
+    return frozenset(
+        (ref.buffer, writes) for ref, writes in references((statement,)) if ref.buffer.space is Space.SHARED
+    )
+
+
+def _lifetimes(body: Body) -> dict[Buffer, range]:
+    """In steps of the program. What is written before a loop and used in it lives through the whole loop."""
+    lives: dict[Buffer, range] = {}
+
+    def visit(body: Body, now: int) -> int:
+        for statement in body:
+            start = now
+            now = visit(statement.body, now) if isinstance(statement, Loop) else now + 1
+            for buffer in _buffers(statement):
+                born = lives[buffer].start if buffer in lives else start
+                if born < start or not isinstance(statement, Loop):
+                    lives[buffer] = range(born, now)
+        return now
+
+    visit(body, 0)
+    return lives
+
+
+def _buffers(statement: Statement) -> Iterator[Buffer]:
+    return iter(sorted({buffer for buffer, _ in _uses(statement)}, key=lambda buffer: buffer.name))
+
+
+def _bytes(buffer: Buffer) -> int:
+    return aligned_bytes(buffer.length * buffer.dtype.itemsize)
+
+
+def _range(buffer: Buffer, offset: int) -> range:
+    return range(offset, offset + _bytes(buffer))
+
+
+def _meet(a: range, b: range) -> bool:
+    return a.start < b.stop and b.start < a.stop

@@ -1,0 +1,108 @@
+"""Applies a Schedule to a Group: each tile is computed in the deepest loop that it depends on."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from fusec.ir.expr import Expr, transform, walk
+from fusec.ir.graph import Affine, Index, Op, Read, Tensor, indices_in, read, substitute
+from fusec.ir.nest import Body, Contract, Fold, Loop, Map, Nest, Operation, Reduce, Schedule, Tile, TileRead
+from fusec.passes.facts import Facts
+from fusec.passes.fusion import Group, factors
+
+# The open loops, outermost first, each with the statements that it has so far. The first is the block itself.
+_Scopes = list[tuple[Index | None, list[Operation | Loop | Fold]]]
+
+
+def looped_indices(schedule: Schedule, facts: Facts) -> tuple[Index, ...]:
+    return tuple([index for index, size in schedule.tiles if size < facts.bound(index)])
+
+
+def tile(group: Group, schedule: Schedule, facts: Facts) -> Nest:
+    looped = looped_indices(schedule, facts)
+    result = read(group.root.out, *group.root.free)
+    grid = tuple(index for index in facts.order(result) if index in looped)
+    return Nest(grid, _Tiler(group, looped).body(result), dict(schedule.tiles))
+
+
+def outermost_sum(nest: Nest) -> Loop | None:
+    """The loop that can be split between blocks: the outermost of a sum that is itself the kernel's result."""
+    match nest.body[-2:]:
+        case (Fold(step, (*_, Loop() as loop)), Map(value=TileRead(whole))) if whole == step.target:
+            return loop if sorted(whole.indices) == sorted(nest.body[-1].domain) else None  # type: ignore[union-attr]
+    return None
+
+
+def split_sum(nest: Nest, share: Index) -> tuple[Nest, Op]:
+    """Let each block sum one share of the outermost loop. Also gives the Op that adds the shares up."""
+    *head, fold, store = nest.body
+    assert isinstance(fold, Fold)
+    assert isinstance(store, Map) and isinstance(store.target, Read)
+    *inner, loop = fold.body
+    assert isinstance(loop, Loop)
+    out = store.target.tensor
+    shares = read(Tensor(f"{out.name}_shares", out.dtype, (share.size, *out.shape)), share, *store.target.subscripts)
+    body = (*head, Fold(fold.step, (*inner, replace(loop, share=share))), Map(shares, store.value))
+    total = Op(out, store.domain, shares, (share,), fold.step.reducer if isinstance(fold.step, Reduce) else "add")
+    return Nest((*nest.grid, share), body, {**nest.tiles, share: 1}), total
+
+
+class _Tiler:
+    def __init__(self, group: Group, looped: tuple[Index, ...]) -> None:
+        self.root, self.looped = group.root, looped
+        self.pending = {op.out: op for op in group.ops}
+        self.tiles = {op.out: Tile(op.out.name, op.out.dtype, op.free) for op in group.ops}
+        self.staged: dict[tuple[Expr, tuple[int, ...]], Tile] = {}
+
+    def body(self, result: Read) -> Body:
+        scopes: _Scopes = [(None, [])]
+        value = self.on_chip(result if self.root.summed else self.root.body, scopes)
+        return (*scopes[0][1], Map(result, value))
+
+    def on_chip(self, expr: Expr, scopes: _Scopes) -> Expr:
+        """`expr` reading tiles in place of the group's tensors, whose producers are placed first."""
+        for node in walk(expr):
+            if isinstance(node, Read) and node.tensor in self.pending:
+                self.place(self.pending.pop(node.tensor), scopes)
+
+        def rule(node: Expr) -> Expr:
+            if isinstance(node, Read) and node.tensor in self.tiles:
+                return TileRead(self.tiles[node.tensor], tuple([at.index or at.offset for at in node.subscripts]))
+            return node
+
+        return transform(expr, rule)
+
+    def place(self, op: Op, scopes: _Scopes) -> None:
+        scopes, target = _hoisted(scopes, op.free), self.tiles[op.out]
+        if not op.summed:
+            scopes[-1][1].append(Map(target, self.on_chip(op.body, scopes)))
+            return
+        loops: _Scopes = [(index, []) for index in self.looped if index in op.summed]
+        step: Contract | Reduce
+        if operands := factors(op):
+            step = Contract(target, op.summed, *(self.stage(each, op.summed, scopes + loops) for each in operands))
+        else:
+            step = Reduce(target, op.reducer, op.summed, self.on_chip(op.body, scopes + loops))
+        inner: Operation | Loop = step
+        for index, statements in reversed(loops):
+            assert index is not None
+            inner = Loop(index, (*statements, inner))
+        scopes[-1][1].append(Fold(step, (inner,)))
+
+    def stage(self, operand: Expr, summed: tuple[Index, ...], scopes: _Scopes) -> TileRead:
+        """An operand of a Contract. Operands that differ only in the names of whole indices share a tile."""
+        indices = indices_in(operand)
+        anonymous = {i: Affine.of(Index(str(n), i.size)) for n, i in enumerate(indices) if i not in self.looped}
+        zeroed = tuple(n for n, index in enumerate(indices) if index in summed or index in anonymous)
+        key = substitute(operand, anonymous), zeroed
+        if key not in self.staged:
+            scopes = _hoisted(scopes, tuple(indices))
+            value = self.on_chip(operand, scopes)
+            self.staged[key] = Tile(f"s{len(self.staged)}", operand.dtype, tuple(indices), staged=True)
+            scopes[-1][1].append(Map(self.staged[key], value, tuple(indices[n] for n in zeroed)))
+        return TileRead(self.staged[key], tuple(indices))
+
+
+def _hoisted(scopes: _Scopes, indices: tuple[Index, ...]) -> _Scopes:
+    """The scopes down to the deepest loop over one of `indices`."""
+    return scopes[: 1 + max((depth for depth, (index, _) in enumerate(scopes) if index in indices), default=0)]

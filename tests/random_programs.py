@@ -1,0 +1,124 @@
+"""Programs with random fusion and schedules, and ways to run one on NumPy arrays."""
+
+import contextlib
+import random
+from dataclasses import replace
+from unittest import mock
+
+import numpy as np
+
+from fusec.codegen import emulator
+from fusec.ir.expr import Var
+from fusec.ir.graph import Tensor
+from fusec.ir.verify_lanes import verify
+from fusec.passes import facts as facts_module
+from fusec.passes.fusion import Declined, fuse
+from fusec.passes.grouping import Scheduled
+from fusec.passes.planner import Pointer, assemble
+from fusec.passes.search import Space, best_schedule
+from fusec.runtime.compiler import machine_for
+from fusec.runtime.parameters import layout_of
+from tests.random_graphs import allocation
+
+
+def facts_for(graph, target, largest_exact):
+    """The facts that a large graph would get, or with `largest_exact=None` those of a tiny one."""
+    threshold = 1 << 62 if largest_exact is None else 0
+    with mock.patch.multiple(facts_module, _WORTH_SPECIALISING=threshold, LARGEST_EXACT=largest_exact):
+        return facts_module.facts_of(graph, target)
+
+
+def random_program(graph, target, seed, fusing=0.8):
+    chooser = random.Random(seed)
+    target = replace(target, units=chooser.choice([1, 2, 3]), block_sizes=target.block_sizes[:2])
+    facts = facts_for(graph, target, chooser.choice([None, 0, 0, 8, 32]))
+    definitions = {op.out: op for op in graph.ops}
+    stored = {tensor for tensor in definitions if tensor in graph.outputs or chooser.random() > fusing}
+
+    def members(root):
+        needed = {root}
+        for op in reversed(graph.ops):
+            if op.out in needed:
+                needed |= {tensor for tensor in op.operands if tensor in definitions and tensor not in stored}
+        return [op for op in graph.ops if op.out in needed]
+
+    kernels = {}
+    while pending := [tensor for tensor in definitions if tensor in stored and tensor not in kernels]:
+        ops = members(pending[0])
+        try:
+            group = fuse(ops, facts)
+            kernels[pending[0]] = Scheduled(group, random_choice(group, facts, target, chooser), ())
+        except Declined:
+            stored.add(chooser.choice(ops[:-1]).out)
+    return assemble([kernels[tensor] for tensor in definitions if tensor in kernels], facts, target, {})
+
+
+def random_choice(group, facts, target, chooser):
+    space = Space(group, facts, target)
+    for _ in range(20):
+        tiles = {
+            index: chooser.choice([size for size in menu if size <= 32] or menu) for index, menu in space.menus.items()
+        }
+        schedule = next(space.starts())._replace(
+            tiles=tuple(tiles.items()),
+            threads=chooser.choice(target.block_sizes),
+            atom=chooser.choice(space.atoms),
+            stages=chooser.choice([1, *space.stages]),
+        )
+        choice, cost = space.evaluate(schedule), space.cost(schedule)
+        if choice.excess <= 1 and cost.blocks <= 64:
+            fill = chooser.choice([0, 3, 40])
+            return choice._replace(schedule=schedule._replace(fill=fill if cost.shares(fill) > 1 else 0), resident=1)
+    return best_schedule(group, facts, target)
+
+
+def run(program, graph, arguments, outputs, launch):
+    """`launch(kernel, blocks, arguments)` takes pointers as the emulator does."""
+    binding = program.bind(graph)
+    given = dict(zip((*graph.inputs, *graph.outputs), (*arguments, *outputs), strict=True))
+    memory = {each.name: allocation(array) for each, array in given.items() if isinstance(each, Tensor) and array.size}
+    workspace = np.full(binding.workspace_bytes + 16, 0xFF, np.uint8)
+    memory |= {name: (workspace, -workspace.ctypes.data % 16 + start) for name, start in binding.temporaries.items()}
+
+    def resolve(argument):
+        if isinstance(argument, Pointer):
+            whole, start = memory[argument.tensor_name]
+            return whole, start + argument.byte_offset
+        return {**given, **graph.numbers}[argument] if isinstance(argument, Var) else argument
+
+    for step, bound in zip(program.steps, binding.launches, strict=True):
+        verify(step.kernel)
+        assert step.kernel.shared_bytes <= program.target.shared_bytes
+        launch(step.kernel, bound.blocks, [resolve(argument) for argument in bound.arguments])
+
+
+def emulated(kernel, blocks, arguments):
+    emulator.run(kernel, blocks, arguments)
+
+
+def on_cpu(kernel, blocks, arguments):
+    _launch(
+        None, kernel, blocks, [each[0].ctypes.data + each[1] if isinstance(each, tuple) else each for each in arguments]
+    )
+
+
+def on_gpu(kernel, blocks, arguments):
+    """Uploads each allocation at the alignment that it has, and downloads those that can be written."""
+    import cupy
+
+    hosts = {each[0].ctypes.data: each[0] for each in arguments if isinstance(each, tuple)}
+    copies = {
+        address: cupy.empty(address % 16 + host.size, np.uint8)[address % 16 :] for address, host in hosts.items()
+    }
+    for address, host in hosts.items():
+        copies[address].set(host)
+    values = [copies[each[0].ctypes.data].data.ptr + each[1] if isinstance(each, tuple) else each for each in arguments]
+    _launch(cupy.cuda.runtime.getDevice(), kernel, blocks, values)
+    for address, host in hosts.items():
+        with contextlib.suppress(ValueError):
+            host[...] = copies[address].get()
+
+
+def _launch(card, kernel, blocks, values):
+    machine = machine_for(card, None)
+    machine.launcher(machine.compile(machine.source(kernel)), kernel, layout_of(kernel), blocks, 0)(tuple(values), 0)
