@@ -1,0 +1,65 @@
+"""A checked def: every name has its meaning, and bindings have been replaced by their values."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from fusec.frontend.language.syntax import Access, Node, Range
+from fusec.ir.dtypes import DType
+
+
+class Parameter(NamedTuple):
+    """An input or a result, with what the text says of it."""
+
+    at: int
+    name: str
+    dtype: DType | None = None
+    sizes: tuple[Node, ...] | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """One statement."""
+
+    target: Access
+    operator: Node
+    value: Node
+    ranges: Mapping[str, Range]
+    indices: Mapping[str, int]
+    """Those that need a range, with where each first stands: the target's, then the others. `...` counts as one."""
+    nodes: tuple[Node, ...]
+    """All expressions of the statement, in postorder."""
+    reads: tuple[Access, ...]
+    """Those that ranges are inferred from. The target is among them if the step accumulates into an earlier step's."""
+    unguarded: frozenset[Node]
+    """What is evaluated for every value of the indices."""
+    affine: Mapping[Node, frozenset[str]]
+    """The subscripts and bounds that are affine, with their parts, in postorder, and the indices in each."""
+
+    @property
+    def reduction(self) -> str:
+        """`+`, `-`, `*`, `min` or `max`; empty for plain assignment."""
+        return self.operator.name.partition("=")[0]
+
+    @property
+    def accumulates(self) -> bool:
+        return bool(self.reduction) and not self.operator.name.endswith("!")
+
+    @property
+    def continues_out(self) -> bool:
+        """Whether it accumulates into what the caller passed as `out`."""
+        return self.accumulates and self.target not in self.reads
+
+
+class Definition(NamedTuple):
+    at: int
+    name: str
+    inputs: Mapping[str, Parameter]
+    results: Mapping[str, Parameter]
+    steps: tuple[Step, ...]
+
+    @property
+    def is_typed(self) -> bool:
+        return bool(self.name) and all(parameter.dtype for parameter in self.inputs.values())

@@ -1,0 +1,128 @@
+"""A def as the runtime sees it: matches a call's arguments to its inputs, and traces it."""
+
+from __future__ import annotations
+
+import unicodedata
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from fusec.errors import FusecTypeError
+from fusec.frontend.language.definition import Definition, Parameter
+from fusec.frontend.language.syntax import Scalar
+from fusec.frontend.language.text import Mistake, counted, pointing_into
+from fusec.frontend.language.translate import Translation
+from fusec.frontend.language.types import KIND_ORDER, Type, Types, fits
+from fusec.frontend.source import ArrayType, Traced
+from fusec.ir.dtypes import BY_NAME, DType
+
+_PYTHON_NUMBERS = {
+    bool: Type(DType.BOOL),
+    int: Type(DType.INT32, loose=True),
+    float: Type(DType.FLOAT64, loose=True),
+    complex: Type(DType.COMPLEX128, loose=True),
+}
+
+
+def _keyword(name: str) -> str:
+    """As Python spells a name that is written in a call."""
+    return unicodedata.normalize("NFKC", name)
+
+
+def _type_of(parameter: Parameter, argument: Any) -> Type:
+    at, name, declared, _ = parameter
+    if isinstance(argument, ArrayType):
+        if declared and argument.dtype is not declared:
+            raise Mistake(at, f"{name} is declared {declared} but is given {argument.dtype}", FusecTypeError)
+        return Type(argument.dtype)
+    if isinstance(argument, np.generic):
+        given = Type(BY_NAME[argument.dtype.name]) if argument.dtype.name in BY_NAME else None
+    else:
+        given = next((each for python, each in _PYTHON_NUMBERS.items() if isinstance(argument, python)), None)
+    if not given:
+        raise Mistake(at, f"{name} must be an array or a number, not {type(argument).__name__}", FusecTypeError)
+    if declared and KIND_ORDER[given.dtype.kind] > KIND_ORDER[declared.kind]:
+        raise Mistake(at, f"{name} is declared {declared} but is given {argument!r}", FusecTypeError)
+    return Type(declared) if declared else given
+
+
+class LanguageSource:
+    def __init__(self, text: str, definition: Definition) -> None:
+        self.text, self.definition = text, definition
+        inputs, steps = definition.inputs, definition.steps
+        self._positions = {spell(name): place for spell in (_keyword, str) for place, name in enumerate(inputs)}
+        shaping = {node.name for step in steps for node in step.affine if isinstance(node, Scalar)}
+        self._shaping = [place for place, name in enumerate(inputs) if name in shaping]
+        self._continued = {step.target.name: step for step in steps if step.continues_out}
+        self._last_writes = {step.target.name: step for step in steps if step.target.name in definition.results}
+        if definition.is_typed:  # mistakes in types show already
+            Types(definition, {name: Type(each.dtype) for name, each in inputs.items() if each.dtype}, {})
+
+    def arguments(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Sequence[Any]:
+        if kwargs or len(args) != len(self.definition.inputs):
+            args = self._bind(args, kwargs)
+        for place in self._shaping:
+            # Strides and bounds must be known now, so these are fetched from wherever they lie.
+            if getattr(args[place], "shape", None) == () and "int" in str(args[place].dtype):
+                args = (*args[:place], int(args[place]), *args[place + 1 :])
+        return args
+
+    def _bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
+        names, given = list(self.definition.inputs), dict(enumerate(args))
+        if len(args) > len(names):
+            raise self._refusal(f"it is given {len(args)}")
+        for keyword, value in kwargs.items():
+            place = self._positions.get(keyword, self._positions.get(_keyword(keyword)))
+            if place is None or place in given:
+                raise self._refusal(f"none is named {keyword!r}" if place is None else f"{keyword} is given twice")
+            given[place] = value
+        if len(given) < len(names):
+            raise self._refusal(f"{next(name for place, name in enumerate(names) if place not in given)} is missing")
+        return tuple([given[place] for place in range(len(names))])
+
+    def _refusal(self, cause: str) -> FusecTypeError:
+        inputs = self.definition.inputs
+        takes = f"{counted(len(inputs), 'argument')} ({', '.join(inputs)})"
+        return FusecTypeError(f"{self.definition.name or 'the program'} takes {takes}, but {cause}")
+
+    def trace(self, arguments: Sequence[Any], outs: Sequence[ArrayType] | None) -> Traced:
+        with pointing_into(self.text):
+            return self._trace(arguments, self._continued_outs(outs))
+
+    def _continued_outs(self, outs: Sequence[ArrayType] | None) -> dict[str, tuple[int, ArrayType]]:
+        """The `out` arrays that are accumulated into, each with its place among the results."""
+        results = list(self.definition.results)
+        for name, step in self._continued.items():
+            if not outs or len(outs) != len(results):
+                needed = "out=" if len(results) == 1 else f"out=({', '.join(results)})"
+                advice = f"pass {needed}, or write {step.operator.name}! to start afresh"
+                raise Mistake(step.operator.at, f"{name} holds nothing to accumulate into; {advice}")
+        return {name: each for name, each in zip(results, enumerate(outs or ())) if name in self._continued}
+
+    def _trace(self, arguments: Sequence[Any], outs: Mapping[str, tuple[int, ArrayType]]) -> Traced:
+        definition = self.definition
+        inputs = {name: _type_of(each, given) for (name, each), given in zip(definition.inputs.items(), arguments)}
+        types = Types(definition, inputs, {name: out.dtype for name, (_, out) in outs.items()})
+        translation = Translation(definition, types)
+        for (name, parameter), argument in zip(definition.inputs.items(), arguments):
+            if isinstance(argument, ArrayType):
+                translation.add_array(name, *argument)
+            else:
+                dtype = inputs[name].computed
+                if dtype.kind in "iu" and not fits(int(argument), dtype):
+                    raise Mistake(parameter.at, f"the value of {name} does not fit in {dtype}")
+                translation.add_scalar(name, dtype, argument)
+            translation.check_sizes(parameter)
+        for name, (_, out) in outs.items():
+            translation.add_array(name, *out)
+        for step in definition.steps:
+            translation.add_step(step, is_final=self._last_writes.get(step.target.name) is step)
+        for result in definition.results.values():
+            translation.check_sizes(result)
+        return Traced(
+            translation.builder.finish([translation.tensors[name] for name in definition.results]),
+            feeds=(*range(len(arguments)), *(len(arguments) + place for place, _ in outs.values())),
+            pinned=tuple(place for place, name in enumerate(definition.inputs) if name in translation.pinned),
+            returns_tuple=len(definition.results) > 1,
+        )

@@ -1,0 +1,216 @@
+"""From a checked def and its arguments to a Graph."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from itertools import islice
+
+import numpy as np
+
+from fusec.frontend.language.definition import Definition, Parameter, Step
+from fusec.frontend.language.functions import FUNCTIONS, TYPES, Rule
+from fusec.frontend.language.ranges import Box, Domain, Subscript, check_axis, spare_axes
+from fusec.frontend.language.syntax import (
+    Access,
+    Cast,
+    Dots,
+    Extent,
+    IndexName,
+    Literal,
+    Node,
+    Operation,
+    Scalar,
+    postorder,
+)
+from fusec.frontend.language.text import Mistake, counted, limit
+from fusec.frontend.language.types import Types
+from fusec.ir.builder import GraphBuilder
+from fusec.ir.dtypes import DType
+from fusec.ir.expr import Const, Expr, Var, apply, cast, walk
+from fusec.ir.graph import Affine, Gather, Index, Position, Read, Tensor, indices_in, read
+from fusec.ir.operators import compute
+
+_REDUCERS = {"+": "add", "-": "add", "*": "multiply", "min": "minimum", "max": "maximum"}
+
+# An operand with more nodes than this becomes an Op of its own. That keeps trees small however long a sum is and
+# however often a binding is used. The second limit is for operands that a built-in repeats.
+_LARGE, _LARGE_IF_REPEATED = 80, 16
+
+
+def _convert(value: Expr, dtype: DType) -> Expr:
+    if value.dtype.kind == "c" and dtype.kind != "c":
+        value = apply("not_equal", value, Const(0, value.dtype)) if dtype.kind == "b" else apply("real", value)
+    if isinstance(value, Const) and not dtype.is_half:
+        return Const(compute("cast", [np.asarray(value.value, value.dtype.numpy)], dtype.numpy).item(), dtype)
+    return cast(value, dtype)
+
+
+class Translation:
+    """The tensors and sizes of one def, as they stand at one step after another."""
+
+    def __init__(self, definition: Definition, types: Types) -> None:
+        self.definition, self.types = definition, types
+        self.builder = GraphBuilder()
+        self.tensors: dict[str, Tensor] = {}
+        self.boxes: dict[str, Box] = {}
+        self.scalars: dict[str, Var] = {}
+        self.integers: dict[str, int] = {}
+        self.pinned: set[str] = set()
+        self._sizes: dict[str, tuple[int, str]] = {}
+        self._numbers: dict[tuple[str, float], Var] = {}
+
+    def add_array(self, name: str, dtype: DType, shape: Sequence[int]) -> None:
+        self.tensors[name], self.boxes[name] = self.builder.array(dtype, shape), tuple(map(range, shape))
+
+    def add_scalar(self, name: str, dtype: DType, value: object) -> None:
+        self.scalars[name], self.boxes[name] = self.builder.scalar(dtype), ()
+        if dtype.kind in "iu" and isinstance(value, int | np.integer):
+            self.integers[name] = int(value)
+
+    def check_sizes(self, parameter: Parameter) -> None:
+        """Hold a tensor to its declaration. The first use of a size's name gives it its value."""
+        name, sizes, shape = parameter.name, parameter.sizes, list(map(len, self.boxes[parameter.name]))
+        if sizes is not None and len(sizes) != len(shape):
+            raise Mistake(
+                parameter.at, f"{name} is declared with {counted(len(sizes), 'dimension')} but has {len(shape)}"
+            )
+        for axis, (size, extent) in enumerate(zip(sizes or (), shape)):
+            if isinstance(size, Literal):
+                if size.number != extent:
+                    raise Mistake(size.at, f"dimension {axis} of {name} is declared as {size.number} but is {extent}")
+            elif (first := self._sizes.setdefault(size.name, (extent, name)))[0] != extent:
+                raise Mistake(size.at, f"size {size.name} is {first[0]} in {first[1]} but {extent} in {name}")
+
+    def add_step(self, step: Step, is_final: bool) -> None:
+        name = step.target.name
+        for node in step.nodes:
+            if isinstance(node, Scalar):
+                spare_axes(Access(node.at, node.name), len(self.boxes[node.name]))
+            elif isinstance(node, Extent):
+                check_axis(node, len(self.boxes[node.name]))
+        domain = Domain(step, self.boxes, self._constant)
+        limit("subscripts", len(domain.free), step.target.at)
+        domain.infer(self._is_strict, self._expected_shape(step))
+        box = tuple(domain.ranges[index] for index in domain.free)
+        if name in self.boxes and len(box) != len(self.boxes[name]):
+            spare_axes(Access(step.target.at, name, (step.target,) * len(box)), len(self.boxes[name]))
+        for index, values in zip(domain.free, box):
+            if values.start and (is_final or step.continues_out):
+                raise Mistake(
+                    step.indices.get(index, step.target.at),
+                    f"the result {name} must start at 0, but index {index} starts at {values.start}; shift the "
+                    f"subscripts, or guard the reads with ?: and add 'where {index} in 0:{values.stop}'",
+                )
+        if step.continues_out and box != self.boxes[name]:
+            shapes = [tuple(map(len, each)) for each in (box, self.boxes[name])]
+            raise Mistake(step.target.at, f"{name} has the shape {shapes[0]}, but its out= array has {shapes[1]}")
+        self.tensors[name], self.boxes[name] = _StepTranslation(self, step, domain).tensor(), box
+        self.scalars.pop(name, None)
+
+    def size(self, node: Node) -> Var:
+        """A size as a value, which is not compiled in."""
+        key = (self.tensors[node.name].name if isinstance(node, Extent) else " " + node.name, node.number)
+        if key not in self._numbers:
+            self._numbers[key] = self.builder.number(self._constant(node) or 0, DType.INT64)
+        return self._numbers[key]
+
+    def _constant(self, node: Node) -> int | None:
+        if isinstance(node, Scalar):
+            if node.name in self.integers:
+                self.pinned.add(node.name)
+            return self.integers.get(node.name)
+        return len(self.boxes[node.name][int(node.number)]) if isinstance(node, Extent) else self._sizes[node.name][0]
+
+    def _is_strict(self, tensor: str) -> bool:
+        """Whether an index must span this tensor's axis exactly, as in einsum."""
+        parameter = self.definition.inputs.get(tensor)
+        return not self.definition.name or (parameter is not None and parameter.sizes is None)
+
+    def _expected_shape(self, step: Step) -> list[int | None]:
+        if step.continues_out:
+            return list(map(len, self.boxes[step.target.name]))
+        result = self.definition.results.get(step.target.name)
+        return [
+            int(size.number) if isinstance(size, Literal) else self._sizes.get(size.name, (None,))[0]
+            for size in (result and result.sizes) or ()
+        ]
+
+
+class _StepTranslation:
+    """Makes the Ops of one step."""
+
+    def __init__(self, outer: Translation, step: Step, domain: Domain) -> None:
+        self.outer, self.step, self.domain = outer, step, domain
+        self.builder, self.types = outer.builder, outer.types
+        self.indices = {name: self.builder.index(len(values)) for name, values in domain.ranges.items()}
+        self.positions: Mapping[Index, Affine] = {
+            Index(name, ""): Affine(((self.indices[name], 1),), values.start) for name, values in domain.ranges.items()
+        }
+        self.plain: set[Node] = {access for access in step.reads if domain.is_inside(access)}
+        self.values: dict[Node, Expr] = {}
+
+    def tensor(self) -> Tensor:
+        step = self.step
+        for node in postorder([step.value], lambda node: () if node in self.plain else node.children):
+            self.values[node] = self._value(node)
+        works_in, stored = self.types.works_in[step.target], self.types.stored[step]
+        body = _convert(self.values[step.value], works_in if step.reduction else stored)
+        free = [self.indices[name] for name in self.domain.free]
+        summed = [index for index in self.indices.values() if index not in free] if step.reduction else []
+        if summed:
+            total = self.builder.define(free, body, summed, _REDUCERS[step.reduction])
+            if not step.accumulates and step.reduction != "-" and works_in is stored:
+                return total
+            body = read(total, *free)
+        if step.accumulates:
+            old = read(self.outer.tensors[step.target.name], *free) if step.continues_out else self._read(step.target)
+            body = FUNCTIONS[step.reduction].build(_convert(old, works_in), body)
+        elif step.reduction == "-":
+            body = apply("subtract", Const(0, works_in), body)
+        return self.builder.define(free, _convert(body, stored))
+
+    def _value(self, node: Node) -> Expr:
+        match node:
+            case Literal():
+                return Const(node.number, self.types.of[node].computed)
+            case IndexName():
+                return Position(self.positions[Index(node.name, "")])
+            case Dots():
+                return Const(0, DType.INT64)
+            case Access() | Scalar():
+                return self._read(node)
+            case Cast():
+                return _convert(self._operand(node.children[0]), TYPES[node.name])
+            case Operation():
+                function, dtype = FUNCTIONS[node.name], self.types.works_in[node]
+                operands = [self._operand(each, function.repeats) for each in node.children]
+                kept = function.rule is Rule.CHOICE
+                return function.build(*operands[:kept], *(_convert(each, dtype) for each in operands[kept:]))
+        return self.outer.size(node)
+
+    def _operand(self, node: Node, repeated: bool = False) -> Expr:
+        value = self.values[node]
+        if any(islice(walk(value), _LARGE_IF_REPEATED if repeated else _LARGE, None)):
+            indices = indices_in(value)
+            self.values[node] = read(self.builder.define(indices, value), *indices)
+        return self.values[node]
+
+    def _read(self, node: Node) -> Expr:
+        if node.name in self.outer.scalars:
+            return self.outer.scalars[node.name]
+        tensor = self.outer.tensors[node.name]
+        subscripts = self.domain.subscripts[node] if isinstance(node, Access) else []
+        if node in self.plain or not subscripts:
+            return Read(tensor, tuple(map(self._affine, subscripts)))
+        return Gather(tensor, tuple(map(self._computed, subscripts)))
+
+    def _affine(self, subscript: Subscript) -> Affine:
+        assert subscript.form is not None
+        position = subscript.form.substitute(self.positions)
+        return Affine(position.terms, position.offset - subscript.allowed.start)
+
+    def _computed(self, subscript: Subscript) -> Expr:
+        if isinstance(subscript.node, Dots):
+            return Position(self._affine(subscript))
+        value, start = _convert(self._operand(subscript.node), DType.INT64), subscript.allowed.start
+        return apply("subtract", value, Const(start, DType.INT64)) if start else value
