@@ -1,0 +1,127 @@
+"""The three ways in."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import update_wrapper
+from typing import Any, overload
+
+from fusec.errors import FusecTypeError, FusecValueError
+from fusec.frontend.einsum import EinsumSource, split_call
+from fusec.frontend.source import Source
+from fusec.frontend.tracing import TracedFunction
+from fusec.runtime.caches import BoundedCache
+from fusec.runtime.function import Function
+from fusec.runtime.options import Options
+
+_einsums: BoundedCache[Any, Function] = BoundedCache(4096)
+_NO_SCALING: dict[str, Any] = {}
+_ONE, _ZERO = 1.0, 0.0
+
+
+def einsum(*operands: Any, out: Any = None, alpha: Any = _ONE, beta: Any = _ZERO, **settings: Any) -> Any:
+    """`alpha * numpy.einsum(*operands) + beta * out`, as fused kernels.
+
+    The other keywords are NumPy's `dtype`, `order`, `casting` and `optimize`, and fusec's options.
+    """
+    if operands and type(operands[0]) is str:
+        subscripts, operands = operands[0], operands[1:]
+    else:
+        subscripts, operands = split_call(operands)
+    function = (not settings and _einsums.get(subscripts)) or _einsum_function(subscripts, settings)
+    scaling = _NO_SCALING if alpha is _ONE and beta is _ZERO else {"alpha": alpha, "beta": beta}
+    return function._run(operands, scaling, out)
+
+
+def contract(
+    subscripts: str, a: Any, b: Any, alpha: Any = _ONE, beta: Any = _ZERO, out: Any = None, **settings: Any
+) -> Any:
+    """`alpha * einsum(subscripts, a, b) + beta * out`, with the arguments of GPU4PySCF's `contract`."""
+    if not isinstance(subscripts, str):
+        raise FusecTypeError(f"the subscripts must be a string, not {type(subscripts).__name__}")
+    return einsum(subscripts, a, b, out=out, alpha=alpha, beta=beta, **settings)
+
+
+def _einsum_function(subscripts: Any, settings: dict[str, Any]) -> Function:
+    key = (subscripts, *[(name, _frozen(value)) for name, value in settings.items()]) if settings else subscripts
+    try:
+        function = _einsums.get(key)
+    except TypeError:  # a setting cannot be hashed
+        return _new_einsum(subscripts, **settings)
+    return function or _einsums.remember(key, _new_einsum(subscripts, **settings))
+
+
+def _new_einsum(
+    subscripts: Any, /, dtype: Any = None, order: Any = "C", casting: str = "safe", **options: Any
+) -> Function:
+    letter = "C" if order is None else order.upper() if isinstance(order, str) else None
+    if letter not in ("C", "F", "A", "K"):
+        raise FusecValueError(f"order must be one of 'C', 'F', 'A', 'K', not {order!r}")
+    return Function(EinsumSource(subscripts, dtype, casting), Options().updated(options), letter)
+
+
+def _frozen(value: Any) -> Any:
+    return tuple(map(_frozen, value)) if isinstance(value, list) else value
+
+
+@overload
+def fuse(function: Callable[..., Any], /, **options: Any) -> Function: ...
+@overload
+def fuse(**options: Any) -> Callable[[Callable[..., Any]], Function]: ...
+def fuse(function: Any = None, /, **options: Any) -> Any:
+    """A decorator that compiles a Python function of contractions and arithmetic as a whole."""
+    chosen = Options().updated(options)
+
+    def decorate(function: Callable[..., Any]) -> Function:
+        if isinstance(function, Function):
+            return function.with_options(**options)
+        if not callable(function):
+            raise FusecTypeError(f"fuse takes a function, not {type(function).__name__}; text is for fusec.compile")
+        fused = Function(TracedFunction(function), chosen)
+        update_wrapper(fused, function, updated=())
+        return fused
+
+    return decorate if function is None else decorate(function)
+
+
+def compile(text: str, /, **options: Any) -> Program:
+    """A Function from defs, bare statements or an einsum string. With several defs, `program["name"]` picks one."""
+    from fusec.frontend.language import is_program, parse  # slow to import
+
+    if not isinstance(text, str):
+        raise FusecTypeError(f"compile takes a string, not {type(text).__name__}; functions are for fusec.fuse")
+    return Program(parse(text) if is_program(text) else {"": EinsumSource(text)}, Options().updated(options))
+
+
+class Program(Function):
+    """The Functions of a text, by name. If there is only one, this is that Function too."""
+
+    def __init__(self, sources: Mapping[str, Source], options: Options) -> None:
+        super().__init__(next(iter(sources.values())) if len(sources) == 1 else _Unchosen(list(sources)), options)
+        self._sources, self.__name__ = sources, ", ".join(sources)
+        self._functions = {name: Program({name: sources[name]}, options) for name in sources if len(sources) > 1}
+
+    def with_options(self, **options: Any) -> Program:
+        return Program(self._sources, self._options.updated(options))
+
+    def __getitem__(self, name: str) -> Function:
+        if name not in list(self):
+            raise FusecValueError(f"the program has no def {name!r}; it has {', '.join(self) or 'none'}")
+        return self._functions.get(name, self)
+
+    def __iter__(self) -> Iterator[str]:
+        return filter(None, self._sources)
+
+
+class _Unchosen:
+    """The Source of a program with several defs."""
+
+    def __init__(self, names: list[str]) -> None:
+        self._names = names
+
+    def arguments(self, *_: Any, **__: Any) -> Any:
+        raise FusecTypeError(
+            f"the program has the defs {', '.join(self._names)}: call one, as program[{self._names[0]!r}]"
+        )
+
+    trace = arguments

@@ -1,0 +1,125 @@
+"""The host's cores, and the threads that keep them busy."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable, Sequence
+from functools import cache, lru_cache
+from queue import SimpleQueue
+from struct import Struct
+from typing import Any
+
+from fusec.codegen import llvm, native
+from fusec.ir.lanes import Kernel
+from fusec.runtime.caches import MachineCode
+from fusec.runtime.machine import Launcher, module_digest
+from fusec.runtime.options import named_target
+
+# Waking a thread takes about this long, so each must get at least as much work.
+_MICROSECONDS_A_THREAD = 60
+# Several, so that a core that starts late or runs slowly is not waited for.
+_RANGES_A_THREAD = 4
+_STACK_BYTES = 8 << 20
+
+_load = lru_cache(maxsize=1024)(native.load)
+
+
+class Cpu:
+    suffix = ".ll"
+
+    def __init__(self, target: str | None) -> None:
+        self.target = named_target(target or native.host_name(), core_count())
+        self.toolchain = f"{native.version()} {module_digest(native)}"
+
+    def source(self, kernel: Kernel) -> str:
+        return llvm.source(kernel)
+
+    def compile(self, source: str) -> MachineCode:
+        return MachineCode(native.compile(source))
+
+    def launcher(self, code: MachineCode, kernel: Kernel, layout: Struct, blocks: int, microseconds: float) -> Launcher:
+        loaded, pack = _load(code.image), layout.pack
+        cores = min(self.target.units, blocks)
+        threads = min(cores, int(cores * microseconds / _MICROSECONDS_A_THREAD))
+        if threads <= 1:
+            return lambda arguments, _: loaded.call(pack(*arguments), 0, blocks)
+
+        count = min(blocks, threads * _RANGES_A_THREAD)
+        ranges = [(blocks * number // count, blocks * (number + 1) // count) for number in range(count)]
+
+        def launch(arguments: tuple[Any, ...], _: int) -> None:
+            parameters, pending = pack(*arguments), iter(ranges)
+
+            def work() -> None:
+                for first, end in pending:
+                    loaded.call(parameters, first, end)
+
+            _pool.share(work, threads - 1)
+
+        return launch
+
+
+@cache
+def core_count() -> int:
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    wanted = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
+    return min(allowed, int(wanted) or allowed) if wanted.isdecimal() else allowed
+
+
+class _Pool:
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self._invitations: SimpleQueue[tuple[Callable[[], None], Any]] = SimpleQueue()
+        self._size, self._growing = 0, threading.Lock()
+
+    def share(self, work: Callable[[], None], helpers: int) -> None:
+        """Run `work` here, and on up to `helpers` other threads that are free before it ends."""
+        if self._size < helpers:
+            self._grow(helpers)
+        tickets = [threading.RLock() for _ in range(helpers)]
+        try:
+            for ticket in tickets:
+                self._invitations.put((work, ticket))
+            work()
+        finally:
+            _collect(tickets)
+
+    def _grow(self, size: int) -> None:
+        with self._growing:
+            usual = threading.stack_size(_STACK_BYTES)
+            try:
+                while self._size < size:
+                    threading.Thread(target=self._serve, name=f"fusec-{self._size}", daemon=True).start()
+                    self._size += 1
+            finally:
+                threading.stack_size(usual)
+
+    def _serve(self) -> None:
+        while True:
+            work, ticket = self._invitations.get()
+            if ticket.acquire(blocking=False):
+                try:
+                    work()
+                finally:
+                    ticket.release()
+
+
+def _collect(tickets: Sequence[Any]) -> None:
+    """Wait for the helpers that hold a ticket, and shut out the rest.
+
+    Even an interrupt waits: it would free arrays that the helpers still write.
+    """
+    try:
+        for ticket in tickets:
+            ticket.acquire()
+    except BaseException:
+        _collect(tickets)
+        raise
+
+
+_pool = _Pool()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_pool.reset)

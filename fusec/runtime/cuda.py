@@ -1,0 +1,146 @@
+"""NVIDIA cards, through the driver."""
+
+from __future__ import annotations
+
+import ctypes
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from struct import Struct
+from typing import Any
+
+from fusec.codegen import cuda, nvrtc
+from fusec.errors import DeviceError, FusecValueError
+from fusec.ir.lanes import Kernel
+from fusec.ir.target import Target
+from fusec.runtime.caches import MachineCode
+from fusec.runtime.machine import Launcher, module_digest
+from fusec.runtime.options import named_target
+
+_MOST_PARAMETER_BYTES = 32 << 10
+_POINTER_BYTES = 8
+_SHARED_BYTES_WITHOUT_ASKING = 48 << 10
+# Has no matrix instructions and little shared memory, so it suits cards that are newer than the table.
+_MODEST_TARGET = "sm_86"
+
+
+class Gpu:
+    """A card, or without one an architecture to compile for. A card can run the schedules of an older `target`."""
+
+    suffix = ".cu"
+
+    def __init__(self, card: int | None, target: str | None) -> None:
+        self._card = None if card is None else _card(card)
+        self.target = self._card.target(target) if self._card else named_target(target or "")
+        self._architecture = self._card.architecture if self._card else self.target.name
+        self.toolchain = f"{self._architecture} {nvrtc.version()} {module_digest(nvrtc)}"
+
+    def source(self, kernel: Kernel) -> str:
+        return cuda.source(kernel)
+
+    def compile(self, source: str) -> MachineCode:
+        cubin = nvrtc.compile(source, self._architecture)
+        return MachineCode(cubin.image, cubin.log, cubin.spill_bytes)
+
+    def launcher(self, code: MachineCode, kernel: Kernel, layout: Struct, blocks: int, microseconds: float) -> Launcher:
+        assert self._card
+        threads, shared_bytes = kernel.threads, kernel.shared_bytes
+        function, per_thread = self._card.function(code.image, shared_bytes), self._card.per_thread
+        pack_into, launch_kernel = layout.pack_into, _driver().cuLaunchKernel
+
+        def launch(arguments: tuple[Any, ...], stream: int) -> None:
+            buffer, address = per_thread.parameters
+            pack_into(buffer, _POINTER_BYTES, *arguments)
+            (status,) = launch_kernel(function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, address, 0)
+            if status:
+                raise _refusal("cuLaunchKernel", status)
+
+        return launch
+
+
+class _Card:
+    def __init__(self, number: int) -> None:
+        _call("cuInit", 0)
+        self._device = _call("cuDeviceGet", number)
+        self._context = _call("cuDevicePrimaryCtxRetain", self._device)
+        self._capability = 10 * self._attribute("COMPUTE_CAPABILITY_MAJOR") + self._attribute(
+            "COMPUTE_CAPABILITY_MINOR"
+        )
+        self._functions: dict[bytes, Any] = {}
+        self.architecture = f"sm_{self._capability}"
+        self.per_thread = _PerThread(self._context)
+
+    def target(self, name: str | None) -> Target:
+        units = self._attribute("MULTIPROCESSOR_COUNT")
+        if name is None:
+            with suppress(FusecValueError):
+                return named_target(self.architecture, units)
+        target = named_target(name or _MODEST_TARGET, units)
+        is_newer = int(target.name.removeprefix("sm_")) > self._capability
+        if is_newer or target.shared_bytes > self._attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"):
+            raise DeviceError(f"this card is {self.architecture}, and cannot run kernels for {target.name}")
+        return target
+
+    def function(self, image: bytes, shared_bytes: int) -> Any:
+        """Modules are never unloaded: a captured CUDA graph may launch them at any later time."""
+        if image not in self._functions:
+            with self._current():
+                function = _call("cuModuleGetFunction", _call("cuModuleLoadData", image), b"fusec_kernel")
+                if shared_bytes > _SHARED_BYTES_WITHOUT_ASKING:
+                    limit = _driver().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+                    _call("cuFuncSetAttribute", function, limit, shared_bytes)
+            self._functions[image] = function
+        return self._functions[image]
+
+    def _attribute(self, name: str) -> int:
+        attribute = getattr(_driver().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return _call("cuDeviceGetAttribute", attribute, self._device)
+
+    @contextmanager
+    def _current(self) -> Iterator[None]:
+        _call("cuCtxPushCurrent", self._context)
+        try:
+            yield
+        finally:
+            _call("cuCtxPopCurrent")
+
+
+class _PerThread(threading.local):
+    """Made anew by each thread's first launch on a card."""
+
+    def __init__(self, context: Any) -> None:
+        # A thread whose allocations all came from a pool has made no CUDA call that gives it a context.
+        if not int(_call("cuCtxGetCurrent")):
+            _call("cuCtxSetCurrent", context)
+        # The driver takes an array of pointers to parameters. There is one parameter, which follows its pointer.
+        buffer = (ctypes.c_uint64 * (1 + _MOST_PARAMETER_BYTES // _POINTER_BYTES))()
+        buffer[0] = ctypes.addressof(buffer) + _POINTER_BYTES
+        self.parameters = memoryview(buffer).cast("B"), ctypes.addressof(buffer)
+
+
+_card = cache(_Card)
+
+
+@cache
+def _driver() -> Any:
+    try:
+        from cuda.bindings import driver
+    except ImportError as error:
+        raise DeviceError("GPU arrays need cuda-bindings: install fusec with its extra cuda13 or cuda12") from error
+    return driver
+
+
+def _call(name: str, *arguments: Any) -> Any:
+    function = getattr(_driver(), name)
+    try:
+        status, *results = function(*arguments)
+    except RuntimeError as error:
+        raise DeviceError(f"the NVIDIA driver could not be loaded: {error}") from error
+    if status:
+        raise _refusal(name, status)
+    return results[0] if results else None
+
+
+def _refusal(name: str, status: Any) -> DeviceError:
+    return DeviceError(f"the NVIDIA driver refused {name}: {status.name}")

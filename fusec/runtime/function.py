@@ -1,0 +1,178 @@
+"""Functions and Plans: what users call."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from copy import copy
+from types import MethodType
+from typing import Any, NamedTuple
+
+from fusec.errors import FusecValueError
+from fusec.frontend.source import ArrayType, Source
+from fusec.frontend.tracing import TracedArray, TracedFunction, inline
+from fusec.runtime.arguments import describe, download, settle, signature
+from fusec.runtime.caches import BoundedCache
+from fusec.runtime.calls import CallInto, FreshCall
+from fusec.runtime.libraries import Library, Strided
+from fusec.runtime.options import Options
+
+Call = FreshCall | CallInto
+
+# One for all Functions, so that the bound holds however many there are.
+_calls: BoundedCache[tuple[Any, ...], Call] = BoundedCache(8192)
+
+
+class _Callable:
+    """Finds the Call for its arguments in `_calls`, or else asks `_bind`."""
+
+    def __init__(self, source: Source, options: Options, calls: Mapping[tuple[Any, ...], Call]) -> None:
+        self.source, self._options, self._calls = source, options, calls
+        self._token = object()  # stands for `self` in keys, without keeping it alive
+        self._pinned: tuple[int, ...] = ()
+
+    def __call__(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
+        return self._run(args, kwargs, out)
+
+    def _run(self, args: tuple[Any, ...], kwargs: Mapping[str, Any], out: Any) -> Any:
+        arguments = self.source.arguments(args, kwargs)
+        if out is None:
+            key, values = signature(arguments, self._pinned, self._token, None)
+            if call := self._calls.get(key):
+                return call.run(values, ())
+        else:
+            outs = _as_sequence(out)
+            key, values = signature((*arguments, *outs), self._pinned, self._token, len(outs))
+            if call := self._calls.get(key):
+                call.run(values, outs)
+                return out
+        if any(isinstance(each, TracedArray) for each in (*arguments, *_as_sequence(out))):
+            return inline(self.source, args, kwargs, out)
+        return self._run_settled(arguments, out)
+
+    def _run_settled(self, arguments: Sequence[Any], out: Any) -> Any:
+        call, settled, library = self._find(arguments, out)
+        outs = settled[len(arguments) :]
+        uploaded = [(host, describe(host), each) for host, each in zip(_as_sequence(out), outs) if each is not host]
+        for host, described, _ in uploaded:
+            described.library.claim(host)
+        result = call.run(signature(settled, ())[1], outs)
+        for _, described, each in uploaded:
+            download(each, library, described)
+        return result if out is None else out
+
+    def _find(self, arguments: Sequence[Any], out: Any) -> tuple[Call, list[Any], Library]:
+        settled, library = settle(arguments, _as_sequence(out), self._options.device)
+        outs = None if out is None else len(settled) - len(arguments)
+        return self._calls.get(self._key(settled, outs)) or self._bind(settled, outs, library), settled, library
+
+    def _key(self, arguments: list[Any], outs: int | None) -> tuple[Any, ...]:
+        return signature(arguments, self._pinned, self._token, outs)[0]
+
+    def _bind(self, arguments: list[Any], outs: int | None, library: Library) -> Call:
+        """The last `outs` of the arguments are the arrays of `out`."""
+        raise NotImplementedError
+
+
+class Function(_Callable):
+    """A chain that is compiled for each new kind of arguments. `fusec.fuse` and `fusec.compile` make these."""
+
+    def __init__(self, source: Source, options: Options, order: str = "C") -> None:
+        super().__init__(source, options, _calls)
+        self._order = order
+
+    def with_options(self, **options: Any) -> Function:
+        """The same function under other options."""
+        other = copy(self)
+        _Callable.__init__(other, self.source, self._options.updated(options), _calls)
+        return other
+
+    def plan(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Plan:
+        """Compiles for these arguments, and runs nothing."""
+        arguments = self.source.arguments(args, kwargs)
+        call, settled, _ = self._find(arguments, out)
+        return Plan(self, call, settled, None if out is None else len(settled) - len(arguments))
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        is_method = instance is not None and isinstance(self.source, TracedFunction)
+        return MethodType(self, instance) if is_method else self
+
+    def __repr__(self) -> str:
+        return f"<fusec.Function {getattr(self, '__name__', '')}".rstrip() + ">"
+
+    def _bind(self, arguments: list[Any], outs: int | None, library: Library) -> Call:
+        described = list(map(describe, arguments))
+        types = [ArrayType(each.dtype, each.shape) if isinstance(each, Strided) else each for each in described]
+        count = len(types) - (outs or 0)
+        traced = self.source.trace(types[:count], None if outs is None else types[count:])
+        call: Call
+        if outs is None:
+            call = FreshCall(traced, described, library, self._options, _result_order(self._order, described))
+        else:
+            call = CallInto(traced, described, library, self._options, outs)
+        self._pinned = pinned = tuple({*self._pinned, *traced.pinned})
+        return _calls.remember(signature(arguments, pinned, self._token, outs)[0], call)
+
+
+class GeneratedKernel(NamedTuple):
+    source: str
+    """CUDA C++ or LLVM IR."""
+
+
+class Plan(_Callable):
+    """A Function compiled for one exact kind of arguments. `Function.plan` makes these."""
+
+    def __init__(self, function: Function, call: Call, arguments: list[Any], outs: int | None) -> None:
+        calls: dict[tuple[Any, ...], Call] = {}
+        super().__init__(function.source, function._options, calls)
+        self._pinned = function._pinned
+        calls[self._key(arguments, outs)] = call
+        self._stages, self._expected = call.stages, self._spell(arguments, outs)
+
+        self.kernels = tuple(GeneratedKernel(source) for stage in call.stages for source in stage.compiled.sources)
+        self.library_calls: tuple[str, ...] = ()
+        self.slices = 1
+        self.workspace_bytes: int = call.workspace_bytes
+        self.flops: int = sum(stage.flops for stage in call.stages)
+
+    def explain(self) -> str:
+        """The path, the loop nests, what fused, and why the rest did not."""
+        programs = [stage.compiled.program.explain() for stage in self._stages]
+        return "\n\n".join([self._summary(), "\n\nand then, to copy the results into out:\n\n".join(programs)])
+
+    def __repr__(self) -> str:
+        return f"<fusec.Plan {self._summary()}>"
+
+    def _summary(self) -> str:
+        kernels = f"{len(self.kernels)} kernel{'' if len(self.kernels) == 1 else 's'}"
+        target = self._stages[0].target.name
+        return f"{kernels} for {target}, {self.flops:,} flops, {self.workspace_bytes:,} bytes of workspace"
+
+    def _bind(self, arguments: list[Any], outs: int | None, library: Library) -> Call:
+        given, advice = self._spell(arguments, outs), "call the function, or make another plan"
+        if given.keys() != self._expected.keys():
+            raise FusecValueError(f"this plan takes {', '.join(self._expected)}, not {', '.join(given)}: {advice}")
+        for name, expected in self._expected.items():
+            if given[name] != expected:
+                raise FusecValueError(f"this plan was made for {name} being {expected}, not {given[name]}: {advice}")
+        raise FusecValueError(f"this plan was made for other constant arguments: {advice}")
+
+    def _spell(self, arguments: list[Any], outs: int | None) -> dict[str, str]:
+        entries, count = self._key(arguments, outs), len(arguments) - (outs or 0)
+        names = [f"argument {number}" for number in range(count)] + [f"out {number}" for number in range(outs or 0)]
+        return {
+            name: f"any {entry.__name__}" if isinstance(entry, type) else repr(describe(argument))
+            for name, entry, argument in zip(names, entries, arguments)
+        }
+
+
+def _as_sequence(out: Any) -> Sequence[Any]:
+    return out if isinstance(out, (tuple, list)) else () if out is None else (out,)
+
+
+def _result_order(order: str, arguments: Sequence[Any]) -> str:
+    """A and K follow the operands, if all of them are in Fortran's order."""
+    if order in "CF":
+        return order
+    flags = [each.as_numpy().flags for each in arguments if isinstance(each, Strided)]
+    is_fortran = all(each.f_contiguous for each in flags)
+    return "F" if is_fortran and (order == "A" or not all(each.c_contiguous for each in flags)) else "C"

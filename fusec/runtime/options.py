@@ -1,0 +1,49 @@
+"""The options of `einsum`, `fuse` and `compile`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+from fusec.codegen.targets import cpu_target, cuda_target
+from fusec.errors import FusecTypeError, FusecValueError
+from fusec.ir.target import Target
+
+_CHOICES = {
+    "device": (None, "cpu", "cuda"),
+    "backend": ("auto", "generated", "library"),
+    "precision": ("full", "tf32"),
+}
+
+
+@dataclass(frozen=True)
+class Options:
+    device: str | None = None
+    target: str | None = None
+    backend: str = "auto"
+    precision: str = "full"
+    optimize: Any = None
+
+    def __post_init__(self) -> None:
+        for name, choices in _CHOICES.items():
+            value = getattr(self, name)
+            if not isinstance(value, str | None) or value not in choices:
+                raise FusecValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+        if self.target is not None:
+            device = named_target(self.target).device
+            if self.device not in (None, device):
+                raise FusecValueError(f"target {self.target!r} is for device {device!r}, not {self.device!r}")
+
+    def updated(self, changes: Mapping[str, Any]) -> Options:
+        names = [field.name for field in fields(self)]
+        if unknown := changes.keys() - set(names):
+            raise FusecTypeError(f"unknown option {min(unknown)!r}: the options are {', '.join(names)}")
+        return replace(self, **changes)
+
+
+def named_target(name: str, units: int | None = None) -> Target:
+    """With as many multiprocessors or cores as `units`; by default, those of a typical card, or one core."""
+    if not isinstance(name, str):
+        raise FusecValueError(f"target must be a name such as 'sm_90' or 'avx2', not {name!r}")
+    return cuda_target(name, units) if name.startswith("sm") else cpu_target(name, units or 1)
