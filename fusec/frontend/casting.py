@@ -11,8 +11,8 @@ from fusec.ir.dtypes import BY_NAME, DType, promote
 from fusec.ir.expr import Const, Expr, apply, cast
 
 CASTINGS = ("no", "equiv", "safe", "same_kind", "unsafe")
-PYTHON_DTYPES = {bool: DType.BOOL, int: DType.INT64, float: DType.FLOAT64, complex: DType.COMPLEX128}
-SCALARS = (bool, int, float, complex, np.generic)
+SCALARS = (int, float, complex, np.generic)
+_PYTHON_DTYPES = {bool: DType.BOOL, int: DType.INT64, float: DType.FLOAT64, complex: DType.COMPLEX128}
 _KIND_RANKS = {"b": 0, "u": 1, "i": 1, "f": 2, "c": 3}
 
 
@@ -27,11 +27,15 @@ def as_dtype(spelling: Any) -> DType:
         raise FusecTypeError(f"dtype {name} is not supported; these are: {', '.join(BY_NAME)}") from None
 
 
+def is_scalar(value: Any) -> bool:
+    return issubclass(type(value), SCALARS)
+
+
 def scalar_dtype(value: Any) -> DType:
     """The dtype that a Python or NumPy scalar has as an array."""
     if isinstance(value, np.generic):
         return as_dtype(value.dtype)
-    return next(dtype for kind, dtype in PYTHON_DTYPES.items() if isinstance(value, kind))
+    return next(dtype for kind, dtype in _PYTHON_DTYPES.items() if isinstance(value, kind))
 
 
 def promote_weakly(dtype: DType, scalar: DType) -> DType:

@@ -14,26 +14,43 @@ The tracer knows a compiled function by its attribute `source`.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any
+from typing import Any, NamedTuple
 
 from fusec.errors import FusecTypeError, FusecValueError
-from fusec.frontend.casting import CASTINGS, SCALARS, as_dtype, can_cast, convert, promote_weakly, scalar_dtype, widened
+from fusec.frontend.casting import (
+    CASTINGS,
+    as_dtype,
+    can_cast,
+    convert,
+    is_scalar,
+    promote_weakly,
+    scalar_dtype,
+    widened,
+)
 from fusec.frontend.operands import Operand
 from fusec.frontend.source import ArrayType, Traced
 from fusec.frontend.subscripts import Matched, Subscripts, match, parse, split_call
 from fusec.ir.builder import GraphBuilder
 from fusec.ir.dtypes import DType, promote
 from fusec.ir.expr import Expr, apply, cast, product
-from fusec.ir.graph import Affine, Tensor
+from fusec.ir.graph import Affine, Tensor, read
 
-__all__ = ["EinsumSource", "add_einsum", "split_call"]
+__all__ = ["EinsumSource", "Factor", "effective", "factor_dtype", "split_call"]
 
 
 class _Marker(Enum):
     SCALING = "alpha and beta follow, each None if it has no effect"
+
+
+class Factor(NamedTuple):
+    """alpha or beta."""
+
+    dtype: DType
+    supply: Callable[[DType], Expr]
+    """Gives its value in the dtype asked for."""
 
 
 @dataclass(frozen=True, init=False)
@@ -63,53 +80,74 @@ class EinsumSource:
             return args
         if unknown := kwargs.keys() - {"alpha", "beta"}:
             raise FusecTypeError(f"an einsum takes the keywords alpha, beta and out, not {min(unknown)}")
-        alpha, beta = _factor(kwargs.get("alpha", 1), 1), _factor(kwargs.get("beta", 0), 0)
+        alpha, beta = effective(kwargs.get("alpha", 1), 1), effective(kwargs.get("beta", 0), 0)
         return args if alpha is None and beta is None else (*args, _Marker.SCALING, alpha, beta)
 
     def trace(self, arguments: Sequence[Any], outs: Sequence[ArrayType] | None) -> Traced:
+        if outs is not None and len(outs) != 1:
+            raise FusecValueError(f"an einsum has one result, but out has {len(outs)} arrays")
         is_scaled = len(arguments) >= 3 and arguments[-3] is _Marker.SCALING
         *given, _, alpha, beta = arguments if is_scaled else (*arguments, None, None, None)
         builder = GraphBuilder()
         operands = [_input(builder, value, f"operand {number}") for number, value in enumerate(given)]
-        matched = match(self.subscripts, [operand.shape for operand in operands])
-        out = _checked_out(outs, matched, is_read=beta is not None)
-        dtype = self._common_dtype(operands, out)
-        result = add_einsum(builder, matched, operands, dtype)
-
         feeds = list(range(len(given)))
-        terms = [Operand.of(result, builder)]
-        factors: list[Expr | None] = []
-        for position, name, value in ((len(given) + 1, "alpha", alpha), (len(given) + 2, "beta", beta)):
-            if value is not None:
-                dtype = promote_weakly(dtype, _factor_dtype(name, value))
-                feeds.append(position)
-        for name, value in (("alpha", alpha), ("beta", beta)):
-            factors.append(None if value is None else _factor_input(builder, _factor_dtype(name, value), dtype))
-        if out and not can_cast(dtype, out.dtype, self.casting):
-            raise FusecTypeError(
-                f"the {dtype} result cannot be cast to out's {out.dtype} under casting='{self.casting}'"
-            )
+
+        def factor(name: str, value: Any, position: int) -> Factor | None:
+            if value is None:
+                return None
+            feeds.append(position)
+            return Factor(factor_dtype(name, value), builder.scalar)
+
+        out = outs[0] if outs else None
+        old = None
         if out and beta is not None:
-            terms.append(_input(builder, out, "out"))
+            old = _input(builder, out, "out")
             feeds.append(len(arguments))
-        final = out.dtype if out else dtype
-        if is_scaled or final is not result.dtype:
-            result = _combine(builder, terms, factors, dtype, final)
+        factors = factor("alpha", alpha, len(given) + 1), factor("beta", beta, len(given) + 2)
+        result = self.add_to(builder, operands, out, old, *factors)
         return Traced(builder.finish([result]), tuple(feeds))
 
-    def _common_dtype(self, operands: Sequence[Operand], out: ArrayType | None) -> DType:
+    def add_to(
+        self,
+        builder: GraphBuilder,
+        operands: Sequence[Operand],
+        out: ArrayType | None = None,
+        old: Operand | None = None,
+        alpha: Factor | None = None,
+        beta: Factor | None = None,
+    ) -> Tensor:
+        """Define the result. `old` is what `out` holds, and is needed only with a `beta`."""
+        matched = match(self.subscripts, [operand.shape for operand in operands])
+        if out:
+            _check_out(out, matched)
+        elif beta:
+            raise FusecValueError("beta is not 0, so the call needs an out to add to")
         # As in NumPy, a wider `out` widens the arithmetic.
-        dtype = self.dtype or promote(*{each.dtype for each in (*operands, *([out] if out else []))})
+        dtype = self.dtype or promote(*{each.dtype for each in operands}, *([out.dtype] if out else []))
         for number, operand in enumerate(operands):
-            if not can_cast(operand.dtype, dtype, self.casting):
-                raise FusecTypeError(
-                    f"operand {number} is {operand.dtype}, which cannot be cast to {dtype} under casting='{self.casting}'"
-                )
-        return dtype
+            self._check_cast(f"operand {number}", operand.dtype, dtype)
+        result = _add_product(builder, matched, operands, dtype)
+        for factor in filter(None, (alpha, beta)):
+            dtype = promote_weakly(dtype, factor.dtype)
+        final = out.dtype if out else dtype
+        self._check_cast("the result for out", dtype, final)
+        if not alpha and not beta and final is result.dtype:
+            return result
+
+        free = [builder.index(extent) for extent in builder.shape(result)]
+        wide = (promote(dtype, final) if beta else dtype).arithmetic
+        total = _scaled(alpha, convert(read(result, *free), wide))
+        if beta and old:
+            total = apply("add", total, _scaled(beta, convert(old.at([*map(Affine.of, free)]), wide)))
+        return builder.define(free, convert(total, final))
+
+    def _check_cast(self, name: str, source: DType, target: DType) -> None:
+        if not can_cast(source, target, self.casting):
+            raise FusecTypeError(f"{name} is {source}, which cannot be cast to {target} under casting='{self.casting}'")
 
 
-def add_einsum(builder: GraphBuilder, matched: Matched, operands: Sequence[Operand], dtype: DType) -> Tensor:
-    """One Op that multiplies the operands as `dtype`s. The result is a `dtype.arithmetic`: not yet rounded to a half."""
+def _add_product(builder: GraphBuilder, matched: Matched, operands: Sequence[Operand], dtype: DType) -> Tensor:
+    """One Op that multiplies the operands as `dtype`s. A half result is not rounded yet."""
     indices = {label: builder.index(extent) for label, extent in matched.extents.items()}
     factors = []
     for labels, operand in zip(matched.inputs, operands):
@@ -121,58 +159,42 @@ def add_einsum(builder: GraphBuilder, matched: Matched, operands: Sequence[Opera
     return builder.define(free, product(factors), list(indices.values()))
 
 
-def _factor(value: Any, neutral: int) -> Any:
-    """None for a factor without effect, and an int for a whole one, so that integer results stay exact."""
-    if not isinstance(value, SCALARS):
+def _scaled(factor: Factor | None, value: Expr) -> Expr:
+    if factor is None:
         return value
-    if value == neutral:
+    wide = value.dtype
+    passed = DType.INT64 if wide.kind in "iu" else wide if factor.dtype.kind == "c" else wide.real
+    return apply("multiply", cast(factor.supply(passed), wide), value)
+
+
+def effective(factor: Any, neutral: int) -> Any:
+    """None for a factor without effect, and an int for a whole one, so that integer results stay exact."""
+    if not is_scalar(factor):
+        return factor
+    if factor == neutral:
         return None
-    return int(value) if isinstance(value, float) and value.is_integer() and 0 < abs(value) < 2**53 else value
+    return int(factor) if isinstance(factor, float) and factor.is_integer() and abs(factor) < 2**53 else factor
 
 
-def _factor_dtype(name: str, value: Any) -> DType:
-    if isinstance(value, SCALARS):
-        return scalar_dtype(value)
-    raise FusecTypeError(f"{name} must be a number, not {'an array' if isinstance(value, ArrayType) else repr(value)}")
-
-
-def _factor_input(builder: GraphBuilder, own: DType, dtype: DType) -> Expr:
-    wide = dtype.arithmetic
-    passed = DType.INT64 if wide.kind in "iu" else wide if own.kind == "c" else wide.real
-    return cast(builder.scalar(passed), wide)
+def factor_dtype(name: str, value: Any) -> DType:
+    if not is_scalar(value):
+        raise FusecTypeError(f"{name} must be a number, not {'an array' if hasattr(value, 'shape') else repr(value)}")
+    return scalar_dtype(value)
 
 
 def _input(builder: GraphBuilder, value: Any, name: str) -> Operand:
     if isinstance(value, ArrayType):
         return Operand.of(builder.array(*value), builder)
-    if not isinstance(value, SCALARS):
+    if not is_scalar(value):
         raise FusecTypeError(f"{name} must be an array or a number, not {type(value).__name__}")
     dtype = scalar_dtype(value)
     return Operand(cast(builder.scalar(dtype.arithmetic), dtype))
 
 
-def _checked_out(outs: Sequence[ArrayType] | None, matched: Matched, is_read: bool) -> ArrayType | None:
-    if outs is None:
-        if is_read:
-            raise FusecValueError("beta is not 0, so the call needs an out to add to")
-        return None
-    if len(outs) != 1:
-        raise FusecValueError(f"an einsum has one result, but out has {len(outs)} arrays")
+def _check_out(out: ArrayType, matched: Matched) -> None:
     shape = tuple(matched.extents[label] for label in matched.output)
-    if len(outs[0].shape) != len(shape):
-        raise FusecValueError(f"out has shape {outs[0].shape}, but the result has shape {shape}")
-    for label, extent, given in zip(matched.output, shape, outs[0].shape):
+    if len(out.shape) != len(shape):
+        raise FusecValueError(f"out has shape {out.shape}, but the result has shape {shape}")
+    for label, extent, given in zip(matched.output, shape, out.shape):
         if given != extent:
             raise FusecValueError(f"index {label} is {extent} in the operands but {given} in out")
-    return outs[0]
-
-
-def _combine(
-    builder: GraphBuilder, terms: Sequence[Operand], factors: Sequence[Expr | None], dtype: DType, final: DType
-) -> Tensor:
-    """The sum of the terms, each times its factor, computed as `dtype` and rounded once, to `final`."""
-    free = [builder.index(extent) for extent in terms[0].shape]
-    values = [convert(term.at([*map(Affine.of, free)]), dtype.arithmetic) for term in terms]
-    scaled = [value if factor is None else apply("multiply", factor, value) for factor, value in zip(factors, values)]
-    total = apply("add", *scaled) if len(scaled) > 1 else scaled[0]
-    return builder.define(free, convert(convert(total, dtype), final))

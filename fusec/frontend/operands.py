@@ -20,6 +20,11 @@ def axes(rank: int) -> tuple[Affine, ...]:
     return tuple(Affine.of(Index(f"axis{number}", "")) for number in range(rank))
 
 
+def binding(subscripts: Sequence[Affine]) -> dict[Index, Affine]:
+    """The substitution that puts `subscripts` in the place of the axes."""
+    return {axis.terms[0][0]: subscript for axis, subscript in zip(axes(len(subscripts)), subscripts)}
+
+
 @dataclass(frozen=True)
 class Operand:
     element: Expr
@@ -35,9 +40,7 @@ class Operand:
         return self.element.dtype
 
     def at(self, subscripts: Sequence[Affine]) -> Expr:
-        return substitute(
-            self.element, {axis.terms[0][0]: each for axis, each in zip(axes(len(self.shape)), subscripts)}
-        )
+        return substitute(self.element, binding(subscripts))
 
     def broadcast_at(self, subscripts: Sequence[Affine], shape: Sequence[int]) -> Expr:
         """The element at `subscripts` after broadcasting to `shape`."""

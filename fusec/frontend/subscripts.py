@@ -141,11 +141,8 @@ def _output_fault(inputs: Sequence[Term], output: Sequence[Label | EllipsisType]
     return None
 
 
-def match(subscripts: Subscripts, shapes: Sequence[tuple[int, ...]], sum_ellipsis: bool = False) -> Matched:
-    """Expand `...` and find each label's extent. An extent of 1 broadcasts between operands.
-
-    Axes under `...` that the output leaves out are an error, as in NumPy, or with `sum_ellipsis` summed, as in PyTorch.
-    """
+def match(subscripts: Subscripts, shapes: Sequence[tuple[int, ...]]) -> Matched:
+    """Expand `...` and find each label's extent. An extent of 1 broadcasts between operands."""
     if len(shapes) != len(subscripts.inputs):
         raise FusecValueError(
             f"the subscripts name {len(subscripts.inputs)} operand(s), but the call has {len(shapes)}"
@@ -170,7 +167,7 @@ def match(subscripts: Subscripts, shapes: Sequence[tuple[int, ...]], sum_ellipsi
                     f"index {label} is {extents[label]} in operand {owners[label]} but {extent} in operand {number}"
                 )
     hidden = sum(isinstance(label, Broadcast) for label in extents)
-    if hidden and ... not in subscripts.output and not sum_ellipsis:
+    if hidden and ... not in subscripts.output:
         raise FusecValueError(f"'...' stands for {hidden} dimension(s) of the operands, so the output needs '...' too")
     output = _expand(subscripts.output, hidden)
     if len(output) > MAX_RANK:

@@ -1,0 +1,274 @@
+"""Finding everything that a call can read: its arguments, and what its function takes from enclosing scopes.
+
+A scan splits all that into *leaves*, the arrays and numbers that become arguments of the Graph, and a `Recipe`, which
+holds the rest by value. The trace runs on a copy built from the Recipe alone, so it cannot see anything that the
+runtime's caches do not. Later calls skip the scan if each step to a leaf still leads through the very same objects.
+"""
+
+from __future__ import annotations
+
+import dis
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
+from operator import call, getitem, is_
+from types import BuiltinMethodType, CodeType, FunctionType, MappingProxyType, MethodType, MethodWrapperType, ModuleType
+from typing import Any
+
+import numpy as np
+
+from fusec.errors import FusecValueError
+from fusec.frontend.tracing.libraries import is_fixed
+from fusec.frontend.tracing.recipes import (
+    ABSENT,
+    SPECIAL_METHODS,
+    Bound,
+    Closure,
+    Container,
+    Fixed,
+    Fused,
+    Leaf,
+    Named,
+    Node,
+    Object,
+    Recipe,
+)
+
+MAX_OBJECTS = 50_000
+MAX_ATTRIBUTE_DEPTH = 8
+
+_CONTAINERS: tuple[type[Any], ...] = (
+    tuple,
+    list,
+    dict,
+    OrderedDict,
+    defaultdict,
+    MappingProxyType,
+    set,
+    frozenset,
+    slice,
+)
+_BuiltinMethod = BuiltinMethodType | MethodWrapperType
+
+Getter = Callable[[], Any]
+
+_recipe = lru_cache(maxsize=1024)(Recipe)
+
+
+def is_array(kind: type) -> bool:
+    is_exported = any(hasattr(kind, name) for name in ("__array__", "__cuda_array_interface__", "__dlpack__"))
+    return is_exported and not issubclass(kind, np.generic)
+
+
+def _is_leaf(kind: type) -> bool:
+    is_number = issubclass(kind, int | float | complex | np.generic) and not issubclass(kind, str | bytes)
+    return is_array(kind) or (is_number and not hasattr(kind, "__members__"))
+
+
+@lru_cache(maxsize=4096)
+def _names(code: CodeType) -> tuple[frozenset[str], frozenset[str], frozenset[str]]:
+    """The globals and the attributes that code can read, and the strings that it may use as attributes."""
+    steps = list(dis.get_instructions(code))
+    scope = {step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
+    attributes = {step.argval for step in steps if step.opname in ("LOAD_ATTR", "LOAD_METHOD")}
+    strings = {each for each in code.co_consts if isinstance(each, str) and {"getattr", "hasattr"} & scope}
+    inner = [_names(each) for each in code.co_consts if isinstance(each, CodeType)]
+    scopes, attribute_sets, string_sets = (
+        frozenset().union(*sets) for sets in zip((scope, attributes, strings), *inner)
+    )
+    return scopes, attribute_sets, string_sets
+
+
+def _attribute(value: Any, name: str) -> Any:
+    try:
+        return getattr(value, name)
+    except Exception:  # the name may be meant for another object, so a property need not work now
+        return ABSENT
+
+
+def _contents(cell: Any) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return ABSENT
+
+
+class Watch:
+    """The result of a scan, and a quick test of whether it still holds."""
+
+    def __init__(self) -> None:
+        self.steps: list[Getter] = []
+        self.seen: list[Any] = []
+        self.getters: list[Getter] = []
+        self.kinds: list[type] = []
+        self.recipe: Recipe
+
+    def expect(self, get: Getter, value: Any) -> None:
+        self.steps.append(get)
+        self.seen.append(value)
+
+    def captured(self) -> list[Any] | None:
+        """The captured leaves and then the Recipe, or None if something else has changed."""
+        if not all(map(is_, map(call, self.steps), self.seen)):
+            return None
+        if not self.getters:
+            return [self.recipe]
+        leaves = [*map(call, self.getters)]
+        return [*leaves, self.recipe] if [*map(type, leaves)] == self.kinds else None
+
+
+@dataclass
+class _OpenObject:
+    """An Object whose attributes are still being found."""
+
+    number: int
+    value: Any
+    depth: int
+    contents: int | None
+    attributes: dict[str, int] = field(default_factory=dict)
+    asked: set[str] = field(default_factory=set)
+
+    def closed(self) -> Object:
+        is_named = isinstance(self.value, type | ModuleType | _BuiltinMethod)
+        name = self.value.__name__ if is_named else f"this {type(self.value).__name__} object"
+        return Object(name, tuple(self.attributes.items()), self.contents)
+
+
+class Scan:
+    """`leaves` starts with those arguments that are arrays, numbers, strings or None. `is_flat` says if that is all."""
+
+    def __init__(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
+        self.watch, self.leaves = Watch(), list[Any]()
+        self._nodes: list[Any] = []
+        self._numbers: dict[int, tuple[int, Any]] = {}
+        self._pending: deque[tuple[int, Any, int]] = deque()
+        self._objects: list[_OpenObject] = []
+        self._attributes: set[str] = set()
+        self._strings: set[str] = set()
+        self._depth = 0
+
+        given = [*args, *kwargs.values()]
+        are_flat = [each is None or type(each) is str or _is_leaf(type(each)) for each in given]
+        numbers = [self._leaf(each) if is_flat else self._number(each) for each, is_flat in zip(given, are_flat)]
+        self.is_flat = all(are_flat)
+        root = Bound(self._number(function), tuple(numbers[: len(args)]), tuple(zip(kwargs, numbers[len(args) :])))
+        while self._pending or self._read_attributes():
+            number, value, self._depth = self._pending.popleft()
+            self._nodes[number] = self._node(number, value)
+        for each in self._objects:
+            self._nodes[each.number] = each.closed()
+        bases = {base.__module__ for each in self.leaves for base in type(each).__mro__}
+        self.watch.recipe = _recipe(tuple(self._nodes), root, "torch" in bases)
+
+    def _add(self, node: Node | None) -> int:
+        if len(self._nodes) == MAX_OBJECTS:
+            raise FusecValueError(
+                f"the function can reach more than {MAX_OBJECTS} Python objects, which is the limit: "
+                "pass it the arrays that it needs as arguments"
+            )
+        self._nodes.append(node)
+        return len(self._nodes) - 1
+
+    def _leaf(self, value: Any) -> int:
+        self.leaves.append(value)
+        return self._add(Leaf(len(self.leaves) - 1))
+
+    def _number(self, value: Any) -> int:
+        """The node of a value that is no leaf. Keeping the value keeps its id its own."""
+        if id(value) not in self._numbers:
+            self._numbers[id(value)] = self._add(None), value
+            self._pending.append((len(self._nodes) - 1, value, self._depth))
+        return self._numbers[id(value)][0]
+
+    def _follow(self, get: Getter, value: Any = ABSENT) -> int:
+        value = get() if value is ABSENT else value
+        if _is_leaf(type(value)):
+            self.watch.getters.append(get)
+            self.watch.kinds.append(type(value))
+            return self._leaf(value)
+        if type(value) in (MethodType, BuiltinMethodType, MethodWrapperType):  # made anew by each look-up
+            self.watch.expect(lambda: type(now := get()) is type(value) and now == value, True)
+        else:
+            self.watch.expect(get, value)
+        return self._number(value)
+
+    def _items(self, container: Any, keys: Iterable[Any]) -> Named:
+        return tuple((key, self._follow(partial(getitem, container, key))) for key in keys)
+
+    def _node(self, number: int, value: Any) -> Node | None:
+        kind = type(value)
+        if value is ABSENT:
+            return ABSENT
+        if kind.__module__.startswith("fusec."):
+            function = getattr(_attribute(value, "source"), "function", None)
+            return Fused(self._number(function)) if function else Fixed(kind, value)
+        if is_fixed(value):
+            return Fixed(kind, value)
+        if kind is FunctionType:
+            return self._closure(value)
+        if kind is MethodType:
+            return Bound(self._number(value.__func__), (self._number(value.__self__),))
+        if kind is partial:
+            args = tuple(child for _, child in self._items(value.args, range(len(value.args))))
+            return Bound(self._number(value.func), args, self._items(value.keywords, value.keywords))
+        if kind is type(_names):
+            return Bound(self._number(value.__wrapped__), ())
+        container = self._container(value)
+        if container and (kind in _CONTAINERS or (kind.__module__, kind.__name__) == ("torch", "Size")):
+            return container
+        self._objects.append(_OpenObject(number, value, self._depth, self._add(container) if container else None))
+        return None
+
+    def _closure(self, function: FunctionType) -> Closure:
+        scope, attributes, strings = _names(function.__code__)
+        self._attributes |= attributes
+        self._strings |= strings
+        self._depth = 0
+        names = [(name, self._follow(partial(function.__globals__.get, name, ABSENT))) for name in sorted(scope)]
+        cells = [self._follow(partial(_contents, cell)) for cell in function.__closure__ or ()]
+        self.watch.expect(partial(getattr, function, "__code__"), function.__code__)
+        defaults, keyword_defaults = (
+            self._follow(partial(getattr, function, name)) if getattr(function, name) else self._number(None)
+            for name in ("__defaults__", "__kwdefaults__")
+        )
+        return Closure(function.__code__, tuple(names), tuple(cells), defaults, keyword_defaults)
+
+    def _container(self, value: Any) -> Container | None:
+        if isinstance(value, slice):
+            parts = (value.start, value.stop, value.step)
+            return Container(slice, self._items(parts, range(3)))
+        if not isinstance(value, _CONTAINERS) or len(value) > MAX_OBJECTS // 10:
+            return None
+        if isinstance(value, tuple | list):
+            length = len(value)
+            self.watch.expect(lambda: len(value) == length, True)
+            return Container(tuple if isinstance(value, tuple) else list, self._items(value, range(length)))
+        keys = tuple(value)
+        if not all(map(_is_key, keys)):
+            return None
+        self.watch.expect(lambda: tuple(value) == keys, True)
+        if isinstance(value, set | frozenset):
+            return Container(set, tuple((key, self._number(None)) for key in keys))
+        return Container(dict, self._items(value, keys))
+
+    def _read_attributes(self) -> bool:
+        """Any code may be handed any object, so each is asked for every name. True if that found more to scan."""
+        for each in self._objects:
+            if each.depth == MAX_ATTRIBUTE_DEPTH or isinstance(each.value, _BuiltinMethod):
+                continue
+            self._depth = each.depth + 1
+            special = {name for base in type(each.value).__mro__[:-1] for name in SPECIAL_METHODS if name in vars(base)}
+            for name in sorted((self._attributes | self._strings | special) - each.asked):
+                each.asked.add(name)
+                found = _attribute(each.value, name)
+                if isinstance(found, _BuiltinMethod) and found.__self__ is each.value:
+                    if each.contents is None:  # else the copy of the contents has this method
+                        each.attributes[name] = self._number(found)
+                elif found is not ABSENT or name in self._strings:
+                    each.attributes[name] = self._follow(partial(_attribute, each.value, name), found)
+        return bool(self._pending)
+
+
+def _is_key(key: Any) -> bool:
+    return all(map(_is_key, key)) if type(key) is tuple else is_fixed(key) or isinstance(key, int | float | np.generic)

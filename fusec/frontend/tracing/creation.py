@@ -1,0 +1,136 @@
+"""Arrays that a traced function makes from nothing, from numbers or by a change of dtype."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fusec.errors import FusecTypeError, FusecValueError
+from fusec.frontend.casting import as_dtype, can_cast, convert, is_scalar, scalar_dtype
+from fusec.frontend.operands import ZERO, Operand, axes
+from fusec.frontend.tracing.recording import recording
+from fusec.frontend.tracing.values import Memory, TracedArray, has_array, is_traced_scalar, pinned
+from fusec.ir.dtypes import DType
+from fusec.ir.expr import Const, Expr, apply, cast
+from fusec.ir.graph import Affine, Position
+
+MAX_CONSTANT_ELEMENTS = 64
+_CONSTANT = "an array that this function made from plain numbers cannot be changed in place"
+
+
+def operand_of(value: Any) -> Operand:
+    """Anything that `numpy.asarray` takes."""
+    if isinstance(value, TracedArray):
+        return value.operand
+    if is_traced_scalar(value):
+        return Operand(value.expr())
+    if is_scalar(value):
+        return Operand(recording().number(value, scalar_dtype(value)))
+    if has_array(value):
+        raise FusecTypeError("a list of arrays cannot be traced as one array: use stack()")
+    if value is None or isinstance(value, str):
+        raise FusecTypeError(f"expected an array or a number, not {value!r}")
+    return _constant(np.asarray(pinned(value)))
+
+
+def array_of(value: Any) -> TracedArray:
+    return value if isinstance(value, TracedArray) else TracedArray.of(operand_of(value), Memory(_CONSTANT))
+
+
+def _constant(values: np.ndarray) -> Operand:
+    """A Graph holds no data, so the values have to be spelled as an expression."""
+    dtype, record = as_dtype(values.dtype), recording()
+    if not values.size or (values == values.flat[0]).all():
+        return Operand(record.number(values.flat[0] if values.size else 0, dtype), values.shape)
+    if (ramp := _ramp(values)) is not None:
+        return record.define(values.shape, lambda at: convert(Operand(Position(ramp), values.shape).at(at), dtype))
+    if values.size > MAX_CONSTANT_ELEMENTS:
+        raise FusecTypeError(
+            f"a constant array of shape {values.shape} is too large to compile in (the limit is "
+            f"{MAX_CONSTANT_ELEMENTS} elements): make it outside the function, or pass it as an argument"
+        )
+
+    def chosen(position: Expr, start: int, stop: int) -> Expr:
+        if stop - start == 1:
+            return record.number(values.flat[start], dtype.arithmetic)
+        middle = (start + stop) // 2
+        is_low = apply("less", position, Const(middle, DType.INT64))
+        return apply("select", is_low, chosen(position, start, middle), chosen(position, middle, stop))
+
+    return record.define(values.shape, lambda at: cast(chosen(Position(flat(at, values.shape)), 0, values.size), dtype))
+
+
+def _ramp(values: np.ndarray) -> Affine | None:
+    """The affine function of the axes that gives `values`, as for `arange`, if there is one."""
+    if values.dtype.kind not in "if" or not (abs(values) < 2**53).all():
+        return None
+    start = int(values.flat[0])
+    steps = [int(values.take(min(1, extent - 1), axis).flat[0]) - start for axis, extent in enumerate(values.shape)]
+    if np.any(sum(map(operator.mul, steps, np.indices(values.shape, sparse=True)), start) != values):
+        return None
+    return sum(map(operator.mul, axes(values.ndim), steps), Affine.of(start))
+
+
+def flat(subscripts: Sequence[Affine], shape: Sequence[int]) -> Affine:
+    """The position of an element in C order."""
+    position = ZERO
+    for subscript, extent in zip(subscripts, shape):
+        position = position * extent + subscript
+    return position
+
+
+def whole_numbers(values: Any) -> tuple[int, ...]:
+    """A shape or axes, given as one number or a sequence."""
+    is_sequence = isinstance(values, Sequence) or np.ndim(pinned(values)) > 0
+    return tuple(map(operator.index, values if is_sequence else [values]))
+
+
+def spread(values: Sequence[Any]) -> tuple[int, ...]:
+    """A shape or axes, given as one argument or as several."""
+    return whole_numbers(values[0] if len(values) == 1 else values)
+
+
+def astype(a: Any, dtype: Any, order: str = "K", casting: str = "unsafe", copy: bool = True) -> TracedArray:
+    a, target = array_of(a), as_dtype(dtype)
+    source = a.operand
+    if not can_cast(source.dtype, target, casting):
+        raise FusecTypeError(f"{source.dtype} cannot be cast to {target} under casting='{casting}'")
+    if source.dtype is target:
+        return TracedArray.of(source) if copy else a
+    return TracedArray.of(recording().define(a.shape, lambda at: convert(source.at(at), target)))
+
+
+def asarray(
+    a: Any, dtype: Any = None, order: Any = None, *, copy: bool | None = None, device: Any = None
+) -> TracedArray:
+    a = array_of(a)
+    a = astype(a, a.operand.dtype if dtype is None else dtype, copy=bool(copy))
+    # Whether asking for a layout copies depends on strides, which a trace does not know.
+    return a if order in (None, "K", "A") else TracedArray.of(a.operand, a.buffer.memory)
+
+
+def full(shape: Any, fill_value: Any, dtype: Any = None, order: str = "C", *, device: Any = None) -> TracedArray:
+    shape, fill = whole_numbers(shape), operand_of(fill_value)
+    if min(shape, default=0) < 0 or np.broadcast_shapes(fill.shape, shape) != shape:
+        raise FusecValueError(f"cannot fill an array of shape {shape} with values of shape {fill.shape}")
+    target = fill.dtype if dtype is None else as_dtype(dtype)
+    return TracedArray.of(Operand(convert(fill.broadcast_at(axes(len(shape)), shape), target), shape))
+
+
+def full_like(a: Any, fill_value: Any, dtype: Any = None, order: str = "K", *, shape: Any = None) -> TracedArray:
+    model = operand_of(a)
+    return full(model.shape if shape is None else shape, fill_value, model.dtype if dtype is None else dtype)
+
+
+def band(shape: Sequence[int], k: int, relation: str) -> TracedArray:
+    """Where column minus row stands in `relation` to k."""
+    record = recording()
+    offset = record.number(operator.index(k), DType.INT64)
+    return TracedArray.of(record.define(shape, lambda at: apply(relation, Position(at[1] + at[0] * -1), offset)))
+
+
+def eye(N: int, M: int | None = None, k: int = 0, dtype: Any = float, *, device: Any = None) -> TracedArray:
+    return astype(band(whole_numbers([N, N if M is None else M]), k, "equal"), dtype)

@@ -1,0 +1,109 @@
+"""A Python function as a Source."""
+
+from __future__ import annotations
+
+import dis
+import linecache
+from collections.abc import Callable, Mapping, Sequence
+from itertools import islice
+from types import TracebackType
+from typing import Any
+
+import numpy as np
+
+from fusec.errors import FusecError, FusecTypeError, FusecValueError
+from fusec.frontend.casting import convert, is_scalar
+from fusec.frontend.operands import Operand
+from fusec.frontend.source import ArrayType, Traced
+from fusec.frontend.tracing.captures import Scan, Watch
+from fusec.frontend.tracing.inlining import OPERANDS_ARE_FIXED, check_outs, results_of
+from fusec.frontend.tracing.libraries import BUILTINS
+from fusec.frontend.tracing.recipes import Copy
+from fusec.frontend.tracing.recording import RECORDING, Recording
+from fusec.frontend.tracing.values import Memory, TracedArray, TracedScalar
+from fusec.ir.graph import Tensor
+
+_MAX_WATCHES = 64
+
+
+class TracedFunction:
+    def __init__(self, function: Callable[..., Any]) -> None:
+        if not callable(function):
+            raise FusecTypeError(f"fuse takes a function, not {type(function).__name__}")
+        self.function = function
+        self._watches: dict[tuple[Any, ...], Watch] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return TracedFunction, (self.function,)
+
+    def arguments(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Sequence[Any]:
+        """The call's arrays and numbers, then those that the function captures, then a Recipe for all the rest."""
+        given = (*args, *kwargs.values()) if kwargs else args
+        key = (*map(type, given), *kwargs)
+        watch = self._watches.get(key)
+        if watch is not None and (captured := watch.captured()) is not None:
+            return (*given, *captured)
+        scan = Scan(self.function, args, kwargs)
+        if scan.is_flat:
+            if len(self._watches) >= _MAX_WATCHES:
+                self._watches.clear()
+            self._watches[key] = scan.watch
+        return (*scan.leaves, scan.watch.recipe)
+
+    def trace(self, arguments: Sequence[Any], outs: Sequence[ArrayType] | None) -> Traced:
+        *leaves, recipe = arguments
+        record = Recording(recipe.is_torch)
+        token = RECORDING.set(record)
+        try:
+            returned = Copy(recipe, [_traced(record, *each) for each in enumerate(leaves)]).run()
+            results = results_of(returned)
+        except Exception as error:
+            self._watches.clear()  # a watch does not notice that a missing attribute has been supplied
+            raise _located(error) from None
+        finally:
+            RECORDING.reset(token)
+        graph = record.builder.finish(_outputs(record, results, outs))
+        return Traced(graph, tuple(record.feeds), tuple(sorted(record.pinned)), isinstance(returned, tuple | list))
+
+
+def _traced(record: Recording, position: int, value: Any) -> Any:
+    if isinstance(value, ArrayType):
+        return TracedArray.of(record.array_input(position, *value), Memory(OPERANDS_ARE_FIXED))
+    if isinstance(value, bool | np.bool_):  # `flag is True` would not ask a stand-in
+        record.pinned.add(position)
+        return value
+    return TracedScalar.argument(value, position) if is_scalar(value) else value
+
+
+def _outputs(record: Recording, results: Sequence[Operand], outs: Sequence[ArrayType] | None) -> list[Tensor]:
+    if outs is not None:
+        check_outs(results, outs)
+        results = [Operand(convert(result.element, out.dtype), result.shape) for result, out in zip(results, outs)]
+    outputs: list[Tensor] = []
+    for result in results:
+        tensor = record.stored(result)
+        outputs.append(record.copied(result) if tensor in outputs or tensor in record.builder.inputs else tensor)
+    return outputs
+
+
+def _located(error: Exception) -> Exception:
+    """The error as a FusecError that shows the user's line, unless the user's own code raised it on purpose."""
+    users: TracebackType | None = None
+    step = error.__traceback__
+    while step:
+        users = step if step.tb_frame.f_builtins is BUILTINS else users
+        step = step.tb_next
+    kind = FusecValueError if isinstance(error, ValueError | LookupError | ArithmeticError) else FusecTypeError
+    cause = str(error) if isinstance(error, FusecError | TypeError) else f"{type(error).__name__}: {error}"
+    if users is None:
+        return kind(cause)
+    code = users.tb_frame.f_code
+    if dis.opname[code.co_code[users.tb_lasti]] == "RAISE_VARARGS":
+        return error
+    line, _, column, _ = next(islice(code.co_positions(), users.tb_lasti // 2, None))
+    text = linecache.getline(code.co_filename, line or users.tb_lineno)
+    message = f'File "{code.co_filename}", line {line or users.tb_lineno}, in {code.co_name}: {cause}'
+    if text.strip():
+        before = text.encode()[: column or 0].decode(errors="ignore").lstrip()
+        message += f"\n    {text.strip()}\n    {' ' * len(before)}^"
+    return kind(message).with_traceback(error.__traceback__)

@@ -1,0 +1,123 @@
+"""Calls of fusec's own functions from inside a traced one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from fusec.errors import FusecTypeError, FusecValueError
+from fusec.frontend.casting import can_cast, convert, is_scalar
+from fusec.frontend.einsum import EinsumSource
+from fusec.frontend.operands import Operand
+from fusec.frontend.source import ArrayType, Source
+from fusec.frontend.tracing.contractions import contract
+from fusec.frontend.tracing.creation import array_of, operand_of
+from fusec.frontend.tracing.indexing import write
+from fusec.frontend.tracing.recording import recording
+from fusec.frontend.tracing.values import Memory, TracedArray, is_number, is_traced_scalar, pinned
+from fusec.ir.expr import Expr, Var, transform
+from fusec.ir.graph import Affine, Gather, Graph, Read, Tensor, substitute
+
+OPERANDS_ARE_FIXED = "a fused function never changes its arguments, or arrays from an enclosing scope"
+
+
+def inline(source: Source, args: tuple[Any, ...], kwargs: Mapping[str, Any], out: Any = None) -> Any:
+    """Record the call `Function(source)(*args, **kwargs, out=out)`, and return what it would."""
+    outs = _outs(out)
+    if isinstance(source, EinsumSource):
+        source.arguments((), kwargs)  # refuses unknown keywords
+        return contract(source, args, outs[0] if outs else None, **kwargs)
+    if function := getattr(source, "function", None):
+        return call_nested(function, *args, out=out, **kwargs)
+
+    arguments = [each if is_number(each) else array_of(each) for each in source.arguments(args, kwargs)]
+    traced = source.trace([*map(_description, arguments)], [*map(_description, outs)] if outs else None)
+    pinned([arguments[position] for position in traced.pinned])
+    supplied = [[*arguments, *(outs or ())][position] for position in traced.feeds]
+    return deliver([*map(TracedArray.of, _splice(traced.graph, supplied))], traced.returns_tuple, out)
+
+
+def call_nested(function: Callable[..., Any], /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
+    """A fused function keeps its promises inside another: it changes no operand, and its results are fresh."""
+    returned = function(*map(_protected, args), **{name: _protected(value) for name, value in kwargs.items()})
+    return deliver([*map(TracedArray.of, results_of(returned))], isinstance(returned, tuple | list), out)
+
+
+def _protected(value: Any) -> Any:
+    if type(value) in (tuple, list):
+        return type(value)(map(_protected, value))
+    return TracedArray.of(value.operand, Memory(OPERANDS_ARE_FIXED)) if isinstance(value, TracedArray) else value
+
+
+def results_of(returned: Any) -> list[Operand]:
+    results = list(returned) if isinstance(returned, tuple | list) else [returned]
+    for result in results or [returned]:
+        if not (isinstance(result, TracedArray) or is_number(result) or hasattr(result, "__array__")):
+            raise FusecTypeError(f"a fused function must return an array or a flat tuple of them, not {result!r}")
+    return [operand_of(result) for result in results]
+
+
+def check_outs(results: Sequence[Operand], outs: Sequence[ArrayType]) -> None:
+    if len(outs) != len(results):
+        raise FusecValueError(f"the function has {len(results)} result(s), but out has {len(outs)}")
+    for number, (result, out) in enumerate(zip(results, outs)):
+        if result.shape != out.shape:
+            raise FusecValueError(f"result {number} has shape {result.shape}, but its out has shape {out.shape}")
+        if not can_cast(result.dtype, out.dtype, "safe"):
+            raise FusecTypeError(
+                f"result {number} is {result.dtype}, which its {out.dtype} out cannot hold: use astype"
+            )
+
+
+def deliver(results: Sequence[TracedArray], is_tuple: bool, out: Any) -> Any:
+    if outs := _outs(out):
+        check_outs([result.operand for result in results], [*map(_description, outs)])
+        for target, result in zip(outs, results):
+            write(target, result)
+    return tuple(outs or results) if is_tuple else (outs or results)[0]
+
+
+def _outs(out: Any) -> list[TracedArray] | None:
+    if out is None:
+        return None
+    outs = list(out) if isinstance(out, tuple | list) else [out]
+    if not all(isinstance(each, TracedArray) for each in outs):
+        raise FusecTypeError(
+            "inside a fused function, out must be one of its own temporaries, as from zeros() or empty()"
+        )
+    return outs
+
+
+def _description(value: Any) -> Any:
+    if isinstance(value, TracedArray):
+        return ArrayType(value.buffer.value.dtype, value.shape)
+    return value.value if is_traced_scalar(value) else value
+
+
+def _splice(graph: Graph, supplied: Sequence[Any]) -> list[Operand]:
+    """Add the Ops of another graph, under new names."""
+    record = recording()
+    scalars: dict[Expr, Expr] = {
+        each: record.builder.number(value, each.dtype) for each, value in graph.numbers.items()
+    }
+    arrays: dict[Tensor, Operand] = {}
+    for each, value in zip(graph.inputs, supplied):
+        if isinstance(each, Tensor):
+            arrays[each] = operand_of(value)
+        else:
+            scalars[each] = record.number(value, each.dtype) if is_scalar(value) else convert(value.expr(), each.dtype)
+
+    def renamed(node: Expr) -> Expr:
+        match node:
+            case Read(tensor, subscripts):
+                return arrays[tensor].at(subscripts)
+            case Gather(tensor, subscripts):
+                return Gather(record.stored(arrays[tensor]), subscripts)
+        return scalars[node] if isinstance(node, Var) else node
+
+    for op in graph.ops:
+        fresh = {index: record.builder.index(graph.extents[index.size]) for index in op.free + op.summed}
+        body = transform(substitute(op.body, {old: Affine.of(new) for old, new in fresh.items()}), renamed)
+        free, summed = ([fresh[index] for index in indices] for indices in (op.free, op.summed))
+        arrays[op.out] = record.operand(record.builder.define(free, body, summed, op.reducer))
+    return [arrays[tensor] for tensor in graph.outputs]

@@ -1,0 +1,87 @@
+"""The state of the trace in progress."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+
+import numpy as np
+
+from fusec.errors import FusecTypeError, FusecValueError
+from fusec.frontend.operands import Operand, axes
+from fusec.frontend.subscripts import MAX_RANK
+from fusec.ir.builder import GraphBuilder
+from fusec.ir.dtypes import DType
+from fusec.ir.expr import Const, Expr, Number, Var, cast
+from fusec.ir.graph import Affine, Read, Tensor
+
+MAX_STEPS = 20_000
+
+Body = Callable[[Sequence[Affine]], Expr]
+"""An array's element, given its subscripts."""
+
+
+class Recording:
+    def __init__(self, is_torch: bool) -> None:
+        self.is_torch = is_torch
+        """Whether the arrays are PyTorch's, some of whose methods have NumPy's names and other meanings."""
+        self.builder = GraphBuilder()
+        self.feeds: list[int] = []
+        self.pinned: set[int] = set()
+        self._scalars: dict[int, Var] = {}
+
+    def array_input(self, position: int, dtype: DType, shape: Sequence[int]) -> Operand:
+        self.feeds.append(position)
+        return Operand.of(self.builder.array(dtype, shape), self.builder)
+
+    def scalar_input(self, position: int, dtype: DType) -> Expr:
+        if position not in self._scalars:
+            self.feeds.append(position)
+            self._scalars[position] = self.builder.scalar(dtype.arithmetic)
+        return cast(self._scalars[position], dtype)
+
+    def number(self, value: Number, dtype: DType) -> Expr:
+        """Any number may come from a shape or a pinned argument, so only the commonest are compiled in."""
+        try:
+            with np.errstate(all="ignore"):
+                value = dtype.arithmetic.numpy.type(value).item()
+        except OverflowError:
+            raise FusecValueError(f"the number {value} does not fit {dtype}") from None
+        is_structural = value in (0, 1, -1, 2)
+        return cast((Const if is_structural else self.builder.number)(value, dtype.arithmetic), dtype)
+
+    def define(self, shape: Sequence[int], body: Body, summed: Sequence[int] = (), reducer: str = "add") -> Operand:
+        """One Op. The axes `summed` of `shape` are reduced."""
+        if len(shape) > MAX_RANK:
+            raise FusecValueError(f"the result would have {len(shape)} dimensions; the limit is {MAX_RANK}")
+        indices = [self.builder.index(extent) for extent in shape]
+        free = [index for axis, index in enumerate(indices) if axis not in summed]
+        element = body([Affine.of(index) for index in indices])
+        return self.operand(self.builder.define(free, element, [indices[axis] for axis in summed], reducer))
+
+    def operand(self, tensor: Tensor) -> Operand:
+        """A tensor that has just been defined."""
+        if len(self.builder.ops) > MAX_STEPS:
+            raise FusecValueError(f"the function has more than {MAX_STEPS} array operations, which is the limit")
+        return Operand.of(tensor, self.builder)
+
+    def copied(self, operand: Operand) -> Tensor:
+        self.define(operand.shape, operand.at)
+        return self.builder.ops[-1].out
+
+    def stored(self, operand: Operand) -> Tensor:
+        """A tensor that holds `operand` and nothing else."""
+        match operand.element:
+            case Read(tensor, at) if at == axes(len(operand.shape)) and self.builder.shape(tensor) == operand.shape:
+                return tensor
+        return self.copied(operand)
+
+
+RECORDING: ContextVar[Recording] = ContextVar("recording")
+
+
+def recording() -> Recording:
+    try:
+        return RECORDING.get()
+    except LookupError:
+        raise FusecTypeError("a traced array was used outside its fused function, or in another thread") from None
