@@ -1,0 +1,1 @@
+"""Times fusec beside other libraries: `python -m benchmarks.run --help`."""

@@ -1,0 +1,77 @@
+"""The cheapest path of each einsum in a chain, found from the shapes alone, and what the chain then costs."""
+
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import opt_einsum
+
+
+class Step(NamedTuple):
+    positions: tuple
+    """Of the operands that the step takes from the list, highest first. Its result is appended."""
+    subscripts: str
+
+
+class Survey(NamedTuple):
+    paths: dict
+    """The steps of each einsum, by its subscripts."""
+    flops: int
+    """Of the einsums only, with no saving for symmetry."""
+    bytes: int
+    """Of the operands and the largest result or intermediate."""
+
+
+class _Outline(np.ndarray):
+    """An array with a shape and no data."""
+
+    def __array_ufunc__(self, ufunc, method, *operands, **settings):
+        return _outline(np.broadcast_shapes(*map(np.shape, operands)))
+
+
+def _outline(shape):
+    return np.broadcast_to(0.0, shape).view(_Outline)
+
+
+def survey(case):
+    paths, flops, sizes = {}, [], []
+
+    def einsum(subscripts, *operands):
+        _, found = opt_einsum.contract_path(subscripts, *(x.shape for x in operands), shapes=True, optimize="optimal")
+        paths[subscripts] = [Step(positions, step) for positions, _, step, *_ in found.contraction_list]
+        flops.append(int(found.opt_cost))
+        sizes.append(int(found.largest_intermediate))
+        return _outline([found.size_dict[label] for label in found.output_subscript])
+
+    case.chain(einsum, *map(_outline, case.shapes))
+    dtype, elements = np.dtype(case.dtype), sum(map(math.prod, case.shapes)) + max(sizes)
+    return Survey(paths, sum(flops) * (4 if dtype.kind == "c" else 1), elements * dtype.itemsize)
+
+
+def shrunk(case, most_flops=10e9, most_bytes=300e6):
+    """The case with its longest indices halved until it is within both limits."""
+    while (cost := survey(case)).flops > most_flops or cost.bytes > most_bytes:
+        longest = max(case.extents.values())
+        extents = {label: extent // 2 if extent == longest else extent for label, extent in case.extents.items()}
+        case = replace(case, extents=extents)
+    return case
+
+
+def stepwise(paths, prepare):
+    """An einsum that follows `paths`. `prepare(subscripts)` gives the function for one step."""
+    steps = {whole: [(step.positions, prepare(step.subscripts)) for step in path] for whole, path in paths.items()}
+
+    def einsum(subscripts, *operands):
+        operands = list(operands)
+        for positions, contract in steps[subscripts]:
+            operands.append(contract(*[operands.pop(position) for position in positions]))
+        return operands[0]
+
+    return einsum
+
+
+def along_paths(xp, paths):
+    """NumPy's or CuPy's einsum, told the path."""
+    optimize = {whole: ["einsum_path", *(step.positions for step in path)] for whole, path in paths.items()}
+    return lambda subscripts, *operands: xp.einsum(subscripts, *operands, optimize=optimize[subscripts])

@@ -1,0 +1,94 @@
+"""Each library at its best setting. A peer makes a Contender of a chain, its paths, and NumPy or CuPy operands.
+
+Paths and plans are made beforehand, results are allocated by the call, and no peer may lower the precision.
+"""
+
+import os
+from collections.abc import Callable
+from functools import partial
+from importlib.util import find_spec
+from typing import NamedTuple
+
+import numpy as np
+
+from benchmarks.paths import along_paths, stepwise
+from benchmarks.timing import Contender
+
+
+def on_current_stream(call, operands):
+    """For a call that, on a GPU, runs on CuPy's current stream."""
+    if isinstance(operands[0], np.ndarray):
+        return Contender(call)
+    return Contender(call, lambda result: operands[0].device.synchronize())
+
+
+def fused(chain, paths, operands):
+    import fusec
+
+    function = fusec.fuse(lambda *arrays: chain(fusec.einsum, *arrays))
+    return on_current_stream(partial(function, *operands), operands)
+
+
+def _numpy(chain, paths, operands):
+    einsum = along_paths(np, paths)
+    if operands[0].dtype == np.float16:  # which BLAS lacks: converting is far faster than NumPy's own loops
+        return Contender(lambda: chain(einsum, *(x.astype(np.float32) for x in operands)).astype(np.float16))
+    return Contender(partial(chain, einsum, *operands))
+
+
+def _cupy(chain, paths, operands):
+    import cupy
+
+    return on_current_stream(partial(chain, along_paths(cupy, paths), *operands), operands)
+
+
+def _torch(chain, paths, operands, compiled=False):
+    import torch
+
+    einsum = stepwise(paths, lambda subscripts: partial(torch.einsum, subscripts))
+    tensors = [torch.from_dlpack(operand) for operand in operands]
+    widen = tensors[0].dtype == torch.float16 and not tensors[0].is_cuda  # few CPUs have half arithmetic
+
+    def function(*arrays):
+        return chain(einsum, *(x.float() for x in arrays)).half() if widen else chain(einsum, *arrays)
+
+    if compiled:
+        torch.compiler.reset()  # after a few cases it would stop compiling `function`
+        function = torch.compile(function, dynamic=False)
+    return Contender(partial(function, *tensors), lambda result: result.is_cuda and torch.cuda.synchronize())
+
+
+def _jax(chain, paths, operands):
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    import jax
+
+    jax.config.update("jax_enable_x64", True)
+    einsum = stepwise(paths, lambda subscripts: partial(jax.numpy.einsum, subscripts, precision="highest"))
+    arrays = [jax.numpy.from_dlpack(operand) for operand in operands]
+    return Contender(partial(jax.jit(partial(chain, einsum)), *arrays), jax.block_until_ready)
+
+
+def _cutensor(chain, paths, operands):
+    from benchmarks.cutensor import PlannedStep
+
+    return on_current_stream(partial(chain, stepwise(paths, PlannedStep), *operands), operands)
+
+
+class Peer(NamedTuple):
+    prepare: Callable
+    package: str
+    devices: tuple = ("cpu", "cuda")
+
+
+PEERS = {
+    "numpy": Peer(_numpy, "numpy", ("cpu",)),
+    "cupy": Peer(_cupy, "cupy", ("cuda",)),
+    "torch": Peer(_torch, "torch"),
+    "torch.compile": Peer(partial(_torch, compiled=True), "torch"),
+    "jax": Peer(_jax, "jax"),
+    "cutensor": Peer(_cutensor, "nvmath", ("cuda",)),
+}
+
+
+def installed(device):
+    return [name for name, peer in PEERS.items() if device in peer.devices and find_spec(peer.package)]

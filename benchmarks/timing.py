@@ -1,0 +1,78 @@
+"""Ways to time a call. All give microseconds."""
+
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+
+class Contender(NamedTuple):
+    call: Callable[[], Any]
+    wait: Callable[[Any], Any] = lambda result: None
+    """Returns once a result, and all work before it, is finished."""
+
+
+def burst_us(contender, calls):
+    """Time a call in a back-to-back loop."""
+    call, wait = contender
+    wait(call())
+    start = time.perf_counter()
+    for _ in range(calls - 1):
+        call()
+    wait(call())
+    return (time.perf_counter() - start) * 1e6 / calls
+
+
+def alternating_us(contenders, bursts=5, burst_seconds=0.02, pause_seconds=0.1):
+    """The median time a call of each contender, by name.
+
+    The contenders take turns, so that all meet the same clock rates. The pauses keep a GPU below its power limit, and
+    let one library's spinning threads fall asleep before the next starts.
+    """
+    calls = {name: max(1, round(burst_seconds * 1e6 / burst_us(each, 2))) for name, each in contenders.items()}
+    times = {name: [] for name in contenders}
+    for _ in range(bursts):
+        for name, contender in contenders.items():
+            time.sleep(pause_seconds)
+            times[name].append(burst_us(contender, calls[name]))
+    return {name: statistics.median(each) for name, each in times.items()}
+
+
+def host_us(contender, calls=30, bursts=9):
+    """The time that a warm call keeps the host busy. Bursts are too short to fill the GPU's queue."""
+    call, wait = contender
+    times = []
+    for _ in range(bursts):
+        wait(call())
+        start = time.perf_counter()
+        for _ in range(calls):
+            call()
+        times.append((time.perf_counter() - start) * 1e6 / calls)
+    wait(call())
+    return statistics.median(times)
+
+
+def device_us(call, calls=5, replays=7):
+    """The GPU's time for a call that runs on CuPy's current stream, from replays of a captured graph."""
+    import cupy
+
+    cupy.cuda.Device().synchronize()
+    time.sleep(0.1)
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        call()  # fills this stream's memory pool, so that the capture allocates nothing new
+        stream.synchronize()
+        stream.begin_capture()
+        try:
+            for _ in range(calls):
+                call()
+        finally:
+            graph = stream.end_capture()
+        times = []
+        for _ in range(replays):
+            start, end = cupy.cuda.Event(), cupy.cuda.Event()
+            start.record()
+            graph.launch()
+            end.record()
+            end.synchronize()
+            times.append(cupy.cuda.get_elapsed_time(start, end) * 1e3 / calls)
+    return statistics.median(times[2:])

@@ -1,0 +1,147 @@
+"""The chains that speed is judged on, written as their users write them.
+
+Each chain takes an `einsum` and its operands, so one definition runs on NumPy, CuPy, PyTorch, JAX and fusec.
+A case names the chain, the dtype, each operand's indices (C order) and the extents.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    chain: Callable
+    dtype: str
+    operands: str
+    extents: dict
+
+    @property
+    def shapes(self):
+        return [tuple(self.extents[i] for i in operand) for operand in self.operands.split(",")]
+
+
+def sized(**groups):
+    """sized(ij=4, g=9) gives {"i": 4, "j": 4, "g": 9}."""
+    return {index: extent for group, extent in groups.items() for index in group}
+
+
+def density(einsum, a, c, b):
+    return einsum("ig,ij,jg->g", a, c, b)
+
+
+def potential(einsum, w, a, b):
+    return einsum("g,ig,jg->ij", w, a, b)
+
+
+def potential_symmetric(einsum, w, a):
+    return einsum("g,ig,jg->ij", w, a, a)
+
+
+def exchange(einsum, a, b):
+    c = einsum("ijk,ko->ijo", a, b)
+    return einsum("ijo,ilo->jl", c, c)
+
+
+def tensordot(einsum, x, y):
+    return einsum("nachw,ncbhw->nabhw", x, y)
+
+
+def network(einsum, a, b, c, d):
+    return einsum("abcdef,bgheij,magfik,lchdjm->kl", a, b, c, d)
+
+
+def reduction(einsum, x):
+    return einsum("nchw->nh", x)
+
+
+def gradient_density(einsum, orbitals, ao):
+    t = einsum("po,xpg->xog", orbitals, ao)
+    return 2 * einsum("og,xog->xg", t[0], t)
+
+
+def gradient_potential(einsum, w, ao):
+    return einsum("pg,qg->pq", ao[0], einsum("xg,xqg->qg", w, ao))
+
+
+def pair_energy(einsum, b, occupied, virtual):
+    g = einsum("Pia,Pjb->ijab", b, b)
+    gap = 1 + (occupied * occupied)[:, None] + (virtual * virtual)[None, :]
+    return einsum("ijab,ijab->", g, g / (gap[:, None, :, None] + gap[None, :, None, :]))
+
+
+def periodic_exchange(einsum, b, c):
+    t = einsum("kpqP,kqo->kpoP", b, c)
+    return einsum("kpoP,kqoP->kpq", t, t.conj())
+
+
+def mass_operator(einsum, u, b, w):
+    q = einsum("ezyx,ix,jy,kz->ekji", u, b, b, b) * w
+    return einsum("ekji,ix,jy,kz->ezyx", q, b, b, b)
+
+
+def stiffness_operator(einsum, u, d, m):
+    r, s, t = einsum("ezyx,ix->ezyi", u, d), einsum("ezyx,jy->ezjx", u, d), einsum("ezyx,kz->ekyx", u, d)
+    return (
+        einsum("ezyi,ix->ezyx", m[0] * r + m[1] * s + m[2] * t, d)
+        + einsum("ezjx,jy->ezyx", m[1] * r + m[3] * s + m[4] * t, d)
+        + einsum("ekyx,kz->ezyx", m[2] * r + m[4] * s + m[5] * t, d)
+    )
+
+
+def tensor_product(einsum, x, y, coupling, w):
+    return einsum("zui,zj,ijk,zu->zuk", x, y, coupling, w)
+
+
+def khatri_rao(einsum, x, b, c):
+    return einsum("ijk,jr,kr->ir", x, b, c)
+
+
+def two_site_hamiltonian(einsum, left, x, w1, w2, right):
+    return einsum("Lwl,lstr,wvSs,vuTt,Rur->LSTR", left, x, w1, w2, right)
+
+
+def kronecker(einsum, x, a, b, c):
+    return einsum("mxyz,ix,jy,kz->mijk", x, a, b, c)
+
+
+def gated_chain(einsum, a, b, c):
+    s = einsum("bmk,blk->bml", a, b)
+    return einsum("bml,bln->bmn", s * s, c)
+
+
+CASES = [
+    *(Case(f"density-{n}", density, "float64", "ig,ij,jg", sized(ij=n, g=16384)) for n in (32, 128, 512, 1024)),
+    Case("density-odd", density, "float64", "ig,ij,jg", sized(ij=497, g=4091)),
+    Case("density-even", density, "float64", "ig,ij,jg", sized(ij=512, g=4096)),
+    Case("density-long", density, "float64", "ig,ij,jg", sized(ij=64, g=1 << 20)),
+    *(Case(f"potential-{n}", potential, "float64", "g,ig,jg", sized(ij=n, g=16384)) for n in (32, 128, 512, 1024)),
+    Case("potential-odd", potential, "float64", "g,ig,jg", sized(ij=497, g=4091)),
+    Case("potential-even", potential, "float64", "g,ig,jg", sized(ij=512, g=4096)),
+    Case("potential-long", potential, "float64", "g,ig,jg", sized(ij=64, g=1 << 20)),
+    Case("potential-symmetric", potential_symmetric, "float64", "g,ig", sized(i=497, g=4096)),
+    Case("exchange-64", exchange, "float64", "ijk,ko", sized(i=8192, jk=64, o=16)),
+    Case("exchange-208", exchange, "float64", "ijk,ko", sized(i=1056, jk=208, o=46)),
+    Case("exchange-1274", exchange, "float64", "ijk,ko", sized(i=256, jk=1274, o=100)),
+    Case("tensordot", tensordot, "float32", "nachw,ncbhw", sized(nc=16, a=8, b=2, h=17, w=25)),
+    Case("tensordot-large", tensordot, "float32", "nachw,ncbhw", sized(nabc=32, hw=28)),
+    Case("network", network, "float32", "abcdef,bgheij,magfik,lchdjm", sized(abcdefghijklm=8)),
+    Case("reduction", reduction, "float32", "nchw", sized(n=64, c=256, hw=56)),
+    Case("gradient-density", gradient_density, "float64", "po,xpg", sized(p=497, o=100, x=4, g=4096)),
+    Case("gradient-potential", gradient_potential, "float64", "xg,xpg", sized(p=497, x=4, g=4096)),
+    Case("pair-energy", pair_energy, "float64", "Pia,i,a", sized(P=420, i=21, a=243)),
+    Case("periodic-exchange", periodic_exchange, "complex128", "kpqP,kqo", sized(k=27, pq=104, P=256, o=16)),
+    Case("mass-operator", mass_operator, "float64", "ezyx,ix,ekji", sized(e=50000, xyz=5, ijk=6)),
+    Case("stiffness-operator", stiffness_operator, "float64", "ezyx,ix,mezyx", sized(e=9000, xyzi=8, m=6)),
+    Case("tensor-product", tensor_product, "float32", "zui,zj,ijk,zu", sized(z=100000, u=128, i=3, j=5, k=7)),
+    Case("khatri-rao", khatri_rao, "float64", "ijk,jr,kr", sized(ijk=256, r=32)),
+    Case(
+        "two-site-hamiltonian",
+        two_site_hamiltonian,
+        "float64",
+        "Lwl,lstr,wvSs,vuTt,Rur",
+        sized(LlRr=512, wvu=5, sStT=2),
+    ),
+    Case("kronecker", kronecker, "float32", "mxyz,ix,jy,kz", sized(m=256, xyz=16, ijk=32)),
+    Case("gated-chain", gated_chain, "float16", "bmk,blk,bln", sized(b=96, ml=1024, kn=64)),
+]
