@@ -87,11 +87,10 @@ class _Computation:
 
 @dataclass(frozen=True, eq=False)
 class Map(_Computation):
-    """`target = value`, for a tile or for the kernel's result. Past the extent of a `zeroed` index it is 0."""
+    """`target = value`, for a tile or for the kernel's result."""
 
     target: Tile | Read
     value: Expr
-    zeroed: tuple[Index, ...] = ()
 
     @cached_property
     def domain(self) -> tuple[Index, ...]:

@@ -48,6 +48,7 @@ class Addressing:
         self.counter_type = DType.INT64 if target.is_simd else DType.INT32
         self.offset_type = DType.INT64 if is_wide else self.counter_type
         self.parameters: dict[Parameter, Buffer | Var] = {}
+        self.definitions: dict[Expr, Let] = {}
 
     # Parameters are named by their order, so that steps of the same form give the same source.
 
@@ -72,13 +73,20 @@ class Addressing:
             return factors[order[0]]
         return self.variable(StrideOf(tensor, factors), "stride", self.offset_type)
 
-    # Coordinates.
+    def named(self, name: str, value: Int) -> Int:
+        """A variable for a value that is fixed from the kernel's start."""
+        if isinstance(value, int | Var):
+            return value
+        return self.definitions.setdefault(value, Let(Var(f"{name}{len(self.definitions)}", value.dtype), value)).var
+
+    # Coordinates. Each is a thread's own start plus steps that all threads share; keeping those apart saves registers.
 
     def tile_number(self, index: Index) -> Var:
         return Var(index.name, self.offset_type)
 
     def tile_count(self, index: Index) -> Int:
-        return ints.quotient(ints.add(self.extent(index.size), self.tiles[index] - 1), self.tiles[index])
+        size = self.tiles[index]
+        return self.named("tiles", ints.quotient(ints.add(self.extent(index.size), size - 1), size))
 
     def counter(self, digit: Digit) -> Var:
         """Named after its digit, so that a loop over a digit drives every layout that has it."""
@@ -88,18 +96,31 @@ class Addressing:
         sizes: list[Int] = [digit.size for digit in layout.threads]
         return ints.digits_of(THREAD, sizes, fits=count(layout.threads) == self.threads)
 
-    def coordinate(self, layout: Layout, index: Index) -> Int:
+    def own_start(self, layout: Layout, index: Index) -> Int:
         """Within the tile."""
-        counted = layout.outer + layout.registers + layout.vector
-        values = [*zip(layout.threads, self.thread_digits(layout)), *((each, self.counter(each)) for each in counted)]
-        return ints.add(*(ints.multiply(value, digit.step) for digit, value in values if digit.index == index))
+        digits = zip(layout.threads, self.thread_digits(layout))
+        return self.named(
+            "own", ints.add(*(ints.multiply(at, each.step) for each, at in digits if each.index == index))
+        )
 
-    def position(self, layout: Layout, index: Index) -> Int:
+    def steps(self, layout: Layout, index: Index) -> Int:
+        digits = layout.outer + layout.registers + layout.vector
+        return ints.add(*(ints.multiply(self.counter(each), each.step) for each in digits if each.index == index))
+
+    def start(self, layout: Layout, index: Index) -> Int:
+        """Within the extent."""
         origin = ints.multiply(self.tile_number(index), self.tiles[index]) if index in self.looped else 0
-        return ints.add(origin, self.coordinate(layout, index))
+        return ints.add(origin, self.own_start(layout, index))
+
+    def coordinate(self, layout: Layout, index: Index) -> Int:
+        return ints.add(self.own_start(layout, index), self.steps(layout, index))
 
     def value(self, at: Affine, layout: Layout) -> Expr:
-        terms = (ints.multiply(self._wide(self.position(layout, index)), factor) for index, factor in at.terms)
+        terms = (
+            ints.multiply(self._wide(part(layout, index)), factor)
+            for index, factor in at.terms
+            for part in (self.start, self.steps)
+        )
         return self._wide(ints.add(*terms, at.offset))
 
     # Masks.
@@ -112,7 +133,8 @@ class Addressing:
         """Inside both the tile and the extents."""
         indices = list(indices)
         ragged = [index for index in indices if self.facts.extents[index.size].multiple % self.tiles[index]]
-        inside = [ints.less(self.position(layout, index), self.extent(index.size)) for index in ragged]
+        room = {index: ints.binary("subtract", self.extent(index.size), self.start(layout, index)) for index in ragged}
+        inside = [ints.less(self.steps(layout, index), room[index]) for index in ragged]
         return ints.all_of(self.in_tile(layout, indices), *inside)
 
     def owns(self, layout: Layout) -> Expr:
@@ -128,13 +150,10 @@ class Addressing:
         strides = {}
         for index in reversed(self.facts.order(read)):
             strides[index] = self.stride(read.tensor, tuple(dict(at.terms).get(index, 0) for at in read.subscripts))
-        terms = []
-        for index, stride in strides.items():
-            position = cast(ints.integer(self.position(layout, index)), self.offset_type)
-            terms.append(ints.multiply(position, stride))
-        return Ref(
-            buffer, ints.integer(ints.add(*terms)), any(strides.get(d.index) == 1 for d in layout.vector if d.index)
-        )
+        parts = [(part(layout, index), strides[index]) for part in (self.start, self.steps) for index in strides]
+        offset = ints.add(*(ints.multiply(part, stride) for part, stride in parts))
+        is_contiguous = any(strides.get(digit.index) == 1 for digit in layout.vector if digit.index)
+        return Ref(buffer, ints.integer(offset), is_contiguous)
 
     def gather(self, tensor: Tensor, subscripts: tuple[Expr, ...]) -> Expr:
         terms, checks = [], []
@@ -146,8 +165,12 @@ class Addressing:
 
     def in_shared(self, buffer: Buffer, strides: Iterable[int], at: Iterable[Index | int], layout: Layout) -> Ref:
         pairs = list(zip(at, strides))
-        values = [self.coordinate(layout, each) if isinstance(each, Index) else each for each, _ in pairs]
-        offset = ints.add(*(ints.multiply(value, stride) for value, (_, stride) in zip(values, pairs)))
+        constant = sum(each * stride for each, stride in pairs if isinstance(each, int))
+        parts = (self.own_start, self.steps)
+        terms = [
+            ints.multiply(part(layout, i), stride) for part in parts for i, stride in pairs if isinstance(i, Index)
+        ]
+        offset = ints.add(*terms, constant)
         steps = [sum(stride for each, stride in pairs if each == digit.index) for digit in layout.vector]
         return Ref(buffer, ints.integer(offset), steps == [1])
 

@@ -68,7 +68,7 @@ class Facts:
         """A temporary is dense, and runs fastest along what runs fastest in the arrays that it meets."""
         if tensor in self._given:
             return self._given[tensor]
-        order = sorted(range(len(tensor.shape))[::-1], key=lambda axis: -self.locality[tensor.shape[axis]])
+        order = sorted(range(len(tensor.shape)), key=lambda axis: (-self.locality[tensor.shape[axis]], -axis))
         return Memory(tuple(order), bool(order), self.extents[tensor.shape[order[0]]].multiple if order else 1)
 
     def order(self, read: Read) -> list[Index]:
@@ -136,7 +136,7 @@ def _classify(extent: int, specialise: bool, widest: int) -> Extent:
 
 def _describe(view: View, itemsize: int, widest: int) -> Memory:
     strides = [stride // itemsize for stride in view.strides]
-    order = sorted(range(len(strides))[::-1], key=lambda axis: (strides[axis] == 0, abs(strides[axis])))
+    order = sorted(range(len(strides)), key=lambda axis: (strides[axis] == 0, abs(strides[axis]), -axis))
     if not order or strides[order[0]] != 1:
         return Memory(tuple(order), is_contiguous=False)
     return Memory(tuple(order), True, gcd(widest, view.alignment // itemsize, *[strides[axis] for axis in order[1:]]))

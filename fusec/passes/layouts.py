@@ -87,11 +87,11 @@ class Layouts:
         atoms = [atom for atom in self.target.atoms if suits(atom, contract)]
         atom = next((atom for atom in atoms if atom.name == wanted_atom), atoms[0])
 
-        def sluggishness(index: Index) -> tuple[int, int]:
+        def sluggishness(index: Index) -> tuple[int, int, int]:
             ranks = [order.index(index) for order in self._direct_orders if index in order]
-            return min(ranks, default=1), -self.facts.locality[index.size]
+            return min(ranks, default=1), -self.facts.locality[index.size], -contract.domain.index(index)
 
-        order = sorted(contract.domain[::-1], key=sluggishness)
+        order = sorted(contract.domain, key=sluggishness)
         covering = self.coverings[contract] = cover(contract, atom, order, self.tiles, self.threads, self.target)
         self.in_registers[contract.target] = covering.c
         for operand, layout in zip(covering.operands, (covering.a, covering.b)):

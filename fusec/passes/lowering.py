@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping
 from fusec.ir import integers as ints
 from fusec.ir import nest as tiled
 from fusec.ir.dtypes import DType
-from fusec.ir.expr import TRUE, Const, Expr, Var, apply, cast, identity, transform
-from fusec.ir.graph import Gather, Position, Read, indices_in
+from fusec.ir.expr import TRUE, Apply, Const, Expr, Var, apply, cast, identity, transform
+from fusec.ir.graph import Gather, Index, Position, Read, indices_in
 from fusec.ir.lanes import (
     BLOCK,
     THREAD,
@@ -41,15 +41,17 @@ class Lowering:
     def __init__(self, nest: Nest, address: Addressing, layouts: Layouts) -> None:
         self.address, self.layouts, self.move = address, layouts, Mover(address, layouts)
         self.partial_sums: dict[Reduce, Ref] = {}
-        numbers = ints.digits_of(cast(BLOCK, address.offset_type), [address.tile_count(index) for index in nest.grid])
-        grid = [Let(address.tile_number(index), ints.integer(number)) for index, number in zip(nest.grid, numbers)]
-        self.body: Body = (*grid, *self._statements(nest.body))
+        tile_counts = [address.tile_count(index) for index in nest.grid]
+        numbers = ints.digits_of(cast(BLOCK, address.offset_type), tile_counts)
+        self.setup = [Let(address.tile_number(index), ints.integer(n)) for index, n in zip(nest.grid, numbers)]
+        work = tuple(self._statements(nest.body))
+        self.body: Body = (*address.definitions.values(), *self.setup, *work)
 
     def _statements(self, body: tiled.Body) -> Iterator[Statement]:
         for statement in body:
             match statement:
                 case tiled.Loop():
-                    yield from self._loop(statement)
+                    yield self._loop(statement)
                 case Fold(Contract(target), inner):
                     yield self._start(self.move.in_registers[target], "add")
                     yield from self._statements(inner)
@@ -65,15 +67,16 @@ class Lowering:
                 case Reduce():
                     yield self._reduce(statement)
 
-    def _loop(self, loop: tiled.Loop) -> Iterator[Statement]:
-        number = self.address.tile_number(loop.index)
-        bounds = [0, self.address.tile_count(loop.index)]
+    def _loop(self, loop: tiled.Loop) -> Statement:
+        number, trips = self.address.tile_number(loop.index), self.address.tile_count(loop.index)
+        start, stop = (ints.integer(bound, number.dtype) for bound in (0, trips))
         if loop.share:
-            trips, share = cast(ints.integer(bounds[1]), DType.INT64), self.address.tile_number(loop.share)
-            shares = self.address.extent(loop.share.size)
-            bounds = [ints.quotient(ints.multiply(trips, ints.add(share, end)), shares) for end in (0, 1)]
-        start, stop = (cast(ints.integer(bound, number.dtype), number.dtype) for bound in bounds)
-        yield Loop(number, start, stop, tuple(self._statements(loop.body)))
+            share, shares = self.address.tile_number(loop.share), self.address.extent(loop.share.size)
+            ends = [ints.multiply(cast(stop, DType.INT64), ints.add(share, end)) for end in (0, 1)]
+            start, stop = Var("share_start", number.dtype), Var("share_stop", number.dtype)
+            for bound, end in zip((start, stop), ends):
+                self.setup.append(Let(bound, cast(ints.binary("quotient", end, shares), number.dtype)))
+        return Loop(number, start, stop, tuple(self._statements(loop.body)))
 
     # Map
 
@@ -103,16 +106,21 @@ class Lowering:
                 arrived[read] = Load(registers)
         _, prelude, value = self._evaluate(operation, arrived)
         store = self.move.store(tile, layout, prelude, self._zeroed(operation, value))
-        produce = () if operation.value == main else self.address.loops(layout.registers, store)
+        produce = () if operation.value == main else (Scope("map", self.address.loops(layout.registers, store)),)
         return Fetch((self.move.in_shared[tile],), copies, loads, produce)
 
     def _zeroed(self, operation: Map, value: Expr) -> Expr:
-        """Masked loads give 0, but what is computed from them need not."""
-        if isinstance(operation.value, Read):
-            return value
-        return _unless(
-            self.address.in_bounds(self.layouts.of[operation], operation.zeroed), value, Const(0, value.dtype)
-        )
+        """A staged tile must be 0 past the extents that are summed, and `exp(0)` or `0 * inf` is not."""
+        summed = [
+            own
+            for contract in self.layouts.coverings
+            for read in contract.tile_reads
+            if read.tile == operation.target
+            for own, given in zip(read.tile.indices, read.subscripts)
+            if given in contract.summed and not _vanishes_outside(operation.value, own)
+        ]
+        is_inside = self.address.in_bounds(self.layouts.of[operation], dict.fromkeys(summed))
+        return _unless(is_inside, value, Const(0, value.dtype))
 
     def _evaluate(self, operation: Map | Reduce, arrived: Mapping[Expr, Expr]) -> tuple[Body, Body, Expr]:
         """An operation's value: the loads of whole vectors, the Lets for each lane, and the expression."""
@@ -245,6 +253,13 @@ class Lowering:
         target = self.address.target
         width = min(buffer.length & -buffer.length, target.vector_bytes // 8) if target.is_simd else 1
         return Layout((Digit(None, width, 1),) if width > 1 else (), (Digit(None, buffer.length // width, width),))
+
+
+def _vanishes_outside(expr: Expr, index: Index) -> bool:
+    """Whether `expr` is sure to be 0 where the loads along `index` are masked off."""
+    if isinstance(expr, Apply) and expr.operator in ("add", "subtract", "multiply", "negative", "cast"):
+        return all(_vanishes_outside(argument, index) for argument in expr.arguments)
+    return isinstance(expr, Read) and index in indices_in(expr)
 
 
 def _accumulate(total: Ref, reducer: str, term: Expr) -> Store:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from fusec.errors import CompilerFault
@@ -11,7 +11,8 @@ from fusec.ir.graph import Index, Tensor
 from fusec.ir.lanes import Kernel, Space, references
 from fusec.ir.nest import Contract, Nest, Schedule, operations
 from fusec.ir.target import Target
-from fusec.passes.addressing import Addressing, Parameter
+from fusec.passes import fusion
+from fusec.passes.addressing import Addressing
 from fusec.passes.cost import Cost
 from fusec.passes.facts import Extent, Facts, facts_of
 from fusec.passes.fusion import Declined
@@ -20,6 +21,7 @@ from fusec.passes.layouts import Layouts
 from fusec.passes.lowering import Lowering
 from fusec.passes.pipeline import pipeline
 from fusec.passes.program import Binding, Launch, Pointer, Program, Step
+from fusec.passes.search import Choice, best_schedule
 from fusec.passes.sharing import allocate, insert_barriers
 from fusec.passes.tiling import split_sum, tile
 
@@ -37,40 +39,27 @@ def make_program(facts: Facts, target: Target, fuse: bool = True, refused: Colle
     return assemble(kernels, facts, target, grouping.reasons)
 
 
-def assemble(kernels: list[Scheduled], facts: Facts, target: Target, reasons: dict[Tensor, str]) -> Program:
+def assemble(kernels: list[Scheduled], facts: Facts, target: Target, reasons: Mapping[Tensor, str]) -> Program:
     """The Program of kernels that have their schedules. One whose sum is split is followed by the sum of the shares."""
     steps = []
-    stored = {}
-    for kernel in kernels:
-        group, choice, fused = kernel
-        nest, out = tile(group, choice.schedule, facts), group.root.out
-        if out not in facts.outputs:
-            stored[out] = reasons.get(out, "fusion is off")
-        total = None
+    for group, choice, fused in kernels:
+        nest = tile(group, choice.schedule, facts)
         if choice.schedule.fill:
             shares = Cost(nest, choice.schedule, facts, target).shares(choice.schedule.fill)
-            share = Index("share", f"{out.name}_shares")
+            share = Index("share", f"{group.root.out.name}_shares")
+            facts = replace(facts, sizes=(*facts.sizes, (share.size, Extent(shares))))
             nest, total = split_sum(nest, share)
-            facts = replace(facts, sizes=(*facts.sizes, (share.size, Extent(max(2, shares)))))
-        steps.append(
-            Step(
-                nest,
-                choice.schedule,
-                *lower(nest, choice.schedule, choice.resident, facts, target),
-                fused,
-                choice.microseconds,
-            )
-        )
-        if total:
-            program = assemble(Grouping([total], facts, target, ()).kernels(), facts, target, reasons)
-            steps += program.steps
-            facts = program.facts
-    return Program(tuple(steps), facts, target, stored)
+            steps.append(_step(nest, choice, fused, facts, target))
+            group, fused = fusion.fuse([total], facts), ()
+            choice = best_schedule(group, facts, target, may_split=False)
+            nest = tile(group, choice.schedule, facts)
+        steps.append(_step(nest, choice, fused, facts, target))
+    stored = [kernel.group.root.out for kernel in kernels if kernel.group.root.out not in facts.outputs]
+    return Program(tuple(steps), facts, target, {tensor: reasons.get(tensor, "fusion is off") for tensor in stored})
 
 
-def lower(
-    nest: Nest, schedule: Schedule, resident: int, facts: Facts, target: Target
-) -> tuple[Kernel, tuple[Parameter, ...]]:
+def _step(nest: Nest, choice: Choice, fused: tuple[Tensor, ...], facts: Facts, target: Target) -> Step:
+    schedule = choice.schedule
     tiled.verify(nest)
     layouts = Layouts(nest, schedule, facts, target)
     steps = [operation for operation, _ in operations(nest.body) if not isinstance(operation, Contract)]
@@ -82,5 +71,5 @@ def lower(
         body = insert_barriers(body, offsets, rings)
     private = dict.fromkeys(ref.buffer for ref, _ in references(body) if ref.buffer.space is Space.PRIVATE)
     parameters = tuple(address.parameters.values())
-    kernel = Kernel(parameters, body, schedule.threads, resident, tuple(private), tuple(offsets.items()))
-    return kernel, tuple(address.parameters)
+    kernel = Kernel(parameters, body, schedule.threads, choice.resident, tuple(private), tuple(offsets.items()))
+    return Step(nest, schedule, kernel, tuple(address.parameters), fused, choice.microseconds)

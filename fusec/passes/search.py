@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from itertools import permutations
 from typing import NamedTuple
 
@@ -35,8 +35,10 @@ class Choice(NamedTuple):
         return max(1, self.excess), self.microseconds
 
 
-def best_schedule(group: Group, facts: Facts, target: Target, refused: Collection[Schedule] = ()) -> Choice:
-    space = Space(group, facts, target, refused)
+def best_schedule(
+    group: Group, facts: Facts, target: Target, refused: Collection[Schedule] = (), may_split: bool = True
+) -> Choice:
+    space = Space(group, facts, target, refused, _FILLS if may_split else ())
     best = min((space.descend(start) for start in space.starts()), key=lambda choice: choice.rank)
     if best.excess > 1:
         raise Declined(f"it would need {best.excess:.1f} times the {best.scarcest} that a block may use")
@@ -46,8 +48,15 @@ def best_schedule(group: Group, facts: Facts, target: Target, refused: Collectio
 class Space:
     """The schedules of one group."""
 
-    def __init__(self, group: Group, facts: Facts, target: Target, refused: Collection[Schedule] = ()) -> None:
-        self.group, self.facts, self.target, self.refused = group, facts, target, refused
+    def __init__(
+        self,
+        group: Group,
+        facts: Facts,
+        target: Target,
+        refused: Collection[Schedule] = (),
+        fills: Sequence[int] = _FILLS,
+    ) -> None:
+        self.group, self.facts, self.target, self.refused, self.fills = group, facts, target, refused, fills
         self.menus = {index: self._menu(index) for index in self._loop_order()}
         dtypes = {op.out.dtype for op in group.ops if factors(op)}
         self.atoms = list(dict.fromkeys(atom.name for atom in target.atoms if atom.dtype in dtypes)) or ["none"]
@@ -60,7 +69,7 @@ class Space:
         schedule = schedule._replace(fill=0)
         if schedule not in self._choices:
             cost = self.cost(schedule)
-            fills = [0, *(fill for fill in _FILLS if cost.shares(fill) > 1)]
+            fills = [0, *(fill for fill in self.fills if cost.shares(fill) > 1)]
             time, fill = min((cost.microseconds(fill) / _WORTHWHILE**fill, fill) for fill in fills)
             choice = Choice(schedule._replace(fill=fill), time, *cost.occupancy)
             if any(each._replace(fill=0) == schedule for each in self.refused):
@@ -144,7 +153,9 @@ class Space:
         tiles = {index: menu[0] for index, menu in self.menus.items() if len(menu) == 1}
 
         def spend(indices: list[Index], volume: float) -> None:
-            for index in sorted(indices[::-1], key=lambda i: (i not in tiles, -self.facts.locality[i.size])):
+            for index in sorted(
+                indices, key=lambda i: (i not in tiles, -self.facts.locality[i.size], -indices.index(i))
+            ):
                 volume /= tiles.setdefault(index, self._nearest(index, max(1, volume)))
 
         for op in self.group.ops:

@@ -52,7 +52,7 @@ class _Tiler:
         self.root, self.looped = group.root, looped
         self.pending = {op.out: op for op in group.ops}
         self.tiles = {op.out: Tile(op.out.name, op.out.dtype, op.free) for op in group.ops}
-        self.staged: dict[tuple[Expr, tuple[int, ...]], Tile] = {}
+        self.staged: dict[Expr, Tile] = {}
 
     def body(self, result: Read) -> Body:
         scopes: _Scopes = [(None, [])]
@@ -80,7 +80,7 @@ class _Tiler:
         loops: _Scopes = [(index, []) for index in self.looped if index in op.summed]
         step: Contract | Reduce
         if operands := factors(op):
-            step = Contract(target, op.summed, *(self.stage(each, op.summed, scopes + loops) for each in operands))
+            step = Contract(target, op.summed, *(self.stage(each, scopes + loops) for each in operands))
         else:
             step = Reduce(target, op.reducer, op.summed, self.on_chip(op.body, scopes + loops))
         inner: Operation | Loop = step
@@ -89,18 +89,17 @@ class _Tiler:
             inner = Loop(index, (*statements, inner))
         scopes[-1][1].append(Fold(step, (inner,)))
 
-    def stage(self, operand: Expr, summed: tuple[Index, ...], scopes: _Scopes) -> TileRead:
+    def stage(self, operand: Expr, scopes: _Scopes) -> TileRead:
         """An operand of a Contract. Operands that differ only in the names of whole indices share a tile."""
-        indices = indices_in(operand)
+        indices = tuple(indices_in(operand))
         anonymous = {i: Affine.of(Index(str(n), i.size)) for n, i in enumerate(indices) if i not in self.looped}
-        zeroed = tuple(n for n, index in enumerate(indices) if index in summed or index in anonymous)
-        key = substitute(operand, anonymous), zeroed
+        key = substitute(operand, anonymous)
         if key not in self.staged:
-            scopes = _hoisted(scopes, tuple(indices))
+            scopes = _hoisted(scopes, indices)
             value = self.on_chip(operand, scopes)
-            self.staged[key] = Tile(f"s{len(self.staged)}", operand.dtype, tuple(indices), staged=True)
-            scopes[-1][1].append(Map(self.staged[key], value, tuple(indices[n] for n in zeroed)))
-        return TileRead(self.staged[key], tuple(indices))
+            self.staged[key] = Tile(f"s{len(self.staged)}", operand.dtype, indices, staged=True)
+            scopes[-1][1].append(Map(self.staged[key], value))
+        return TileRead(self.staged[key], indices)
 
 
 def _hoisted(scopes: _Scopes, indices: tuple[Index, ...]) -> _Scopes:
