@@ -1,0 +1,65 @@
+"""The examples and the benchmark run as documented, and notice wrong results."""
+
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from benchmarks import peers, run, timing
+from benchmarks.paths import along_paths, shrunk, stepwise, survey
+from benchmarks.workloads import CASES
+from examples import demo
+
+BY_NAME = {case.name: case for case in CASES}
+
+
+def test_the_demo_checks_and_times_every_chain(capsys):
+    demo.main()
+    rows = [line.split() for line in capsys.readouterr().out.splitlines()[3:7]]
+    assert [row[0] for row in rows] == ["density", "potential", "exchange", "tensordot"]
+    assert all(len(row) == 5 and min(map(float, row[1:])) > 0 for row in rows)
+
+
+def test_the_water_dimer_agrees_with_pyscf():
+    pytest.importorskip("pyscf")
+    from examples import water_dimer
+
+    results = water_dimer.compare("6-31g")
+    assert len(results) == 5
+    for name, (ours, theirs) in results.items():
+        np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-10, err_msg=name)
+
+
+def test_the_benchmark_reports_checked_times(device, tmp_path, capsys):
+    peer, path = "numpy" if device.name == "cpu" else "cupy", tmp_path / "report.json"
+    assert run.main(["--device", device.name, "--cases", "tensordo?", "--peers", peer, "--json", str(path)]) == 0
+    report = json.loads(path.read_text())
+    (row,) = report["cases"]
+    assert (report["format"], row["name"], set(row["call_us"])) == (1, "tensordot", {"fusec", peer})
+    assert ("device_us" in row) == (device.name == "cuda")
+    assert "geometric mean of 1 of 1 cases" in capsys.readouterr().out
+
+
+def test_a_wrong_result_gets_no_time_and_fails_the_benchmark(monkeypatch, capsys):
+    def slightly_wrong(chain, paths, operands):
+        return timing.Contender(lambda: chain(np.einsum, *operands) * np.float32(1.001))
+
+    monkeypatch.setattr(peers, "fused", slightly_wrong)
+    assert run.main(["--device", "cpu", "--cases", "tensordot", "--peers"]) == 1
+    assert "failed" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("case", CASES, ids=BY_NAME)
+def test_the_peers_paths_compute_each_workload(case):
+    case = replace(case, dtype="complex128", extents={label: min(n, 6) for label, n in case.extents.items()})
+    operands, paths = run.random_operands(case, np), survey(case).paths
+    expected = case.chain(lambda *arguments: np.einsum(*arguments, optimize=("greedy", 10**9)), *operands)
+    for einsum in along_paths(np, paths), stepwise(paths, lambda step: lambda *arrays: np.einsum(step, *arrays)):
+        np.testing.assert_allclose(case.chain(einsum, *operands), expected, rtol=1e-9)
+
+
+def test_only_cases_too_large_for_a_cpu_shrink():
+    assert shrunk(BY_NAME["density-odd"]) == BY_NAME["density-odd"]
+    assert shrunk(BY_NAME["density-1024"]).extents == {"i": 1024, "j": 1024, "g": 4096}
+    assert shrunk(BY_NAME["density-long"]).extents == {"i": 64, "j": 64, "g": 1 << 17}
