@@ -12,7 +12,7 @@ from fusec.frontend.source import Source
 from fusec.frontend.tracing import TracedFunction
 from fusec.runtime.caches import BoundedCache
 from fusec.runtime.function import Function
-from fusec.runtime.options import Options
+from fusec.runtime.options import Options, frozen
 
 _einsums: BoundedCache[Any, Function] = BoundedCache(4096)
 _NO_SCALING: dict[str, Any] = {}
@@ -24,6 +24,7 @@ def einsum(*operands: Any, out: Any = None, alpha: Any = _ONE, beta: Any = _ZERO
 
     The other keywords are NumPy's `dtype`, `order`, `casting` and `optimize`, and fusec's options.
     """
+    subscripts: Any
     if operands and type(operands[0]) is str:
         subscripts, operands = operands[0], operands[1:]
     else:
@@ -43,7 +44,7 @@ def contract(
 
 
 def _einsum_function(subscripts: Any, settings: dict[str, Any]) -> Function:
-    key = (subscripts, *[(name, _frozen(value)) for name, value in settings.items()]) if settings else subscripts
+    key = (subscripts, *[(name, frozen(value)) for name, value in settings.items()]) if settings else subscripts
     try:
         function = _einsums.get(key)
     except TypeError:  # a setting cannot be hashed
@@ -58,10 +59,6 @@ def _new_einsum(
     if letter not in ("C", "F", "A", "K"):
         raise FusecValueError(f"order must be one of 'C', 'F', 'A', 'K', not {order!r}")
     return Function(EinsumSource(subscripts, dtype, casting), Options().updated(options), letter)
-
-
-def _frozen(value: Any) -> Any:
-    return tuple(map(_frozen, value)) if isinstance(value, list) else value
 
 
 @overload
@@ -93,6 +90,10 @@ def compile(text: str, /, **options: Any) -> Program:
     return Program(parse(text) if is_program(text) else {"": EinsumSource(text)}, Options().updated(options))
 
 
+class UnknownDef(FusecValueError, KeyError):
+    __str__ = Exception.__str__  # KeyError's would put the message in quotes
+
+
 class Program(Function):
     """The Functions of a text, by name. If there is only one, this is that Function too."""
 
@@ -106,7 +107,7 @@ class Program(Function):
 
     def __getitem__(self, name: str) -> Function:
         if name not in list(self):
-            raise FusecValueError(f"the program has no def {name!r}; it has {', '.join(self) or 'none'}")
+            raise UnknownDef(f"the program has no def {name!r}; it has {', '.join(self) or 'none'}")
         return self._functions.get(name, self)
 
     def __iter__(self) -> Iterator[str]:

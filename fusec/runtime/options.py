@@ -39,7 +39,12 @@ class Options:
         names = [field.name for field in fields(self)]
         if unknown := changes.keys() - set(names):
             raise FusecTypeError(f"unknown option {min(unknown)!r}: the options are {', '.join(names)}")
-        return replace(self, **changes)
+        return replace(self, **{name: frozen(value) for name, value in changes.items()})
+
+
+def frozen(value: Any) -> Any:
+    """A path as tuples, so that it can be hashed and the user can go on changing the list."""
+    return tuple(map(frozen, value)) if isinstance(value, list) else value
 
 
 def named_target(name: str, units: int | None = None) -> Target:
