@@ -52,11 +52,12 @@ def new_inputs(statement: Statement, is_tensor: Callable[[str], bool]) -> list[N
     indices = left | ranged | {each.name for read in reads for each in read.children if isinstance(each, Name)}
     if statement.operator.name != "=":
         parts, names = names_in(reads)
-        products = [node.children for node in parts if isinstance(node, Operation) and node.name == "*"]
-        scaled = [
-            factors for factors in products if any(isinstance(each, Name) and each.name in indices for each in factors)
-        ]
-        indices |= names - {node.name for node in postorder([*bounds, *(each for run in scaled for each in run)])}
+        varying: set[Node] = set()
+        for node in postorder(parts, _operands):
+            if (isinstance(node, Name) and node.name in indices) or varying.intersection(_operands(node)):
+                varying.add(node)
+        strides = [factor for node in varying if node.name == "*" for factor in node.children if factor not in varying]
+        indices |= names - {node.name for node in postorder([*bounds, *strides])}
     scalars = [
         node
         for node in nodes
@@ -86,5 +87,7 @@ def _reads_despite_name(call: Call, left: set[str], unanchored: set[str]) -> boo
         return False
     names = {each.name for each in call.children}
     return (
-        bool(names & unanchored) or "..." in names or (len(call.children) != _arity(call.name) and bool(names & left))
+        bool(call.name not in TYPES and names & unanchored)
+        or "..." in names
+        or (len(call.children) != _arity(call.name) and bool(names & left))
     )

@@ -144,12 +144,13 @@ OPERATORS = {
 
 BUILT_INS = {
     **_direct("min:minimum max:maximum", 2, Rule.SAME),
-    **_direct("exp log sqrt sin cos sinh cosh", 1, Rule.FLOATING, takes_complex=True),
-    **_direct("tan tanh exp2 expm1 log2 log10 log1p cbrt fabs:absolute floor ceil trunc", 1, Rule.FLOATING),
+    **_direct("exp exp2 expm1 log log2 log10 log1p sqrt sin cos tan sinh cosh tanh", 1, Rule.FLOATING, True),
+    **_direct("pow:power", 2, Rule.FLOATING, takes_complex=True),
+    **_direct("cbrt fabs:absolute floor ceil trunc", 1, Rule.FLOATING),
     **_direct("asin:arcsin acos:arccos atan:arctan asinh:arcsinh acosh:arccosh atanh:arctanh", 1, Rule.FLOATING),
     **_direct("erf erfc erfcx erfinv erfcinv tgamma:gamma lgamma:gammaln", 1, Rule.FLOATING),
     **_direct("j0 j1 y0 y1 cyl_bessel_i0:i0 cyl_bessel_i1:i1", 1, Rule.FLOATING),
-    **_direct("pow:power atan2:arctan2 fmin fmax fmod fdivide:divide copysign nextafter hypot", 2, Rule.FLOATING),
+    **_direct("atan2:arctan2 fmin fmax fmod fdivide:divide copysign nextafter hypot", 2, Rule.FLOATING),
     **_direct("fma", 3, Rule.FLOATING),
     "abs": Function(1, Rule.PART, _either("ifc", "absolute", lambda x: x), takes_complex=True),
     "real": Function(1, Rule.PART, _either("c", "real", lambda x: x), takes_complex=True),

@@ -19,9 +19,9 @@ from fusec.frontend.language.text import Mistake, limit
 # Habits from other languages. Each pattern is tried where the parser stopped.
 _HINTS = {
     r"(?<=\*)\*|\^": "there is no power operator; write pow(x, y)",
-    r"(?<=/)[/*]": "a comment starts with #, and / already rounds integers down",
+    r"(?<=/)[/*]|/[/*]": "a comment starts with #, and / already rounds integers down",
     r"[\[\]]": "subscripts go in parentheses, as in A(i, j)",
-    r"[&|~]|(and|or|not)\b": "the logical operators are &&, || and !",
+    r"[&|~]|(and|or|not)\b|(?<=\bor )|(?<=\band )": "the logical operators are &&, || and !",
     r"(min|max) +=|[-+*] +=": "an assignment operator has no blank inside",
     r"/=": "there is no /=; multiply by the reciprocal with *=",
     r"=[<>]": "write <= or >=",
@@ -30,7 +30,7 @@ _HINTS = {
 
 # What may come next, by a terminal that stands for it. The first that fits of each group is named.
 _EXPECTED = (
-    {"NOT": "a value", "NUMBER": "a size", "NAME": "a name"},
+    {"NOT": "a value", "SEMICOLON": "a new statement", "NUMBER": "a size", "NAME": "a name"},
     {"SCALES": "an operator", "REDUCES": "an assignment such as = or +=!", "EQUALS": "'='"},
     *({name: f"'{mark}'"} for name, mark in (("IN", "in"), ("COLON", ":"), ("COMMA", ","), ("RPAR", ")"))),
     {"_ARROW": "'->'", "LBRACE": "'{'", "RBRACE": "'}'", "DEF": "'def'"},
@@ -62,8 +62,6 @@ def _hint(text: str, at: int) -> str | None:
 
 
 def _expected(terminals: set[str]) -> str:
-    if "SCALES" in terminals and "NAME" in terminals:
-        return "an operator or a new statement"
     choices = [next((words for name, words in group.items() if name in terminals), "") for group in _EXPECTED]
     return " or ".join(filter(None, choices)) or "'('"
 

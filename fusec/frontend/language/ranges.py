@@ -40,14 +40,19 @@ _ON_CONSTANTS: dict[str, Callable[..., int]] = {
 _HUGE = 2**62
 
 
+def check_rank(use: Node, subscripts: int, rank: int) -> None:
+    if subscripts != rank:
+        cause = f"{use.name} has {counted(rank, 'dimension')} but is given {counted(subscripts, 'subscript')}"
+        raise Mistake(use.at, cause)
+
+
 def spare_axes(access: Access, rank: int) -> int | None:
     """How many axes the `...` of `access` stands for, if it has one."""
     given = sum(not isinstance(each, Dots) for each in access.children)
-    has_dots = given < len(access.children)
-    if given > rank or (given < rank and not has_dots):
-        cause = f"{access.name} has {counted(rank, 'dimension')} but is given {counted(given, 'subscript')}"
-        raise Mistake(access.at, cause)
-    return rank - given if has_dots else None
+    if given < len(access.children) and given <= rank:
+        return rank - given
+    check_rank(access, given, rank)
+    return None
 
 
 def check_axis(extent: Node, rank: int | None) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 
 from fusec.frontend.language.definition import Definition, Parameter, Step
 from fusec.frontend.language.functions import FUNCTIONS, TYPES, Rule
-from fusec.frontend.language.ranges import Box, Domain, Subscript, check_axis, spare_axes
+from fusec.frontend.language.ranges import Box, Domain, Subscript, check_axis, check_rank
 from fusec.frontend.language.syntax import (
     Access,
     Cast,
@@ -85,15 +85,14 @@ class Translation:
         name = step.target.name
         for node in step.nodes:
             if isinstance(node, Scalar):
-                spare_axes(Access(node.at, node.name), len(self.boxes[node.name]))
+                check_rank(node, 0, len(self.boxes[node.name]))
             elif isinstance(node, Extent):
                 check_axis(node, len(self.boxes[node.name]))
         domain = Domain(step, self.boxes, self._constant)
         limit("subscripts", len(domain.free), step.target.at)
         domain.infer(self._is_strict, self._expected_shape(step))
         box = tuple(domain.ranges[index] for index in domain.free)
-        if name in self.boxes and len(box) != len(self.boxes[name]):
-            spare_axes(Access(step.target.at, name, (step.target,) * len(box)), len(self.boxes[name]))
+        check_rank(step.target, len(box), len(self.boxes.get(name, box)))
         for index, values in zip(domain.free, box):
             if values.start and (is_final or step.continues_out):
                 raise Mistake(
@@ -151,7 +150,7 @@ class _StepTranslation:
 
     def tensor(self) -> Tensor:
         step = self.step
-        for node in postorder([step.value], lambda node: () if node in self.plain else node.children):
+        for node in postorder([step.value], self._needed):
             self.values[node] = self._value(node)
         works_in, stored = self.types.works_in[step.target], self.types.stored[step]
         body = _convert(self.values[step.value], works_in if step.reduction else stored)
@@ -169,14 +168,16 @@ class _StepTranslation:
             body = apply("subtract", Const(0, works_in), body)
         return self.builder.define(free, _convert(body, stored))
 
+    def _needed(self, node: Node) -> Sequence[Node]:
+        """The children whose values `node` is made of."""
+        return () if node in self.plain else [child for child in node.children if not isinstance(child, Dots)]
+
     def _value(self, node: Node) -> Expr:
         match node:
             case Literal():
                 return Const(node.number, self.types.of[node].computed)
             case IndexName():
                 return Position(self.positions[Index(node.name, "")])
-            case Dots():
-                return Const(0, DType.INT64)
             case Access() | Scalar():
                 return self._read(node)
             case Cast():

@@ -63,7 +63,6 @@ class Types:
 
     def __init__(self, definition: Definition, inputs: Mapping[str, Type], outs: Mapping[str, DType]) -> None:
         self.of: dict[Node, Type] = {}
-        """For a step's target, `computed` is not of interest: `stored` has its dtype."""
         self.works_in: dict[Node, DType] = {}
         """For an operation, what its arguments are converted to. For a step's target, what the step reduces in."""
         self.stored: dict[Step, DType] = {}
@@ -135,8 +134,9 @@ class Types:
                 raise _mistake(bound, f"a range's bound must be an integer, not {self.of[bound].dtype}")
         held = Type(self._fixed[name]) if name in self._fixed else self._tensors.get(name)
         if not held and isinstance(step.value, Literal) and not step.reduction and not is_final:
-            # Until something else is written, it is a literal by another name.
-            self._tensors[name], self.works_in[step.target], self.stored[step] = value, value.computed, value.computed
+            # Until something else is written it is a number by another name, and keeps all its digits.
+            self._tensors[name] = value._replace(literal=None)
+            self.works_in[step.target] = self.stored[step] = value.computed
             return
         common = self._common([value, held] if held else [value]).dtype
         stored = self._fixed.get(name, common)
