@@ -8,9 +8,11 @@ runtime's caches do not. Later calls skip the scan if each step to a leaf still 
 from __future__ import annotations
 
 import dis
+import sys
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from enum import Enum
 from functools import lru_cache, partial
 from operator import call, getitem, is_
 from types import BuiltinMethodType, CodeType, FunctionType, MappingProxyType, MethodType, MethodWrapperType, ModuleType
@@ -19,6 +21,7 @@ from typing import Any
 import numpy as np
 
 from fusec.errors import FusecValueError
+from fusec.frontend.casting import SCALARS
 from fusec.frontend.tracing.libraries import is_fixed
 from fusec.frontend.tracing.recipes import (
     ABSENT,
@@ -36,7 +39,10 @@ from fusec.frontend.tracing.recipes import (
 )
 
 MAX_OBJECTS = 50_000
-MAX_ATTRIBUTE_DEPTH = 8
+# Past these, attributes are left unread and their use is refused. The nearest come first, so that a passing mention of
+# a large package costs little and does no harm.
+_MAX_ATTRIBUTE_DEPTH = 8
+_MAX_LOOK_UPS = 20_000
 
 _CONTAINERS: tuple[type[Any], ...] = (
     tuple,
@@ -50,20 +56,22 @@ _CONTAINERS: tuple[type[Any], ...] = (
     slice,
 )
 _BuiltinMethod = BuiltinMethodType | MethodWrapperType
+_Routine = _BuiltinMethod | FunctionType
 
 Getter = Callable[[], Any]
 
 _recipe = lru_cache(maxsize=1024)(Recipe)
 
 
-def is_array(kind: type) -> bool:
-    is_exported = any(hasattr(kind, name) for name in ("__array__", "__cuda_array_interface__", "__dlpack__"))
-    return is_exported and not issubclass(kind, np.generic)
+def _array_type(leaves: Iterable[Any]) -> type:
+    """The class of the arrays that the function would compute with if it ran eagerly."""
+    classes = [getattr(sys.modules.get(name), each, None) for name, each in (("torch", "Tensor"), ("cupy", "ndarray"))]
+    return next((cls for leaf in leaves for cls in classes if cls and isinstance(leaf, cls)), np.ndarray)
 
 
 def _is_leaf(kind: type) -> bool:
-    is_number = issubclass(kind, int | float | complex | np.generic) and not issubclass(kind, str | bytes)
-    return is_array(kind) or (is_number and not hasattr(kind, "__members__"))
+    is_array = any(hasattr(kind, name) for name in ("__array__", "__cuda_array_interface__", "__dlpack__"))
+    return (is_array or issubclass(kind, SCALARS)) and not issubclass(kind, str | bytes | Enum)
 
 
 @lru_cache(maxsize=4096)
@@ -130,7 +138,7 @@ class _OpenObject:
     asked: set[str] = field(default_factory=set)
 
     def closed(self) -> Object:
-        is_named = isinstance(self.value, type | ModuleType | _BuiltinMethod)
+        is_named = isinstance(self.value, type | ModuleType | _Routine)
         name = self.value.__name__ if is_named else f"this {type(self.value).__name__} object"
         return Object(name, tuple(self.attributes.items()), self.contents)
 
@@ -146,7 +154,7 @@ class Scan:
         self._objects: list[_OpenObject] = []
         self._attributes: set[str] = set()
         self._strings: set[str] = set()
-        self._depth = 0
+        self._depth = self._look_ups = 0
 
         given = [*args, *kwargs.values()]
         are_flat = [each is None or type(each) is str or _is_leaf(type(each)) for each in given]
@@ -158,8 +166,7 @@ class Scan:
             self._nodes[number] = self._node(number, value)
         for each in self._objects:
             self._nodes[each.number] = each.closed()
-        bases = {base.__module__ for each in self.leaves for base in type(each).__mro__}
-        self.watch.recipe = _recipe(tuple(self._nodes), root, "torch" in bases)
+        self.watch.recipe = _recipe(tuple(self._nodes), root, _array_type(self.leaves))
 
     def _add(self, node: Node | None) -> int:
         if len(self._nodes) == MAX_OBJECTS:
@@ -205,7 +212,7 @@ class Scan:
             return Fused(self._number(function)) if function else Fixed(kind, value)
         if is_fixed(value):
             return Fixed(kind, value)
-        if kind is FunctionType:
+        if kind is FunctionType and str(value.__module__).partition(".")[0] not in sys.stdlib_module_names:
             return self._closure(value)
         if kind is MethodType:
             return Bound(self._number(value.__func__), (self._number(value.__self__),))
@@ -255,12 +262,13 @@ class Scan:
     def _read_attributes(self) -> bool:
         """Any code may be handed any object, so each is asked for every name. True if that found more to scan."""
         for each in self._objects:
-            if each.depth == MAX_ATTRIBUTE_DEPTH or isinstance(each.value, _BuiltinMethod):
+            if each.depth == _MAX_ATTRIBUTE_DEPTH or isinstance(each.value, _Routine) or self._look_ups > _MAX_LOOK_UPS:
                 continue
             self._depth = each.depth + 1
             special = {name for base in type(each.value).__mro__[:-1] for name in SPECIAL_METHODS if name in vars(base)}
             for name in sorted((self._attributes | self._strings | special) - each.asked):
                 each.asked.add(name)
+                self._look_ups += 1
                 found = _attribute(each.value, name)
                 if isinstance(found, _BuiltinMethod) and found.__self__ is each.value:
                     if each.contents is None:  # else the copy of the contents has this method

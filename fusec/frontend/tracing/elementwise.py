@@ -155,6 +155,8 @@ def _signature(ufunc: np.ufunc, name: str, types: tuple[Any, ...]) -> tuple[DTyp
         raise FusecTypeError(f"{name} is not defined for {spelled}") from None
     if name not in _ON_COMPLEX and any(dtype.kind == "c" for dtype in dtypes):
         raise FusecTypeError(f"{name} of {spelled} cannot be traced: use the real and imaginary parts")
+    if name == "nextafter" and dtypes[-1] is DType.FLOAT16:
+        raise FusecTypeError("nextafter of halves cannot be traced, since they are computed as float32")
     return tuple(half if dtype is DType.FLOAT16 else dtype for dtype in dtypes)
 
 
@@ -228,8 +230,8 @@ def on_arrays(name: str, *values: Any, ufunc: np.ufunc | None = None) -> TracedA
 def on_numbers(name: str, function: Callable[..., Any], values: Sequence[Any]) -> Any:
     """`function` of numbers, some of them traced. Floating-point arithmetic is left to run time; all else pins."""
     result = function(*(each.value if is_traced_scalar(each) else each for each in values))
-    # The type of a power depends on the values, unless the exponent is a known integer or the base is NumPy's.
-    is_unsteady = name == "power" and type(values[1]) is not int and not isinstance(result, np.generic)
+    # The type of a power depends on the values, unless it is a float to a known whole exponent.
+    is_unsteady = name == "power" and not (isinstance(values[0], float) and type(values[1]) is int)
     if name not in FORMULAS or is_unsteady or not isinstance(result, float | complex | np.inexact):
         pinned(values)
         return result

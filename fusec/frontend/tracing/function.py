@@ -28,13 +28,8 @@ _MAX_WATCHES = 64
 
 class TracedFunction:
     def __init__(self, function: Callable[..., Any]) -> None:
-        if not callable(function):
-            raise FusecTypeError(f"fuse takes a function, not {type(function).__name__}")
         self.function = function
         self._watches: dict[tuple[Any, ...], Watch] = {}
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return TracedFunction, (self.function,)
 
     def arguments(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Sequence[Any]:
         """The call's arrays and numbers, then those that the function captures, then a Recipe for all the rest."""
@@ -52,7 +47,7 @@ class TracedFunction:
 
     def trace(self, arguments: Sequence[Any], outs: Sequence[ArrayType] | None) -> Traced:
         *leaves, recipe = arguments
-        record = Recording(recipe.is_torch)
+        record = Recording(recipe.array_type)
         token = RECORDING.set(record)
         try:
             returned = Copy(recipe, [_traced(record, *each) for each in enumerate(leaves)]).run()
@@ -93,7 +88,8 @@ def _located(error: Exception) -> Exception:
     while step:
         users = step if step.tb_frame.f_builtins is BUILTINS else users
         step = step.tb_next
-    kind = FusecValueError if isinstance(error, ValueError | LookupError | ArithmeticError) else FusecTypeError
+    is_about_values = isinstance(error, ValueError | LookupError | ArithmeticError)
+    kind = type(error) if isinstance(error, FusecError) else FusecValueError if is_about_values else FusecTypeError
     cause = str(error) if isinstance(error, FusecError | TypeError) else f"{type(error).__name__}: {error}"
     if users is None:
         return kind(cause)

@@ -13,12 +13,14 @@ import numpy as np
 
 from fusec.errors import FusecTypeError
 from fusec.frontend.tracing import spellings, torch_spellings
-from fusec.frontend.tracing.values import has_array
+from fusec.frontend.tracing.recording import recording
+from fusec.frontend.tracing.values import TracedArray, has_array
 
 _TRUSTED = {
     *("numpy", "cupy", "cupyx", "torch", "scipy", "ml_dtypes", "opt_einsum", "einops", "fusec"),
     *("builtins", "math", "cmath", "operator", "_operator", "functools", "_functools", "itertools", "collections"),
     *("typing", "types", "numbers", "fractions", "string", "re", "copy", "contextlib", "warnings", "logging"),
+    "_pytest",  # which rewrites `assert`
 }
 _IMPURE = re.compile(
     r"rand|^torch.*\.(normal|bernoulli|multinomial|poisson)$|\.(load|loadtxt|\w*from_?(file|txt)|memmap)$"
@@ -38,7 +40,7 @@ def is_fixed(value: Any) -> bool:
         return is_trusted(value.__name__)
     if isinstance(value, type):
         is_plain_namedtuple = value.__bases__ == (tuple,) and not any(map(callable, _public(value)))
-        return is_trusted(value.__module__) or is_plain_namedtuple
+        return is_trusted(value.__module__) or is_plain_namedtuple or issubclass(value, Exception)
     if hasattr(type(value), "__code__"):  # a library's decorator takes the __module__ of the function that it wraps
         return is_trusted(value.__module__) and is_trusted(value.__globals__.get("__name__"))
     if isinstance(value, BuiltinMethodType):
@@ -49,6 +51,10 @@ def is_fixed(value: Any) -> bool:
 
 def _public(cls: type) -> list[Any]:
     return [getattr(each, "fget", each) for name, each in vars(cls).items() if not name.startswith("_")]
+
+
+def unchangeable(name: str) -> FusecTypeError:
+    return FusecTypeError(f"a fused function runs only to be traced, so it cannot change {name}: do that outside it")
 
 
 class Unreadable:
@@ -65,7 +71,10 @@ class Unreadable:
             "and pass the result as an argument"
         )
 
-    __getattr__ = __setattr__ = __call__ = __getitem__ = __iter__ = __bool__ = __eq__ = __str__ = _refuse  # type: ignore[assignment]
+    def __setattr__(self, name: str, value: Any) -> NoReturn:
+        raise unchangeable(self._name)
+
+    __getattr__ = __call__ = __getitem__ = __iter__ = __bool__ = __eq__ = __str__ = _refuse  # type: ignore[assignment]
     __array__ = __float__ = __index__ = _refuse
     __hash__ = object.__hash__
 
@@ -90,6 +99,8 @@ def adapted(value: Any) -> Any:
         return Unreadable(f"{library}.{name}")
     if library in ("cupy", "cupyx") and not isinstance(value, type):
         return _from_cupy(re.sub(r"^cupyx?_(scipy_)?(special_)?", "", name))
+    if (library, name) == ("torch", "is_tensor"):
+        return lambda each: recording().is_torch if isinstance(each, TracedArray) else value(each)
     if name in {"numpy": spellings.CREATORS, "torch": torch_spellings.CREATORS}.get(library, ()):
         return lambda *args, **kwargs: spellings.call_named(library, name, args, kwargs)
     return _on_traced(library, name, value) if library == "numpy" and name in spellings.CONVERTERS else value
@@ -118,4 +129,11 @@ def _import(name: str, *args: Any, **kwargs: Any) -> Any:
     return adapted(module)
 
 
-BUILTINS = {**vars(builtins), "__import__": _import, **{name: Unreadable(name) for name in ("open", "input")}}
+def _isinstance(value: Any, classes: Any) -> bool:
+    if isinstance(value, Unreadable):
+        value._refuse()
+    return issubclass(recording().array_type, classes) if isinstance(value, TracedArray) else isinstance(value, classes)
+
+
+BUILTINS = {**vars(builtins), "__import__": _import, "isinstance": _isinstance}
+BUILTINS |= {name: Unreadable(name) for name in ("open", "input")}

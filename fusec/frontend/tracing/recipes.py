@@ -12,7 +12,7 @@ from typing import Any
 
 from fusec.errors import FusecTypeError
 from fusec.frontend.tracing.inlining import call_nested
-from fusec.frontend.tracing.libraries import BUILTINS, Unreadable, adapted
+from fusec.frontend.tracing.libraries import BUILTINS, Unreadable, adapted, unchangeable
 
 SPECIAL_METHODS = ("__call__", "__getitem__", "__len__", "__iter__", "__contains__", "__bool__", "__eq__")
 
@@ -82,7 +82,7 @@ class Recipe:
 
     nodes: tuple[Node, ...]
     call: Bound
-    is_torch: bool
+    array_type: type
 
 
 class Copy:
@@ -97,9 +97,7 @@ class Copy:
         result = self._bound(self._recipe.call)()
         for name, holder, before in self._mutable:
             if len(after := _state(holder)) != len(before) or not all(map(is_, after, before)):
-                raise FusecTypeError(
-                    f"a fused function runs only to be traced, so it cannot change {name}: do that outside it"
-                )
+                raise unchangeable(name)
         return result
 
     def __getitem__(self, number: int) -> Any:

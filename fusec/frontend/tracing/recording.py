@@ -22,8 +22,9 @@ Body = Callable[[Sequence[Affine]], Expr]
 
 
 class Recording:
-    def __init__(self, is_torch: bool) -> None:
-        self.is_torch = is_torch
+    def __init__(self, array_type: type) -> None:
+        self.array_type = array_type
+        self.is_torch = array_type.__module__ == "torch"
         """Whether the arrays are PyTorch's, some of whose methods have NumPy's names and other meanings."""
         self.builder = GraphBuilder()
         self.feeds: list[int] = []

@@ -201,7 +201,7 @@ def call_ufunc(ufunc: np.ufunc, method: str, args: Sequence[Any], kwargs: dict[s
 def call_operator(python: Function, name: str, values: Sequence[Any]) -> Any:
     if all(map(is_number, values)):
         return elementwise.on_numbers(name, python, values)
-    if has_array(values):
+    if any(isinstance(each, TracedArray) for each in values):
         return NUMPY[name](*values)
     return python(*pinned(tuple(values)))
 
@@ -217,10 +217,11 @@ def attribute(a: TracedArray, name: str) -> Any:
     is_torch = recording().is_torch
     if name in _PROPERTIES and not (is_torch and name == "size"):
         return _PROPERTIES[name](a)
+    torch_method = torch_spellings.METHODS.get(name) or torch_spellings.find(name, NUMPY)
     if is_torch:
-        method = torch_spellings.find(name, NUMPY) or {"astype": creation.astype, "copy": NUMPY["copy"]}.get(name)
+        method = torch_method or (_METHODS[name] if name in ("astype", "copy", "conjugate") else None)
     else:
-        method = _METHODS.get(name) or (None if hasattr(np.ndarray, name) else torch_spellings.find(name, NUMPY))
+        method = _METHODS.get(name) if hasattr(np.ndarray, name) else torch_method
     if method is None:
         raise _untraceable(f"the array attribute .{name}")
     return lambda *args, **kwargs: _call(method, (a, *args), kwargs)

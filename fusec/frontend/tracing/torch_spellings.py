@@ -83,14 +83,14 @@ def _log_softmax(a: Any, axis: int, _stacklevel: int = 0) -> TracedArray:
 
 
 def _softmax(a: Any, axis: int, _stacklevel: int = 0) -> TracedArray:
-    weights = on_arrays("exp", a - contractions.extreme("maximum", a, axis, keepdims=True))
+    weights: Any = on_arrays("exp", a - contractions.extreme("maximum", a, axis, keepdims=True))
     return weights / contractions.accumulate("add", weights, axis, keepdims=True)
 
 
 def _gelu(a: Any, approximate: str = "none") -> TracedArray:
     if approximate == "tanh":
-        return 0.5 * a * (1 + on_arrays("tanh", math.sqrt(2 / math.pi) * (a + 0.044715 * a**3)))
-    return 0.5 * a * (1 + on_arrays("erf", a * math.sqrt(0.5)))
+        return 0.5 * a * (1 + (math.sqrt(2 / math.pi) * (a + 0.044715 * a**3)).tanh())
+    return 0.5 * a * (1 + (a * math.sqrt(0.5)).erf())
 
 
 def _activation(function: Function) -> Function:
@@ -200,8 +200,8 @@ _OWN: dict[str, Function] = {
     "permute": lambda a, *order, **dims: views.transpose(a, spread([*order, *dims.values()])),
     "t": views.transpose,
     "adjoint": lambda a: a.mH,
-    **dict.fromkeys(("reshape", "view"), lambda a, *shape: views.reshape(a, spread(shape))),
-    **dict.fromkeys(("reshape_as", "view_as"), lambda a, other: views.reshape(a, other.shape)),
+    "reshape": lambda a, *shape: views.reshape(a, spread(shape)),
+    "reshape_as": lambda a, other: views.reshape(a, other.shape),
     **{"flatten": _flatten, "unflatten": _unflatten, "squeeze": _squeeze, "unsqueeze": views.expand_dims},
     **{"expand": _expand, "expand_as": lambda a, other: views.broadcast_to(a, other.shape)},
     "flip": lambda a, *order, **dims: TracedArray.of(views.flip(a, spread([*order, *dims.values()])).operand),
@@ -220,10 +220,14 @@ _OWN: dict[str, Function] = {
     "is_floating_point": lambda a: a.operand.dtype.kind == "f",
 }
 
+METHODS: dict[str, Function] = {"where": lambda a, condition, other: elementwise.where(condition, a, other)}
+"""Those that differ from the functions of the same name."""
+
 _RENAMED = {
     **{"mul": "multiply", "sub": "subtract", "div": "divide", "neg": "negative", "clamp": "clip", "sigmoid": "expit"},
     **{"lt": "less", "le": "less_equal", "gt": "greater", "ge": "greater_equal", "eq": "equal", "ne": "not_equal"},
     **{"mm": "matmul", "bmm": "matmul", "mv": "matmul", "cat": "concatenate", "movedim": "moveaxis"},
+    **{"view": "reshape", "view_as": "reshape_as"},
     **{"lgamma": "gammaln", "conj_physical": "conjugate", "bitwise_not": "invert"},
 }
 
@@ -245,7 +249,7 @@ _AS_IN_NUMPY = {
         "where",
     ),
     *("real", "imag", "angle", "matmul", "dot", "inner", "outer", "vdot", "vecdot", "trace", "diag", "tril", "triu"),
-    *("swapaxes", "moveaxis", "broadcast_to", "ravel", "concatenate", "concat", "stack", "full_like"),
+    *("swapaxes", "moveaxis", "broadcast_to", "ravel", "concatenate", "concat", "stack", "full_like", "norm"),
 }
 
 _IN_PLACE = {*elementwise.FORMULAS, *_RENAMED, "abs", "pow", "clip", "relu", "rsqrt", "masked_fill", "tril", "triu"}
