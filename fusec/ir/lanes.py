@@ -12,7 +12,7 @@ from enum import Enum
 from typing import Any, NamedTuple, TypeVar
 
 from fusec.ir.dtypes import DType
-from fusec.ir.expr import TRUE, Expr, Var, transform, walk
+from fusec.ir.expr import TRUE, Const, Expr, Var, cast, transform, walk
 from fusec.ir.target import Atom
 
 THREAD = Var("thread", DType.INT32)
@@ -206,6 +206,11 @@ class Kernel:
     @property
     def uses_matrix_units(self) -> bool:
         return any(isinstance(statement, Mma) for statement in statements(self.body))
+
+
+def when(condition: Expr, body: Body) -> Loop:
+    """A loop of one trip or none."""
+    return Loop(Var("once", DType.INT32), Const(0, DType.INT32), cast(condition, DType.INT32), body)
 
 
 def statements(body: Body) -> Iterator[Statement]:

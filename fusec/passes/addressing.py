@@ -107,10 +107,12 @@ class Addressing:
         digits = layout.outer + layout.registers + layout.vector
         return ints.add(*(ints.multiply(self.counter(each), each.step) for each in digits if each.index == index))
 
+    def origin(self, index: Index) -> Int:
+        return ints.multiply(self.tile_number(index), self.tiles[index]) if index in self.looped else 0
+
     def start(self, layout: Layout, index: Index) -> Int:
         """Within the extent."""
-        origin = ints.multiply(self.tile_number(index), self.tiles[index]) if index in self.looped else 0
-        return ints.add(origin, self.own_start(layout, index))
+        return ints.add(self.origin(index), self.own_start(layout, index))
 
     def coordinate(self, layout: Layout, index: Index) -> Int:
         return ints.add(self.own_start(layout, index), self.steps(layout, index))

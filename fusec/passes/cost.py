@@ -122,7 +122,11 @@ class Cost:
                 case Map() if statement.is_fetch:
                     fetches = fetches.plus(self._pointwise(statement))
                 case Map() | Reduce():
-                    waits = self.target.latency * bool(statement.reads or statement.gathers)
+                    waits = (
+                        self.target.latency
+                        * self.layouts.batches(statement)[1]
+                        * bool(statement.reads or statement.gathers)
+                    )
                     total = total.plus(self._pointwise(statement)).plus(Demand(alone=waits))
         if not fetches.alone:
             return total

@@ -15,6 +15,7 @@ from fusec.passes.facts import Facts
 
 # Rows of a multiple of 8 elements would start in the same few banks, or cache sets.
 _ROW_PADDING = 4
+LOADS_IN_FLIGHT_BYTES = 256
 
 
 class Addresses(NamedTuple):
@@ -67,6 +68,19 @@ class Layouts:
         main, width = self.memory_accesses(fetch)[0], count(self.of[fetch].vector)
         fills_tile = main.dtype is fetch.value.dtype and len(self.facts.order(main)) == len(fetch.domain)
         return main if fills_tile and width * main.dtype.itemsize >= 4 else None
+
+    def batches(self, operation: Map | Reduce) -> tuple[Digit | None, int]:
+        """A register digit along which to load in batches, and their number. Left alone, the assembler starts all
+        loads at once, and spills to make room for them."""
+        layout = self.of[operation]
+        loaded = sum([layout.along(self.facts.order(read)).slots * read.dtype.itemsize for read in operation.reads])
+        may_skip = isinstance(operation, Reduce) or isinstance(operation.target, Read)
+        if may_skip and not self.target.is_simd and loaded > LOADS_IN_FLIGHT_BYTES:
+            for digit in reversed(layout.registers):
+                if digit.index and not self.facts.extents[digit.index.size].is_exact:
+                    wanted = min(digit.size, ceil_div(loaded, LOADS_IN_FLIGHT_BYTES))
+                    return digit, next(n for n in range(wanted, digit.size + 1) if digit.size % n == 0)
+        return None, 1
 
     def memory_accesses(self, operation: Map | Reduce) -> list[Read]:
         """Those that move most come first; among equals, the store."""

@@ -25,6 +25,7 @@ from fusec.ir.lanes import (
     Space,
     Statement,
     Store,
+    when,
 )
 from fusec.ir.layout import Digit, Layout, count
 from fusec.ir.nest import Contract, Fold, Map, Nest, Reduce, Tile, TileRead
@@ -84,7 +85,7 @@ class Lowering:
         layout = self.layouts.of[operation]
         loads, prelude, value = self._evaluate(operation, {})
         store = self.move.store(operation.target, layout, prelude, self._zeroed(operation, value))
-        return Scope("map", self.address.loops(layout.registers, loads + store))
+        return Scope("map", self._each_vector(operation, loads + store))
 
     def _fetch(self, operation: Map) -> Fetch:
         """A staging Map in three parts, which a pipeline may run at different times."""
@@ -108,6 +109,20 @@ class Lowering:
         store = self.move.store(tile, layout, prelude, self._zeroed(operation, value))
         produce = () if operation.value == main else (Scope("map", self.address.loops(layout.registers, store)),)
         return Fetch((self.move.in_shared[tile],), copies, loads, produce)
+
+    def _each_vector(self, operation: Map | Reduce, body: Body) -> Body:
+        """Batches that lie wholly past an extent are skipped. The branches are there to hold back their loads."""
+        address, registers = self.address, self.layouts.of[operation].registers
+        digit, batches = self.layouts.batches(operation)
+        if digit is None or digit.index is None:
+            return address.loops(registers, body)
+        body, size = address.loops(tuple(each for each in registers if each != digit), body), digit.size // batches
+        guarded = []
+        for first in range(0, digit.size, size):
+            batch = Loop(address.counter(digit), ints.integer(first), ints.integer(first + size), body, Pace.UNROLLED)
+            position = ints.add(address.origin(digit.index), first * digit.step)
+            guarded.append(when(ints.less(position, address.extent(digit.index.size)), (batch,)))
+        return tuple(guarded)
 
     def _zeroed(self, operation: Map, value: Expr) -> Expr:
         """A staged tile must be 0 past the extents that are summed, and `exp(0)` or `0 * inf` is not."""
@@ -215,7 +230,7 @@ class Lowering:
         loads, prelude, value = self._evaluate(step, {})
         term = _unless(self.address.in_bounds(layout, step.summed), value, identity(step.reducer, value.dtype))
         add = self.move.lanewise(layout, (*prelude, _accumulate(self.partial_sums[step], step.reducer, term)))
-        return Scope("reduce", self.address.loops(layout.registers, loads + add))
+        return Scope("reduce", self._each_vector(step, loads + add))
 
     def _sum_threads(self, total: Buffer, reducer: str, distance: int, size: int, busy: int) -> Iterator[Statement]:
         """Every thread gets the sum over the `size` threads that are `distance` apart, in one fixed order."""

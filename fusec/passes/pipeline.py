@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 from fusec.ir import integers as ints
 from fusec.ir.dtypes import DType
@@ -144,7 +145,7 @@ class _Cursor:
 
     def advance(self) -> Iterator[Statement]:
         yield self.levels[-1][1].add(1)
-        for (_, outer), (loop, inner) in reversed(list(zip(self.levels, self.levels[1:]))):
+        for (_, outer), (loop, inner) in reversed(list(pairwise(self.levels))):
             carry = apply("select", ints.less(inner.value, loop.stop), *(Const(n, loop.var.dtype) for n in (0, 1)))
             yield outer.add(carry)
             yield inner.wrap(loop.start, loop.stop)
@@ -166,18 +167,18 @@ class _Ring:
         self.filled, self.current = (_Counter(f"{name}_{role}", DType.INT32) for role in ("filled", "current"))
 
     def nest(self) -> Body:
-        slices = self._slices_to_read_ahead()
-        if slices:
-            start = (*self._make_ready(), self._read(slices, 0))
-            step = tuple(part for each in self.work for part in (self._spread(slices) if each is slices else (each,)))
+        start: Body = ()
+        nest: Body
+        if slices := self._slices_to_read_ahead():
+            step = _replacing(self.work, slices, tuple(self._spread(slices)))
+            # Each run of the innermost loop reads its first slice anew, which frees those registers between runs.
+            start, nest = self._make_ready(), (self._read(slices, 0), replace(self.loops[-1], body=step))
         else:
-            start = ()
             work = (self._at(self.current, statement) for statement in self.work)
-            step = (*self._make_ready(), self._copy(0, 1), *work, self._next_stage())
-        for loop, inner in reversed(list(zip(self.loops, [*self.loops[1:], None]))):
-            body = tuple(part for each in loop.body for part in (step if each is inner else (each,))) if inner else step
-            step = (replace(loop, body=body),)
-        return (*self._prologue(), *start, *step)
+            nest = (replace(self.loops[-1], body=(*self._make_ready(), self._copy(0, 1), *work, self._next_stage())),)
+        for outer, inner in reversed(list(pairwise(self.loops))):
+            nest = (replace(outer, body=_replacing(outer.body, inner, nest)),)
+        return (*self._prologue(), *start, *nest)
 
     def _prologue(self) -> Body:
         zero = ints.integer(0)
@@ -198,13 +199,15 @@ class _Ring:
     def _spread(self, slices: Slices) -> Iterator[Statement]:
         """Read each slice while the one before it multiplies, also across the barrier, and copy between them."""
         last = slices.count - 1
+        # With two stages, this step's copies are awaited at its own end, so none may start late.
+        parts = last if self.stages > 2 else 1
         for number in range(slices.count):
             if number == last:
                 yield self._next_stage()
                 yield from self._make_ready()
             yield self._read(slices, (number + 1) % slices.count)
-            if number < last:
-                yield self._copy(number, last)
+            if number < parts:
+                yield self._copy(number, parts)
             yield _double_buffered(Scope("multiply", slices.multiply), slices, number)
 
     def _read(self, slices: Slices, number: int) -> Statement:
@@ -249,6 +252,10 @@ class _Ring:
             return _shifted(ref, self.buffers[ref.buffer], ints.multiply(stage.value, _aligned(ref.buffer)))
 
         return redirect(statement, rule)
+
+
+def _replacing(body: Body, old: Statement, new: Body) -> Body:
+    return tuple(part for statement in body for part in (new if statement is old else (statement,)))
 
 
 def _double_buffered(statement: S, slices: Slices, number: int) -> S:

@@ -72,7 +72,7 @@ class Space:
             fills = [0, *(fill for fill in self.fills if cost.shares(fill) > 1)]
             time, fill = min((cost.microseconds(fill) / _WORTHWHILE**fill, fill) for fill in fills)
             choice = Choice(schedule._replace(fill=fill), time, *cost.occupancy)
-            if any(each._replace(fill=0) == schedule for each in self.refused):
+            if any(each._replace(fill=0, stages=schedule.stages) == schedule for each in self.refused):
                 choice = choice._replace(excess=max(choice.excess, 1.01), scarcest="registers")
             self._choices[schedule] = choice
         return self._choices[schedule]
