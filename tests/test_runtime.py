@@ -1,5 +1,7 @@
 """The promises of docs/api.md: out, results, options and plans."""
 
+import copy
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -232,6 +234,20 @@ def test_a_plan_runs_on_arrays_like_its_examples_and_on_no_others(device):
     refused(ValueError, r"strides \(48, 8\).* not .* strides \(8, 56\)", plan, a, device.put(np.asfortranarray(B)))
     refused(ValueError, "of float64 .* not .* of float32", plan, device.put(A.astype("f4")), b)
     refused(ValueError, "this plan takes argument 0, argument 1, not", plan, a, b, out=device.put(A @ B))
+
+
+def test_a_plan_takes_any_scalars():
+    plan = fusec.compile(PRODUCT).plan(A, B, alpha=2.0)
+    for alpha in (2.0, 0.5, 1.0, 0.5):
+        assert_same(plan(A, B, alpha=alpha), alpha * A @ B)
+    head = fusec.fuse(lambda x, n: x[:n] + 1).plan(A[0], 3)
+    assert_same(head(A[0], 4), A[0, :4] + 1)
+
+
+def test_a_function_can_be_copied_with_its_owner():
+    function = fusec.compile(PRODUCT)
+    function(A, B)
+    assert_same(copy.deepcopy(function)(A, B), A @ B)
 
 
 def test_a_plan_for_a_gpu_does_not_run_on_the_host():

@@ -15,18 +15,19 @@ from fusec.runtime.caches import BoundedCache
 from fusec.runtime.calls import CallInto, FreshCall
 from fusec.runtime.libraries import Library, Strided
 from fusec.runtime.options import Options
+from fusec.runtime.overlap import require_distinct_elements
 
 Call = FreshCall | CallInto
-
-# One for all Functions, so that the bound holds however many there are.
-_calls: BoundedCache[tuple[Any, ...], Call] = BoundedCache(8192)
 
 
 class _Callable:
     """Finds the Call for its arguments in `_calls`, or else asks `_bind`."""
 
-    def __init__(self, source: Source, options: Options, calls: Mapping[tuple[Any, ...], Call]) -> None:
-        self.source, self._options, self._calls = source, options, calls
+    # One for all, so that the bound holds however many Functions there are.
+    _calls: BoundedCache[tuple[Any, ...], Call] = BoundedCache(8192)
+
+    def __init__(self, source: Source, options: Options) -> None:
+        self.source, self._options = source, options
         self._token = object()  # stands for `self` in keys, without keeping it alive
         self._pinned: tuple[int, ...] = ()
 
@@ -50,26 +51,29 @@ class _Callable:
         return self._run_settled(arguments, out)
 
     def _run_settled(self, arguments: Sequence[Any], out: Any) -> Any:
-        call, settled, library = self._find(arguments, out)
-        outs = settled[len(arguments) :]
+        settled, count, library = self._settle(arguments, out)
+        call, outs = self._find(settled, count, library), settled[len(arguments) :]
         uploaded = [(host, describe(host), each) for host, each in zip(_as_sequence(out), outs) if each is not host]
         for host, described, _ in uploaded:
             described.library.claim(host)
+            require_distinct_elements(described)
         result = call.run(signature(settled, ())[1], outs)
         for _, described, each in uploaded:
             download(each, library, described)
         return result if out is None else out
 
-    def _find(self, arguments: Sequence[Any], out: Any) -> tuple[Call, list[Any], Library]:
+    def _settle(self, arguments: Sequence[Any], out: Any) -> tuple[list[Any], int | None, Library]:
         settled, library = settle(arguments, _as_sequence(out), self._options.device)
-        outs = None if out is None else len(settled) - len(arguments)
-        return self._calls.get(self._key(settled, outs)) or self._bind(settled, outs, library), settled, library
+        return settled, None if out is None else len(settled) - len(arguments), library
+
+    def _find(self, arguments: list[Any], outs: int | None, library: Library) -> Call:
+        """The last `outs` of the arguments are the arrays of `out`."""
+        return self._calls.get(self._key(arguments, outs)) or self._bind(arguments, outs, library)
 
     def _key(self, arguments: list[Any], outs: int | None) -> tuple[Any, ...]:
         return signature(arguments, self._pinned, self._token, outs)[0]
 
     def _bind(self, arguments: list[Any], outs: int | None, library: Library) -> Call:
-        """The last `outs` of the arguments are the arrays of `out`."""
         raise NotImplementedError
 
 
@@ -77,20 +81,18 @@ class Function(_Callable):
     """A chain that is compiled for each new kind of arguments. `fusec.fuse` and `fusec.compile` make these."""
 
     def __init__(self, source: Source, options: Options, order: str = "C") -> None:
-        super().__init__(source, options, _calls)
+        super().__init__(source, options)
         self._order = order
 
     def with_options(self, **options: Any) -> Function:
         """The same function under other options."""
         other = copy(self)
-        _Callable.__init__(other, self.source, self._options.updated(options), _calls)
+        _Callable.__init__(other, self.source, self._options.updated(options))
         return other
 
     def plan(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Plan:
         """Compiles for these arguments, and runs nothing."""
-        arguments = self.source.arguments(args, kwargs)
-        call, settled, _ = self._find(arguments, out)
-        return Plan(self, call, settled, None if out is None else len(settled) - len(arguments))
+        return Plan(self, *self._settle(self.source.arguments(args, kwargs), out))
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         is_method = instance is not None and isinstance(self.source, TracedFunction)
@@ -110,7 +112,7 @@ class Function(_Callable):
         else:
             call = CallInto(traced, described, library, self._options, outs)
         self._pinned = pinned = tuple({*self._pinned, *traced.pinned})
-        return _calls.remember(signature(arguments, pinned, self._token, outs)[0], call)
+        return self._calls.remember(signature(arguments, pinned, self._token, outs)[0], call)
 
 
 class GeneratedKernel(NamedTuple):
@@ -119,14 +121,14 @@ class GeneratedKernel(NamedTuple):
 
 
 class Plan(_Callable):
-    """A Function compiled for one exact kind of arguments. `Function.plan` makes these."""
+    """A Function compiled for one exact kind of arrays. `Function.plan` makes these."""
 
-    def __init__(self, function: Function, call: Call, arguments: list[Any], outs: int | None) -> None:
-        calls: dict[tuple[Any, ...], Call] = {}
-        super().__init__(function.source, function._options, calls)
-        self._pinned = function._pinned
-        calls[self._key(arguments, outs)] = call
-        self._stages, self._expected = call.stages, self._spell(arguments, outs)
+    def __init__(self, function: Function, arguments: list[Any], outs: int | None, library: Library) -> None:
+        super().__init__(function.source, function._options)
+        call = function._find(arguments, outs, library)
+        self._function, self._pinned, self._calls = function, function._pinned, BoundedCache(16)
+        self._calls.remember(self._key(arguments, outs), call)
+        self._stages, self._arrays = call.stages, _spelled_arrays(arguments, outs)
 
         self.kernels = tuple(GeneratedKernel(source) for stage in call.stages for source in stage.compiled.sources)
         self.library_calls: tuple[str, ...] = ()
@@ -148,21 +150,21 @@ class Plan(_Callable):
         return f"{kernels} for {target}, {self.flops:,} flops, {self.workspace_bytes:,} bytes of workspace"
 
     def _bind(self, arguments: list[Any], outs: int | None, library: Library) -> Call:
-        given, advice = self._spell(arguments, outs), "call the function, or make another plan"
-        if given.keys() != self._expected.keys():
-            raise FusecValueError(f"this plan takes {', '.join(self._expected)}, not {', '.join(given)}: {advice}")
-        for name, expected in self._expected.items():
+        """Scalars and captured objects are free to change, even where that takes other kernels."""
+        given, advice = _spelled_arrays(arguments, outs), "call the function, or make another plan"
+        if given.keys() != self._arrays.keys():
+            raise FusecValueError(f"this plan takes {', '.join(self._arrays)}, not {', '.join(given)}: {advice}")
+        for name, expected in self._arrays.items():
             if given[name] != expected:
                 raise FusecValueError(f"this plan was made for {name} being {expected}, not {given[name]}: {advice}")
-        raise FusecValueError(f"this plan was made for other constant arguments: {advice}")
+        call = self._function._find(arguments, outs, library)
+        self._pinned = self._function._pinned
+        return self._calls.remember(self._key(arguments, outs), call)
 
-    def _spell(self, arguments: list[Any], outs: int | None) -> dict[str, str]:
-        entries, count = self._key(arguments, outs), len(arguments) - (outs or 0)
-        names = [f"argument {number}" for number in range(count)] + [f"out {number}" for number in range(outs or 0)]
-        return {
-            name: f"any {entry.__name__}" if isinstance(entry, type) else repr(describe(argument))
-            for name, entry, argument in zip(names, entries, arguments)
-        }
+
+def _spelled_arrays(arguments: list[Any], outs: int | None) -> dict[str, str]:
+    names = [f"argument {n}" for n in range(len(arguments) - (outs or 0))] + [f"out {n}" for n in range(outs or 0)]
+    return {name: str(each) for name, each in zip(names, map(describe, arguments)) if isinstance(each, Strided)}
 
 
 def _as_sequence(out: Any) -> Sequence[Any]:

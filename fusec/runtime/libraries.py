@@ -51,7 +51,7 @@ class Strided(NamedTuple):
             stride *= max(extent, 1)
         return Strided(library, dtype, shape, tuple(strides if order == "F" else reversed(strides)), address=0)
 
-    def __repr__(self) -> str:
+    def __str__(self) -> str:
         dtype = f"byte-swapped {self.dtype}" if self.swapped else self.dtype
         where = f"{self.address & 15} bytes past a multiple of 16 on {self.library.place}"
         return f"a {self.library.name} array of {dtype} with shape {self.shape} and strides {self.strides}, {where}"
