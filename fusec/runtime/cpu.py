@@ -39,7 +39,8 @@ class Cpu:
         return MachineCode(native.compile(source))
 
     def launcher(self, code: MachineCode, kernel: Kernel, layout: Struct, blocks: int, microseconds: float) -> Launcher:
-        loaded, pack = _load(code.image), layout.pack
+        loaded = _load(code.image)
+        pack: Callable[..., Any] = layout.pack  # ctypes passes bytes as their address
         cores = min(self.target.units, blocks)
         threads = min(cores, int(cores * microseconds / _MICROSECONDS_A_THREAD))
         if threads <= 1:
