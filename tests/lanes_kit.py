@@ -1,11 +1,9 @@
 """Small kernels written directly in Lanes, and one way to run them on each reader."""
 
-import tempfile
-
 import numpy as np
 import pytest
 
-from fusec.codegen import cuda, emulator, llvm, native, nvrtc
+from fusec.codegen import cuda, nvrtc
 from fusec.ir.dtypes import DType
 from fusec.ir.expr import TRUE, Const, Expr, Var, apply
 from fusec.ir.lanes import (
@@ -27,6 +25,7 @@ from fusec.ir.lanes import (
     Wait,
 )
 from fusec.ir.verify_lanes import verify
+from tests.random_programs import emulated, on_cpu, on_gpu
 
 F64 = DType.FLOAT64
 
@@ -73,46 +72,22 @@ def kernel_of(parameters, *body, threads=1, private=(), shared=()):
     return kernel
 
 
-def emulate(kernel, blocks, *arguments):
-    given = [(each.reshape(-1).view(np.uint8), 0) if isinstance(each, np.ndarray) else each for each in arguments]
-    emulator.run(kernel, blocks, given)
+def _runner(launch):
+    def run(kernel, blocks, *arguments):
+        """Arrays are contiguous, and stand for pointers to them."""
+        given = [(each.reshape(-1).view(np.uint8), 0) if isinstance(each, np.ndarray) else each for each in arguments]
+        launch(kernel, blocks, given)
+
+    run.__name__ = launch.__name__
+    return run
 
 
-def packed(kernel, arguments, address_of):
-    """The struct of parameters."""
-    slots = np.zeros(len(arguments), np.uint64)
-    for slot, parameter, argument in zip(slots[:, None], kernel.parameters, arguments, strict=True):
-        if isinstance(parameter, Buffer):
-            slot[0] = address_of(argument)
-        else:
-            slot.view(parameter.dtype.numpy)[0] = argument
-    return slots
-
-
-def run_natively(kernel, blocks, *arguments):
-    code = native.load(native.compile(llvm.source(kernel)))
-    slots = packed(kernel, arguments, lambda array: array.ctypes.data)
-    code.call(slots.ctypes.data, 0, blocks)
+emulate, run_natively, run_on_card = map(_runner, (emulated, on_cpu, on_gpu))
 
 
 def compile_for(architecture, kernel):
     pytest.importorskip("cuda.bindings")
     return nvrtc.compile(cuda.source(kernel), architecture)
-
-
-def run_on_card(kernel, blocks, *arguments):
-    import cupy
-
-    with tempfile.NamedTemporaryFile(suffix=".cubin", buffering=0) as file:
-        file.write(compile_for(f"sm_{cupy.cuda.Device().compute_capability}", kernel).image)
-        function = cupy.RawModule(path=file.name).get_function("fusec_kernel")
-    arrays = [each for each in arguments if isinstance(each, np.ndarray)]
-    copies = {id(each): cupy.asarray(each.reshape(-1).view(np.uint8)) for each in arrays}
-    slots = packed(kernel, arguments, lambda array: copies[id(array)].data.ptr)
-    by_value = slots.view([("slots", np.uint64, slots.shape)])
-    function((blocks,), (kernel.threads,), (by_value,), shared_mem=kernel.shared_bytes)
-    for array in arrays:
-        array.reshape(-1).view(np.uint8)[:] = copies[id(array)].get()
 
 
 def micro_kernel(dtype, rows, vectors, width):

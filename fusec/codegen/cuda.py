@@ -9,8 +9,6 @@ from collections.abc import Iterator
 from functools import cache
 from importlib import resources
 
-import numpy as np
-
 from fusec.codegen.addresses import address_arithmetic
 from fusec.codegen.formulas import C_NAMES, Formula, formula_for
 from fusec.codegen.representation import bits_of, rounded, stored, unsigned
@@ -32,7 +30,7 @@ _INFIX = {
 }
 _FUNCTIONS = {**C_NAMES, "i0": "cyl_bessel_i0", "i1": "cyl_bessel_i1"}
 _CONSTRAINTS = {DType.FLOAT64: "d", DType.FLOAT32: "f"}
-_KEYWORDS = """
+_RESERVED_WORDS = """
     alignas and asm auto bool break case catch char class const continue default delete do double else enum explicit
     export extern false float for friend goto if inline int long mutable namespace new not operator or private
     protected public register return short signed sizeof static struct switch template this throw true try typedef
@@ -55,20 +53,24 @@ def source(kernel: Kernel) -> str:
 def _prelude() -> dict[str, str]:
     """Paragraphs, by the name that each defines."""
     paragraphs = (resources.files(__package__) / "prelude.cuh").read_text().strip().split("\n\n")[1:]
-    return {re.findall(r"(?:using|inline [^(]*|alignas\S+ \S+ \S+) (\w+)[ (]", each)[0]: each for each in paragraphs}
+    return {re.findall(r"(?:using|inline [^(]*|struct [^{]*) (\w+)[ (]", each)[0]: each for each in paragraphs}
 
 
 @cache
 def _reserved() -> set[str]:
-    return {*_KEYWORDS.split(), *_prelude(), *(name + suffix for name in _FUNCTIONS.values() for suffix in ("", "f"))}
+    return {
+        *_RESERVED_WORDS.split(),
+        *_prelude(),
+        *(name + suffix for name in _FUNCTIONS.values() for suffix in ("", "f")),
+    }
 
 
 def _declare(name: str, names: Names) -> str:
-    """Nothing is hidden in the C++, so a variable may be named after anything."""
+    """A spelling that no visible name, keyword or macro has, whatever the variable is called."""
     spelling = re.sub(r"^(?![a-z])", "v", re.sub(r"\W", "_", name, flags=re.ASCII))
     while spelling in _reserved() or spelling in names.values():
         spelling += "_"
-    names[f"hidden {spelling}"] = names[name] = spelling
+    names[name] = spelling
     return spelling
 
 
@@ -77,8 +79,8 @@ def _constant(constant: Const) -> str:
     if dtype is DType.BOOL:
         return constant.spelling.lower()
     if dtype in (DType.FLOAT32, DType.FLOAT64):
-        if np.isfinite(rounded(constant)):
-            return f"{rounded(constant)!s}{'f' * (dtype is DType.FLOAT32)}"
+        if math.isfinite(number := rounded(constant).item()):
+            return f"{number}{'f' * (dtype is DType.FLOAT32)}"
     elif not dtype.is_half and abs(value) < 2**31:
         return constant.spelling if dtype is DType.INT32 else f"{dtype}({value})"
     return f"bitcast<{dtype}, {unsigned(dtype)}>({bits_of(constant):#x}u)"
@@ -212,7 +214,7 @@ class _Printer:
 
     def is_infix(self, expr: Apply) -> bool:
         if expr.operator in ("add", "subtract", "multiply") and expr.dtype.kind != "f":
-            return expr.dtype.itemsize >= 4 and (expr.dtype.kind == "u" or id(expr) in self.addresses)
+            return expr.dtype.itemsize >= 4 and (expr.dtype.kind == "u" or expr in self.addresses)
         return expr.operator in _INFIX
 
     def call(self, expr: Apply, names: Names) -> str:

@@ -16,7 +16,7 @@ from fusec.ir.dtypes import DType
 from fusec.ir.expr import TRUE, Apply, Const, Expr, Var, apply
 from fusec.ir.lanes import BLOCK, THREAD, Body, Buffer, Kernel, Pace, Ref, Space
 
-_SPARE_BYTES = 1024
+_SPARE_BYTES = 1024  # more than any vector
 _LOOP_HINTS = {Pace.SERIAL: "llvm.loop.unroll.disable", Pace.UNROLLED: "llvm.loop.unroll.full"}
 
 
@@ -40,7 +40,8 @@ def source(kernel: Kernel) -> str:
     return "\n".join(
         [
             f"@zeros = private constant [{_SPARE_BYTES} x i8] zeroinitializer, align 64\n",
-            "define void @fusec_kernel(ptr noalias readonly %parameters, i64 %first_block, i64 %end_block) nounwind {",
+            "define void @fusec_kernel(ptr noalias readonly %parameters, i64 %first_block, i64 %end_block)",
+            '    nounwind "probe-stack"="inline-asm" {',  # or a large frame could step over a small stack's guard
             *printer.code.lines,
             "  ret void\n}\n",
             *printer.code.declarations.values(),
@@ -136,7 +137,7 @@ class _Printer:
                 return self.load(ref, mask, scope)
             case Apply(operator, arguments, dtype):
                 values = [self.expr(argument, scope) for argument in arguments]
-                return self.code.apply(operator, values, dtype, wraps=id(expr) not in self.addresses)
+                return self.code.apply(operator, values, dtype, wraps=dtype.kind != "i" or expr not in self.addresses)
         raise CompilerFault(f"a CPU cannot evaluate {expr}")
 
     def first_lane(self, expr: Expr, scope: _Scope) -> Value:

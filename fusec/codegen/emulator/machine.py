@@ -226,6 +226,9 @@ class _Machine:
             case Apply(name, (first, second)) if name in _QUICK:
                 quick, left, right = _QUICK[name], self.expr(first, variables), self.expr(second, variables)
                 return lambda: quick(left(), right())
+            case Apply("cast", (argument,), dtype):
+                value, result = self.expr(argument, variables), dtype.numpy
+                return lambda: value().astype(result)
             case Apply(name, arguments, dtype):
                 values, result = [self.expr(argument, variables) for argument in arguments], dtype.numpy
                 return lambda: compute(name, [value() for value in values], result)[()]

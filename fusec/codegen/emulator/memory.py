@@ -22,6 +22,13 @@ def poison(size: int) -> np.ndarray:
     return np.full(-(-size // 8) * 4, _POISON, np.uint16).view(np.uint8)
 
 
+def _where(mask: Any, *arrays: Any) -> list[np.ndarray]:
+    """The mask at full size, and the elements of each array that it picks."""
+    shape = np.broadcast(mask, *arrays).shape
+    mask, *arrays_in_full = [each if each.shape == shape else np.full(shape, each) for each in (mask, *arrays)]
+    return [mask, *(each[mask] for each in arrays_in_full)]
+
+
 class Access(NamedTuple):
     buffer: Buffer
     kind: str
@@ -79,17 +86,19 @@ class Memory:
     def read(self, offset: Any, mask: Any) -> Any:
         if mask is None:
             return self._get(self.threads, self._checked(offset, "read"))
-        threads, offset, mask = np.broadcast_arrays(self.threads, offset, mask)
+        if not np.count_nonzero(mask):
+            return self.data.dtype.type(0)
+        mask, threads, offset = _where(mask, self.threads, offset)
         values = np.zeros(mask.shape, self.data.dtype)
-        values[mask] = self._get(threads[mask], self._checked(offset[mask], "read"))
+        values[mask] = self._get(threads, self._checked(offset, "read"))
         return values
 
     def write(self, values: Any, offset: Any, mask: Any) -> None:
         if mask is None:
             self._set(self.threads, self._checked(offset, "write"), values)
-        else:
-            threads, offset, mask, values = np.broadcast_arrays(self.threads, offset, mask, values)
-            self._set(threads[mask], self._checked(offset[mask], "write"), values[mask])
+        elif np.count_nonzero(mask):
+            _, threads, offset, values = _where(mask, self.threads, offset, values)
+            self._set(threads, self._checked(offset, "write"), values)
 
     def check_alignment(self, offset: Any, mask: Any, width: int) -> None:
         size = self.buffer.dtype.itemsize
@@ -99,15 +108,14 @@ class Memory:
 
     def _checked(self, offset: Any, kind: str) -> Any:
         if offset.ndim == 0:
-            at = lowest = highest = int(offset) + self.origin
-        elif offset.size == 0:
-            return offset
+            at = int(offset) + self.origin
+            fits = 0 <= at < self.length
         else:
-            at = np.add(offset, self.origin, dtype=np.intp)
-            lowest, highest = at.min(), at.max()
-        if lowest < 0 or highest >= self.length:
+            at = np.add(offset, self.origin, dtype=np.int64)
+            fits = not np.count_nonzero(at.view(np.uint64) >= self.length)
+        if not fits:
             raise CompilerFault(
-                f"{kind} out of bounds: {self.buffer.name}[{(lowest if lowest < 0 else highest) - self.origin}] "
+                f"{kind} out of bounds: {self.buffer.name}[{np.min(offset) if np.min(at) < 0 else np.max(offset)}] "
                 f"is not from {-self.origin} to {self.length - self.origin - 1}"
             )
         return at
