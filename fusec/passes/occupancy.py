@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from fusec.ir.graph import indices_in
+from fusec.ir.integers import ceil_div
 from fusec.ir.layout import count
 from fusec.ir.nest import Contract, Loop, Map, Nest, Operation, Reduce, Tile, operations
 from fusec.ir.target import Target
@@ -12,6 +13,8 @@ from fusec.passes.layouts import Layouts
 from fusec.passes.sharing import aligned_bytes
 
 _BOOKKEEPING_BYTES = 36 * 4
+_REGISTER_GRAIN_BYTES = 8 * 4
+_FEWEST_FOR_MATRIX_UNITS_BYTES = 64 * 4
 _LOADS_IN_FLIGHT_BYTES = 128
 _MOST_RESIDENT_BLOCKS = 16
 _RESERVED_SHARED_BYTES = 1024
@@ -48,7 +51,9 @@ def occupancy(nest: Nest, layouts: Layouts, stages: int, target: Target) -> Occu
         shared += sum(_held_bytes(operation, layouts) for operation, _ in placed)
         return Occupancy(1, shared / target.shared_bytes, "cache")
 
-    registers = _peak_register_bytes(placed, layouts)
+    registers = ceil_div(_peak_register_bytes(placed, layouts), _REGISTER_GRAIN_BYTES) * _REGISTER_GRAIN_BYTES
+    if any(covering.atom.instruction for covering in layouts.coverings.values()):
+        registers = max(registers, _FEWEST_FOR_MATRIX_UNITS_BYTES)
     unrolled = max(layouts.of[each].slots * len(each.nodes) for each in layouts.of)
     resident = min(
         _MOST_RESIDENT_BLOCKS,
