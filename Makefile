@@ -1,10 +1,10 @@
 # Every target does its own set-up, in a virtual environment.
 PYTHON ?= python3
-VENV ?= .venv
+VENV := .venv
 
 # The extra for the newest CUDA that the driver runs; with no card, only the compiler.
 CUDA_MAJOR := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA[A-Z ]*Version: *\([0-9]*\).*/\1/p')
-GPU ?= $(if $(CUDA_MAJOR),$(if $(filter 12,$(CUDA_MAJOR)),cuda12,cuda13))
+GPU := $(if $(CUDA_MAJOR),$(if $(filter 12,$(CUDA_MAJOR)),cuda12,cuda13))
 DEMO_EXTRAS := $(if $(GPU),[$(GPU)])
 TEST_EXTRAS := [test,$(or $(GPU),nvrtc)]
 

@@ -1,5 +1,6 @@
 """The promises of docs/api.md: out, results, options and plans."""
 
+import array
 import copy
 
 import ml_dtypes
@@ -45,8 +46,9 @@ def test_new_scalars_need_no_new_kernel(device):
     assert fusec.cache_info() == counts
 
 
-def test_beta_reads_out_in_place():
-    plan = fusec.compile(PRODUCT).plan(A, B, alpha=2.0, beta=3.0, out=np.zeros((5, 6)))
+@pytest.mark.parametrize("dtype", ["f8", "c16"])
+def test_a_real_beta_reads_out_in_place(dtype):
+    plan = fusec.compile("ij->ij").plan(A.astype(dtype), alpha=2.0, beta=3.0, out=np.zeros((5, 14), dtype)[:, ::2])
     assert (len(plan.kernels), plan.workspace_bytes) == (1, 0)
 
 
@@ -150,6 +152,7 @@ def test_what_numpy_takes_as_an_operand():
         result = fusec.einsum(PRODUCT, operand, B)
         assert type(result) is np.ndarray
         assert_same(result, A @ B)
+    assert fusec.einsum("i->", array.array("d", [1, 2])) == 3
     refused(ValueError, "argument 0 cannot be made an array", fusec.einsum, "ij->", [[1], [2, 3]])
     refused(TypeError, "dtype object is not supported", fusec.einsum, "i->", np.array([None]))
     refused(TypeError, "argument 0 must be an array or a number", fusec.einsum, "i->", {1: 2})
@@ -175,6 +178,7 @@ def test_a_scalar_that_shapes_the_graph_is_part_of_the_signature():
         ({"backend": ["auto"]}, ValueError, "backend must be one of"),
         ({"precision": "half"}, ValueError, "precision must be one of"),
         ({"target": "sm_12"}, ValueError, "unknown target 'sm_12'"),
+        ({"target": "hopper"}, ValueError, "CPU targets are .* a GPU target is"),
         ({"target": 90}, ValueError, "target must be a name"),
         ({"target": "sm_90", "device": "cpu"}, ValueError, "is for device 'cuda'"),
     ],

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from array import array as PackedList
 from collections.abc import Sequence
 from typing import Any
 
@@ -28,7 +29,7 @@ def _is_number(kind: type) -> bool:
 
 def _is_array_like(kind: type) -> bool:
     is_exported = any(hasattr(kind, name) for name in _ARRAY_PROTOCOLS) and not issubclass(kind, np.generic)
-    return is_exported or issubclass(kind, list | tuple | range | memoryview)
+    return is_exported or issubclass(kind, list | tuple | range | memoryview | PackedList)
 
 
 class _Readers(dict[type, Reader]):

@@ -51,4 +51,9 @@ def named_target(name: str, units: int | None = None) -> Target:
     """With as many multiprocessors or cores as `units`; by default, those of a typical card, or one core."""
     if not isinstance(name, str):
         raise FusecValueError(f"target must be a name such as 'sm_90' or 'avx2', not {name!r}")
-    return cuda_target(name, units) if name.startswith("sm") else cpu_target(name, units or 1)
+    if name.startswith("sm"):
+        return cuda_target(name, units)
+    try:
+        return cpu_target(name, units or 1)
+    except FusecValueError as error:
+        raise FusecValueError(f"{error}, and a GPU target is a name such as sm_90") from None
