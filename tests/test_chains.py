@@ -6,34 +6,12 @@ import numpy as np
 import pytest
 
 import fusec
+from benchmarks.workloads import density, exchange, potential, stiffness_operator, tensordot
 from tests.runtime_kit import assert_same, whole
 
 
-def density(einsum, a, c, b):
-    return einsum("ig,ij,jg->g", a, c, b)
-
-
-def potential(einsum, w, a, b):
-    return einsum("g,ig,jg->ij", w, a, b)
-
-
-def exchange(einsum, a, b):
-    c = einsum("ijk,ko->ijo", a, b)
-    return einsum("ijo,ilo->jl", c, c)
-
-
-def tensordot(einsum, x, y):
-    return einsum("nachw,ncbhw->nabhw", x, y)
-
-
-def stiffness(u, d, m):
-    einsum = fusec.einsum
-    r, s, t = einsum("ezyx,ix->ezyi", u, d), einsum("ezyx,jy->ezjx", u, d), einsum("ezyx,kz->ekyx", u, d)
-    return (
-        einsum("ezyi,ix->ezyx", m[0] * r + m[1] * s + m[2] * t, d)
-        + einsum("ezjx,jy->ezyx", m[1] * r + m[3] * s + m[4] * t, d)
-        + einsum("ekyx,kz->ezyx", m[2] * r + m[4] * s + m[5] * t, d)
-    )
+def stiffness(*operands):
+    return stiffness_operator(fusec.einsum, *operands)
 
 
 class Chain(NamedTuple):
@@ -120,10 +98,7 @@ def test_transposed_reversed_and_stepped_views(device, name):
 def test_a_chain_that_fans_out_and_in(device):
     operands = whole(11, 5, 5, 5), whole(5, 5), whole(6, 11, 5, 5, 5)
     result = fusec.fuse(stiffness)(*map(device.put, operands))
-    u, d, m = operands
-    r, s, t = u @ d.T, d @ u, reference("ezyx,kz->ekyx", u, d)
-    want = (m[0] * r + m[1] * s + m[2] * t) @ d + d.T @ (m[1] * r + m[3] * s + m[4] * t)
-    assert_same(device.get(result), want + reference("ekyx,kz->ezyx", m[2] * r + m[4] * s + m[5] * t, d))
+    assert_same(device.get(result), stiffness_operator(reference, *operands))
 
 
 @pytest.mark.parametrize("target", [None, "sm_80", "sm_90"])

@@ -29,7 +29,8 @@ def torch():
 
 def test_against_a_fake_driver():
     pytest.importorskip("cuda.bindings")
-    report = run_python("-m", "pytest", "-q", "-p", "tests.fake_cuda", "-m", "gpu", "-k", "not torch", __file__)
+    selection = "-q -p tests.fake_cuda -m gpu -k 'not torch'"
+    report = run_python("-m", "pytest", __file__, PYTEST_ADDOPTS=selection)
     assert "passed" in report and "skipped" not in report
 
 
