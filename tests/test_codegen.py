@@ -241,7 +241,7 @@ def test_toolchain_errors():
 def test_a_missing_nvrtc_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "cuda.bindings", None)
     monkeypatch.setattr(nvrtc, "_library", nvrtc._library.__wrapped__)
-    with pytest.raises(DeviceError, match="pip install"):
+    with pytest.raises(DeviceError, match="extra cuda13"):
         nvrtc.version()
 
 

@@ -56,7 +56,7 @@ def _library() -> Any:
     except (ImportError, RuntimeError, OSError) as error:
         raise DeviceError(
             "compiling for a GPU needs cuda-bindings and NVRTC: "
-            "pip install 'fusec[cuda13]', or 'fusec[cuda12]' for a CUDA 12 driver"
+            "install fusec with its extra cuda13 or cuda12, or with nvrtc to compile without a card"
         ) from error
     return nvrtc
 
