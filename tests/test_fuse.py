@@ -47,6 +47,7 @@ x[[1, 0, 1]], x[:, [[0], [-1]]], x[0, :, [3, 1]], x[:, 1, [3, 1]], np.take(x, [2
 x.real.astype("f4"), x.astype(np.complex64), x.astype(bool), x.real.astype(m.real.dtype), x.copy(), copy.deepcopy(x)
 np.asarray(x), np.array(x, dtype=complex), np.ascontiguousarray(x.T), np.result_type(x, 1.0).type(3)
 np.zeros_like(x) + np.ones(4), np.full((2, 2), 7) * m[0, 0], m + np.eye(4, k=1), np.full_like(x, 3), m @ np.identity(4)
+np.array([[x.sum(), 2], m[0, :2]]), np.tensordot(x, m, np.array([[2], [0]]))
 np.tril(m), np.triu(x, 1), np.concatenate([x, x[:, :1] * 0.5], axis=1), np.stack([m, m.T], -1), sum(row for row in x)
 m * np.arange(4), m * [1.5, 2, -3, 7], m[0, 0] * (np.arange(300)[:, None] - np.arange(2)), np.array([[1, 5]]) @ m[:2]
 x / x.shape[0], x * len(m), x * x.size, x * x.ndim, x * np.prod(x.shape), x * np.sqrt(np.shape(x)[1]), 5, np.float32(2)
@@ -149,6 +150,7 @@ def test_scalar_arguments_share_a_trace():
         (lambda x, n: x[n - 1] * n, (1, 2)),
         (lambda x, k: x.sum(axis=k), (0, 1)),
         (lambda x, k: x.sum(k) if isinstance(k, int) else x, (0, 1)),
+        (lambda x, s: x * s if type(s) is float and type(x) is np.ndarray else x, (2, 3.0)),
         (lambda x, flag: x if flag is True else -x, (True, False)),
         (lambda x, s: x if s * 2 > 1 else -x, (0.25, 0.75)),
         (lambda x, n: sum(x * i for i in range(n)), (2, 4)),
@@ -232,6 +234,10 @@ def test_temporaries_as_out_and_accumulators():
         c = a @ b
         assert_same(interpreted(a, b, weight), (c.astype("f4"), np.stack([c, weight * c.T - c]), 2 * c.ravel()))
     assert len(interpreted.traces) == 1
+
+
+def test_alpha_can_be_a_computed_value():
+    assert_same(Interpreted(lambda x: fusec.einsum("i->i", x, alpha=x.max()))(data(4)), data(4) * data(4).max())
 
 
 def test_a_traced_beta_of_zero_does_not_read_out():

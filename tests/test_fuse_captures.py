@@ -116,6 +116,11 @@ def test_objects_methods_and_properties(monkeypatch):
     )
 
 
+def test_only_attributes_that_the_code_names_become_arguments():
+    record = dataclasses.make_dataclass("Record", ["used", "unused"])(3.0, X)
+    assert Interpreted(lambda x: x * record.used).source.arguments((X,), {})[1:-1] == (3.0,)
+
+
 def test_an_object_as_an_argument():
     layer, interpreted = Layer(np.ones(3), types.SimpleNamespace(scale=2.0)), Interpreted(Layer.__call__)
     for layer.config.scale in (2.0, 3.0):
@@ -176,7 +181,7 @@ REFUSALS = [
     (TypeError, "return np.linalg.inv(x)", "numpy.linalg.inv cannot be traced"),
     (TypeError, "return np.add.accumulate(x)", "add.accumulate cannot be traced"),
     (TypeError, "return x.item()", "the array attribute .item cannot be traced"),
-    (TypeError, "return x.sum(where=x > 0)", "unexpected keyword argument 'where'"),
+    (TypeError, "return x.sum(where=x > 0)", "cannot be traced: got an unexpected keyword argument 'where'"),
     (TypeError, "x.shape = (6,)", "assigning to .shape"),
     (TypeError, "return len(x.sum())", "a 0-d array has no length"),
     (TypeError, "x += 1", "never changes its arguments"),
@@ -198,6 +203,8 @@ REFUSALS = [
     (TypeError, "return x + time.time()", "time may change between calls"),
     (TypeError, "return x + next(numbers)", "is not an iterator"),
     (TypeError, "return x * isinstance(config, dict)", "this SimpleNamespace object may change"),
+    (TypeError, "return Layer(x, x)", "Layer may change between calls"),
+    (TypeError, "return quiet(x)", "the decorator of <lambda> may change"),
     (TypeError, "import time; return x", "move it out of the function"),
     (TypeError, "global n; n = 3; return x", "cannot change a global variable"),
     (TypeError, "log.append(1); return x", "cannot change a list from outside"),
@@ -242,6 +249,7 @@ REFUSALS = [
 @pytest.mark.parametrize(("error", "body", "message"), REFUSALS)
 def test_refusals(error, body, message):
     names = {"fusec": fusec, "random": random, "time": time, "rng": np.random.default_rng(0), "numbers": iter([1])}
+    names |= {"Layer": Layer, "quiet": np.errstate(all="ignore")(lambda x: x)}
     module = module_of(f"def f(x):\n    {body}", **names, w=np.ones(3), log=[], config=types.SimpleNamespace(scale=2))
     with pytest.raises(error, match=re.escape(message)) as caught:
         Interpreted(module.f)(data(2, 3))

@@ -34,6 +34,7 @@ torch.complex(x, x * 2).conj(), torch.complex(x, -x).imag, torch.complex(m, m).m
 x * x.size(1), x * x.size()[0], x * x.dim()
 x * x.numel(), x * (x.dtype == torch.float32), x.reshape(x.shape[:1] + (-1,))
 torch.zeros(2, 1, 1, device=x.device) + x, torch.ones_like(x), x.new_zeros(3), torch.eye(4) @ m, torch.full((2,), 1.5)
+torch.sum(input=x, dim=0), x.reshape(shape=(4, 6)), torch.permute(x, dims=(2, 1, 0))
 x.where(x > 0, m[0]), torch.linalg.norm(x, dim=1), x * isinstance(x, torch.Tensor), x * torch.is_tensor(x)
 torch.arange(4.0) * x, torch.tensor(2.0) - x, torch.tensor([1.0, 5, 2, 2]) / x, torch.tensor([1.0, 5, 2, 2]) @ m
 (x + 1).mul_(2).add_(x, alpha=2), x.clone().clamp_(0), x.clone().zero_(), torch.mul(x, 2, out=torch.empty_like(x))

@@ -96,6 +96,9 @@ class EinsumSource:
             if value is None:
                 return None
             feeds.append(position)
+            # Not beta: whether it is 0 has to be known.
+            if name == "alpha" and isinstance(value, ArrayType) and not value.shape:
+                return Factor(value.dtype, lambda dtype: convert(_input(builder, value, name).element, dtype))
             return Factor(factor_dtype(name, value), builder.scalar)
 
         out = outs[0] if outs else None

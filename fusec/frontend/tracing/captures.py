@@ -22,7 +22,7 @@ import numpy as np
 
 from fusec.errors import FusecValueError
 from fusec.frontend.casting import SCALARS
-from fusec.frontend.tracing.libraries import is_fixed
+from fusec.frontend.tracing.libraries import is_fixed, is_trusted
 from fusec.frontend.tracing.recipes import (
     ABSENT,
     SPECIAL_METHODS,
@@ -140,6 +140,8 @@ class _OpenObject:
     def closed(self) -> Object:
         is_named = isinstance(self.value, type | ModuleType | _Routine)
         name = self.value.__name__ if is_named else f"this {type(self.value).__name__} object"
+        if isinstance(self.value, FunctionType) and hasattr(self.value, "__wrapped__"):
+            name = f"the decorator of {name}"
         return Object(name, tuple(self.attributes.items()), self.contents)
 
 
@@ -212,13 +214,13 @@ class Scan:
             return Fused(self._number(function)) if function else Fixed(kind, value)
         if is_fixed(value):
             return Fixed(kind, value)
-        if kind is FunctionType and str(value.__module__).partition(".")[0] not in sys.stdlib_module_names:
+        if kind is FunctionType and not _is_foreign(str(value.__globals__.get("__name__"))):
             return self._closure(value)
         if kind is MethodType:
             return Bound(self._number(value.__func__), (self._number(value.__self__),))
         if kind is partial:
             args = tuple(child for _, child in self._items(value.args, range(len(value.args))))
-            return Bound(self._number(value.func), args, self._items(value.keywords, value.keywords))
+            return Bound(self._number(value.func), args, self._keyed(value.keywords))
         if kind is type(_names):
             return Bound(self._number(value.__wrapped__), ())
         container = self._container(value)
@@ -251,13 +253,16 @@ class Scan:
             length = len(value)
             self.watch.expect(lambda: len(value) == length, True)
             return Container(tuple if isinstance(value, tuple) else list, self._items(value, range(length)))
-        keys = tuple(value)
-        if not all(map(_is_key, keys)):
+        if not all(map(_is_key, value)):
             return None
+        return Container(set if isinstance(value, set | frozenset) else dict, self._keyed(value))
+
+    def _keyed(self, value: Any) -> Named:
+        keys = tuple(value)
         self.watch.expect(lambda: tuple(value) == keys, True)
         if isinstance(value, set | frozenset):
-            return Container(set, tuple((key, self._number(None)) for key in keys))
-        return Container(dict, self._items(value, keys))
+            return tuple((key, self._number(None)) for key in keys)
+        return self._items(value, keys)
 
     def _read_attributes(self) -> bool:
         """Any code may be handed any object, so each is asked for every name. True if that found more to scan."""
@@ -265,7 +270,9 @@ class Scan:
             if each.depth == _MAX_ATTRIBUTE_DEPTH or isinstance(each.value, _Routine) or self._look_ups > _MAX_LOOK_UPS:
                 continue
             self._depth = each.depth + 1
-            special = {name for base in type(each.value).__mro__[:-1] for name in SPECIAL_METHODS if name in vars(base)}
+            # A class's special methods are for its instances.
+            bases = () if isinstance(each.value, type) else type(each.value).__mro__[:-1]
+            special = {name for base in bases for name in SPECIAL_METHODS if name in vars(base)}
             for name in sorted((self._attributes | self._strings | special) - each.asked):
                 each.asked.add(name)
                 self._look_ups += 1
@@ -276,6 +283,11 @@ class Scan:
                 elif found is not ABSENT or name in self._strings:
                     each.attributes[name] = self._follow(partial(_attribute, each.value, name), found)
         return bool(self._pending)
+
+
+def _is_foreign(module: str) -> bool:
+    """Functions from there that are not fixed, such as `random.gauss` or a library's decorator, are not followed."""
+    return is_trusted(module) or module.partition(".")[0] in sys.stdlib_module_names
 
 
 def _is_key(key: Any) -> bool:

@@ -5,10 +5,12 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Sequence
+from functools import partial
+from numbers import Integral
 from typing import Any
 
 from fusec.errors import FusecValueError
-from fusec.frontend.casting import as_dtype, widened
+from fusec.frontend.casting import as_dtype, convert, widened
 from fusec.frontend.einsum import EinsumSource, Factor, effective, factor_dtype
 from fusec.frontend.operands import Operand
 from fusec.frontend.operands import axes as own_axes
@@ -21,7 +23,6 @@ from fusec.frontend.tracing.indexing import write
 from fusec.frontend.tracing.recording import recording
 from fusec.frontend.tracing.values import TracedArray, is_traced_scalar, pinned
 from fusec.ir.dtypes import DType
-from fusec.ir.expr import cast
 
 
 def contract(
@@ -42,8 +43,9 @@ def contract(
 
 
 def _factor(name: str, value: Any) -> Factor | None:
-    if is_traced_scalar(value):
-        return Factor(factor_dtype(name, value.value), lambda dtype: cast(value.expr(), dtype))
+    if is_traced_scalar(value) or (name == "alpha" and isinstance(value, TracedArray) and not value.shape):
+        element = operand_of(value).element
+        return Factor(element.dtype, partial(convert, element))
     return None if value is None else Factor(factor_dtype(name, value), lambda dtype: recording().number(value, dtype))
 
 
@@ -86,7 +88,7 @@ def matmul(x1: Any, x2: Any) -> TracedArray:
 
 def tensordot(a: Any, b: Any, axes: Any = 2) -> TracedArray:
     a, b = array_of(a), array_of(b)
-    if not isinstance(axes, Sequence):
+    if isinstance(axes, Integral):
         axes = range(-operator.index(axes), 0), range(operator.index(axes))
     left, right = (views.axis_numbers(each, array.ndim) for each, array in zip(axes, (a, b), strict=True))
     if len(left) != len(right):

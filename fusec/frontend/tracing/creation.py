@@ -50,7 +50,7 @@ def _constant(values: np.ndarray) -> Operand:
     if values.size > MAX_CONSTANT_ELEMENTS:
         raise FusecTypeError(
             f"a constant array of shape {values.shape} is too large to compile in (the limit is "
-            f"{MAX_CONSTANT_ELEMENTS} elements): make it outside the function, or pass it as an argument"
+            f"{MAX_CONSTANT_ELEMENTS} elements): make it an array outside the function"
         )
 
     def chosen(position: Expr, start: int, stop: int) -> Expr:

@@ -129,11 +129,16 @@ def _import(name: str, *args: Any, **kwargs: Any) -> Any:
     return adapted(module)
 
 
-def _isinstance(value: Any, classes: Any) -> bool:
+def _type(value: Any) -> type:
+    """The class of what `value` stands for."""
     if isinstance(value, Unreadable):
         value._refuse()
-    return issubclass(recording().array_type, classes) if isinstance(value, TracedArray) else isinstance(value, classes)
+    return recording().array_type if isinstance(value, TracedArray) else value.__class__
 
 
-BUILTINS = {**vars(builtins), "__import__": _import, "isinstance": _isinstance}
+def _isinstance(value: Any, classes: Any) -> bool:
+    return issubclass(_type(value), classes)
+
+
+BUILTINS = {**vars(builtins), "__import__": _import, "type": _type, "isinstance": _isinstance}
 BUILTINS |= {name: Unreadable(name) for name in ("open", "input")}

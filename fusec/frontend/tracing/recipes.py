@@ -14,7 +14,7 @@ from fusec.errors import FusecTypeError
 from fusec.frontend.tracing.inlining import call_nested
 from fusec.frontend.tracing.libraries import BUILTINS, Unreadable, adapted, unchangeable
 
-SPECIAL_METHODS = ("__call__", "__getitem__", "__len__", "__iter__", "__contains__", "__bool__", "__eq__")
+SPECIAL_METHODS = ("__call__", "__getitem__", "__len__", "__iter__", "__contains__", "__bool__")
 
 Named = tuple[tuple[Any, int], ...]
 """Keys, each with the number of a node."""
@@ -188,8 +188,6 @@ class _StandIn(Unreadable):
         if "__bool__" in self._numbers:
             return self.__getattr__("__bool__")()
         return len(self) > 0 if "__len__" in self._numbers or self._contents is not None else True
-
-    __hash__ = object.__hash__
 
 
 def _forwarded(name: str) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -31,6 +32,11 @@ def _filled(value: int) -> Function:
 
 def _filled_like(value: int) -> Function:
     return lambda a, dtype=None, order="K", shape=None: creation.full_like(a, value, dtype, shape=shape)
+
+
+def _asarray(a: Any, *args: Any, **kwargs: Any) -> TracedArray:
+    is_nested = isinstance(a, list | tuple) and has_array(a)
+    return creation.asarray(indexing.stack([*map(_asarray, a)]) if is_nested else a, *args, **kwargs)
 
 
 def _rounded(a: Any, decimals: int = 0) -> Any:
@@ -73,8 +79,8 @@ CREATORS: dict[str, Function] = {
 """They take no array, but must give a traced one: it may be changed in place later."""
 
 CONVERTERS: dict[str, Function] = {
-    **dict.fromkeys(("asarray", "asanyarray"), creation.asarray),
-    "array": partial(creation.asarray, copy=True),
+    **dict.fromkeys(("asarray", "asanyarray"), _asarray),
+    "array": partial(_asarray, copy=True),
     **dict.fromkeys(("ascontiguousarray", "asfortranarray"), partial(creation.asarray, order="C")),
 }
 """They take an array, but NumPy does not ask it what to do."""
@@ -142,7 +148,14 @@ _KEYWORDS = {"dim": "axis", "keepdim": "keepdims", "a_min": "min", "a_max": "max
 def _call(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     keywords = {_KEYWORDS.get(name, name): value for name, value in kwargs.items()}
     out = keywords.pop("out", None)
-    result = function(*args, **keywords)
+    if "input" in keywords:
+        args = (keywords.pop("input"), *args)
+    try:
+        result = function(*args, **keywords)
+    except TypeError as error:
+        if mismatch := re.match(r"[\w.<>]+\(\) (?=got|takes|missing)", str(error)):  # names one of our own functions
+            raise FusecTypeError(f"this form of the call cannot be traced: {str(error)[mismatch.end() :]}") from None
+        raise
     return result if out is None else _store(out[0] if isinstance(out, tuple) else out, result)
 
 

@@ -120,6 +120,11 @@ def _to(a: TracedArray, *args: Any, dtype: Any = None, copy: bool = False, devic
     return creation.astype(a, a.operand.dtype if dtype is None else dtype, copy=copy)
 
 
+def _spreading(function: Function) -> Function:
+    """Axes or a shape may come as one argument, as several, or by keyword."""
+    return lambda a, *args, **kwargs: function(a, spread([*args, *kwargs.values()]))
+
+
 def _flatten(a: TracedArray, start_dim: int = 0, end_dim: int = -1) -> TracedArray:
     start, end = (views.axis_number(each, a.ndim or 1) for each in (start_dim, end_dim))
     return views.reshape(a, (*a.shape[:start], math.prod(a.shape[start : end + 1]), *a.shape[end + 1 :]))
@@ -197,14 +202,15 @@ _OWN: dict[str, Function] = {
     "conj": contractions.conjugate,
     "masked_fill": lambda a, mask, value: creation.astype(elementwise.where(mask, value, a), a.operand.dtype),
     "transpose": lambda a, dim0, dim1: views.swapaxes(a, dim0, dim1),
-    "permute": lambda a, *order, **dims: views.transpose(a, spread([*order, *dims.values()])),
+    "permute": _spreading(views.transpose),
     "t": views.transpose,
     "adjoint": lambda a: a.mH,
-    "reshape": lambda a, *shape: views.reshape(a, spread(shape)),
+    "reshape": _spreading(views.reshape),
     "reshape_as": lambda a, other: views.reshape(a, other.shape),
     **{"flatten": _flatten, "unflatten": _unflatten, "squeeze": _squeeze, "unsqueeze": views.expand_dims},
-    **{"expand": _expand, "expand_as": lambda a, other: views.broadcast_to(a, other.shape)},
-    "flip": lambda a, *order, **dims: TracedArray.of(views.flip(a, spread([*order, *dims.values()])).operand),
+    "expand": _expand,
+    "expand_as": lambda a, other: views.broadcast_to(a, other.shape),
+    "flip": _spreading(lambda a, dims: TracedArray.of(views.flip(a, dims).operand)),
     "diagonal": lambda a, offset=0, dim1=0, dim2=1: views.diagonal(a, offset, dim1, dim2),
     "index_select": lambda a, axis, index: indexing.take(a, index, axis),
     "clone": lambda a: TracedArray.of(a.operand),
