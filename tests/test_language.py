@@ -75,6 +75,9 @@ MEANINGS = [
     ("Y(i) +=! X((i + 0) * s + d * k) * F(k)", (X, 2, 2, F), np.array([X[0:5:2] @ F, X[2:7:2] @ F])),
     ("Y(i) +=! X(i + k + p()) * F(k)", (X, 1, F), np.correlate(X[1:], F)),
     ("def f(double() g, double(1) h) -> y { y = g() * g + h(0) }", (3, np.array([1.0])), 10.0),
+    ("y = n", (2**40,), np.int64(2**40)),
+    ("Y(i) = n * J(i)", (3, WHOLE), 3 * WHOLE),
+    ("Y(i) = min(n, J(i))", (300, np.uint8([255])), np.int64([255])),
     # Ellipsis
     ("O(..., i) +=! A(..., i, k) * x(..., k)", (A, X[:4]), A @ X[:4]),
     ("O(k) +=! A(k, ...)", (A.reshape(3, 2, 2),), A.sum(1)),
@@ -94,6 +97,7 @@ MEANINGS = [
     ("class(threadIdx) = float4(threadIdx) * info(threadIdx) + nanny", (F, F, 1.0), F * F + 1),
     ("y1(j0) = y0(j0) * j1(j0 + 1)", (F, X), F * X[1:4]),
     ("Y(i) = X(i) * sin(i) + abs(i - 2)", (X,), X * np.sin(np.arange(7)) + abs(np.arange(7) - 2)),
+    ("Y(i) = j0(d) + cos(i) * y1(i) where d = 0 * X(i)", (X, X), 1 + np.cos(np.arange(7)) * X),
     ("Z(i) = real(i) - imag(i)", (F, 3 * F), -2 * F),
     ("def exp(double(int) half) -> exp { exp(byte) = exp(half(byte)) / int }", (F,), np.exp(F) / 3),
 ]

@@ -211,10 +211,9 @@ def test_the_caret_stands_under_the_mistake_whatever_the_line_holds():
     assert str(caught.value) == "line 2, column 14: unexpected character '$'\n     和(i) = é(i) $\n" + " " * 18 + "^"
 
 
-WORDS = (
-    "def where in exists ( ) ( ) { } , , ; : ? -> ... = += +=! -=! *=! max=! min= <=> + - * / % ! < == && || # \n "
-    "0 1 2 -1 0.5 1e999 0x 4611686018427387903 18446744073709551615 i j k n X Y N X.0 .1 inf é \u0301 \ud800 \\ '"
-).split(" ")
+MARKS = "( ) ( ) { } , , ; : ? -> ... = += +=! -=! *=! max=! min= <=> + - * / % ! < == && || # \n \u0301 \ud800 \\ '"
+NUMBERS = "0 1 2 -1 0.5 1e999 0x .1 4611686018427387903 18446744073709551615"
+WORDS = f"def where in exists i j k n X Y N X.0 inf é {MARKS} {NUMBERS}".split(" ")
 
 
 def mutated(text, generator):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from fusec.frontend.language.functions import BUILT_INS, TYPES
 from fusec.frontend.language.syntax import (
@@ -25,69 +25,76 @@ _BESSEL = ("j0", "j1", "y0", "y1")
 
 def new_inputs(statement: Statement, is_tensor: Callable[[str], bool]) -> list[Node]:
     """The uses of tensors and scalars that nothing has named before, in the order of the text."""
-    bindings = {each.name.name: each.value for each in statement.clauses if isinstance(each, Binding)}
-    ranges = [each for each in statement.clauses if isinstance(each, Range)]
-    witnesses = [each for each in statement.clauses if isinstance(each, Node)]
-    bounds = [bound for each in ranges for bound in (each.start, each.stop)]
-    nodes = postorder([statement.value, *bindings.values(), *bounds, *witnesses])
-    left = {index.name for index in statement.target.children}
-    ranged = {each.name.name for each in ranges}
+    uses = _Uses(statement, is_tensor)
+    reads = uses.reads()
+    taken = uses.indices(reads) | uses.bindings.keys()
+    names = [node for node in uses.nodes if isinstance(node, Name) and node.name.lower() not in NOT_FINITE]
+    scalars = [node for node in names if node.name not in taken]
+    measured = [node for node in uses.nodes if isinstance(node, Extent)]
+    return sorted((node for node in (*reads, *scalars, *measured) if not is_tensor(node.name)), key=lambda n: n.at)
 
-    def names_in(reads: list[Node]) -> tuple[list[Node], set[str]]:
-        """The arithmetic in the subscripts of `reads`, followed through bindings, and the names in it."""
-        parts = postorder([subscript for read in reads for subscript in read.children], _operands)
-        names = {node.name for node in parts if isinstance(node, Name)}
-        for name, value in reversed(bindings.items()):
-            if name in names:
-                parts += (more := postorder([value], _operands))
-                names |= {node.name for node in more if isinstance(node, Name)}
-        return parts, names
 
-    calls = [node for node in nodes if isinstance(node, Call)]
-    reads: list[Node] = [call for call in calls if is_tensor(call.name) or _arity(call.name) is None]
-    unanchored = left - ranged - names_in(reads)[1]
-    reads += [call for call in calls if _arity(call.name) and _reads_despite_name(call, left, unanchored)]
+class _Uses:
+    def __init__(self, statement: Statement, is_tensor: Callable[[str], bool]) -> None:
+        clauses, self.is_tensor, self.reduces = statement.clauses, is_tensor, statement.operator.name != "="
+        self.bindings = {each.name.name: each.value for each in clauses if isinstance(each, Binding)}
+        self.left = {index.name for index in statement.target.children}
+        self.ranged = {each.name.name for each in clauses if isinstance(each, Range)}
+        self.bounds = [bound for each in clauses if isinstance(each, Range) for bound in (each.start, each.stop)]
+        witnesses = [each for each in clauses if isinstance(each, Node)]
+        self.nodes = postorder([statement.value, *self.bindings.values(), *self.bounds, *witnesses])
 
-    # A name is an index if it plainly is one, or if a reduction could run over it. Any other is a scalar.
-    indices = left | ranged | {each.name for read in reads for each in read.children if isinstance(each, Name)}
-    if statement.operator.name != "=":
-        parts, names = names_in(reads)
-        varying: set[Node] = set()
-        for node in postorder(parts, _operands):
-            if (isinstance(node, Name) and node.name in indices) or varying.intersection(_operands(node)):
+    def reads(self) -> list[Node]:
+        """The calls that read a tensor. `sin(i)` is one only if nothing else could give `i` a range."""
+        calls = [node for node in self.nodes if isinstance(node, Call)]
+        certain: list[Node] = [call for call in calls if self._is_read(call)]
+        unanchored = self.left - self.ranged - _names(self._subscript_parts(certain))
+        return certain + [call for call in calls if call.name in BUILT_INS and _whole_names(call) & unanchored]
+
+    def indices(self, reads: list[Node]) -> set[str]:
+        """The names that plainly are indices, and those that a reduction could run over."""
+        plain = self.left | self.ranged | _names(subscript for read in reads for subscript in read.children)
+        if not self.reduces:
+            return plain
+        parts, varying = self._subscript_parts(reads), set[Node]()
+        for node in parts:
+            if (isinstance(node, Name) and node.name in plain) or varying.intersection(_operands(node)):
                 varying.add(node)
         strides = [factor for node in varying if node.name == "*" for factor in node.children if factor not in varying]
-        indices |= names - {node.name for node in postorder([*bounds, *strides])}
-    scalars = [
-        node
-        for node in nodes
-        if isinstance(node, Name)
-        and node.name not in indices
-        and node.name not in bindings
-        and node.name.lower() not in NOT_FINITE
-    ]
-    uses = [*reads, *scalars, *(node for node in nodes if isinstance(node, Extent))]
-    return sorted((node for node in uses if not is_tensor(node.name)), key=lambda node: node.at)
+        return plain | (_names(parts) - _names(postorder([*self.bounds, *strides])))
+
+    def _is_read(self, call: Call) -> bool:
+        if self.is_tensor(call.name) or (call.name not in BUILT_INS and call.name not in TYPES):
+            return True
+        if call.name in _BESSEL:  # common names for tensors, and rare functions of an index
+            return not any(map(self._holds_data, postorder(call.children, _operands)))
+        names, arity = _whole_names(call), BUILT_INS[call.name].arity if call.name in BUILT_INS else 1
+        return "..." in names or (len(call.children) != arity and bool(names & self.left))
+
+    def _holds_data(self, node: Node) -> bool:
+        is_named = isinstance(node, Name) and (node.name in self.bindings or self.is_tensor(node.name))
+        return is_named or isinstance(node, Call) or isinstance(node.number, float)
+
+    def _subscript_parts(self, reads: list[Node]) -> list[Node]:
+        """The arithmetic in the subscripts of `reads`, followed through bindings. Operands come before operators."""
+        parts = postorder([subscript for read in reads for subscript in read.children], _operands)
+        names = _names(parts)
+        for name, value in reversed(self.bindings.items()):
+            if name in names:
+                parts += (more := postorder([value], _operands))
+                names |= _names(more)
+        return parts
+
+
+def _names(nodes: Iterable[Node]) -> set[str]:
+    return {node.name for node in nodes if isinstance(node, Name)}
+
+
+def _whole_names(call: Call) -> set[str]:
+    """The arguments, if all are bare names or `...`, and the call could be a read."""
+    is_plain = call.name not in ("min", "max") and all(isinstance(each, Name | Dots) for each in call.children)
+    return {each.name for each in call.children} if is_plain else set()
 
 
 def _operands(node: Node) -> tuple[Node, ...]:
     return node.children if isinstance(node, Operation) else ()
-
-
-def _arity(name: str) -> int | None:
-    return 1 if name in TYPES else BUILT_INS[name].arity if name in BUILT_INS else None
-
-
-def _reads_despite_name(call: Call, left: set[str], unanchored: set[str]) -> bool:
-    """Whether a call of a built-in's name makes more sense as a read: `y1(i)` does, and `sin(i)` mostly does not."""
-    if call.name in _BESSEL:
-        parts = postorder(call.children, _operands)
-        return not any(isinstance(node, Call) or isinstance(node.number, float) for node in parts)
-    if call.name in ("min", "max") or not all(isinstance(each, Name | Dots) for each in call.children):
-        return False
-    names = {each.name for each in call.children}
-    return (
-        bool(call.name not in TYPES and names & unanchored)
-        or "..." in names
-        or (len(call.children) != _arity(call.name) and bool(names & left))
-    )

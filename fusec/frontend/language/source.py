@@ -19,7 +19,7 @@ from fusec.ir.dtypes import BY_NAME, DType
 
 _PYTHON_NUMBERS = {
     bool: Type(DType.BOOL),
-    int: Type(DType.INT32, loose=True),
+    int: Type(DType.INT64, loose=True, literal=-(2**31)),
     float: Type(DType.FLOAT64, loose=True),
     complex: Type(DType.COMPLEX128, loose=True),
 }

@@ -25,6 +25,7 @@ class Type(NamedTuple):
     """Whether it is made of literals, indices, sizes and Python numbers alone. Such a value takes the type of what
     it meets, and has `dtype` if it meets nothing."""
     literal: int | None = None
+    """A loose integer takes another integer type only if that can hold this."""
 
     @property
     def computed(self) -> DType:
