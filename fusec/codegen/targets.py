@@ -56,15 +56,17 @@ SM_90 = Target(
     register_bytes=256 * 4,
     register_file_bytes=256 << 10,
     shared_bytes=227 << 10,
+    on_chip_bytes=256 << 10,
     asynchronous_copies=True,
     atoms=(_float64_mma(16, rate=128), *_scalar_fma(128, 64)),
-    cycles_per_us=1900,
+    cycles_per_us=1950,
     issue_rate=4,
-    shared_rate=128,
-    fetch_rate=32,
+    shared_rate=150,
+    fetch_rate=53,
     memory_rate=1550,
     cache_bytes=32 << 20,
-    latency=1000,
+    line_bytes=128,
+    latency=700,
     launch_us=2.0,
 )
 
@@ -73,6 +75,7 @@ SM_80 = replace(
     name="sm_80",
     units=108,
     shared_bytes=163 << 10,
+    on_chip_bytes=192 << 10,
     atoms=(_float64_mma(8, rate=64), *_scalar_fma(64, 32)),
     cycles_per_us=1400,
     memory_rate=1200,
@@ -80,7 +83,14 @@ SM_80 = replace(
 )
 
 # Cards made for graphics: less shared memory, and hardly any float64 units.
-SM_86 = replace(SM_80, name="sm_86", threads_per_unit=1536, shared_bytes=99 << 10, atoms=_scalar_fma(128, 2))
+SM_86 = replace(
+    SM_80,
+    name="sm_86",
+    threads_per_unit=1536,
+    shared_bytes=99 << 10,
+    on_chip_bytes=128 << 10,
+    atoms=_scalar_fma(128, 2),
+)
 SM_75 = replace(SM_86, name="sm_75", threads_per_unit=1024, shared_bytes=64 << 10, asynchronous_copies=False)
 
 _CUDA_FAMILIES = {75: SM_75, 80: SM_80, 90: SM_90, 100: SM_90}
@@ -111,14 +121,16 @@ def cpu_target(name: str, cores: int) -> Target:
         register_bytes=registers * vector_bytes,
         register_file_bytes=registers * vector_bytes,
         shared_bytes=512 << 10,
+        on_chip_bytes=1 << 20,
         asynchronous_copies=False,
         atoms=_vector_fma(vector_bytes),
         cycles_per_us=3000,
         issue_rate=3,
         shared_rate=vector_bytes,
-        fetch_rate=8,
+        fetch_rate=16,
         memory_rate=4 * min(cores, 8),
         cache_bytes=16 << 20,
+        line_bytes=64,
         latency=0,
         launch_us=2.0,
     )

@@ -172,6 +172,13 @@ class Nest:
     body: Body
     tiles: Mapping[Index, int]
 
+    @property
+    def result(self) -> Read:
+        """The last statement stores it."""
+        store = self.body[-1]
+        assert isinstance(store, Map) and isinstance(store.target, Read)
+        return store.target
+
     def __str__(self) -> str:
         def lines(body: Body, indent: str) -> Iterator[str]:
             for statement in body:

@@ -56,6 +56,8 @@ class Target:
     register_file_bytes: int
     shared_bytes: int
     """On-chip memory for one block: shared memory, or the part of a core's cache that tiles may fill."""
+    on_chip_bytes: int
+    """All that a unit has, whether as shared memory or as a cache."""
     asynchronous_copies: bool
     atoms: tuple[Atom, ...]
     cycles_per_us: float
@@ -68,6 +70,7 @@ class Target:
     memory_rate: float
     """Bytes a cycle from main memory to the whole machine."""
     cache_bytes: int
+    line_bytes: int
     latency: float
     """Cycles that a thread waits for a load from main memory."""
     launch_us: float

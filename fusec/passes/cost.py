@@ -8,8 +8,8 @@ from typing import NamedTuple
 from fusec.ir.expr import Apply
 from fusec.ir.graph import Index, Read
 from fusec.ir.integers import ceil_div
-from fusec.ir.layout import Layout, count
-from fusec.ir.nest import Body, Contract, Fold, Loop, Map, Nest, Reduce, Schedule, operations
+from fusec.ir.layout import count
+from fusec.ir.nest import Body, Contract, Fold, Loop, Map, Nest, Reduce, Schedule
 from fusec.ir.operators import FLOATING
 from fusec.ir.target import Target
 from fusec.passes.atoms import CHAINS_IN_FLIGHT
@@ -17,20 +17,20 @@ from fusec.passes.facts import Facts
 from fusec.passes.layouts import Layouts
 from fusec.passes.occupancy import occupancy, pipelined_loops
 from fusec.passes.tiling import outermost_sum
+from fusec.passes.traffic import Traffic
 
-# Instructions, or cycles where named so.
-_ADDRESS = 5
+# Instructions, or cycles where named so. These were fitted to timings of many schedules on Hopper.
+_ADDRESS = 6
 _FUNCTION_CALL = 25
-_LOOP_STEP = 25
-_BLOCK_START = 100
-_BARRIER_CYCLES = 60
+_LOOP_STEP = 24
+_BLOCK_START = 45
+_BARRIER_CYCLES = 45
 _SHUFFLE_CYCLES = 30
 # A GPU unit needs this many warps to keep its arithmetic, or its instruction issue, busy.
-_WARPS_FOR_ARITHMETIC = 5
-_WARPS_FOR_ISSUE = 12
-_LINE_BYTES = 128
-# Each separate run of memory costs as much as this many more bytes.
-_RUN_OVERHEAD_BYTES = 24
+_WARPS_FOR_ARITHMETIC = 3.2
+_WARPS_FOR_ISSUE = 13.5
+# The norm in which simultaneous things add up: 1 would be no overlap at all, and infinity a perfect one.
+_OVERLAP = 2.6
 
 
 class Demand(NamedTuple):
@@ -45,10 +45,12 @@ class Demand(NamedTuple):
     def plus(self, other: Demand, times: float = 1) -> Demand:
         return Demand(*[own + times * added for own, added in zip(self, other)])
 
+    def waiting(self, cycles: float) -> Demand:
+        return Demand(*self[:-1], self.alone + cycles)
+
 
 def overlapped(*cycles: float) -> float:
-    """The time of things that run side by side, though never perfectly."""
-    return sum([each**3 for each in cycles]) ** (1 / 3)
+    return sum([each**_OVERLAP for each in cycles]) ** (1 / _OVERLAP)
 
 
 def share_count(fill: int, units: int, tiles: int, trips: int) -> int:
@@ -63,100 +65,74 @@ class Cost:
         self.nest, self.stages, self.facts, self.target = nest, schedule.stages, facts, target
         self.layouts = Layouts(nest, schedule, facts, target)
         self.occupancy = occupancy(nest, self.layouts, schedule.stages, target)
+        self.traffic = Traffic(nest, self.layouts, self.occupancy)
         self.warps = schedule.threads // target.warp
+        self.barrier = _BARRIER_CYCLES * (self.warps > 1)
         self.pipelined = pipelined_loops(nest) if schedule.stages > 1 else set()
-        self.blocks = prod(map(self.trips, nest.grid))
+        self.blocks = prod(map(self._trips, nest.grid))
         self.splittable = outermost_sum(nest)
-        self.split_step = Demand()
-        self.fixed = self._body(nest.body, None).plus(self._instructions(_BLOCK_START))
-        self.traffic = self._traffic()
-
-    def trips(self, index: Index) -> int:
-        return ceil_div(self.facts.bound(index), self.nest.tiles[index])
+        # What a block does once, and what it does in each trip of the loop that can be split.
+        self.once, self.each_trip = self._demand(_BLOCK_START), Demand()
+        body = self._body(nest.body, None)
+        self.once = self.once.plus(body)
 
     def shares(self, fill: int) -> int:
-        return (
-            share_count(fill, self.target.units, self.blocks, self.trips(self.splittable.index))
-            if self.splittable
-            else 1
-        )
+        trips = self._trips(self.splittable.index) if self.splittable else 1
+        return share_count(fill, self.target.units, self.blocks, trips)
 
     def microseconds(self, fill: int) -> float:
         """With a split, this includes the kernel that adds the shares."""
-        target, shares, block = self.target, self.shares(fill), self.fixed
+        target, shares, block = self.target, self.shares(fill), self.once
         if self.splittable:
-            block = block.plus(self.split_step, ceil_div(self.trips(self.splittable.index), shares))
+            block = block.plus(self.each_trip, ceil_div(self._trips(self.splittable.index), shares))
         waves, rest = divmod(ceil_div(self.blocks * shares, target.units), self.occupancy.resident)
-        cycles = waves * self._wave(block, self.occupancy.resident) + (self._wave(block, rest) if rest else 0)
-        cycles = overlapped(cycles, self.traffic / target.memory_rate)
+        cycles = waves * _wave(block, self.occupancy.resident) + (_wave(block, rest) if rest else 0)
         launches = 1
         if shares > 1:
-            store = self.nest.body[-1]
-            assert isinstance(store, Map) and isinstance(store.target, Read)
-            moved = (shares + 1) * self.facts.elements(store.target.tensor) * store.target.dtype.itemsize
-            cycles, launches = cycles + target.latency + moved / target.memory_rate, 2
+            moved = self.facts.elements(self.nest.result.tensor) * self.nest.result.dtype.itemsize
+            cycles, launches = cycles + (shares + 1) * moved / target.memory_rate + target.latency, 2
         return launches * target.launch_us + cycles / target.cycles_per_us
 
-    @staticmethod
-    def _wave(block: Demand, together: int) -> float:
-        """Blocks on one unit fill each other's waits, until some resource is always busy."""
-        return (block.alone**3 + (together**3 - 1) * overlapped(*block[:-1]) ** 3) ** (1 / 3)
+    def _trips(self, index: Index) -> int:
+        return ceil_div(self.facts.bound(index), self.nest.tiles[index])
 
     def _body(self, body: Body, loop: Loop | None) -> Demand:
-        """One trip. Fetches wait together, or run beside everything else if the loop is pipelined."""
-        total = fetches = Demand()
+        """One trip. Its fetches wait together, or run beside all the rest if the loop is pipelined."""
+        work = fetches = Demand()
         for statement in body:
             match statement:
                 case Loop():
-                    step = self._body(statement.body, statement).plus(self._instructions(_LOOP_STEP))
+                    trip = self._body(statement.body, statement).plus(self._demand(_LOOP_STEP))
                     if statement is self.splittable:
-                        self.split_step = step
+                        self.each_trip = trip
                     else:
-                        total = total.plus(step, self.trips(statement.index))
-                    if statement in self.pipelined and loop is None:
-                        total = total.plus(Demand(alone=self.target.latency))
+                        work = work.plus(trip, self._trips(statement.index))
                 case Fold(step, inner):
-                    total = total.plus(self._body(inner, loop)).plus(self._finish(step))
+                    work = work.plus(self._body(inner, loop)).plus(self._ends_of_sum(step))
                 case Contract():
-                    total = total.plus(self._contract(statement))
+                    work = work.plus(self._contract(statement))
                 case Map() if statement.is_fetch:
                     fetches = fetches.plus(self._pointwise(statement))
                 case Map() | Reduce():
-                    waits = (
-                        self.target.latency
-                        * self.layouts.batches(statement)[1]
-                        * bool(statement.reads or statement.gathers)
-                    )
-                    total = total.plus(self._pointwise(statement)).plus(Demand(alone=waits))
+                    waits = self.layouts.batches(statement)[1] if statement.reads or statement.gathers else 0
+                    work = work.plus(self._pointwise(statement)).waiting(waits * self.target.latency)
         if not fetches.alone:
-            return total
-        both = total.plus(fetches)
+            return work
+        arrival = self.target.latency + fetches.alone
         if loop not in self.pipelined:
-            return both.plus(Demand(alone=self.target.latency + 2 * self._barrier))
-        return both._replace(
-            alone=overlapped(total.alone, fetches.alone, self.target.latency / (self.stages - 1)) + self._barrier
-        )
+            return work.plus(fetches).waiting(self.target.latency + 2 * self.barrier)
+        self.once = self.once.waiting(arrival)
+        alone = overlapped(work.alone, max(fetches.alone, arrival / (self.stages - 1))) + self.barrier
+        return work.plus(fetches)._replace(alone=alone)
 
-    @property
-    def _barrier(self) -> float:
-        return _BARRIER_CYCLES * (self.warps > 1)
-
-    def _demand(
-        self, instructions: float, arithmetic: float = 0, shared_bytes: float = 0, fetched_bytes: float = 0
-    ) -> Demand:
-        """`instructions` and `shared_bytes` are one warp's; the others are the block's."""
+    def _demand(self, instructions: float, shared_bytes: float = 0, arithmetic: float = 0, fetch: float = 0) -> Demand:
+        """From one warp's instructions and bytes, and the whole block's cycles of arithmetic and fetching."""
         target = self.target
-        issue = self.warps * instructions / target.issue_rate
-        shared, fetch = self.warps * shared_bytes / target.shared_rate, fetched_bytes / target.fetch_rate
-        starved = [
-            1 if target.is_simd else max(1, need / self.warps) for need in (_WARPS_FOR_ARITHMETIC, _WARPS_FOR_ISSUE)
-        ]
-        return Demand(
-            arithmetic, issue, shared, fetch, overlapped(arithmetic * starved[0], issue * starved[1], shared, fetch)
-        )
-
-    def _instructions(self, instructions: int) -> Demand:
-        return self._demand(instructions / 5 if self.target.is_simd else instructions)
+        issue, shared = self.warps * instructions / target.issue_rate, self.warps * shared_bytes / target.shared_rate
+        if target.is_simd:
+            return Demand(arithmetic, issue, shared, fetch, overlapped(arithmetic, issue, shared, fetch))
+        starved = arithmetic * max(1, _WARPS_FOR_ARITHMETIC / self.warps), issue * max(1, _WARPS_FOR_ISSUE / self.warps)
+        return Demand(arithmetic, issue, shared, fetch, overlapped(*starved, shared, fetch))
 
     def _contract(self, contract: Contract) -> Demand:
         covering, target = self.layouts.coverings[contract], self.target
@@ -169,86 +145,44 @@ class Cost:
         moves += [(covering.accumulators, 2 * passes)] if covering.passes else []
         loads = sum([count(layout.registers) * times for layout, times in moves])
         elements = sum([layout.slots * times for layout, times in moves])
-        return self._demand(covering.instructions + loads, arithmetic, elements * target.warp * atom.dtype.itemsize)
+        return self._demand(covering.instructions + loads, elements * target.warp * atom.dtype.itemsize, arithmetic)
 
     def _pointwise(self, operation: Map | Reduce) -> Demand:
         layout, target = self.layouts.of[operation], self.target
-        calls = _FUNCTION_CALL * (count(layout.vector) if target.is_simd else 1)
+        vectors, lanes = (count(layout.registers), count(layout.vector)) if target.is_simd else (layout.slots, 1)
         operators = [node.operator for node in operation.nodes if isinstance(node, Apply)]
-        each = sum([calls if name in FLOATING and name not in ("divide", "fma") else 1 for name in operators])
-        each += _ADDRESS * len(operation.gathers) * count(layout.vector) + 1
-        instructions = each * (count(layout.registers) if target.is_simd else layout.slots)
+        calls = sum([name in FLOATING and name != "fma" and not (name == "divide" and lanes > 1) for name in operators])
+        instructions = vectors * (
+            1 + len(operators) + lanes * (calls * _FUNCTION_CALL + len(operation.gathers) * _ADDRESS)
+        )
 
         on_chip = [read.dtype for read in operation.tile_reads if not self.layouts.is_in_registers(read, layout)]
         if operation.target in self.layouts.in_shared:
-            is_copy = isinstance(operation.value, Read)
-            on_chip += [operation.value.dtype] * (1 if is_copy or not operation.reads or target.is_simd else 3)
-        shared_bytes = sum([dtype.itemsize for dtype in on_chip]) * layout.slots * target.warp
+            is_reworked = self.layouts.copied_ahead(operation) and not isinstance(operation.value, Read)
+            on_chip += [operation.value.dtype] * (3 if is_reworked else 1)
         instructions += len(on_chip) * count(layout.registers)
-        fetched = 0.0
+        shared_bytes = sum([dtype.itemsize for dtype in on_chip]) * layout.slots * target.warp
+        fetch = 0.0
         for access in self.layouts.memory_accesses(operation):
-            order = self.facts.order(access)
-            pieces, lines = self._pieces(access, layout.along(order))
+            pieces, line_bytes = self.traffic.pieces(access, layout)
             instructions += pieces * (2 if target.is_simd else _ADDRESS)
-            shared_bytes += 0 if target.is_simd else pieces * lines * _LINE_BYTES
-            fetched += self._tile_bytes(access, order)
-        demand = self._demand(instructions, 0, shared_bytes, fetched)
-        return demand.plus(Demand(alone=self._barrier)) if on_chip and operation.tile_reads else demand
+            shared_bytes += pieces * line_bytes
+            fetch += self.traffic.cycles(access, operation)
+        demand = self._demand(instructions, shared_bytes, fetch=fetch)
+        return demand.waiting(self.barrier) if on_chip and operation.tile_reads else demand
 
-    def _pieces(self, access: Read, layout: Layout) -> tuple[int, int]:
-        """How many instructions one thread spends on an access, and how many cache lines a warp touches in each."""
-        along = self.facts.contiguous_run(access)[0]
-        if self.target.is_simd:
-            return count(layout.registers) if all(digit.index == along for digit in layout.vector) else layout.slots, 1
-        is_whole = self.layouts.moves_whole_vectors(access, layout)
-        lines, lanes, run = 1, self.target.warp, count(layout.vector) if is_whole else 1
-        for digit in layout.threads:
-            size, lanes = min(digit.size, lanes), max(1, lanes // digit.size)
-            if digit.index is not None and digit.index == along:
-                run = max(run, size * digit.step) if size > 1 else run
-            elif digit.index is not None:
-                lines *= size
-        return count(layout.registers) if is_whole else layout.slots, lines * ceil_div(
-            run * access.dtype.itemsize, _LINE_BYTES
-        )
-
-    def _tile_bytes(self, access: Read, order: list[Index]) -> float:
-        sizes = [min(self.nest.tiles[index], self.facts.bound(index)) for index in order]
-        run = 1
-        if self.facts.memory(access.tensor).is_contiguous:
-            for index, size in zip(order, sizes):
-                run *= size
-                if size < self.facts.bound(index):
-                    break
-        return prod(sizes) * (access.dtype.itemsize + _RUN_OVERHEAD_BYTES / run)
-
-    def _finish(self, step: Contract | Reduce) -> Demand:
+    def _ends_of_sum(self, step: Contract | Reduce) -> Demand:
         layout = self.layouts.in_registers[step.target]
-        moves, waits = layout.slots * (step.target in self.layouts.in_shared), 0.0
+        moves, waits = layout.slots * (step.target in self.layouts.in_shared), 0
         if isinstance(step, Reduce):
             shuffles, rounds = self.layouts.of[step].exchanges(step.summed, self.target.warp)
-            moves += layout.slots * (len(shuffles) + sum([size + 1 for _, size in rounds]))
-            moves += layout.slots * (count(self.layouts.of[step].vector) // count(layout.vector) - 1)
+            lanes = count(self.layouts.of[step].vector) // count(layout.vector)
+            moves += layout.slots * (lanes - 1 + len(shuffles) + sum([size + 1 for _, size in rounds]))
             waits = len(shuffles) * _SHUFFLE_CYCLES + len(rounds) * _BARRIER_CYCLES
         start = count(layout.registers) if self.target.is_simd else layout.slots
-        return self._demand(start + 2 * moves, 0, moves * self.target.warp * step.target.dtype.itemsize).plus(
-            Demand(alone=waits)
-        )
+        return self._demand(start + 2 * moves, moves * self.target.warp * step.target.dtype.itemsize).waiting(waits)
 
-    def _traffic(self) -> float:
-        """Bytes to and from main memory. Blocks that run together share what they read through the cache, but what
-        a loop reads again is still cached only if all the running blocks' parts fit."""
-        running = min(self.blocks, self.target.units * self.occupancy.resident)
-        moved: dict[object, float] = {}
-        for operation, loops in operations(self.nest.body):
-            for access in [] if isinstance(operation, Contract) else self.layouts.memory_accesses(operation):
-                order = self.facts.order(access)
-                size = (
-                    min(prod(map(self.facts.bound, order)), self.facts.elements(access.tensor)) * access.dtype.itemsize
-                )
-                parts = prod([self.trips(index) for index in self.nest.grid if index in order])
-                is_evicted = size * min(1, running / parts) > self.target.cache_bytes
-                times = prod([self.trips(loop.index) for loop in loops if loop.index not in order]) if is_evicted else 1
-                key = access.tensor, tuple([at.offset for at in access.subscripts])
-                moved[key] = max(moved.get(key, 0), size * times)
-        return sum(moved.values())
+
+def _wave(block: Demand, together: int) -> float:
+    """Blocks on one unit fill each other's waits, until some resource is always busy."""
+    return overlapped(block.alone, (together**_OVERLAP - 1) ** (1 / _OVERLAP) * overlapped(*block[:-1]))

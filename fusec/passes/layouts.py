@@ -61,9 +61,9 @@ class Layouts:
         fits = digit.size * access.dtype.itemsize <= self.target.vector_bytes
         return fits and along is not None and along == digit.index and gcd(width, self.tiles[along]) % digit.size == 0
 
-    def copied_ahead(self, fetch: Map) -> Read | None:
+    def copied_ahead(self, fetch: Map | Reduce) -> Read | None:
         """The read that is copied asynchronously into the staged tile, where the rest of the Map is applied to it."""
-        if not self.target.asynchronous_copies or not fetch.reads:
+        if not (self.target.asynchronous_copies and isinstance(fetch, Map) and fetch.is_fetch and fetch.reads):
             return None
         main, width = self.memory_accesses(fetch)[0], count(self.of[fetch].vector)
         fills_tile = main.dtype is fetch.value.dtype and len(self.facts.order(main)) == len(fetch.domain)

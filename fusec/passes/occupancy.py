@@ -24,6 +24,7 @@ _MOST_UNROLLED_NODES = 4096
 class Occupancy(NamedTuple):
     resident: int
     """Blocks that fit on one unit at once."""
+    shared_bytes: int
     excess: float
     """The largest ratio of a need to its limit. Above 1, the kernel cannot run."""
     scarcest: str
@@ -49,7 +50,7 @@ def occupancy(nest: Nest, layouts: Layouts, stages: int, target: Target) -> Occu
             shared += len(rounds) * _held_bytes(operation, layouts) * layouts.threads
     if target.is_simd:
         shared += sum(_held_bytes(operation, layouts) for operation, _ in placed)
-        return Occupancy(1, shared / target.shared_bytes, "cache")
+        return Occupancy(1, shared, shared / target.shared_bytes, "cache")
 
     registers = ceil_div(_peak_register_bytes(placed, layouts), _REGISTER_GRAIN_BYTES) * _REGISTER_GRAIN_BYTES
     if any(covering.atom.instruction for covering in layouts.coverings.values()):
@@ -66,7 +67,7 @@ def occupancy(nest: Nest, layouts: Layouts, stages: int, target: Target) -> Occu
         (registers / min(target.register_bytes, target.register_file_bytes // layouts.threads), "registers"),
         (unrolled / _MOST_UNROLLED_NODES, "unrolled code"),
     ]
-    return Occupancy(max(1, resident), *max(needs))
+    return Occupancy(max(1, resident), shared, *max(needs))
 
 
 def _held_bytes(operation: Operation, layouts: Layouts) -> int:

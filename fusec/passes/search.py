@@ -26,6 +26,7 @@ class Choice(NamedTuple):
     schedule: Schedule
     microseconds: float
     resident: int
+    shared_bytes: int
     excess: float
     scarcest: str
 
