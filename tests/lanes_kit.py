@@ -44,9 +44,9 @@ def op(operator, *arguments):
 
 def at(buffer, *terms, contiguous=False):
     """An element whose offset is a sum of terms, each a value or a pair of factors."""
-    first, *others = [op("multiply", *term) if isinstance(term, tuple) else number(term) for term in terms]
+    first, *others = [op("times", *term) if isinstance(term, tuple) else number(term) for term in terms]
     for term in others:
-        first = op("add", first, term)
+        first = op("plus", first, term)
     return Ref(buffer, first, contiguous)
 
 
@@ -98,12 +98,12 @@ def micro_kernel(dtype, rows, vectors, width):
     here, column = at(total, (row, vectors * width), (part, width), lane, contiguous=True), index("column")
 
     def tile(*body):
-        name_column = Let(column, op("add", op("multiply", part, width), lane))
+        name_column = Let(column, op("plus", op("times", part, width), lane))
         return unrolled(row, rows, unrolled(part, vectors, vector(lane, width, name_column, *body)))
 
-    left = Load(at(a, (op("add", op("multiply", BLOCK, depth), k), rows), row))
+    left = Load(at(a, (op("plus", op("times", BLOCK, depth), k), rows), row))
     right = Load(at(b, (k, vectors * width), column, contiguous=True))
-    result = at(c, (op("add", op("multiply", BLOCK, rows), row), columns), column, contiguous=True)
+    result = at(c, (op("plus", op("times", BLOCK, rows), row), columns), column, contiguous=True)
     return kernel_of(
         (a, b, c, depth, columns),
         tile(Store(here, Const(0, dtype))),

@@ -53,7 +53,7 @@ def test_show():
         "  barrier",
         "  product:",
         "    for k in 0..n:",
-        "      own[0] += m16n8k4(own[1], own[2])",
+        "      own[0] += m16n8k4_f64(own[1], own[2])",
         "  for k in 0..4, vector:",
         "    x: float64 = own[k]",
         "    out[k] = x if (k < n)",

@@ -2,11 +2,13 @@
 
 import functools
 import itertools
+import re
 
 import numpy as np
 import pytest
 
-from fusec.codegen import cuda
+from fusec.codegen import cuda, llvm
+from fusec.ir import integers
 from fusec.ir.dtypes import DType
 from fusec.ir.expr import Apply, Const, apply, cast
 from fusec.ir.lanes import BLOCK, THREAD, Let, Load, Store
@@ -59,12 +61,14 @@ def operators_on(dtype):
 
 def expressions(dtype, a, b, c, condition):
     arguments = {"fma": (a, b, c)}
-    if dtype.kind == "i":
-        arguments["power"] = a, apply("maximum", b, Const(0, dtype))
     for name in operators_on(dtype):
         yield name, apply(name, *arguments.get(name, (a, b)[: getattr(OPERATORS[name], "nin", 1)]))
     for name in ADDRESSING if dtype.kind in "iu" else ():
-        yield name, apply(name, apply("maximum", a, Const(0, dtype)), apply("maximum", b, Const(1, dtype)))
+        left, right = apply("maximum", a, Const(0, dtype)), apply("maximum", b, Const(1, dtype))
+        if name not in ("quotient", "modulo"):
+            left, right = apply("bitwise_or", left, Const(8, dtype)), apply("minimum", right, Const(7, dtype))
+            left = apply("minimum", left, Const(15, dtype))
+        yield name, apply(name, left, right)
     yield "select", apply("select", condition, a, b)
     for other in REAL:
         yield "cast", cast(a, other)
@@ -189,7 +193,7 @@ def test_every_half_converts_and_every_tie_rounds_to_even(run, half, dtype):
     np.testing.assert_array_equal(narrowed, np.concatenate([below, below, below + below % 2, below + 1]))
 
 
-@machines
+@pytest.mark.parametrize("run", [emulate, run_natively, pytest.param(run_on_card, marks=pytest.mark.gpu)])
 def test_a_negative_integer_power_is_truncated(run):
     bases, exponents = np.array([[1, -1, -1, 0, 2, -2, 5, 3], [-3, -3, -2, -1, -1, -1, -2, 2]], np.int32)
     powers = elementwise(run, functools.partial(apply, "power"), DType.INT32, DType.INT32, bases, exponents)
@@ -204,12 +208,10 @@ def test_an_optimiser_may_not_assume_that_data_does_not_overflow(run, dtype):
     assert grows.tolist() == [True] * 6 + [False] * 2
 
 
-def test_addresses_use_plain_arithmetic_unless_they_come_from_data():
-    table, out, row = pointer("table", DType.INT32), pointer("out", DType.INT32), index("row")
-    gathered = Load(at(table, (Load(at(table, row)), 5)))
-    kernel = kernel_of([table, out], Let(row, op("multiply", BLOCK, 3)), Store(at(out, row), op("add", gathered, row)))
-    source = cuda.source(kernel)
-    assert "row = block * 3;" in source
-    assert (
-        "out[row] = wrapping_add<int32>(__ldg(&table[wrapping_multiply<int32>(__ldg(&table[row]), 5)]), row);" in source
-    )
+def test_only_address_arithmetic_is_promised_not_to_overflow():
+    out, row = pointer("out", DType.INT32), index("row")
+    offset = integers.subtract(integers.add(integers.multiply(BLOCK, 3), integers.quotient(BLOCK, 4)), 1)
+    kernel = kernel_of([out], Let(row, offset), Store(at(out, row), op("multiply", row, 5)))
+    assert "row = block * 3 + quotient(block, 4) - 1;" in cuda.source(kernel)
+    assert "out[row] = wrapping_multiply<int32>(row, 5);" in cuda.source(kernel)
+    assert re.findall(r"= ((?:mul|sub).*) i32", llvm.source(kernel)) == ["mul nsw", "sub nsw", "mul"]

@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from functools import cache
 from importlib import resources
 
-from fusec.codegen.addresses import address_arithmetic
 from fusec.codegen.formulas import C_NAMES, Formula, formula_for
 from fusec.codegen.representation import bits_of, rounded, stored, unsigned
 from fusec.errors import CompilerFault
@@ -25,6 +24,7 @@ Names = dict[str, str]
 # With how tightly each binds. The loosest are all given one level, so they get parentheses among themselves.
 _INFIX = {
     **{"multiply": ("*", 3), "divide": ("/", 3), "add": ("+", 2), "subtract": ("-", 2)},
+    **{"times": ("*", 3), "plus": ("+", 2), "minus": ("-", 2)},
     **{"less": ("<", 0), "less_equal": ("<=", 0), "equal": ("==", 0), "not_equal": ("!=", 0)},
     **{"bitwise_and": ("&", 0), "bitwise_or": ("|", 0), "bitwise_xor": ("^", 0)},
 }
@@ -40,7 +40,7 @@ _RESERVED_WORDS = """
 
 def source(kernel: Kernel) -> str:
     """One function, `fusec_kernel`, that takes the struct of parameters by value."""
-    printer = _Printer(kernel)
+    printer = _Printer()
     text = "\n".join(printer.kernel(kernel))
     text = "\n\n".join([*printer.functions.values(), text])
     for name, paragraph in reversed(_prelude().items()):
@@ -86,6 +86,12 @@ def _constant(constant: Const) -> str:
     return f"bitcast<{dtype}, {unsigned(dtype)}>({bits_of(constant):#x}u)"
 
 
+def _is_infix(expr: Apply) -> bool:
+    if expr.operator in ("add", "subtract", "multiply") and expr.dtype.kind != "f":
+        return expr.dtype in (DType.UINT32, DType.UINT64)  # no other integers wrap in C++
+    return expr.operator in _INFIX
+
+
 def _matrix_function(function: str, atom: Atom) -> str:
     sizes, numbers = dict(atom.digits), itertools.count()
     groups, operands = {}, {}
@@ -102,8 +108,7 @@ def _matrix_function(function: str, atom: Atom) -> str:
 
 
 class _Printer:
-    def __init__(self, kernel: Kernel) -> None:
-        self.addresses = address_arithmetic(kernel)
+    def __init__(self) -> None:
         self.functions: dict[str, str] = {}
 
     def kernel(self, kernel: Kernel) -> Iterator[str]:
@@ -197,7 +202,7 @@ class _Printer:
                 return f"bool({self.load(expr, names)})" if expr.dtype is DType.BOOL else self.load(expr, names)
             case lanes.Shuffle(value, distance):
                 return f"{expr.dtype}(__shfl_xor_sync(~0u, {self.expr(value, names)}, {distance}))"
-            case Apply(operator, (left, right)) if self.is_infix(expr):
+            case Apply(operator, (left, right)) if _is_infix(expr):
                 symbol, own = _INFIX[operator]
                 text = f"{self.expr(left, names, own or 1)} {symbol} {self.expr(right, names, own + 1)}"
                 return f"({text})" if own < level else text
@@ -212,11 +217,6 @@ class _Printer:
         arguments = f"{self.expr(load.mask, names)}, &{element}"
         return f"fetch_if<1>({arguments}).at[0]" if is_global else f"load_if({arguments})"
 
-    def is_infix(self, expr: Apply) -> bool:
-        if expr.operator in ("add", "subtract", "multiply") and expr.dtype.kind != "f":
-            return expr.dtype.itemsize >= 4 and (expr.dtype.kind == "u" or expr in self.addresses)
-        return expr.operator in _INFIX
-
     def call(self, expr: Apply, names: Names) -> str:
         dtype = expr.dtype
         formula = formula_for(expr.operator, tuple([argument.dtype for argument in expr.arguments]), dtype)
@@ -225,8 +225,7 @@ class _Printer:
             case _ if formula:
                 function = self.define(formula)
             case "quotient" | "modulo":
-                symbol, divisor = "/" if expr.operator == "quotient" else "%", self.expr(expr.arguments[1], names, 4)
-                return f"{dtype}({unsigned(dtype)}({arguments[0]}) {symbol} {divisor})"
+                function = expr.operator
             case "shift_up" | "shift_down":
                 left, right = (self.expr(argument, names, 4) for argument in expr.arguments)
                 return f"{dtype}({left} {'<<' if expr.operator == 'shift_up' else '>>'} {right})"

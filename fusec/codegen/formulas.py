@@ -113,7 +113,6 @@ def _remainder(a: _Term, b: _Term) -> _Term:
 
 
 def _integer_power(a: _Term, b: _Term) -> _Term:
-    """NumPy refuses a negative exponent; a kernel cannot, so it truncates the true result."""
     result, square = a.where((b & 1).differs(0), 1), a
     for bit in range(1, 8 * a.dtype.itemsize):
         square = square * square

@@ -30,6 +30,9 @@ _INSTRUCTIONS = {
     "less_equal": ("fcmp ole", "icmp sle", "icmp ule"),
     "equal": ("fcmp oeq", "icmp eq", "icmp eq"),
     "not_equal": ("fcmp une", "icmp ne", "icmp ne"),
+    "plus": ("", "add nsw", "add"),
+    "minus": ("", "sub nsw", "sub"),
+    "times": ("", "mul nsw", "mul"),
     "quotient": ("", "udiv", "udiv"),
     "modulo": ("", "urem", "urem"),
     "bitwise_and": ("", "and", "and"),
@@ -119,7 +122,7 @@ class Function:
     def cast(self, value: Value, dtype: DType) -> Value:
         return value if value.dtype is dtype else self.apply("cast", [value], dtype)
 
-    def apply(self, operator: str, arguments: list[Value], dtype: DType, wraps: bool = True) -> Value:
+    def apply(self, operator: str, arguments: list[Value], dtype: DType) -> Value:
         if formula := formula_for(operator, tuple([argument.dtype for argument in arguments]), dtype):
             return self._inline(formula, arguments)
         if operator in ("quotient", "modulo") and arguments[1].name.startswith("%"):
@@ -137,8 +140,7 @@ class Function:
             name = self.emit(f"select {', '.join(map(str, arguments))}")
         elif operator in _INSTRUCTIONS:
             instruction = _INSTRUCTIONS[operator][{"f": 0, "i": 1}.get(first.dtype.kind, 2)]
-            flag = " nsw" if not wraps and dtype.kind == "i" and instruction in ("add", "sub", "mul") else ""
-            name = self.emit(f"{instruction}{flag} {first.type} {', '.join(each.name for each in arguments)}")
+            name = self.emit(f"{instruction} {first.type} {', '.join(each.name for each in arguments)}")
         elif operator in _INTRINSICS:
             name = self.call(first.type, f"llvm.{_INTRINSICS[operator]}.{first.suffix}", *map(str, arguments))
         else:

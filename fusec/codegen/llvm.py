@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from fusec.codegen.addresses import address_arithmetic
 from fusec.codegen.instructions import Function, Value, constant, element_type, vector_type
 from fusec.codegen.representation import stored
 from fusec.errors import CompilerFault
@@ -53,7 +52,7 @@ def source(kernel: Kernel) -> str:
 
 class _Printer:
     def __init__(self, kernel: Kernel) -> None:
-        self.code, self.addresses = Function(), address_arithmetic(kernel)
+        self.code = Function()
         self.loop_hints: list[str] = []
         self.pointers: dict[str, str] = {}
         self.code.label("entry")
@@ -136,8 +135,7 @@ class _Printer:
             case lanes.Load(ref, mask):
                 return self.load(ref, mask, scope)
             case Apply(operator, arguments, dtype):
-                values = [self.expr(argument, scope) for argument in arguments]
-                return self.code.apply(operator, values, dtype, wraps=dtype.kind != "i" or expr not in self.addresses)
+                return self.code.apply(operator, [self.expr(argument, scope) for argument in arguments], dtype)
         raise CompilerFault(f"a CPU cannot evaluate {expr}")
 
     def first_lane(self, expr: Expr, scope: _Scope) -> Value:

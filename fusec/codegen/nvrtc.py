@@ -56,7 +56,7 @@ def _library() -> Any:
     except (ImportError, RuntimeError, OSError) as error:
         raise DeviceError(
             "compiling for a GPU needs cuda-bindings and NVRTC: "
-            "install fusec with its extra cuda13 or cuda12, or with nvrtc to compile without a card"
+            "the extra cuda13 or cuda12 brings them, and so does the extra nvrtc, which needs no card"
         ) from error
     return nvrtc
 

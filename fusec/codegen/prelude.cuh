@@ -33,6 +33,15 @@ template <class To, class From> __device__ inline To bitcast(From from) {
 
 template <class T> __device__ inline T select(bool condition, T a, T b) { return condition ? a : b; }
 
+// Neither operand is negative, and unsigned division is the quicker.
+template <class T, class Divisor> __device__ inline T quotient(T a, Divisor b) {
+  return sizeof a > 4 ? T(uint64(a) / uint64(b)) : T(uint32(a) / uint32(b));
+}
+
+template <class T, class Divisor> __device__ inline T modulo(T a, Divisor b) {
+  return sizeof a > 4 ? T(uint64(a) % uint64(b)) : T(uint32(a) % uint32(b));
+}
+
 template <class T> __device__ inline T wrapping_add(T a, T b) { return T(uint64(a) + uint64(b)); }
 
 template <class T> __device__ inline T wrapping_subtract(T a, T b) { return T(uint64(a) - uint64(b)); }

@@ -53,7 +53,10 @@ class Var(Expr):
         return self.name
 
 
-_INFIX = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/", "less": "<", "quotient": "//", "modulo": "%"}
+_INFIX = {
+    **{"add": "+", "subtract": "-", "multiply": "*", "divide": "/", "less": "<"},
+    **{"plus": "+", "minus": "-", "times": "*", "quotient": "//", "modulo": "%"},
+}
 
 
 @dataclass(frozen=True)

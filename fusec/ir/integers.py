@@ -1,4 +1,4 @@
-"""Address arithmetic for Lanes. Constants stay Python ints, and fold, until they meet a variable."""
+"""Address arithmetic for Lanes, which must not overflow. Constants stay Python ints until they meet a variable."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ def integer(value: Int, dtype: DType = DType.INT32) -> Expr:
 
 def binary(operator: str, left: Int, right: Int) -> Expr:
     """`operator` in the wider of the two operands' types."""
-    is_wide = any(each.dtype is DType.INT64 if isinstance(each, Expr) else each >= 2**31 for each in (left, right))
+    is_wide = any(each.dtype is DType.INT64 if isinstance(each, Expr) else abs(each) >= 2**31 for each in (left, right))
     dtype = DType.INT64 if is_wide else DType.INT32
     return apply(operator, cast(integer(left, dtype), dtype), cast(integer(right, dtype), dtype))
 
@@ -26,7 +26,13 @@ def add(*terms: Int) -> Int:
     varying: list[Int] = [term for term in terms if isinstance(term, Expr)]
     if constant or not varying:
         varying.append(constant)
-    return reduce(lambda left, right: binary("add", left, right), varying)
+    return reduce(lambda left, right: binary("plus", left, right), varying)
+
+
+def subtract(left: Int, right: Int) -> Int:
+    if isinstance(left, int) and isinstance(right, int):
+        return left - right
+    return left if right == 0 else binary("minus", left, right)
 
 
 def multiply(left: Int, right: Int) -> Int:
@@ -34,7 +40,7 @@ def multiply(left: Int, right: Int) -> Int:
         return left * right
     if left == 0 or right == 0:
         return 0
-    return left if right == 1 else right if left == 1 else binary("multiply", left, right)
+    return left if right == 1 else right if left == 1 else binary("times", left, right)
 
 
 def quotient(value: Int, divisor: Int) -> Int:

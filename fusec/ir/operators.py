@@ -5,7 +5,8 @@ All arguments of an operator have one dtype, which is the result's too, except a
   - `select` takes a bool first;
   - the predicates give bool;
   - `real`, `imag` and `absolute` of a complex number give its real type, and `complex` joins two reals.
-Integers wrap, and an integer divided by zero gives 0. Half types only pass through `cast` and `bitcast`.
+Integers wrap, an integer divided by zero gives 0, and an integer to a negative power is truncated towards 0.
+Half types only pass through `cast` and `bitcast`.
 """
 
 from __future__ import annotations
@@ -42,8 +43,12 @@ FLOATING = {
 
 COMPLEX = {**_ufuncs("real imag conjugate"), "complex": lambda re, im: _join(re, im)}
 
-# Address arithmetic: `floor_divide` and `remainder` for a dividend >= 0 and a divisor > 0.
-ADDRESSING = {"quotient": np.floor_divide, "modulo": np.remainder}
+# Integer arithmetic that optimisers can reason about. It is undefined on overflow, and for a dividend < 0 or a
+# divisor <= 0; only an access that is masked off may have an undefined offset.
+ADDRESSING = {
+    **{"plus": np.add, "minus": np.subtract, "times": np.multiply},
+    **{"quotient": np.floor_divide, "modulo": np.remainder},
+}
 
 OPERATORS: dict[str, Callable[..., Any]] = {
     **PREDICATES,
@@ -65,10 +70,19 @@ def _join(re: Any, im: Any) -> Any:
     return result
 
 
+def _signed_power(base: Any, exponent: Any) -> Any:
+    # NumPy refuses a negative exponent; a kernel cannot.
+    is_negative = exponent < 0
+    power = np.power(base, np.where(is_negative, exponent & 1, exponent))
+    return np.where(is_negative & (np.absolute(base) != 1), 0, power)
+
+
 def compute(operator: str, arguments: list[np.ndarray], dtype: np.dtype) -> np.ndarray:
     """What `operator` means."""
     with np.errstate(all="ignore"):
         if operator == "bitcast":
             return np.asarray(arguments[0]).view(dtype)
+        if operator == "power" and dtype.kind == "i":
+            return _signed_power(*arguments).astype(dtype, copy=False)
         result = arguments[0] if operator == "cast" else OPERATORS[operator](*arguments)
         return np.asarray(result).astype(dtype, copy=False)

@@ -25,9 +25,9 @@ Variables = dict[str, list[Any]]
 
 # The same as the ufuncs, and ten times as quick on scalars.
 _QUICK: dict[str, Callable[..., Any]] = {
-    "add": operator.add,
-    "subtract": operator.sub,
-    "multiply": operator.mul,
+    **dict.fromkeys(("add", "plus"), operator.add),
+    **dict.fromkeys(("subtract", "minus"), operator.sub),
+    **dict.fromkeys(("multiply", "times"), operator.mul),
     "quotient": operator.floordiv,
     "modulo": operator.mod,
     "less": operator.lt,
