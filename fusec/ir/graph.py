@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 from fusec.ir.dtypes import DType
@@ -130,7 +131,7 @@ class Op:
     summed: tuple[Index, ...] = ()
     reducer: str = "add"
 
-    @property
+    @cached_property
     def operands(self) -> list[Tensor]:
         return list(dict.fromkeys(access.tensor for access in accesses(self.body)))
 

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from fusec.errors import CompilerFault, FusecValueError
 from fusec.ir.graph import Graph
 from fusec.ir.print_lanes import show
+from fusec.ir.target import Target
 from fusec.ir.verify_lanes import verify
 from fusec.passes.facts import Facts, facts_of
 from fusec.passes.planner import Program, make_program
@@ -79,6 +80,7 @@ class Compilation:
 
     def __init__(self, traced: Graph, machine: Machine, options: Options) -> None:
         self.machine, self._fuse = machine, options.backend != "library"
+        self._may_round = options.precision == "tf32"
         self._dump = dump = _dump_for(traced, machine, options)
         numbers = count(1)
         dump("graph0-traced.txt", lambda: traced)
@@ -88,20 +90,22 @@ class Compilation:
 
     def finish(self) -> Compiled:
         facts = facts_of(self.graph, self.machine.target)
-        key = self.machine, self._fuse, facts
+        key = self.machine, self._fuse, self._may_round, facts
         programs = _programs if self._dump is _no_dump else {}  # a dump wants to see every stage again
         if compiled := programs.get(key):
             return compiled
         with _compiling:
-            return programs.get(key) or _programs.remember(
-                key, _compile_facts(facts, self.machine, self._fuse, self._dump)
-            )
+            return programs.get(key) or _programs.remember(key, self._compile(facts))
+
+    def _compile(self, facts: Facts) -> Compiled:
+        target = self.machine.target.with_rounding() if self._may_round else self.machine.target
+        return _compile_facts(facts, self.machine, target, self._fuse, self._dump)
 
 
-def _compile_facts(facts: Facts, machine: Machine, fuse: bool, dump: Dump) -> Compiled:
+def _compile_facts(facts: Facts, machine: Machine, target: Target, fuse: bool, dump: Dump) -> Compiled:
     refused: frozenset[Any] = frozenset()
     while True:
-        program = make_program(facts, machine.target, fuse, refused)
+        program = make_program(facts, target, fuse, refused)
         dump("plan.txt", program.explain)
         sources = [_source(step, machine, f"kernel{number}", dump) for number, step in enumerate(program.steps)]
         codes = _machine_codes(sources, machine)
