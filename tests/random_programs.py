@@ -28,7 +28,7 @@ def facts_for(graph, target, largest_exact):
         return facts_module.facts_of(graph, target)
 
 
-def random_program(graph, target, seed, fusing=0.8):
+def random_program(graph, target, seed, fusing=0.8, largest_tile=32):
     chooser = random.Random(seed)
     target = replace(target, units=chooser.choice([1, 2, 3]), block_sizes=target.block_sizes[:2])
     facts = facts_for(graph, target, chooser.choice([None, 0, 0, 8, 32]))
@@ -47,17 +47,18 @@ def random_program(graph, target, seed, fusing=0.8):
         ops = members(pending[0])
         try:
             group = fuse(ops, facts)
-            kernels[pending[0]] = Scheduled(group, random_choice(group, facts, target, chooser), ())
+            kernels[pending[0]] = Scheduled(group, random_choice(group, facts, target, chooser, largest_tile), ())
         except Declined:
             stored.add(chooser.choice(ops[:-1]).out)
     return assemble([kernels[tensor] for tensor in definitions if tensor in kernels], facts, target, {})
 
 
-def random_choice(group, facts, target, chooser):
+def random_choice(group, facts, target, chooser, largest_tile):
     space = Space(group, facts, target)
     for _ in range(20):
         tiles = {
-            index: chooser.choice([size for size in menu if size <= 32] or menu) for index, menu in space.menus.items()
+            index: chooser.choice([size for size in menu if size <= largest_tile] or menu)
+            for index, menu in space.menus.items()
         }
         schedule = next(space.starts())._replace(
             tiles=tuple(tiles.items()),

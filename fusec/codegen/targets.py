@@ -11,37 +11,56 @@ from fusec.ir.target import Atom, Fragment, Target
 _ARITHMETIC_TYPES = [dtype for dtype in DType if dtype.kind != "c" and not dtype.is_half]
 
 
-def _fragment(lanes: str = "", vector: str = "", registers: str = "") -> Fragment:
-    return Fragment(tuple(lanes.split()), tuple(vector.split()), tuple(registers.split()))
+def _mma(types: str, dtype: DType, operands: DType, rows: int, depth: int, rate: float) -> Atom:
+    """PTX's `mma.sync` with 8 columns. Four adjacent lanes take 32 bits, or one element, each along k."""
+    packed = max(1, 4 // operands.itemsize)
+    sizes = {"m0": 8, "m1": rows // 8, "n0": 2, "n1": 4, "k0": packed, "k1": 4, "k2": depth // (4 * packed)}
+
+    def fragment(*parts: str) -> Fragment:
+        return Fragment(*(tuple(name for name in part.split() if sizes[name] > 1) for part in parts))
+
+    return Atom(
+        name=f"m{rows}n8k{depth}_{types.split('.')[1]}",
+        dtype=dtype,
+        operands=operands,
+        digits=tuple((name, size) for name, size in sizes.items() if size > 1),
+        a=fragment("k1 m0", "k0", "m1 k2"),
+        b=fragment("k1 n0 n1", "k0", "k2"),
+        c=fragment("n1 m0", "n0", "m1"),
+        rate=rate,
+        instruction=f"mma.sync.aligned.m{rows}n8k{depth}.row.col.{types}",
+        operand_bits=19 if "tf32" in types else None,
+    )
 
 
 def _float64_mma(rows: int, rate: float) -> Atom:
-    upper = "m1" if rows == 16 else ""
-    return Atom(
-        name=f"m{rows}n8k4",
-        dtype=DType.FLOAT64,
-        digits=(("m0", 8), *([("m1", 2)] if upper else []), ("n0", 2), ("n1", 4), ("k0", 4)),
-        a=_fragment(lanes="k0 m0", registers=upper),
-        b=_fragment(lanes="k0 n0 n1"),
-        c=_fragment(lanes="n1 m0", vector="n0", registers=upper),
-        rate=rate,
-        instruction=f"mma.sync.aligned.m{rows}n8k4.row.col.f64.f64.f64.f64",
-    )
+    return _mma("f64.f64.f64.f64", DType.FLOAT64, DType.FLOAT64, rows, 4, rate)
+
+
+def _half_mmas(rate: float) -> tuple[Atom, ...]:
+    halves = {"f16": DType.FLOAT16, "bf16": DType.BFLOAT16}
+    return tuple(_mma(f"f32.{name}.{name}.f32", DType.FLOAT32, half, 16, 16, rate) for name, half in halves.items())
+
+
+def _tf32_mma(rate: float) -> tuple[Atom]:
+    return (_mma("f32.tf32.tf32.f32", DType.FLOAT32, DType.FLOAT32, 16, 8, rate),)
 
 
 def _scalar_fma(single_rate: float, other_rate: float) -> tuple[Atom, ...]:
     rates = {dtype: single_rate if dtype is DType.FLOAT32 else other_rate for dtype in _ARITHMETIC_TYPES}
-    return tuple(Atom("fma", dtype, (), Fragment(), Fragment(), Fragment(), rate) for dtype, rate in rates.items())
+    return tuple(
+        Atom("fma", dtype, dtype, (), Fragment(), Fragment(), Fragment(), rate) for dtype, rate in rates.items()
+    )
 
 
 def _vector_fma(vector_bytes: int) -> tuple[Atom, ...]:
     """For each dtype, vectors along the columns with `a` broadcast, and vectors along a batch index."""
     atoms = []
-    columns, batch = _fragment(vector="n0"), _fragment(vector="b0")
+    columns, batch = Fragment(vector=("n0",)), Fragment(vector=("b0",))
     for dtype in _ARITHMETIC_TYPES:
         width = vector_bytes // max(dtype.itemsize, 4)
-        atoms.append(Atom("vector-fma", dtype, (("n0", width),), Fragment(), columns, columns, 2 * width))
-        atoms.append(Atom("batch-fma", dtype, (("b0", width),), batch, batch, batch, 2 * width))
+        atoms.append(Atom("vector-fma", dtype, dtype, (("n0", width),), Fragment(), columns, columns, 2 * width))
+        atoms.append(Atom("batch-fma", dtype, dtype, (("b0", width),), batch, batch, batch, 2 * width))
     return tuple(atoms)
 
 
@@ -58,7 +77,9 @@ SM_90 = Target(
     shared_bytes=227 << 10,
     on_chip_bytes=256 << 10,
     asynchronous_copies=True,
-    atoms=(_float64_mma(16, rate=128), *_scalar_fma(128, 64)),
+    matrix_loads=True,
+    atoms=(_float64_mma(16, rate=128), *_half_mmas(1250), *_scalar_fma(128, 64)),
+    rounding_atoms=_tf32_mma(625),
     cycles_per_us=1950,
     issue_rate=4,
     shared_rate=150,
@@ -76,7 +97,8 @@ SM_80 = replace(
     units=108,
     shared_bytes=163 << 10,
     on_chip_bytes=192 << 10,
-    atoms=(_float64_mma(8, rate=64), *_scalar_fma(64, 32)),
+    atoms=(_float64_mma(8, rate=64), *_half_mmas(1024), *_scalar_fma(64, 32)),
+    rounding_atoms=_tf32_mma(512),
     cycles_per_us=1400,
     memory_rate=1200,
     cache_bytes=24 << 20,
@@ -89,9 +111,18 @@ SM_86 = replace(
     threads_per_unit=1536,
     shared_bytes=99 << 10,
     on_chip_bytes=128 << 10,
-    atoms=_scalar_fma(128, 2),
+    atoms=(*_half_mmas(256), *_scalar_fma(128, 2)),
+    rounding_atoms=_tf32_mma(128),
 )
-SM_75 = replace(SM_86, name="sm_75", threads_per_unit=1024, shared_bytes=64 << 10, asynchronous_copies=False)
+SM_75 = replace(
+    SM_86,
+    name="sm_75",
+    threads_per_unit=1024,
+    shared_bytes=64 << 10,
+    asynchronous_copies=False,
+    atoms=_scalar_fma(64, 2),
+    rounding_atoms=(),
+)
 
 _CUDA_FAMILIES = {75: SM_75, 80: SM_80, 90: SM_90, 100: SM_90}
 _CUDA_GRAPHICS = (86, 87, 89, 103, 110, 120, 121)
@@ -123,6 +154,7 @@ def cpu_target(name: str, cores: int) -> Target:
         shared_bytes=512 << 10,
         on_chip_bytes=1 << 20,
         asynchronous_copies=False,
+        matrix_loads=False,
         atoms=_vector_fma(vector_bytes),
         cycles_per_us=3000,
         issue_rate=3,

@@ -160,6 +160,21 @@ class Mma(Statement):
     b: Ref
 
 
+@dataclass(frozen=True)
+class MatrixLoad(Statement):
+    """A warp loads 1, 2 or 4 matrices of 8 rows of 16 bytes from shared memory; elements have 2 or 4 bytes.
+
+    The `source` of lane 8 i + r is the aligned start of row r of matrix i. Lane l gets 4 bytes of each matrix in turn,
+    into a run of private elements: bytes 4 (l % 4) on of row l // 4, after the matrix has been `transposed` if so.
+    Only matrices of 2-byte elements can be transposed.
+    """
+
+    target: Ref
+    source: Ref
+    matrices: int
+    transposed: bool
+
+
 class Pace(Enum):
     SERIAL = "serial"
     UNROLLED = "unrolled"

@@ -15,6 +15,7 @@ from fusec.errors import CompilerFault
 from fusec.ir.dtypes import DType
 from fusec.ir.expr import Expr, walk
 from fusec.ir.graph import Gather, Index, Read, indices_in
+from fusec.ir.target import Atom
 
 
 class Schedule(NamedTuple):
@@ -126,6 +127,7 @@ class Contract:
     summed: tuple[Index, ...]
     left: TileRead
     right: TileRead
+    atom: Atom
 
     @property
     def domain(self) -> tuple[Index, ...]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from fusec.ir.dtypes import DType
@@ -25,6 +25,9 @@ class Atom:
 
     name: str
     dtype: DType
+    """Of `c`."""
+    operands: DType
+    """Of `a` and `b`."""
     digits: tuple[tuple[str, int], ...]
     """Names and sizes; within a role, least significant first."""
     a: Fragment
@@ -34,6 +37,8 @@ class Atom:
     """Multiply-adds a cycle on one unit."""
     instruction: str | None = None
     """The PTX of a matrix instruction. Without one, the atom is a plain multiply-add, on vectors if `c` has them."""
+    operand_bits: int | None = None
+    """If set, operands are first rounded to this many leading bits."""
 
 
 @dataclass(frozen=True)
@@ -59,7 +64,9 @@ class Target:
     on_chip_bytes: int
     """All that a unit has, whether as shared memory or as a cache."""
     asynchronous_copies: bool
+    matrix_loads: bool
     atoms: tuple[Atom, ...]
+    """The fastest first."""
     cycles_per_us: float
     issue_rate: float
     """Instructions a cycle on one unit, each for a whole warp."""
@@ -74,6 +81,11 @@ class Target:
     latency: float
     """Cycles that a thread waits for a load from main memory."""
     launch_us: float
+    rounding_atoms: tuple[Atom, ...] = ()
+    """Faster than `atoms`, and less accurate than their dtype."""
+
+    def with_rounding(self) -> Target:
+        return replace(self, atoms=(*self.rounding_atoms, *self.atoms))
 
     @property
     def is_simd(self) -> bool:

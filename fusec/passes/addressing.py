@@ -36,7 +36,7 @@ class ExtentOf:
     size: Size
 
 
-Parameter = AddressOf | StrideOf | ExtentOf | Var
+Parameter = AddressOf | StrideOf | ExtentOf | Var | int
 """What a call has to pass; a Var is one of the Graph's scalars."""
 
 
@@ -69,9 +69,13 @@ class Addressing:
 
     def stride(self, tensor: Tensor, factors: tuple[int, ...]) -> Int:
         order, is_contiguous, _ = self.facts.memory(tensor)
-        if is_contiguous and not any(factors[axis] for axis in order[1:]):
+        if is_contiguous and abs(factors[order[0]]) <= 2 and not any(factors[axis] for axis in order[1:]):
             return factors[order[0]]
         return self.variable(StrideOf(tensor, factors), "stride", self.offset_type)
+
+    def number(self, value: int) -> Int:
+        """Any but the smallest may come from a size or a scalar argument, and is not worth a kernel of its own."""
+        return value if abs(value) <= 2 else self.variable(value, "number", DType.INT64)
 
     def named(self, name: str, value: Int) -> Int:
         """A variable for a value that is fixed from the kernel's start."""
@@ -119,11 +123,11 @@ class Addressing:
 
     def value(self, at: Affine, layout: Layout) -> Expr:
         terms = (
-            ints.multiply(self._wide(part(layout, index)), factor)
+            ints.multiply(self._wide(part(layout, index)), self.number(factor))
             for index, factor in at.terms
             for part in (self.start, self.steps)
         )
-        return self._wide(ints.add(*terms, at.offset))
+        return self._wide(ints.add(*terms, self.number(at.offset)))
 
     # Masks.
 
@@ -135,7 +139,7 @@ class Addressing:
         """Inside both the tile and the extents."""
         indices = list(indices)
         ragged = [index for index in indices if self.facts.extents[index.size].multiple % self.tiles[index]]
-        room = {index: ints.binary("subtract", self.extent(index.size), self.start(layout, index)) for index in ragged}
+        room = {index: ints.subtract(self.extent(index.size), self.start(layout, index)) for index in ragged}
         inside = [ints.less(self.steps(layout, index), room[index]) for index in ragged]
         return ints.all_of(self.in_tile(layout, indices), *inside)
 
@@ -158,12 +162,13 @@ class Addressing:
         return Ref(buffer, ints.integer(offset), is_contiguous)
 
     def gather(self, tensor: Tensor, subscripts: tuple[Expr, ...]) -> Expr:
-        terms, checks = [], []
+        """Subscripts are data, and may be so far out of bounds that the unused offset wraps."""
+        offset, checks = ints.integer(0, DType.INT64), []
         for axis, (at, size) in enumerate(zip(subscripts, tensor.shape)):
-            terms.append(ints.multiply(at, self.stride(tensor, tuple(int(a == axis) for a in range(len(subscripts))))))
+            stride = self.stride(tensor, tuple(int(other == axis) for other in range(len(subscripts))))
+            offset = ints.binary("add", offset, ints.binary("multiply", at, stride))
             checks += [ints.less(-1, at), ints.less(at, self.extent(size))]
-        source = Ref(self.pointer(tensor, (0,) * len(subscripts)), ints.integer(ints.add(*terms)))
-        return Load(source, ints.all_of(*checks))
+        return Load(Ref(self.pointer(tensor, (0,) * len(subscripts)), offset), ints.all_of(*checks))
 
     def in_shared(self, buffer: Buffer, strides: Iterable[int], at: Iterable[Index | int], layout: Layout) -> Ref:
         pairs = list(zip(at, strides))

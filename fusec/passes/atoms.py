@@ -7,11 +7,13 @@ from itertools import product
 from math import prod
 from typing import NamedTuple
 
-from fusec.ir.graph import Index
+from fusec.ir.expr import Apply, Expr
+from fusec.ir.graph import Index, Op, indices_in
 from fusec.ir.integers import ceil_div
 from fusec.ir.layout import Digit, Digits, Layout, count
 from fusec.ir.nest import Contract, TileRead
 from fusec.ir.target import Atom, Fragment, Target
+from fusec.passes.fusion import factors
 
 # Independent multiply-adds that keep a core's units busy.
 CHAINS_IN_FLIGHT = 8
@@ -21,7 +23,6 @@ class Covering(NamedTuple):
     """`for passes: for slices: read a and b; for repeats: c += atom(a, b)`, in every warp or thread."""
 
     contract: Contract
-    atom: Atom
     operands: tuple[TileRead, TileRead]
     a: Layout
     b: Layout
@@ -41,20 +42,36 @@ class Covering(NamedTuple):
         return count(self.passes + self.slices + self.repeats)
 
 
-def suits(atom: Atom, contract: Contract) -> bool:
-    has_batch = any(index not in contract.summed for index in set(contract.left.indices) & set(contract.right.indices))
-    return atom.dtype is contract.target.dtype and (has_batch or all(name[0] != "b" for name, _ in atom.digits))
+def operands_for(atom: Atom, op: Op) -> tuple[Expr, Expr] | None:
+    """What `atom` would multiply to compute `op`, if it can. Casts that only widen its operands are its own work."""
+    operands = factors(op)
+    if operands is None or atom.dtype is not op.out.dtype:
+        return None
+    left, right = (
+        each.arguments[0]
+        if atom.operands is not each.dtype and isinstance(each, Apply) and each.operator == "cast"
+        else each
+        for each in operands
+    )
+    has_batch = set(op.free) & set(indices_in(left)) & set(indices_in(right))
+    has_roles = has_batch or all(name[0] != "b" for name, _ in atom.digits)
+    return (left, right) if has_roles and left.dtype is right.dtype is atom.operands else None
+
+
+def atoms_for(op: Op, target: Target) -> list[Atom]:
+    """In the table's order, which has the fastest first."""
+    return [atom for atom in target.atoms if operands_for(atom, op)]
 
 
 def cover(
-    contract: Contract, atom: Atom, order: Sequence[Index], tiles: Mapping[Index, int], threads: int, target: Target
+    contract: Contract, order: Sequence[Index], tiles: Mapping[Index, int], threads: int, target: Target
 ) -> Covering:
     """`order` lists the indices, first those that adjacent lanes had best run along."""
     left, right = contract.left, contract.right
     alone = [index for index in order if (index in left.subscripts) != (index in right.subscripts)]
     # The operand with the fastest index gives the columns, unless the other way round pads less.
     ways = [(left, right), (right, left)][:: 1 if alone[0] in right.subscripts else -1]
-    dealers = [_Dealer(contract, operands, order, tiles, atom) for operands in ways]
+    dealers = [_Dealer(contract, operands, order, tiles) for operands in ways]
     return min(dealers, key=_Dealer.atoms_needed).covering(threads, target)
 
 
@@ -67,9 +84,8 @@ class _Dealer:
         operands: tuple[TileRead, TileRead],
         order: Sequence[Index],
         tiles: Mapping[Index, int],
-        atom: Atom,
     ) -> None:
-        self.contract, self.operands, self.order, self.atom = contract, operands, order, atom
+        self.contract, self.operands, self.order, self.atom = contract, operands, order, contract.atom
         self.left = {index: tiles[index] for index in order}
         self.step = dict.fromkeys(order, 1)
         self.roles: dict[str, list[Index]] = {"b": [], "m": [], "n": [], "k": []}
@@ -78,7 +94,7 @@ class _Dealer:
             self.roles["k" if index in contract.summed else "b" if in_a and in_b else "m" if in_a else "n"].append(
                 index
             )
-        self.named = {name: self.take_least_padded(self.roles[name[0]], size) for name, size in atom.digits}
+        self.named = {name: self.take_least_padded(self.roles[name[0]], size) for name, size in self.atom.digits}
 
     def atoms_needed(self) -> int:
         return prod(self.left.values())
@@ -144,4 +160,4 @@ class _Dealer:
 
         a, b = map(operand_layout, (self.atom.a, self.atom.b), self.operands)
         c = layout(self.atom.c, repeats + passes, ())
-        return Covering(self.contract, self.atom, self.operands, a, b, c, passes, slices, repeats)
+        return Covering(self.contract, self.operands, a, b, c, passes, slices, repeats)

@@ -136,16 +136,19 @@ class Cost:
 
     def _contract(self, contract: Contract) -> Demand:
         covering, target = self.layouts.coverings[contract], self.target
-        atom, passes = covering.atom, count(covering.passes)
+        atom, passes = contract.atom, count(covering.passes)
         products = prod([size for _, size in atom.digits]) * (1 if atom.instruction else target.warp)
         arithmetic = self.warps * covering.instructions * products / atom.rate
         if target.is_simd:
             arithmetic *= max(1, CHAINS_IN_FLIGHT / count(covering.repeats))
-        moves = [(layout, passes * count(covering.slices)) for layout in (covering.a, covering.b)]
-        moves += [(covering.accumulators, 2 * passes)] if covering.passes else []
-        loads = sum([count(layout.registers) * times for layout, times in moves])
-        elements = sum([layout.slots * times for layout, times in moves])
-        return self._demand(covering.instructions + loads, elements * target.warp * atom.dtype.itemsize, arithmetic)
+        loads = 0
+        for operand, layout in zip(covering.operands, (covering.a, covering.b)):
+            matrices = self.layouts.matrices(operand, layout) if atom.instruction else None
+            loads += count((matrices.rows if matrices else layout).registers) * passes * count(covering.slices)
+        elements = (covering.a.slots + covering.b.slots) * passes * count(covering.slices)
+        if covering.passes:
+            loads, elements = loads + 2 * count(covering.c.registers), elements + 2 * covering.c.slots
+        return self._demand(covering.instructions + loads, elements * target.warp * atom.operands.itemsize, arithmetic)
 
     def _pointwise(self, operation: Map | Reduce) -> Demand:
         layout, target = self.layouts.of[operation], self.target

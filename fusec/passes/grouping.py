@@ -7,14 +7,14 @@ from collections.abc import Collection, Iterable, Sequence
 from math import inf, prod
 from typing import NamedTuple
 
-from fusec.ir.graph import Op, Tensor, accesses
+from fusec.ir.graph import Op, Tensor
 from fusec.ir.nest import Schedule
 from fusec.ir.target import Target
 from fusec.passes.facts import Facts
 from fusec.passes.fusion import Declined, Group, factors, fuse, node_count
 from fusec.passes.search import Choice, best_schedule
 
-_MOST_NODES = 600
+_MOST_NODES = 400
 _MOST_SUMS = 12
 
 
@@ -49,30 +49,33 @@ class Grouping:
     def improve(self, candidates: Iterable[Tensor]) -> None:
         open_tensors = [tensor for tensor in candidates if tensor not in self.facts.outputs]
         self._fuse_obvious(open_tensors)
-        obvious = set(self.fused)
         while [tensor for tensor in reversed(open_tensors) if tensor not in self.fused and self._try({tensor})]:
             pass
         # Tensors with several readers may pay only when all are fused at once.
+        everything = set(open_tensors)
         for root in [tensor for tensor in reversed(self.definitions) if tensor not in self.fused]:
             if root not in self.fused:
-                ancestors = set(self._members(root, obvious | set(open_tensors))) - self.fused - {root}
+                ancestors = set(self._members(root, everything)) - self.fused - {root}
                 if len(ancestors) > 1:
                     self._try(ancestors)
 
     def _fuse_obvious(self, tensors: list[Tensor]) -> None:
-        """An elementwise step whose one reader looks at each element once needs no search."""
+        """An elementwise step needs no search if one kernel reads it, and looks at each element about once."""
+        roots = {tensor: tensor for tensor in self.definitions}
         weights = {tensor: node_count(op.body) for tensor, op in self.definitions.items()}
-        for tensor in tensors:
-            op, readers = self.definitions[tensor], self.readers[tensor]
-            if op.summed or len(readers) != 1:
-                continue
-            reader = self.definitions[readers[0]]
-            reads = {access for access in accesses(reader.body) if access.tensor == tensor}
-            points = prod(map(self.facts.bound, reader.free + reader.summed))
-            is_once = len(reads) == 1 and points <= self.facts.elements(tensor) and not factors(reader)
-            if is_once and not reads.pop().children and weights[tensor] + weights[reader.out] <= _MOST_NODES // 6:
-                self.fused.add(tensor)
-                weights[reader.out] += weights[tensor]
+        absorbed: dict[Tensor, set[Tensor]] = defaultdict(set)
+        for tensor in reversed(tensors):
+            readers = [self.definitions[reader] for reader in self.readers[tensor]]
+            root, *others = {roots[reader.out] for reader in readers}
+            points = max(prod(map(self.facts.bound, reader.free + reader.summed)) for reader in readers)
+            is_read_once = not others and points <= self.facts.elements(tensor) and not any(map(factors, readers))
+            if is_read_once and not self.definitions[tensor].summed and weights[root] + weights[tensor] <= _MOST_NODES:
+                roots[tensor] = root
+                weights[root] += weights[tensor]
+                absorbed[root].add(tensor)
+        for root, members in absorbed.items():
+            if isinstance(self._kernel(root, members), Scheduled):
+                self.fused |= members
 
     def _try(self, tensors: set[Tensor]) -> bool:
         """Fuse these tensors into all their readers, if that is faster."""

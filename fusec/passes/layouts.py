@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+from itertools import accumulate, takewhile
 from math import gcd, prod
+from operator import mul
 from typing import NamedTuple
 
 from fusec.ir.graph import Index, Read
 from fusec.ir.integers import ceil_div
-from fusec.ir.layout import Digit, Layout, count
+from fusec.ir.layout import Digit, Digits, Layout, count
 from fusec.ir.nest import Contract, Map, Nest, Operation, Reduce, Schedule, Tile, TileRead, operations
 from fusec.ir.target import Target
-from fusec.passes.atoms import Covering, cover, suits
+from fusec.passes.atoms import Covering, cover
 from fusec.passes.facts import Facts
 
 # Rows of a multiple of 8 elements would start in the same few banks, or cache sets.
@@ -23,6 +25,14 @@ class Addresses(NamedTuple):
 
     strides: tuple[int, ...]
     length: int
+
+
+class Matrices(NamedTuple):
+    rows: Layout
+    """Each lane stands at the start of one row."""
+    digits: Digits
+    """The register digits that tell the matrices of one load apart."""
+    transposed: bool
 
 
 class Layouts:
@@ -43,7 +53,7 @@ class Layouts:
 
         for operation in self.operations:
             if isinstance(operation, Contract):
-                self._assign_contract(operation, schedule.atom)
+                self._assign_contract(operation)
         for operation in self.operations:
             if not isinstance(operation, Contract):
                 self._assign(operation)
@@ -67,7 +77,34 @@ class Layouts:
             return None
         main, width = self.memory_accesses(fetch)[0], count(self.of[fetch].vector)
         fills_tile = main.dtype is fetch.value.dtype and len(self.facts.order(main)) == len(fetch.domain)
-        return main if fills_tile and width * main.dtype.itemsize >= 4 else None
+        is_one_piece = width == 1 or self.moves_whole_vectors(main, self.of[fetch])
+        return main if fills_tile and is_one_piece and width * main.dtype.itemsize >= 4 else None
+
+    def matrices(self, read: TileRead, layout: Layout) -> Matrices | None:
+        """How a warp can load a fragment as whole matrices of 8 rows of 16 bytes, if it can."""
+        row, strides = 16 // read.dtype.itemsize, dict(zip(read.subscripts, self.in_shared[read.tile].strides))
+        ends = list(accumulate([digit.size for digit in layout.threads], mul))
+        if (
+            not self.target.matrix_loads
+            or row not in (4, 8)
+            or count(layout.vector) * 4 != row
+            or not {4, 32} <= set(ends)
+        ):
+            return None
+        lanes, warps = layout.threads[: ends.index(32) + 1], layout.threads[ends.index(32) + 1 :]
+        across, down = _run(layout.vector + lanes[: ends.index(4) + 1]), lanes[ends.index(4) + 1 :]
+        if not across or any(layout.reach(index) > self.tiles[index] for index in read.indices):
+            return None
+        transposed = strides[across] != 1
+        if transposed:
+            if row != 8 or not (along := _run(down)) or strides[along] != 1:
+                return None
+            down = (Digit(across, 8, 1),)
+        if any(strides[index] % row for index in read.indices if strides[index] > 1 and self.tiles[index] > 1):
+            return None
+        pairs = tuple(takewhile(lambda digit: digit.size == 2, layout.registers[:2]))
+        threads = (*down, *pairs, Digit(None, 4 // count(pairs), 1), *warps)
+        return Matrices(Layout((), layout.registers[len(pairs) :], threads, layout.outer), pairs, transposed)
 
     def batches(self, operation: Map | Reduce) -> tuple[Digit | None, int]:
         """A register digit along which to load in batches, and their number. Left alone, the assembler starts all
@@ -97,19 +134,16 @@ class Layouts:
             else layout.renamed(dict(zip(read.tile.indices, read.indices)))
         )
 
-    def _assign_contract(self, contract: Contract, wanted_atom: str) -> None:
-        atoms = [atom for atom in self.target.atoms if suits(atom, contract)]
-        atom = next((atom for atom in atoms if atom.name == wanted_atom), atoms[0])
-
+    def _assign_contract(self, contract: Contract) -> None:
         def sluggishness(index: Index) -> tuple[int, int, int]:
             ranks = [order.index(index) for order in self._direct_orders if index in order]
             return min(ranks, default=1), -self.facts.locality[index.size], -contract.domain.index(index)
 
         order = sorted(contract.domain, key=sluggishness)
-        covering = self.coverings[contract] = cover(contract, atom, order, self.tiles, self.threads, self.target)
+        covering = self.coverings[contract] = cover(contract, order, self.tiles, self.threads, self.target)
         self.in_registers[contract.target] = covering.c
         for operand, layout in zip(covering.operands, (covering.a, covering.b)):
-            if layout.vector and (index := layout.vector[0].index):
+            if self.target.is_simd and layout.vector and (index := layout.vector[0].index):
                 self._fastest[operand.tile] = [operand.tile.indices[operand.subscripts.index(index)]]
 
     def _assign(self, operation: Map | Reduce) -> None:
@@ -136,6 +170,8 @@ class Layouts:
         accesses = self.memory_accesses(operation)
         preferred = [index for access in accesses for index in self.facts.order(access)]
         order = [index for index in dict.fromkeys([*preferred, *reversed(operation.domain)]) if self.tiles[index] > 1]
+        if order:
+            order.insert(0, order.pop(order.index(self._lane_index(order, accesses))))
         left, step = {index: self.tiles[index] for index in order}, dict.fromkeys(order, 1)
 
         def take(index: Index, size: int) -> list[Digit]:
@@ -153,16 +189,26 @@ class Layouts:
         registers = [digit for index in order for digit in take(index, left[index])]
         return Layout(tuple(vector), tuple(registers), tuple(threads))
 
+    def _lane_index(self, order: list[Index], accesses: list[Read]) -> Index:
+        """Of the indices that run fastest in some access, the one along which the others jump least."""
+        orders = [[index for index in self.facts.order(access) if index in order] for access in accesses]
+
+        def scattered(index: Index) -> int:
+            return sum([prod([self.tiles[each] for each in own]) for own in orders if index in own[1:]])
+
+        return min([own[0] for own in orders if own] or order[:1], key=scattered)
+
     def _vector(self, operation: Map | Reduce, order: list[Index], accesses: list[Read]) -> tuple[Index, int]:
         if self.target.is_simd:
             width = self.target.vector_bytes // max(operation.value.dtype.itemsize, 4)
             needed = self._fastest.get(operation.target, []) if isinstance(operation.target, Tile) else []
             index = next((index for index in needed + order if 2 * self.tiles[index] >= width), order[0])
             return index, min(width, 1 << (self.tiles[index] - 1).bit_length())
-        along, width = self.facts.contiguous_run(accesses[0]) if accesses else (None, 1)
-        if along != order[0]:
-            return order[0], 1
-        return order[0], gcd(width, self.tiles[order[0]], self.target.vector_bytes // accesses[0].dtype.itemsize)
+        for access in accesses:
+            along, width = self.facts.contiguous_run(access)
+            if along == order[0]:
+                return along, gcd(width, self.tiles[along], self.target.vector_bytes // access.dtype.itemsize)
+        return order[0], 1
 
     def _share(self, tile: Tile, writer: Layout) -> None:
         """Lay a tile out along its writer's threads, unless an atom needs vectors along some index."""
@@ -174,6 +220,12 @@ class Layouts:
             sizes[0] += self.target.vector_bytes // tile.dtype.itemsize if self.target.is_simd else _padding(tile)
         strides = {index: prod(sizes[:place]) for place, index in enumerate(order)}
         self.in_shared[tile] = Addresses(tuple([strides[index] for index in tile.indices]), prod(sizes))
+
+
+def _run(digits: Digits) -> Index | None:
+    """The index along which the digits count 0, 1, 2 and so on, if there is one."""
+    steps = accumulate([digit.size for digit in digits], mul, initial=1)
+    return digits[0].index if all(digit[::2] == (digits[0].index, step) for digit, step in zip(digits, steps)) else None
 
 
 def _padding(tile: Tile) -> int:

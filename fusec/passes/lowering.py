@@ -174,8 +174,8 @@ class Lowering:
         reads: Body = ()
         fragments = []
         for operand, operand_layout in zip(covering.operands, (covering.a, covering.b)):
-            load, registers = self.move.load(operand, operand_layout)
-            reads += address.loops(operand_layout.registers, load, Pace.UNROLLED)
+            load, registers = self.move.load_fragment(operand, operand_layout)
+            reads += load
             fragments.append(registers)
         multiply = address.loops(covering.repeats, self._instruction(covering, sums, *fragments), Pace.UNROLLED)
 
@@ -194,9 +194,11 @@ class Lowering:
         yield Scope("contract", body)
 
     def _instruction(self, covering: Covering, sums: Buffer, a: Ref, b: Ref) -> Body:
-        if covering.atom.instruction:
+        if covering.contract.atom.instruction:
             operands = zip((sums, a.buffer, b.buffer), (covering.accumulators, covering.a, covering.b))
-            return (Mma(covering.atom, *(self.address.slot(*each, only=covering.repeats) for each in operands)),)
+            return (
+                Mma(covering.contract.atom, *(self.address.slot(*each, only=covering.repeats) for each in operands)),
+            )
         c = self.address.slot(sums, covering.accumulators)
         return self.move.lanewise(covering.c, (Store(c, apply("add", Load(c), apply("multiply", Load(a), Load(b)))),))
 
@@ -228,8 +230,9 @@ class Lowering:
     def _reduce(self, step: Reduce) -> Statement:
         layout = self.layouts.of[step]
         loads, prelude, value = self._evaluate(step, {})
-        term = _unless(self.address.in_bounds(layout, step.summed), value, identity(step.reducer, value.dtype))
-        add = self.move.lanewise(layout, (*prelude, _accumulate(self.partial_sums[step], step.reducer, term)))
+        total = Load(self.partial_sums[step])
+        updated = _unless(self.address.in_bounds(layout, step.summed), apply(step.reducer, total, value), total)
+        add = self.move.lanewise(layout, (*prelude, Store(total.source, updated)))
         return Scope("reduce", self._each_vector(step, loads + add))
 
     def _sum_threads(self, total: Buffer, reducer: str, distance: int, size: int, busy: int) -> Iterator[Statement]:

@@ -8,7 +8,7 @@ from fusec.ir import integers as ints
 from fusec.ir.dtypes import DType
 from fusec.ir.expr import Expr
 from fusec.ir.graph import Read, indices_in
-from fusec.ir.lanes import Body, Buffer, Copy, Load, Pace, Ref, Space, Store
+from fusec.ir.lanes import Body, Buffer, Copy, Load, MatrixLoad, Pace, Ref, Space, Store
 from fusec.ir.layout import Layout, count
 from fusec.ir.nest import Tile, TileRead
 from fusec.passes.addressing import Addressing
@@ -53,6 +53,17 @@ class Mover:
             start = self.address.slot(registers, layout, only=layout.registers)
             return (Copy(start, first.source, count(layout.vector), first.mask),), own
         return self.lanewise(layout, (Store(own, self.element(read, layout)),)), own
+
+    def load_fragment(self, read: TileRead, layout: Layout) -> tuple[Body, Ref]:
+        """All of an atom's operand, from shared memory into new registers."""
+        if (matrices := self.layouts.matrices(read, layout)) is None:
+            load, own = self.load(read, layout)
+            return self.address.loops(layout.registers, load, Pace.UNROLLED), own
+        rows, digits, transposed = matrices
+        registers = self.allocate("read", read.dtype, Space.PRIVATE, layout.slots)
+        start = self.address.slot(registers, layout, only=rows.registers)
+        load = (MatrixLoad(start, self._shared(read, rows), count(digits), transposed),)
+        return self.address.loops(rows.registers, load, Pace.UNROLLED), self.address.slot(registers, layout)
 
     def copy_ahead(self, read: Read, tile: Tile, layout: Layout) -> Copy:
         """From main to shared memory, without waiting."""

@@ -53,7 +53,7 @@ def occupancy(nest: Nest, layouts: Layouts, stages: int, target: Target) -> Occu
         return Occupancy(1, shared, shared / target.shared_bytes, "cache")
 
     registers = ceil_div(_peak_register_bytes(placed, layouts), _REGISTER_GRAIN_BYTES) * _REGISTER_GRAIN_BYTES
-    if any(covering.atom.instruction for covering in layouts.coverings.values()):
+    if any(contract.atom.instruction for contract in layouts.coverings):
         registers = max(registers, _FEWEST_FOR_MATRIX_UNITS_BYTES)
     unrolled = max(layouts.of[each].slots * len(each.nodes) for each in layouts.of)
     resident = min(
@@ -111,7 +111,7 @@ def _passing_bytes(operation: Operation, layouts: Layouts) -> int:
     """What an operation needs only while it runs."""
     if isinstance(operation, Contract):
         covering = layouts.coverings[operation]
-        return 2 * (covering.a.slots + covering.b.slots) * max(4, operation.target.dtype.itemsize)
+        return 2 * (covering.a.slots + covering.b.slots) * operation.atom.operands.itemsize
     if isinstance(operation, Map) and operation.is_fetch:
         return 0
     loaded = layouts.of[operation].slots * sum(max(4, read.dtype.itemsize) for read in operation.reads)

@@ -123,7 +123,7 @@ class _Counter:
         return self.set(apply("select", ints.less(self.value, stop), self.value, start))
 
     def add(self, amount: Int) -> Statement:
-        return self.set(ints.binary("add", self.value, amount))
+        return self.set(ints.binary("plus", self.value, amount))
 
 
 class _Cursor:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import replace
 
 from fusec.errors import CompilerFault
 from fusec.ir import nest as tiled
-from fusec.ir.graph import Index, Tensor
+from fusec.ir.graph import Index, Op, Tensor
 from fusec.ir.lanes import Kernel, Space, references
 from fusec.ir.nest import Contract, Nest, Schedule, operations
 from fusec.ir.target import Target
@@ -41,21 +42,37 @@ def make_program(facts: Facts, target: Target, fuse: bool = True, refused: Colle
 
 def assemble(kernels: list[Scheduled], facts: Facts, target: Target, reasons: Mapping[Tensor, str]) -> Program:
     """The Program of kernels that have their schedules. One whose sum is split is followed by the sum of the shares."""
-    steps = []
-    for group, choice, fused in kernels:
-        nest = tile(group, choice.schedule, facts)
+    steps, stored, pending = [], [], list(kernels)
+    while pending:
+        group, choice, fused = pending.pop(0)
+        nest, out = tile(group, choice.schedule, facts, target), group.root.out
         if choice.schedule.fill:
+            share = Index("share", f"{out.name}_shares")
             shares = Cost(nest, choice.schedule, facts, target).shares(choice.schedule.fill)
-            share = Index("share", f"{group.root.out.name}_shares")
             facts = replace(facts, sizes=(*facts.sizes, (share.size, Extent(shares))))
             nest, total = split_sum(nest, share)
-            steps.append(_step(nest, choice, fused, facts, target))
-            group, fused = fusion.fuse([total], facts), ()
-            choice = best_schedule(group, facts, target, may_split=False)
-            nest = tile(group, choice.schedule, facts)
+            pending = _with_total(total, pending, facts, target)
+        elif out not in facts.outputs:
+            stored.append(out)
         steps.append(_step(nest, choice, fused, facts, target))
-    stored = [kernel.group.root.out for kernel in kernels if kernel.group.root.out not in facts.outputs]
     return Program(tuple(steps), facts, target, {tensor: reasons.get(tensor, "fusion is off") for tensor in stored})
+
+
+def _with_total(total: Op, later: list[Scheduled], facts: Facts, target: Target) -> list[Scheduled]:
+    """The sum of the shares is a kernel of its own, or part of an elementwise one that alone reads it."""
+
+    def scheduled(ops: list[Op], fused: tuple[Tensor, ...]) -> Scheduled:
+        group = fusion.fuse(ops, facts)
+        return Scheduled(group, best_schedule(group, facts, target, may_split=False), fused)
+
+    alone = scheduled([total], ())
+    readers = [kernel for kernel in later if any(total.out in op.operands for op in kernel.group.ops)]
+    if len(readers) == 1 and total.out not in facts.outputs and not any(op.summed for op in readers[0].group.ops):
+        with suppress(Declined):
+            both = scheduled([total, *readers[0].group.ops], (total.out, *readers[0].fused))
+            if both.choice.microseconds < alone.choice.microseconds + readers[0].choice.microseconds:
+                return [both if kernel is readers[0] else kernel for kernel in later]
+    return [alone, *later]
 
 
 def _step(nest: Nest, choice: Choice, fused: tuple[Tensor, ...], facts: Facts, target: Target) -> Step:

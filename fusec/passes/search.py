@@ -9,6 +9,7 @@ from typing import NamedTuple
 from fusec.ir.graph import Index, Read, accesses, indices_in, read
 from fusec.ir.nest import Nest, Schedule
 from fusec.ir.target import Target
+from fusec.passes.atoms import atoms_for
 from fusec.passes.cost import Cost
 from fusec.passes.facts import Facts
 from fusec.passes.fusion import Declined, Group, factors
@@ -17,7 +18,10 @@ from fusec.passes.tiling import looped_indices, tile
 _TILE_SIZES = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 512, 1024, 2048, 4096, 8192)
 _STAGES = (2, 3, 4)
 _FILLS = (1, 2, 3, 4, 8)
+# A kernel gets search in proportion to its time.
 _MOST_EVALUATIONS = 400
+_EVALUATIONS_A_US = 200
+_NEGLIGIBLE_US = 0.4
 # A move must gain this much, so that near ties fall the same way for nearby extents and share kernels.
 _WORTHWHILE = 0.995
 
@@ -59,10 +63,10 @@ class Space:
     ) -> None:
         self.group, self.facts, self.target, self.refused, self.fills = group, facts, target, refused, fills
         self.menus = {index: self._menu(index) for index in self._loop_order()}
-        dtypes = {op.out.dtype for op in group.ops if factors(op)}
-        self.atoms = list(dict.fromkeys(atom.name for atom in target.atoms if atom.dtype in dtypes)) or ["none"]
-        self.stages = _STAGES if dtypes and not target.is_simd else (1,)
-        self._nests: dict[tuple[Index, ...], Nest] = {}
+        atoms = [atom.name for op in group.ops for atom in atoms_for(op, target)]
+        self.atoms = list(dict.fromkeys(atoms)) or ["none"]
+        self.stages = _STAGES if atoms and not target.is_simd else (1,)
+        self._nests: dict[tuple[tuple[Index, ...], str], Nest] = {}
         self._choices: dict[Schedule, Choice] = {}
 
     def evaluate(self, schedule: Schedule) -> Choice:
@@ -79,10 +83,10 @@ class Space:
         return self._choices[schedule]
 
     def cost(self, schedule: Schedule) -> Cost:
-        looped = looped_indices(schedule, self.facts)
-        if looped not in self._nests:
-            self._nests[looped] = tile(self.group, schedule, self.facts)
-        nest = self._nests[looped]
+        form = looped_indices(schedule, self.facts), schedule.atom
+        if form not in self._nests:
+            self._nests[form] = tile(self.group, schedule, self.facts, self.target)
+        nest = self._nests[form]
         return Cost(Nest(nest.grid, nest.body, dict(schedule.tiles)), schedule, self.facts, self.target)
 
     def starts(self) -> Iterator[Schedule]:
@@ -95,11 +99,14 @@ class Space:
             yield Schedule(tuple(tiles.items()), threads, self.atoms[0], self.stages[len(self.stages) // 2])
 
     def descend(self, start: Schedule) -> Choice:
-        best, budget = self.evaluate(start), len(self._choices) + _MOST_EVALUATIONS
+        best, before = self.evaluate(start), len(self._choices)
         while True:
             # Moves of two things at once are many, so they are tried only where single ones lead nowhere.
             for moves in (self.single_moves, self.double_moves):
-                if len(self._choices) > budget and best.excess <= 1:
+                at_stake = best.microseconds - self.target.launch_us - _NEGLIGIBLE_US
+                if best.excess <= 1 and len(self._choices) - before > min(
+                    _MOST_EVALUATIONS, at_stake * _EVALUATIONS_A_US
+                ):
                     return best
                 found = min(map(self.evaluate, moves(best.schedule)), key=lambda choice: choice.rank, default=best)
                 if found.rank < (best.rank[0], best.microseconds * _WORTHWHILE):

@@ -7,8 +7,10 @@ from dataclasses import replace
 from fusec.ir.expr import Expr, transform, walk
 from fusec.ir.graph import Affine, Index, Op, Read, Tensor, indices_in, read, substitute
 from fusec.ir.nest import Body, Contract, Fold, Loop, Map, Nest, Operation, Reduce, Schedule, Tile, TileRead
+from fusec.ir.target import Target
+from fusec.passes.atoms import atoms_for, operands_for
 from fusec.passes.facts import Facts
-from fusec.passes.fusion import Group, factors
+from fusec.passes.fusion import Group
 
 # The open loops, outermost first, each with the statements that it has so far. The first is the block itself.
 _Scopes = list[tuple[Index | None, list[Operation | Loop | Fold]]]
@@ -18,38 +20,34 @@ def looped_indices(schedule: Schedule, facts: Facts) -> tuple[Index, ...]:
     return tuple([index for index, size in schedule.tiles if size < facts.bound(index)])
 
 
-def tile(group: Group, schedule: Schedule, facts: Facts) -> Nest:
+def tile(group: Group, schedule: Schedule, facts: Facts, target: Target) -> Nest:
     looped = looped_indices(schedule, facts)
     result = read(group.root.out, *group.root.free)
     grid = tuple(index for index in facts.order(result) if index in looped)
-    return Nest(grid, _Tiler(group, looped).body(result), dict(schedule.tiles))
+    return Nest(grid, _Tiler(group, looped, schedule.atom, target).body(result), dict(schedule.tiles))
 
 
 def outermost_sum(nest: Nest) -> Loop | None:
     """The loop that can be split between blocks: the outermost of a sum that is itself the kernel's result."""
     match nest.body[-2:]:
-        case (Fold(step, (*_, Loop() as loop)), Map(value=TileRead(whole))) if whole == step.target:
-            return loop if sorted(whole.indices) == sorted(nest.body[-1].domain) else None  # type: ignore[union-attr]
+        case (Fold(step, (Loop() as loop,)), Map(value=TileRead(whole)) as store) if whole == step.target:
+            return loop if sorted(whole.indices) == sorted(store.domain) else None
     return None
 
 
 def split_sum(nest: Nest, share: Index) -> tuple[Nest, Op]:
     """Let each block sum one share of the outermost loop. Also gives the Op that adds the shares up."""
-    *head, fold, store = nest.body
-    assert isinstance(fold, Fold)
-    assert isinstance(store, Map) and isinstance(store.target, Read)
-    *inner, loop = fold.body
-    assert isinstance(loop, Loop)
-    out = store.target.tensor
-    shares = read(Tensor(f"{out.name}_shares", out.dtype, (share.size, *out.shape)), share, *store.target.subscripts)
-    body = (*head, Fold(fold.step, (*inner, replace(loop, share=share))), Map(shares, store.value))
+    (*head, fold, store), loop, out = nest.body, outermost_sum(nest), nest.result.tensor
+    assert loop and isinstance(fold, Fold) and isinstance(store, Map)
+    shares = read(Tensor(f"{out.name}_shares", out.dtype, (share.size, *out.shape)), share, *nest.result.subscripts)
+    body = (*head, Fold(fold.step, (replace(loop, share=share),)), Map(shares, store.value))
     total = Op(out, store.domain, shares, (share,), fold.step.reducer if isinstance(fold.step, Reduce) else "add")
     return Nest((*nest.grid, share), body, {**nest.tiles, share: 1}), total
 
 
 class _Tiler:
-    def __init__(self, group: Group, looped: tuple[Index, ...]) -> None:
-        self.root, self.looped = group.root, looped
+    def __init__(self, group: Group, looped: tuple[Index, ...], atom: str, target: Target) -> None:
+        self.root, self.looped, self.atom, self.target = group.root, looped, atom, target
         self.pending = {op.out: op for op in group.ops}
         self.tiles = {op.out: Tile(op.out.name, op.out.dtype, op.free) for op in group.ops}
         self.staged: dict[Expr, Tile] = {}
@@ -79,8 +77,10 @@ class _Tiler:
             return
         loops: _Scopes = [(index, []) for index in self.looped if index in op.summed]
         step: Contract | Reduce
-        if operands := factors(op):
-            step = Contract(target, op.summed, *(self.stage(each, scopes + loops) for each in operands))
+        if atoms := atoms_for(op, self.target):
+            atom = next((atom for atom in atoms if atom.name == self.atom), atoms[0])
+            left, right = (self.stage(each, scopes + loops) for each in operands_for(atom, op) or ())
+            step = Contract(target, op.summed, left, right, atom)
         else:
             step = Reduce(target, op.reducer, op.summed, self.on_chip(op.body, scopes + loops))
         inner: Operation | Loop = step

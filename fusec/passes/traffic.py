@@ -24,7 +24,7 @@ class Traffic:
         self.miss_ratio = self._miss_ratio()
 
     def pieces(self, access: Read, layout: Layout) -> tuple[int, int]:
-        """How many instructions a thread spends on an access, and the bytes of cache lines that a warp touches in each."""
+        """The instructions that a thread spends on an access, and the bytes of cache lines that each one touches."""
         along, layout = self.facts.contiguous_run(access)[0], layout.along(self.facts.order(access))
         if self.target.is_simd:
             return count(layout.registers) if all(digit.index == along for digit in layout.vector) else layout.slots, 0
