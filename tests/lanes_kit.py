@@ -83,6 +83,14 @@ def _runner(launch):
 
 
 emulate, run_natively, run_on_card = map(_runner, (emulated, on_cpu, on_gpu))
+ON_CARD = pytest.param(run_on_card, marks=pytest.mark.gpu)
+everywhere = pytest.mark.parametrize("run", [emulate, run_natively, ON_CARD])
+on_warps = pytest.mark.parametrize("run", [emulate, ON_CARD])
+
+
+def needs(run, target):
+    if run is run_on_card and int(pytest.importorskip("cupy").cuda.Device().compute_capability) < int(target.name[3:]):
+        pytest.skip(f"needs {target.name}")
 
 
 def compile_for(architecture, kernel):
@@ -111,6 +119,10 @@ def micro_kernel(dtype, rows, vectors, width):
         tile(Store(result, Load(here), op("less", column, columns))),
         private=(total,),
     )
+
+
+def float64_mma(target):
+    return next(atom for atom in target.atoms if atom.instruction and atom.dtype is F64)
 
 
 def matrix_product(atom):

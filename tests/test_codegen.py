@@ -22,25 +22,24 @@ from tests.lanes_kit import (
     F64,
     at,
     compile_for,
-    emulate,
+    everywhere,
+    float64_mma,
     index,
     kernel_of,
     loop,
     matrix_product,
     micro_kernel,
+    needs,
+    on_warps,
     op,
     pointer,
     run_natively,
-    run_on_card,
     unrolled,
     vector,
 )
 
 ARITHMETIC = [dtype for dtype in DType if dtype.kind != "c" and not dtype.is_half]
 LANE = index("lane")
-ON_CARD = pytest.param(run_on_card, marks=pytest.mark.gpu)
-everywhere = pytest.mark.parametrize("run", [emulate, run_natively, ON_CARD])
-on_warps = pytest.mark.parametrize("run", [emulate, ON_CARD])
 
 
 def small_numbers(*shape, dtype=np.float64):
@@ -74,11 +73,10 @@ def test_a_micro_kernel_stays_in_registers(processor, dtype, vectors, width, reg
 @on_warps
 @pytest.mark.parametrize("target", [SM_80, SM_90], ids=lambda target: target.name)
 def test_matrix_instructions_behind_asynchronous_copies(run, target):
-    if run is run_on_card and int(pytest.importorskip("cupy").cuda.Device().compute_capability) < int(target.name[3:]):
-        pytest.skip(f"needs {target.name}")
+    needs(run, target)
     rows = 16 if target is SM_90 else 8
     a, b, c = small_numbers(3, rows, 10), small_numbers(8, 10) - 4, np.zeros((3, rows, 8))
-    run(matrix_product(target.atoms[0]), 3, a, b, c, 10)
+    run(matrix_product(float64_mma(target)), 3, a, b, c, 10)
     np.testing.assert_array_equal(c, a @ b.T)
 
 
@@ -132,7 +130,7 @@ def test_lanes_that_are_masked_off_touch_nothing_and_never_trap():
 
 
 def copies(dtype, threads):
-    """Runs of every width take three ways from main memory back to it. Only the first `n` runs are read."""
+    """Runs of every width take four ways from main memory back to it. Only the first `n` runs are read."""
     source, out, count = pointer("source", dtype), pointer("out", dtype), index("n")
     longest = 16 // dtype.itemsize
     tile, own = Buffer("tile", dtype, Space.SHARED, 4 * longest), Buffer("own", dtype, Space.PRIVATE, longest)
@@ -140,9 +138,11 @@ def copies(dtype, threads):
     reads, writes, body = op("less", number, count), op("less", number, 3), []
     for row, width in enumerate(widths):
         origin, staged, held = at(source, (number, longest)), at(tile, (THREAD, longest)), at(own, 0)
-        first, second, third = (at(out, (3 * row + way) * 4 * longest, (number, longest)) for way in range(3))
-        body += [Copy(held, origin, width, reads), Copy(first, held, width, writes)]
-        body += [Copy(staged, held, width), Copy(held, staged, width, reads), Copy(second, held, width, writes)]
+        first, second, third, fourth = (at(out, (4 * row + way) * 4 * longest, (number, longest)) for way in range(4))
+        refill = Copy(held, at(source, (op("modulo", number, 2), longest)), width)
+        body += [refill, Copy(held, origin, width, reads), Copy(first, held, width, writes)]
+        body += [refill, Copy(held, held, width, reads), Copy(second, held, width, writes)]
+        body += [refill, Copy(staged, held, width), Copy(held, staged, width, reads), Copy(third, held, width, writes)]
         body += [Copy(staged, origin, width, reads, width * dtype.itemsize >= 4), Commit(), Wait(0)]
         if width * dtype.itemsize >= 4:
             body += [
@@ -150,17 +150,17 @@ def copies(dtype, threads):
                 Commit(),
                 Wait(0),
             ]
-        body += [Copy(third, staged, width, writes)]
+        body += [Copy(fourth, staged, width, writes)]
     return kernel_of((source, out, count), *body, threads=threads, private=(own,), shared=((tile, 64),)), widths
 
 
 @everywhere
-@pytest.mark.parametrize("dtype", [DType.INT8, DType.FLOAT32, F64], ids=str)
+@pytest.mark.parametrize("dtype", [DType.INT8, DType.FLOAT16, DType.FLOAT32, F64], ids=str)
 def test_copies(run, dtype):
     threads = 1 if run is run_natively else 4
     kernel, widths = copies(dtype, threads)
     source = small_numbers(2, widths[-1], dtype=dtype.numpy)
-    out, expected = np.full((2, len(widths), 3, 4, widths[-1]), -1, dtype.numpy)
+    out, expected = np.full((2, len(widths), 4, 4, widths[-1]), -1, dtype.numpy)
     run(kernel, 4 // threads, source, out, 2)
     for row, width in enumerate(widths):
         expected[row, :, :2, :width], expected[row, :, 2, :width] = source[:, :width], 0
@@ -207,8 +207,8 @@ def test_scopes_scalar_parameters_and_awkward_names(run):
 
 @pytest.mark.parametrize("target", [SM_80, SM_90], ids=lambda target: target.name)
 def test_kernels_compile_for_gpus_from_several_threads_and_keep_to_registers(target):
-    kernels = [matrix_product(target.atoms[0]), micro_kernel(F64, 2, 2, 2), shuffles(), awkward_names()]
-    kernels += [accesses(DType.BOOL)[0], copies(DType.INT8, 4)[0], copies(F64, 4)[0]]
+    kernels = [matrix_product(float64_mma(target)), micro_kernel(F64, 2, 2, 2), shuffles(), awkward_names()]
+    kernels += [accesses(DType.BOOL)[0], *(copies(dtype, 4)[0] for dtype in (DType.INT8, DType.FLOAT16, F64))]
     with ThreadPoolExecutor(2) as pool:
         cubins = list(pool.map(lambda kernel: compile_for(target.name, kernel), kernels))
     for kernel, cubin in zip(kernels, cubins):
@@ -222,7 +222,7 @@ def test_spills_are_counted():
 
 
 def test_the_prelude_has_only_what_a_kernel_uses():
-    assert "copy_async" in cuda.source(matrix_product(SM_90.atoms[0]))
+    assert "copy_async" in cuda.source(matrix_product(float64_mma(SM_90)))
     assert "copy_async" not in cuda.source(shuffles())
 
 

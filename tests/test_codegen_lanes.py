@@ -14,6 +14,7 @@ from fusec.ir.lanes import (
     Copy,
     Let,
     Load,
+    MatrixLoad,
     Mma,
     Ref,
     Scope,
@@ -23,7 +24,7 @@ from fusec.ir.lanes import (
     Wait,
 )
 from fusec.ir.print_lanes import show
-from tests.lanes_kit import F64, at, index, kernel_of, loop, op, pointer, unrolled, vector
+from tests.lanes_kit import F64, at, float64_mma, index, kernel_of, loop, op, pointer, unrolled, vector
 
 SOURCE, OUT, HALVES, N = pointer("source"), pointer("out"), pointer("halves", DType.FLOAT16), index("n")
 TILE, OWN = Buffer("tile", F64, Space.SHARED, 8), Buffer("own", F64, Space.PRIVATE, 4)
@@ -40,7 +41,7 @@ def test_show():
         Commit(),
         Wait(0),
         Barrier(),
-        Scope("product", (loop(K, N, Mma(SM_90.atoms[0], at(OWN, 0), at(OWN, 1), at(OWN, 2))),)),
+        Scope("product", (loop(K, N, Mma(float64_mma(SM_90), at(OWN, 0), at(OWN, 1), at(OWN, 2))),)),
         vector(K, 4, Let(X, Load(at(OWN, K))), Store(at(OUT, K), X, op("less", K, N))),
     )
     assert show(kernel).splitlines() == [
@@ -82,7 +83,11 @@ BODIES = {
     "does not convert": [Copy(at(OWN, 0), at(HALVES, 0), 1)],
     "from main to shared": [Copy(at(OWN, 0), at(SOURCE, 0), 1, asynchronous=True)],
     "can be unwanted": [Copy(at(OWN, 0), at(SOURCE, 0), 1, wanted=op("less", N, 1))],
-    "tile is not private": [Mma(SM_90.atoms[0], at(OWN, 0), at(TILE, 0), at(OWN, 0))],
+    "tile is not private": [Mma(float64_mma(SM_90), at(OWN, 0), at(TILE, 0), at(OWN, 0))],
+    "own is not float32": [Mma(SM_90.rounding_atoms[0], at(OWN, 0), at(OWN, 0), at(OWN, 0))],
+    "from shared to private": [MatrixLoad(at(OWN, 0), at(SOURCE, 0), 1, False)],
+    "1, 2 or 4 matrices, in `load 3 transposed matrices to": [MatrixLoad(at(OWN, 0), at(TILE, 0), 3, True)],
+    "cannot load float64": [MatrixLoad(at(OWN, 0), at(TILE, 0), 1, False)],
     "stays in a whole warp": [Let(X, Shuffle(ONE, 32))],
 }
 

@@ -14,9 +14,11 @@ from fusec.ir.expr import Apply, Const, apply, cast
 from fusec.ir.lanes import BLOCK, THREAD, Let, Load, Store
 from fusec.ir.operators import ADDRESSING, ARITHMETIC, BITWISE, FLOATING, OPERATORS, PREDICATES, compute
 from tests.lanes_kit import (
+    ON_CARD,
     at,
     compile_for,
     emulate,
+    everywhere,
     index,
     kernel_of,
     op,
@@ -174,7 +176,7 @@ def elementwise(run, function, result_dtype, dtype, *arrays):
     return result
 
 
-machines = pytest.mark.parametrize("run", [run_natively, pytest.param(run_on_card, marks=pytest.mark.gpu)])
+machines = pytest.mark.parametrize("run", [run_natively, ON_CARD])
 
 
 @machines
@@ -193,7 +195,7 @@ def test_every_half_converts_and_every_tie_rounds_to_even(run, half, dtype):
     np.testing.assert_array_equal(narrowed, np.concatenate([below, below, below + below % 2, below + 1]))
 
 
-@pytest.mark.parametrize("run", [emulate, run_natively, pytest.param(run_on_card, marks=pytest.mark.gpu)])
+@everywhere
 def test_a_negative_integer_power_is_truncated(run):
     bases, exponents = np.array([[1, -1, -1, 0, 2, -2, 5, 3], [-3, -3, -2, -1, -1, -1, -2, 2]], np.int32)
     powers = elementwise(run, functools.partial(apply, "power"), DType.INT32, DType.INT32, bases, exponents)

@@ -8,7 +8,7 @@ from fusec.codegen.targets import cpu_target
 from fusec.errors import CompilerFault
 from fusec.ir.dtypes import DType
 from fusec.ir.expr import Const, cast
-from fusec.ir.lanes import BLOCK, THREAD, Barrier, Buffer, Commit, Copy, Load, Mma, Space, Store, Wait
+from fusec.ir.lanes import BLOCK, THREAD, Barrier, Buffer, Commit, Copy, Load, MatrixLoad, Mma, Space, Store, Wait
 from tests.lanes_kit import F64, at, emulate, index, kernel_of, loop, op, pointer, vector
 
 SOURCE, OUT = pointer("source"), pointer("out")
@@ -87,6 +87,20 @@ def test_passes(body, expected):
 )
 def test_memory_that_holds_nothing_yet_is_poison(body):
     assert np.isnan(run(*body, blocks=2)).all()
+
+
+@pytest.mark.parametrize(
+    ("message", "start", "between"),
+    [("misaligned in rows", 2, [Barrier()]), ("out of bounds: rows", 100, [Barrier()]), ("read after write", 0, [])],
+)
+def test_a_matrix_load_is_checked(message, start, between):
+    rows, own = Buffer("rows", DType.FLOAT32, Space.SHARED, 128), Buffer("own", DType.FLOAT32, Space.PRIVATE, 4)
+    write, load = (
+        Copy(at(rows, (THREAD, 4)), at(own, 0), 4),
+        MatrixLoad(at(own, 0), at(rows, (THREAD, 4), start), 1, False),
+    )
+    with pytest.raises(CompilerFault, match=message):
+        emulate(kernel_of((), write, *between, load, threads=32, private=(own,), shared=((rows, 0),)), 1)
 
 
 def test_a_pointer_may_start_inside_its_allocation():

@@ -10,13 +10,13 @@ from functools import cache
 from importlib import resources
 
 from fusec.codegen.formulas import C_NAMES, Formula, formula_for
-from fusec.codegen.representation import bits_of, rounded, stored, unsigned
+from fusec.codegen.representation import bits_of, rounded, slots, stored, unsigned
 from fusec.errors import CompilerFault
 from fusec.ir import lanes
 from fusec.ir.dtypes import DType
 from fusec.ir.expr import TRUE, Apply, Const, Expr, Var
 from fusec.ir.lanes import BLOCK, THREAD, Body, Buffer, Kernel, Pace, Ref, Space
-from fusec.ir.target import Atom
+from fusec.ir.target import Atom, Fragment
 
 Names = dict[str, str]
 """The C++ name of each visible variable and buffer."""
@@ -92,18 +92,28 @@ def _is_infix(expr: Apply) -> bool:
     return expr.operator in _INFIX
 
 
+def _matrix_registers(atom: Atom, name: str, fragment: Fragment) -> list[str]:
+    """The operands of `asm` for the run of elements at `name`."""
+    if name == "c":
+        form, step = f'"+{_CONSTRAINTS[atom.dtype]}"({{}})', 1
+    elif atom.operand_bits:
+        form, step = f'"r"(leading_{atom.operand_bits}_bits({{}}))', 1
+    elif atom.operands.itemsize < 4:
+        form, step = '"r"(word_at(&{}))', 4 // atom.operands.itemsize
+    else:
+        form, step = f'"{_CONSTRAINTS[atom.operands]}"({{}})', 1
+    return [form.format(f"{name}[{element}]") for element in range(0, slots(atom, fragment), step)]
+
+
 def _matrix_function(function: str, atom: Atom) -> str:
-    sizes, numbers = dict(atom.digits), itertools.count()
-    groups, operands = {}, {}
-    for name, fragment in (("c", atom.c), ("a", atom.a), ("b", atom.b)):
-        elements = range(math.prod(sizes[digit] for digit in fragment.vector + fragment.registers))
-        constraint = "+" * (name == "c") + _CONSTRAINTS[atom.dtype]
-        groups[name] = "{" + ", ".join(f"%{next(numbers)}" for _ in elements) + "}"
-        operands[name] = ", ".join(f'"{constraint}"({name}[{element}])' for element in elements)
+    c, a, b = (_matrix_registers(atom, *each) for each in zip("cab", (atom.c, atom.a, atom.b)))
+    numbers = itertools.count()
+    sums, left, right = ("{" + ", ".join(f"%{next(numbers)}" for _ in each) + "}" for each in (c, a, b))
     return (
-        f"__device__ inline void {function}({atom.dtype}* c, const {atom.dtype}* a, const {atom.dtype}* b) {{\n"
-        f'  asm volatile("{atom.instruction} {", ".join(groups[name] for name in "cabc")};"\n'
-        f"               : {operands['c']} : {operands['a']}, {operands['b']});\n}}"
+        f"__device__ inline void {function}({atom.dtype}* c, const {atom.operands}* a, const {atom.operands}* b) {{\n"
+        f'  asm volatile("{atom.instruction} {sums}, {left}, {right}, {sums};"\n'
+        f"               : {', '.join(c)}\n"
+        f"               : {', '.join(a + b)});\n}}"
     )
 
 
@@ -154,6 +164,9 @@ class _Printer:
                 return ["__syncthreads();"]
             case lanes.Mma():
                 return [self.mma(statement, names)]
+            case lanes.MatrixLoad(target, origin, matrices, transposed):
+                ends = f"&{self.element(target, names)}, &{self.element(origin, names)}"
+                return [f"load_matrices<{matrices}, {str(transposed).lower()}>({ends});"]
             case lanes.Loop(var, start, stop, body, pace):
                 first, end, inner = self.expr(start, names), self.expr(stop, names, 1), dict(names)
                 counter = _declare(var.name, inner)
@@ -178,13 +191,14 @@ class _Printer:
             run = f"as_run<{width}>(&{origin})"
             run = f"*{run}" if copy.mask == TRUE else f"load_if({mask}, {run})"
         else:
-            run = f"pack<{width}>({mask}, &{origin})"
+            run = f"pack<{width}>(&{origin})"
         if copy.target.buffer.space is Space.PRIVATE:
-            return f"unpack(&{target}, {run});"
+            is_zeroed = space is Space.PRIVATE and copy.mask != TRUE
+            return f"unpack(&{target}, {f'select({mask}, {run}, {{}})' if is_zeroed else run});"
         return self.store(f"*as_run<{width}>(&{target})", run, TRUE if space is Space.GLOBAL else copy.mask, names)
 
     def mma(self, mma: lanes.Mma, names: Names) -> str:
-        function = f"mma_{mma.atom.name}_{mma.atom.dtype}"
+        function = f"mma_{mma.atom.name}"
         self.functions[function] = _matrix_function(function, mma.atom)
         return f"{function}({', '.join('&' + self.element(ref, names) for ref in (mma.c, mma.a, mma.b))});"
 

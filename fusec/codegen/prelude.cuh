@@ -60,27 +60,61 @@ __device__ inline float16 float32_to_float16(float32 a) {
   return result;
 }
 
+__device__ inline bfloat16 float32_to_bfloat16(float32 a) {
+#if __CUDA_ARCH__ >= 800
+  bfloat16 result;
+  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(result) : "f"(a));
+  return result;
+#else
+  const uint32 bits = bitcast<uint32>(a);
+  return a == a ? (bits + 0x7fff + (bits >> 16 & 1)) >> 16 : 0x7fc0;
+#endif
+}
+
+__device__ inline uint32 leading_19_bits(float32 a) {
+  uint32 result;
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(result) : "f"(a));
+  return result;
+}
+
+template <class T> __device__ inline uint32 word_at(const T* registers) {
+  uint32 word;
+  memcpy(&word, registers, 4);
+  return word;
+}
+
+template <class T> __device__ inline void set_word(T* registers, uint32 word) { memcpy(registers, &word, 4); }
+
 template <class T> __device__ inline T load_if(bool mask, const T* from) { return mask ? *from : T(); }
 
 template <class T, class Value> __device__ inline void store_if(bool mask, T* to, Value value) {
   if (mask) *to = value;
 }
 
-// Adjacent elements that move as one.
-template <class T, int N> struct alignas(N * sizeof(T)) Run { T at[N]; };
+// Adjacent elements that move as one. Narrow ones stay packed in words, which spares shuffling their bytes.
+template <class T, int N, bool = (sizeof(T) < 4 && N * sizeof(T) >= 4)> struct alignas(N * sizeof(T)) Run { T at[N]; };
+template <class T, int N> struct alignas(N * sizeof(T)) Run<T, N, true> { uint32 at[N * sizeof(T) / 4]; };
 
 template <int N, class T> __device__ inline Run<T, N>* as_run(T* first) { return (Run<T, N>*)first; }
 
-template <int N, class T> __device__ inline Run<T, N> pack(bool mask, const T* registers) {
+template <int N, class T> __device__ inline Run<T, N> pack(const T* registers) {
   Run<T, N> run;
+  constexpr int step = sizeof run.at[0] / sizeof(T);
 #pragma unroll
-  for (int i = 0; i < N; i++) run.at[i] = mask ? registers[i] : T();
+  for (int i = 0; i < N / step; i++) {
+    if constexpr (step > 1) run.at[i] = word_at(&registers[i * step]);
+    else run.at[i] = registers[i];
+  }
   return run;
 }
 
 template <int N, class T> __device__ inline void unpack(T* registers, Run<T, N> run) {
+  constexpr int step = sizeof run.at[0] / sizeof(T);
 #pragma unroll
-  for (int i = 0; i < N; i++) registers[i] = run.at[i];
+  for (int i = 0; i < N / step; i++) {
+    if constexpr (step > 1) set_word(&registers[i * step], run.at[i]);
+    else registers[i] = run.at[i];
+  }
 }
 
 // Through the read-only cache. Predicated by hand: behind branches, loads would wait for each other.
@@ -107,4 +141,18 @@ template <int N, class T> __device__ inline void copy_async(bool wanted, bool ma
                :: "r"(uint32(__cvta_generic_to_shared(to))), "l"(from), "n"(bytes), "r"(mask ? bytes : 0), "r"(+wanted))
   constexpr int bytes = N * sizeof(T);
   if constexpr (bytes == 16) COPY("cg"); else COPY("ca");
+}
+
+template <int N, bool transposed, class T> __device__ inline void load_matrices(T* registers, const T* row) {
+#define LOAD(what) \
+  asm volatile("ldmatrix.sync.aligned.m8n8.shared.b16" what ", [%4];" \
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) \
+               : "r"(uint32(__cvta_generic_to_shared(row))) : "memory")
+#define LOAD_EITHER_WAY(what) if constexpr (transposed) LOAD(".trans" what); else LOAD(what)
+  uint32 words[4];
+  if constexpr (N == 1) { LOAD_EITHER_WAY(".x1 {%0}"); }
+  if constexpr (N == 2) { LOAD_EITHER_WAY(".x2 {%0, %1}"); }
+  if constexpr (N == 4) { LOAD_EITHER_WAY(".x4 {%0, %1, %2, %3}"); }
+#pragma unroll
+  for (int i = 0; i < N; i++) set_word(&registers[i * 4 / sizeof(T)], words[i]);
 }

@@ -1,11 +1,14 @@
-"""How both printers hold values: a half as its bits, and a bool in memory as a byte."""
+"""How machines hold values: a half as its bits, a bool in memory as a byte, and a fragment as a run of elements."""
 
 from __future__ import annotations
+
+import math
 
 import numpy as np
 
 from fusec.ir.dtypes import BY_NAME, DType
 from fusec.ir.expr import Const
+from fusec.ir.target import Atom, Fragment
 
 
 def stored(dtype: DType) -> DType:
@@ -14,6 +17,10 @@ def stored(dtype: DType) -> DType:
 
 def unsigned(dtype: DType) -> DType:
     return BY_NAME[f"uint{8 * dtype.itemsize}"]
+
+
+def slots(atom: Atom, fragment: Fragment) -> int:
+    return math.prod(size for name, size in atom.digits if name in fragment.vector + fragment.registers)
 
 
 def rounded(constant: Const) -> np.generic:

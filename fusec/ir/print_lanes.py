@@ -38,6 +38,8 @@ def headline(statement: lanes.Statement) -> str:
             return "barrier"
         case lanes.Mma(atom, c, a, b):
             return f"{c} += {atom.name}({a}, {b})"
+        case lanes.MatrixLoad(target, source, matrices, transposed):
+            return f"load {matrices} {'transposed ' * transposed}matrices to {target} from {source}"
         case lanes.Loop(var, start, stop, _, pace):
             return f"for {var} in {start}..{stop}{'' if pace is Pace.SERIAL else f', {pace.value}'}:"
         case lanes.Scope(label):

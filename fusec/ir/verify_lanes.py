@@ -108,6 +108,8 @@ def _check_statement(statement: lanes.Statement, scope: _Scope) -> None:
             _require(pending >= 0, "a negative count")
         case lanes.Mma():
             _check_mma(statement, scope)
+        case lanes.MatrixLoad():
+            _check_matrix_load(statement, scope)
         case lanes.Loop():
             _check_loop(statement, scope)
         case lanes.Scope(_, body):
@@ -148,13 +150,22 @@ def _check_copy(copy: lanes.Copy, scope: _Scope) -> None:
 
 def _check_mma(mma: lanes.Mma, scope: _Scope) -> None:
     atom, sizes = mma.atom, dict(mma.atom.digits)
-    for ref, fragment in ((mma.c, atom.c), (mma.a, atom.a), (mma.b, atom.b)):
+    _require(scope.kernel.threads % math.prod(sizes[digit] for digit in atom.c.lanes) == 0, "it needs whole warps")
+    for ref, dtype in ((mma.c, atom.dtype), (mma.a, atom.operands), (mma.b, atom.operands)):
         _check_ref(ref, scope)
         _require(ref.buffer.space is Space.PRIVATE, "{} is not private", ref.buffer.name)
-        _require(ref.buffer.dtype is atom.dtype, "{} has the wrong dtype", ref)
-        _require(
-            scope.kernel.threads % math.prod(sizes[digit] for digit in fragment.lanes) == 0, "it needs whole warps"
-        )
+        _require(ref.buffer.dtype is dtype, "{} is not {}", ref.buffer.name, dtype)
+
+
+def _check_matrix_load(load: lanes.MatrixLoad, scope: _Scope) -> None:
+    _check_ref(load.target, scope)
+    _check_ref(load.source, scope)
+    target, source = load.target.buffer, load.source.buffer
+    _require((source.space, target.space) == (Space.SHARED, Space.PRIVATE), "it must go from shared to private memory")
+    _require(target.dtype is source.dtype, "a load does not convert")
+    _require(load.matrices in (1, 2, 4), "it loads 1, 2 or 4 matrices")
+    _require(source.dtype.itemsize in ((2,) if load.transposed else (2, 4)), "it cannot load {}", source.dtype)
+    _require(scope.kernel.threads % _WARP == 0, "it needs whole warps")
 
 
 def _check_ref(ref: Ref, scope: _Scope) -> None:

@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-import math
 import operator
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from fusec.codegen.emulator import warps
 from fusec.codegen.emulator.memory import Memory, PrivateMemory, Races, SharedMemory, poison
+from fusec.codegen.representation import slots
 from fusec.errors import CompilerFault
 from fusec.ir import lanes
 from fusec.ir.expr import TRUE, Apply, Const, Expr, Var
 from fusec.ir.integers import all_of
 from fusec.ir.lanes import BLOCK, THREAD, Body, Buffer, Kernel, Pace, Ref, Space
 from fusec.ir.operators import compute
-from fusec.ir.target import Atom, Fragment
+from fusec.ir.target import Fragment
 
 Thunk = Callable[[], Any]
 Variables = dict[str, list[Any]]
@@ -111,6 +112,8 @@ class _Machine:
                 return self.barrier
             case lanes.Mma():
                 return self.mma(statement, variables)
+            case lanes.MatrixLoad():
+                return self.matrix_load(statement, variables)
             case lanes.Loop(var, _, Const(int(count)), body, Pace.VECTOR):
                 self.lanes = np.arange(count, dtype=var.dtype.numpy)[None, :]
                 step = self.body(body, {**variables, var.name: [self.lanes]})
@@ -177,29 +180,28 @@ class _Machine:
                 keep_writing()
 
     def mma(self, mma: lanes.Mma, variables: Variables) -> Thunk:
-        atom, result = mma.atom, self.memories[mma.c.buffer.name]
+        def fragment(ref: Ref, layout: Fragment) -> tuple[Memory, Thunk]:
+            offset, run = self.expr(ref.offset, variables), np.arange(slots(mma.atom, layout))[None, :]
+            return self.memories[ref.buffer.name], lambda: offset() + run
 
-        def operand(ref: Ref, fragment: Fragment, roles: str) -> Callable[[], tuple[Any, np.ndarray]]:
-            places, shape = _places(atom, fragment, roles)
-            memory, offset = self.memories[ref.buffer.name], self.expr(ref.offset, variables)
-            run, order = np.arange(places.shape[1])[None, :], np.argsort(places, axis=None)
+        operands = list(map(fragment, (mma.c, mma.a, mma.b), (mma.atom.c, mma.atom.a, mma.atom.b)))
+        sums, place = operands[0]
+        return lambda: sums.write(
+            warps.multiply_add(mma.atom, *(memory.read(at(), None) for memory, at in operands)), place(), None
+        )
 
-            def read() -> tuple[Any, np.ndarray]:
-                at = offset() + run
-                warps = memory.read(at, None).astype(result.data.dtype, copy=False).reshape(-1, places.size)
-                return at, warps[:, order].reshape(-1, *shape)
+    def matrix_load(self, load: lanes.MatrixLoad, variables: Variables) -> Thunk:
+        target, source = self.memories[load.target.buffer.name], self.memories[load.source.buffer.name]
+        to, rows = self.expr(load.target.offset, variables), self.expr(load.source.offset, variables)
+        givers, columns = warps.matrix_elements(load, len(self.threads))
+        run = np.arange(givers.shape[1])[None, :]
 
-            return read
+        def run_load() -> None:
+            starts = np.broadcast_to(rows(), self.threads.shape)[givers, 0]
+            source.check_alignment(starts, None, 16 // source.data.itemsize)
+            target.write(source.read(starts + columns, None), to() + run, None)
 
-        a, b, c = operand(mma.a, atom.a, "bmk"), operand(mma.b, atom.b, "bkn"), operand(mma.c, atom.c, "bmn")
-        places, _ = _places(atom, atom.c, "bmn")
-
-        def run_mma() -> None:
-            at, total = c()
-            total = (total + a()[1] @ b()[1]).reshape(-1, places.size)
-            result.write(total[:, places].reshape(len(self.threads), -1), at, None)
-
-        return run_mma
+        return run_load
 
     def place(self, ref: Ref, mask: Expr, variables: Variables) -> Thunk:
         """Gives the offset and the mask, which is None if all of it is true."""
@@ -239,15 +241,3 @@ class _Machine:
                 value, partners = self.expr(shuffled, variables), self.threads[:, 0] ^ distance
                 return lambda: np.broadcast_arrays(value(), self.threads)[0][partners]
         raise CompilerFault(f"not an expression of Lanes: {expr}")
-
-
-@cache
-def _places(atom: Atom, fragment: Fragment, roles: str) -> tuple[np.ndarray, list[int]]:
-    """Where each element of each lane lies in the operand's row-major matrix, and that matrix's shape."""
-    sizes = dict(atom.digits)
-    in_matrix = [name for role in roles for name in reversed(sizes) if name[0] == role]
-    in_warp = (*fragment.vector, *fragment.registers, *fragment.lanes)[::-1]
-    shape = [math.prod(sizes[name] for name in sizes if name[0] == role) for role in roles]
-    places = np.arange(math.prod(shape)).reshape([sizes[name] for name in in_matrix])
-    lane_count = math.prod(sizes[name] for name in fragment.lanes)
-    return places.transpose([in_matrix.index(name) for name in in_warp]).reshape(lane_count, -1), shape
