@@ -12,7 +12,7 @@ from fusec.ir.graph import Index
 class Digit(NamedTuple):
     """Takes `size` values, each worth `step` along `index`. Without an index, its values are copies of each other."""
 
-    index: Index | None
+    index: Index | None  # type: ignore[assignment]
     size: int
     step: int
 
@@ -51,7 +51,7 @@ class Layout(NamedTuple):
     def reach(self, index: Index) -> int:
         return max((digit.size * digit.step for digit in self.digits if digit.index == index), default=1)
 
-    def along(self, indices: Collection[Index]) -> Layout:
+    def along(self, indices: Collection[Index | int]) -> Layout:
         """The layout of a tile that has only these indices, for the same threads."""
 
         def keep(digits: Digits) -> Digits:

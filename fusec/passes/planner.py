@@ -80,7 +80,8 @@ def _step(nest: Nest, choice: Choice, fused: tuple[Tensor, ...], facts: Facts, t
     tiled.verify(nest)
     layouts = Layouts(nest, schedule, facts, target)
     steps = [operation for operation, _ in operations(nest.body) if not isinstance(operation, Contract)]
-    tensors = [access.tensor for step in steps for access in (*layouts.memory_accesses(step), *step.gathers)]
+    tensors = [access.tensor for step in steps for access in layouts.memory_accesses(step)]
+    tensors += [gather.tensor for step in steps for gather in step.gathers]
     address = Addressing(nest, schedule.threads, facts, target, any(map(facts.needs_wide_offsets, tensors)))
     body, rings = pipeline(Lowering(nest, address, layouts).body, schedule.stages)
     offsets = allocate(body)
