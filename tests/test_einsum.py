@@ -137,11 +137,15 @@ def test_out_of_another_dtype():
     )
 
 
+def test_subscripts_from_a_file_may_have_a_byte_order_mark():
+    assert_same(einsum("\ufeffij->ji\r\n", data(2, 3)), data(2, 3).T)
+
+
 def test_alpha_and_beta():
     a, old = data(2, 3, dtype="f4"), data(2, dtype="f4")
     assert_same(einsum("ij->i", a, alpha=0.5, beta=-2.5, out=old), 0.5 * a.sum(1) - 2.5 * old)
     assert_same(einsum("ij->i", a, alpha=np.float64(0.5)), 0.5 * a.sum(1))
-    assert_same(einsum("ij->i", a, alpha=np.array(0.5), beta=2, out=old), 0.5 * a.sum(1) + 2 * old)
+    assert_same(einsum("ij->i", a, alpha=np.array(0.5), beta=np.array(2), out=old), 0.5 * a.sum(1) + 2 * old)
     assert_same(einsum("ij->i", a, alpha=2j), 2j * a.sum(1))
     assert_same(einsum("ij->i", a, beta=0.0, out=np.full(2, np.nan, "f4")), a.sum(1))
     big = np.array([2**55 + 1])

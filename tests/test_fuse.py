@@ -9,6 +9,8 @@ import pytest
 import scipy.special
 
 import fusec
+from fusec.frontend import tracing
+from fusec.frontend.tracing.captures import Scan
 from fusec.frontend.tracing.elementwise import FORMULAS
 from fusec.ir.graph import Gather, accesses
 from tests.interpreted import Interpreted, assert_same, data
@@ -51,6 +53,10 @@ np.array([[x.sum(), 2], m[0, :2]]), np.tensordot(x, m, np.array([[2], [0]]))
 np.tril(m), np.triu(x, 1), np.concatenate([x, x[:, :1] * 0.5], axis=1), np.stack([m, m.T], -1), sum(row for row in x)
 m * np.arange(4), m * [1.5, 2, -3, 7], m[0, 0] * (np.arange(300)[:, None] - np.arange(2)), np.array([[1, 5]]) @ m[:2]
 x / x.shape[0], x * len(m), x * x.size, x * x.ndim, x * np.prod(x.shape), x * np.sqrt(np.shape(x)[1]), 5, np.float32(2)
+np.kron(m, x), np.kron(m[0], m), np.linalg.multi_dot([m, m.T, m]), np.linalg.multi_dot([m[0], m, m, m[1]]), np.sign(x)
+np.diag(m[0], -2), np.diag(m, 1), *np.split(x, 2, axis=-1), *np.split(m, [1, 3]), np.add(x, 1, dtype="c8")
+np.divide(1, m, out=np.zeros_like(m / 1), where=m == 2), np.add(x.real, 1, dtype="i4", casting="unsafe")
+m[0, 0] * np.sin(np.arange(99)), m[0, 0] * np.arange(-1, 1, 0.01), m[0, 0] * np.linspace(2, 3, 70, dtype="f4")
 """
 
 
@@ -78,6 +84,11 @@ def test_ufuncs_promote_as_in_numpy(name):
                 check(lambda x, *rest: ufunc(x, *rest), first, *rest)
                 checked += 1
     assert checked
+
+
+@pytest.mark.skipif(not hasattr(np, "matvec"), reason="new in NumPy 2.2")
+def test_matvec_and_vecmat():
+    check(lambda x, v: (np.matvec(x, v), np.vecmat(v, x.mT)), data(2, 3, 4, dtype="c16"), data(4, dtype="c16"))
 
 
 def test_powers_with_known_exponents():
@@ -131,6 +142,19 @@ def test_keywords_defaults_and_containers():
         ((x,), {"bias": {"value": x}, "pair": [x, 4]}),
     ]:
         assert_same(interpreted(*args, **kwargs), function(*args, **kwargs))
+
+
+def test_tuples_and_functions_as_arguments_are_scanned_once(monkeypatch):
+    def function(einsum, pair, dtype, axes):
+        return einsum("ij,kj->ik", *pair).astype(dtype).sum(axes)
+
+    scans, interpreted, x = [], Interpreted(function), data(2, 3)
+    monkeypatch.setattr(tracing.function, "Scan", lambda *args: scans.append(args) or Scan(*args))
+    for seed in range(3):
+        for dtype in (np.float32, np.dtype("i4")):
+            args = np.einsum, (x, data(4, 3, seed=seed)), dtype, (seed % 2,)
+            assert_same(interpreted(*args), function(*args))
+    assert len(scans) == 2
 
 
 def test_scalar_arguments_share_a_trace():

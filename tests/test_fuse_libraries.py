@@ -38,6 +38,10 @@ torch.sum(input=x, dim=0), x.reshape(shape=(4, 6)), torch.permute(x, dims=(2, 1,
 x.where(x > 0, m[0]), torch.linalg.norm(x, dim=1), x * isinstance(x, torch.Tensor), x * torch.is_tensor(x)
 torch.arange(4.0) * x, torch.tensor(2.0) - x, torch.tensor([1.0, 5, 2, 2]) / x, torch.tensor([1.0, 5, 2, 2]) @ m
 (x + 1).mul_(2).add_(x, alpha=2), x.clone().clamp_(0), x.clone().zero_(), torch.mul(x, 2, out=torch.empty_like(x))
+*x.chunk(2, dim=1), *x.split(3, -1), *torch.split(m, [1, 3]), *x.unbind(1), x.detach(), x.swapdims(0, 2)
+torch.addmm(m[0], m, m, beta=2, alpha=3), torch.baddbmm(x[..., :1], x, x.mT), torch.kron(m, m), torch.mul(x, other=2)
+x.logsumexp(1), torch.logsumexp(x - torch.inf, dim=(0, 2), keepdim=True), torch.linalg.multi_dot([m, m, m])
+torch.as_tensor(x), torch.as_tensor(x, dtype=torch.float64), (torch.arange(80, device=x.device) * m[0, 0].long())
 """
 
 

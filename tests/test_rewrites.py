@@ -21,6 +21,7 @@ from fusec.ir.graph import Affine, Gather, Index, Position, Read, Tensor, access
 from fusec.ir.verify_graph import verify
 from fusec.passes.rewrites import paths, rewrite
 from fusec.passes.rewrites.complex_functions import FORMULAS
+from tests.interpreted import Interpreted
 from tests.random_graphs import evaluate_rewritten, random_case, with_views
 
 
@@ -251,7 +252,6 @@ class TestOrder:
         ("optimize", "message"),
         [
             ("fastest", "names no path search"),
-            (3, "is not understood"),
             (("greedy", 0), "is not understood"),
             (("greedy", "much"), "is not understood"),
             (("dp", 1), "found no path"),
@@ -267,6 +267,10 @@ class TestOrder:
     def test_bad_values_of_optimize_are_refused(self, optimize, message):
         with pytest.raises(FusecValueError, match=message):
             einsum("ij,jk,kl->il", data(2, 3), data(3, 4), data(4, 5), optimize=optimize)
+
+    def test_a_number_for_optimize_is_a_type_error_as_in_numpy(self):
+        with pytest.raises(FusecTypeError, match="is not understood"):
+            einsum("ij,jk", data(2, 3), data(3, 4), optimize=3)
 
 
 class TestComplex:
@@ -461,3 +465,51 @@ def _with_body(body):
 def test_the_verifier_names_the_broken_rule(damage, message):
     with pytest.raises(CompilerFault, match=message):
         verify(damage(einsum_graph("ij->i", data(3, 4))))
+
+
+def traced_graph(function, *arrays):
+    interpreted = Interpreted(function)
+    interpreted(*arrays)
+    return checked(with_views(interpreted.traces[0].graph, arrays), arrays)
+
+
+def is_plain(graph):
+    reads = [access for op in graph.ops for access in accesses(op.body)]
+    return all(isinstance(each, Read) and all(len(at.terms) <= 1 for at in each.subscripts) for each in reads)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, w: x.reshape(-1, 4) @ w,
+        lambda x, w: (x @ w).reshape(-1, 6) @ w.T,
+        lambda x, w: np.einsum("abhd,achd->hbc", t := (x @ w).reshape(2, 3, 2, 3), t),
+        lambda x, w: x.reshape(6, 4).T.reshape(-1).reshape(2, 12) + w[0, 0],
+        lambda x, w: ((t := x @ w)[..., 2:].reshape(2, 3, 2, 2).sum(-1), t[..., :2]),
+    ],
+)
+def test_reshapes_become_plain_reads(function):
+    assert is_plain(traced_graph(function, data(2, 3, 4), data(4, 6)))
+    assert is_plain(traced_graph(function, data(4, 3, 2).T, data(6, 4)[::-1].T))
+
+
+def test_a_reshape_has_the_same_ops_at_all_extents():
+    def function(x, w):
+        return (x @ w).reshape(len(x), 2, -1).transpose(1, 0, 2).reshape(2, -1).max(1)
+
+    assert traced_graph(function, data(3, 4), data(4, 6)).ops == traced_graph(function, data(5, 7), data(7, 10)).ops
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_random_reshapes_keep_their_meaning(seed):
+    rng, steps = np.random.default_rng(seed), []
+    for _ in range(3):
+        parts = np.split(rng.permutation([1, 2, 2, 2, 3, 3]), np.sort(rng.integers(0, 7, 2)))
+        steps.append(([int(part.prod()) for part in parts], rng.permutation(3).tolist(), -1 if seed % 4 == 0 else 1))
+
+    def function(x):
+        for shape, axes, step in steps:
+            x = x.reshape(shape).transpose(axes)[::step] * 2
+        return x, x[..., : 1 + seed % 3].sum(0)
+
+    traced_graph(function, data(6, 12))

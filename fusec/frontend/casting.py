@@ -13,7 +13,7 @@ from fusec.ir.expr import Const, Expr, apply, cast
 CASTINGS = ("no", "equiv", "safe", "same_kind", "unsafe")
 SCALARS = (int, float, complex, np.generic)
 _PYTHON_DTYPES = {bool: DType.BOOL, int: DType.INT64, float: DType.FLOAT64, complex: DType.COMPLEX128}
-_KIND_RANKS = {"b": 0, "u": 1, "i": 1, "f": 2, "c": 3}
+KIND_ORDER = {"b": 0, "u": 1, "i": 1, "f": 2, "c": 3}
 
 
 def as_dtype(spelling: Any) -> DType:
@@ -40,7 +40,7 @@ def scalar_dtype(value: Any) -> DType:
 
 def promote_weakly(dtype: DType, scalar: DType) -> DType:
     """The type of an array combined with a Python scalar, whose kind counts but whose size does not."""
-    if _KIND_RANKS[scalar.kind] <= _KIND_RANKS[dtype.kind]:
+    if KIND_ORDER[scalar.kind] <= KIND_ORDER[dtype.kind]:
         return dtype
     return promote(dtype, DType.COMPLEX64 if dtype.kind == "f" else scalar)
 

@@ -1,16 +1,4 @@
-"""The einsum front end. One call of `fusec.einsum` is:
-
-    subscripts, operands = split_call(args)                  # needless when args[0] is a str
-    source = EinsumSource(subscripts, dtype, casting)        # hashable; parses and checks, so keep it in a cache
-    source.arguments(operands, {"alpha": a, "beta": b})      # just `operands` when alpha is 1 and beta is 0
-
-Lists and other array-likes among the operands must be made arrays by the caller; scalars can stay as they are.
-
-Inside a traced function the operands of any Source may be `fusec.frontend.tracing.TracedArray`s. These are unhashable
-and no cached signature holds their type, so it is enough to look for them where an unknown type of argument or of `out`
-is met, and then to return `fusec.frontend.tracing.inline(source, args, kwargs, out)` in place of running anything.
-The tracer knows a compiled function by its attribute `source`.
-"""
+"""The einsum front end: one product of the operands, scaled and added to `out`."""
 
 from __future__ import annotations
 
@@ -30,15 +18,15 @@ from fusec.frontend.casting import (
     scalar_dtype,
     widened,
 )
-from fusec.frontend.operands import Operand
+from fusec.frontend.operands import Operand, long_product
 from fusec.frontend.source import ArrayType, Traced
 from fusec.frontend.subscripts import Matched, Subscripts, match, parse, split_call
 from fusec.ir.builder import GraphBuilder
 from fusec.ir.dtypes import DType, promote
-from fusec.ir.expr import Expr, apply, cast, product
+from fusec.ir.expr import Expr, apply, cast
 from fusec.ir.graph import Affine, Tensor, read
 
-__all__ = ["EinsumSource", "Factor", "effective", "factor_dtype", "split_call"]
+__all__ = ["EinsumSource", "Factor", "check_keywords", "effective", "factor_dtype", "split_call"]
 
 
 class _Marker(Enum):
@@ -78,9 +66,11 @@ class EinsumSource:
         """The operands, and the keywords `alpha` and `beta` where they have an effect."""
         if not kwargs:
             return args
-        if unknown := kwargs.keys() - {"alpha", "beta"}:
-            raise FusecTypeError(f"an einsum takes the keywords alpha, beta and out, not {min(unknown)}")
-        alpha, beta = effective(kwargs.get("alpha", 1), 1), effective(kwargs.get("beta", 0), 0)
+        check_keywords(kwargs)
+        alpha, beta = kwargs.get("alpha", 1), kwargs.get("beta", 0)
+        if getattr(beta, "shape", None) == ():  # whether it is 0 must be known now
+            beta = beta.item()
+        alpha, beta = effective(alpha, 1), effective(beta, 0)
         return args if alpha is None and beta is None else (*args, _Marker.SCALING, alpha, beta)
 
     def trace(self, arguments: Sequence[Any], outs: Sequence[ArrayType] | None) -> Traced:
@@ -96,7 +86,6 @@ class EinsumSource:
             if value is None:
                 return None
             feeds.append(position)
-            # Not beta: whether it is 0 has to be known.
             if name == "alpha" and isinstance(value, ArrayType) and not value.shape:
                 return Factor(value.dtype, lambda dtype: convert(_input(builder, value, name).element, dtype))
             return Factor(factor_dtype(name, value), builder.scalar)
@@ -156,10 +145,8 @@ def _add_product(builder: GraphBuilder, matched: Matched, operands: Sequence[Ope
     for labels, operand in zip(matched.inputs, operands):
         subscripts = [Affine.of(indices[label]) for label in labels]
         factors.append(widened(operand.broadcast_at(subscripts, [matched.extents[label] for label in labels]), dtype))
-    while len(factors) > 32:  # keeps the tree shallow
-        factors = [product(factors[start : start + 16]) for start in range(0, len(factors), 16)]
     free = [indices.pop(label) for label in matched.output]
-    return builder.define(free, product(factors), list(indices.values()))
+    return builder.define(free, long_product(*factors), list(indices.values()))
 
 
 def _scaled(factor: Factor | None, value: Expr) -> Expr:
@@ -170,13 +157,19 @@ def _scaled(factor: Factor | None, value: Expr) -> Expr:
     return apply("multiply", cast(factor.supply(passed), wide), value)
 
 
+def check_keywords(kwargs: Mapping[str, Any]) -> None:
+    if unknown := kwargs.keys() - {"alpha", "beta"}:
+        raise FusecTypeError(f"an einsum takes the keywords alpha, beta and out, not {min(unknown)}")
+
+
 def effective(factor: Any, neutral: int) -> Any:
     """None for a factor without effect, and an int for a whole one, so that integer results stay exact."""
     if not is_scalar(factor):
         return factor
     if factor == neutral:
         return None
-    return int(factor) if isinstance(factor, float) and factor.is_integer() and abs(factor) < 2**53 else factor
+    is_whole = isinstance(factor, float) and factor.is_integer() and abs(factor) < 2**53
+    return int(factor) if is_whole else factor
 
 
 def factor_dtype(name: str, value: Any) -> DType:

@@ -8,10 +8,11 @@ from functools import cache
 
 from fusec.ir.builder import GraphBuilder
 from fusec.ir.dtypes import DType
-from fusec.ir.expr import Expr
+from fusec.ir.expr import Expr, product
 from fusec.ir.graph import Affine, Index, Read, Tensor, substitute
 
 ZERO = Affine()
+_LONG = 32  # factors
 
 
 @cache
@@ -23,6 +24,13 @@ def axes(rank: int) -> tuple[Affine, ...]:
 def binding(subscripts: Sequence[Affine]) -> dict[Index, Affine]:
     """The substitution that puts `subscripts` in the place of the axes."""
     return {axis.terms[0][0]: subscript for axis, subscript in zip(axes(len(subscripts)), subscripts)}
+
+
+def long_product(*factors: Expr) -> Expr:
+    """From left to right, but in groups where that would make a deep tree."""
+    while len(factors) > _LONG:
+        factors = tuple(product(list(factors[start : start + _LONG])) for start in range(0, len(factors), _LONG))
+    return product(list(factors))
 
 
 @dataclass(frozen=True)

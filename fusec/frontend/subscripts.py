@@ -16,6 +16,8 @@ MAX_OPERANDS = 4096
 MAX_RANK = 64
 MAX_CHARACTERS = 1 << 20
 
+_BYTE_ORDER_MARK = "\ufeff"
+
 
 class Broadcast(NamedTuple):
     """The label of an axis under `...`, counted from the last, which is -1."""
@@ -87,7 +89,7 @@ def parse(text: str) -> Subscripts:
                 raise _malformed(text, column, f"'{token}' cannot follow '->': there is one output")
             terms.append([])
             output_columns = [] if token == "->" else None
-        elif not token.isspace():
+        elif not token.isspace() and token != _BYTE_ORDER_MARK:
             if cause := _label_fault(token, terms[-1]):
                 raise _malformed(text, column, cause)
             terms[-1].append(... if token == "..." else token)

@@ -104,7 +104,8 @@ class _Scope:
         for step in (step for step in steps if step.continues_out and step.target.name not in self.results):
             advice = f"write {step.operator.name}! to start afresh"
             raise Mistake(step.operator.at, f"the temporary {step.target.name} holds nothing yet; {advice}")
-        return Definition(at, name, self.inputs, self.results, steps)
+        final_steps = frozenset(self.written[result] for result in self.results)
+        return Definition(at, name, self.inputs, self.results, steps, final_steps)
 
     def _step(self, statement: Statement) -> Step:
         self.locals = {}

@@ -59,6 +59,8 @@ class Definition(NamedTuple):
     inputs: Mapping[str, Parameter]
     results: Mapping[str, Parameter]
     steps: tuple[Step, ...]
+    final_steps: frozenset[Step]
+    """The last to write each result."""
 
     @property
     def is_typed(self) -> bool:

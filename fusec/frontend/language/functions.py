@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fusec.frontend.operands import long_product
 from fusec.ir.dtypes import BY_NAME, DType
-from fusec.ir.expr import Const, Expr, apply, product
+from fusec.ir.expr import Const, Expr, apply
 
 TYPES = {**BY_NAME, "float": DType.FLOAT32, "double": DType.FLOAT64}
 TYPES |= {"half": DType.FLOAT16, "int": DType.INT32, "byte": DType.UINT8}
@@ -47,13 +48,6 @@ def _ir(operator: str, *arguments: Expr | float) -> Expr:
 _add, _subtract, _multiply, _divide, _less, _select = (
     partial(_ir, operator) for operator in ("add", "subtract", "multiply", "divide", "less", "select")
 )
-
-
-def _product(*factors: Expr) -> Expr:
-    """From left to right, but in groups where that would make a deep tree."""
-    while len(factors) > 32:
-        factors = tuple(product(list(factors[start : start + 32])) for start in range(0, len(factors), 32))
-    return product(list(factors))
 
 
 def _either(test: str, operator: str, otherwise: Callable[..., Expr]) -> Callable[..., Expr]:
@@ -137,7 +131,7 @@ OPERATORS = {
     **_direct("?:select", 3, Rule.CHOICE, takes_complex=True),
     ">": Function(2, Rule.COMPARISON, lambda x, y: apply("less", y, x)),
     ">=": Function(2, Rule.COMPARISON, lambda x, y: apply("less_equal", y, x)),
-    "*": Function(2, Rule.SAME, _product, takes_complex=True),
+    "*": Function(2, Rule.SAME, long_product, takes_complex=True),
     "/": Function(2, Rule.NUMERIC, _either("iu", "floor_divide", _divide), takes_complex=True),
     "unary -": Function(1, Rule.NUMERIC, partial(apply, "negative"), takes_complex=True),
 }

@@ -242,10 +242,8 @@ class Domain:
         for index, (first, *others) in whole.items():
             odd = next((each for each in others if len(each.allowed) != len(first.allowed)), None)
             if odd and any(is_strict(each.tensor) for each in (first, *others)):
-                cause = (
-                    f"index {index} is {len(first.allowed)} in {first.tensor} but {len(odd.allowed)} in {odd.tensor}"
-                )
-                raise Mistake(odd.node.at, cause)
+                ours, theirs = (f"{len(each.allowed)} in {each.tensor}" for each in (first, odd))
+                raise Mistake(odd.node.at, f"index {index} is {ours} but {theirs}")
 
     def _span(self, form: Affine, without: str = "") -> tuple[int, int]:
         """The least and the greatest value of `form`, leaving out one index."""

@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from fusec.errors import FusecTypeError
+from fusec.frontend.casting import KIND_ORDER
 from fusec.frontend.language.definition import Definition, Parameter
 from fusec.frontend.language.syntax import Scalar
 from fusec.frontend.language.text import Mistake, counted, pointing_into
 from fusec.frontend.language.translate import Translation
-from fusec.frontend.language.types import KIND_ORDER, Type, Types, fits
+from fusec.frontend.language.types import Type, Types, fits
 from fusec.frontend.source import ArrayType, Traced
 from fusec.ir.dtypes import BY_NAME, DType
 
@@ -55,7 +56,6 @@ class LanguageSource:
         shaping = {node.name for step in steps for node in step.affine if isinstance(node, Scalar)}
         self._shaping = [place for place, name in enumerate(inputs) if name in shaping]
         self._continued = {step.target.name: step for step in steps if step.continues_out}
-        self._last_writes = {step.target.name: step for step in steps if step.target.name in definition.results}
         if definition.is_typed:  # mistakes in types show already
             Types(definition, {name: Type(each.dtype) for name, each in inputs.items() if each.dtype}, {})
 
@@ -117,7 +117,7 @@ class LanguageSource:
         for name, (_, out) in outs.items():
             translation.add_array(name, *out)
         for step in definition.steps:
-            translation.add_step(step, is_final=self._last_writes.get(step.target.name) is step)
+            translation.add_step(step)
         for result in definition.results.values():
             translation.check_sizes(result)
         return Traced(

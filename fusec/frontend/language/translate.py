@@ -7,6 +7,7 @@ from itertools import islice
 
 import numpy as np
 
+from fusec.frontend.casting import convert
 from fusec.frontend.language.definition import Definition, Parameter, Step
 from fusec.frontend.language.functions import FUNCTIONS, TYPES, Rule
 from fusec.frontend.language.ranges import Box, Domain, Subscript, check_axis, check_rank
@@ -26,7 +27,7 @@ from fusec.frontend.language.text import Mistake, counted, limit
 from fusec.frontend.language.types import Types
 from fusec.ir.builder import GraphBuilder
 from fusec.ir.dtypes import DType
-from fusec.ir.expr import Const, Expr, Var, apply, cast, walk
+from fusec.ir.expr import Const, Expr, Var, apply, walk
 from fusec.ir.graph import Affine, Gather, Index, Position, Read, Tensor, indices_in, read
 from fusec.ir.operators import compute
 
@@ -38,11 +39,9 @@ _LARGE, _LARGE_IF_REPEATED = 80, 16
 
 
 def _convert(value: Expr, dtype: DType) -> Expr:
-    if value.dtype.kind == "c" and dtype.kind != "c":
-        value = apply("not_equal", value, Const(0, value.dtype)) if dtype.kind == "b" else apply("real", value)
-    if isinstance(value, Const) and not dtype.is_half:
+    if isinstance(value, Const) and not dtype.is_half and value.dtype.kind != "c":
         return Const(compute("cast", [np.asarray(value.value, value.dtype.numpy)], dtype.numpy).item(), dtype)
-    return cast(value, dtype)
+    return convert(value, dtype)
 
 
 class Translation:
@@ -81,7 +80,7 @@ class Translation:
             elif (first := self._sizes.setdefault(size.name, (extent, name)))[0] != extent:
                 raise Mistake(size.at, f"size {size.name} is {first[0]} in {first[1]} but {extent} in {name}")
 
-    def add_step(self, step: Step, is_final: bool) -> None:
+    def add_step(self, step: Step) -> None:
         name = step.target.name
         for node in step.nodes:
             if isinstance(node, Scalar):
@@ -94,7 +93,7 @@ class Translation:
         box = tuple(domain.ranges[index] for index in domain.free)
         check_rank(step.target, len(box), len(self.boxes.get(name, box)))
         for index, values in zip(domain.free, box):
-            if values.start and (is_final or step.continues_out):
+            if values.start and (step in self.definition.final_steps or step.continues_out):
                 raise Mistake(
                     step.indices.get(index, step.target.at),
                     f"the result {name} must start at 0, but index {index} starts at {values.start}; shift the "

@@ -7,14 +7,13 @@ from functools import reduce
 from typing import NamedTuple
 
 from fusec.errors import FusecTypeError
+from fusec.frontend.casting import KIND_ORDER
 from fusec.frontend.language.definition import Definition, Step
 from fusec.frontend.language.functions import FUNCTIONS, TYPES, Rule
 from fusec.frontend.language.syntax import Access, Cast, Literal, Node, Operation, Scalar
 from fusec.frontend.language.text import Mistake
 from fusec.ir.dtypes import BY_NAME, DType, promote
 from fusec.ir.expr import identity
-
-KIND_ORDER = {"b": 0, "u": 1, "i": 1, "f": 2, "c": 3}
 
 WIDEST = {"b": DType.BOOL, "i": DType.INT64, "u": DType.UINT64, "f": DType.FLOAT64, "c": DType.COMPLEX128}
 
@@ -75,11 +74,10 @@ class Types:
         self._tensors = {name: self._alone(each) for name, each in inputs.items()}
         self._declared = {name: each.dtype for name, each in definition.results.items() if each.dtype}
         self._fixed = {**outs, **self._declared}
-        last_writes = {step.target.name: step for step in definition.steps if step.target.name in definition.results}
         for step in definition.steps:
             for node in step.nodes:
                 self.of[node] = self._type(node)
-            self._assign(step, is_final=last_writes.get(step.target.name) is step)
+            self._assign(step, is_final=step in definition.final_steps)
 
     def _alone(self, number: Type) -> Type:
         if number.loose and number.dtype.kind in "fc":

@@ -43,18 +43,10 @@ MAX_OBJECTS = 50_000
 # a large package costs little and does no harm.
 _MAX_ATTRIBUTE_DEPTH = 8
 _MAX_LOOK_UPS = 20_000
+_MAX_NESTING = 4  # of the tuples and lists among the arguments; deeper ones are scanned on every call
+_MAX_CONTAINER = MAX_OBJECTS // 10
 
-_CONTAINERS: tuple[type[Any], ...] = (
-    tuple,
-    list,
-    dict,
-    OrderedDict,
-    defaultdict,
-    MappingProxyType,
-    set,
-    frozenset,
-    slice,
-)
+_CONTAINERS: tuple[type, ...] = (tuple, list, dict, OrderedDict, defaultdict, MappingProxyType, set, frozenset, slice)
 _BuiltinMethod = BuiltinMethodType | MethodWrapperType
 _Routine = _BuiltinMethod | FunctionType
 
@@ -69,9 +61,39 @@ def _array_type(leaves: Iterable[Any]) -> type:
     return next((cls for leaf in leaves for cls in classes if cls and isinstance(leaf, cls)), np.ndarray)
 
 
+@lru_cache(maxsize=1024)
 def _is_leaf(kind: type) -> bool:
     is_array = any(hasattr(kind, name) for name in ("__array__", "__cuda_array_interface__", "__dlpack__"))
     return (is_array or issubclass(kind, SCALARS)) and not issubclass(kind, str | bytes | Enum)
+
+
+def _is_direct(value: Any) -> bool:
+    """Whether an argument goes to the runtime as it is."""
+    kind: type = type(value)
+    return value is None or kind is str or _is_leaf(kind)
+
+
+def _is_unpacked(value: Any, depth: int) -> bool:
+    return type(value) in (tuple, list) and depth < _MAX_NESTING and len(value) <= _MAX_CONTAINER
+
+
+def outline(values: Iterable[Any], leaves: list[Any], depth: int = 0) -> tuple[Any, ...] | None:
+    """Arguments without their leaves, which are appended to `leaves`. Equal outlines scan alike.
+
+    None if an argument has state of its own, which a cache must not keep alive.
+    """
+    parts: list[Any] = []
+    for value in values:
+        if _is_direct(value):
+            leaves.append(value)
+            parts.append(type(value))
+        elif _is_unpacked(value, depth) and (inner := outline(value, leaves, depth + 1)) is not None:
+            parts.append((type(value), inner))
+        elif (type(value) is FunctionType and not value.__closure__) or is_fixed(value):
+            parts.append((type(value), value))
+        else:
+            return None
+    return tuple(parts)
 
 
 @lru_cache(maxsize=4096)
@@ -146,7 +168,7 @@ class _OpenObject:
 
 
 class Scan:
-    """`leaves` starts with those arguments that are arrays, numbers, strings or None. `is_flat` says if that is all."""
+    """`leaves` starts with those that `outline` finds among the arguments."""
 
     def __init__(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
         self.watch, self.leaves = Watch(), list[Any]()
@@ -158,10 +180,7 @@ class Scan:
         self._strings: set[str] = set()
         self._depth = self._look_ups = 0
 
-        given = [*args, *kwargs.values()]
-        are_flat = [each is None or type(each) is str or _is_leaf(type(each)) for each in given]
-        numbers = [self._leaf(each) if is_flat else self._number(each) for each, is_flat in zip(given, are_flat)]
-        self.is_flat = all(are_flat)
+        numbers = [self._argument(each) for each in (*args, *kwargs.values())]
         root = Bound(self._number(function), tuple(numbers[: len(args)]), tuple(zip(kwargs, numbers[len(args) :])))
         while self._pending or self._read_attributes():
             number, value, self._depth = self._pending.popleft()
@@ -179,6 +198,11 @@ class Scan:
         self._nodes.append(node)
         return len(self._nodes) - 1
 
+    def _argument(self, value: Any, depth: int = 0) -> int:
+        if _is_unpacked(value, depth):
+            return self._add(Container(type(value), tuple(enumerate(self._argument(v, depth + 1) for v in value))))
+        return self._leaf(value) if _is_direct(value) else self._number(value)
+
     def _leaf(self, value: Any) -> int:
         self.leaves.append(value)
         return self._add(Leaf(len(self.leaves) - 1))
@@ -192,12 +216,13 @@ class Scan:
 
     def _follow(self, get: Getter, value: Any = ABSENT) -> int:
         value = get() if value is ABSENT else value
-        if _is_leaf(type(value)):
+        kind: type = type(value)
+        if _is_leaf(kind):
             self.watch.getters.append(get)
-            self.watch.kinds.append(type(value))
+            self.watch.kinds.append(kind)
             return self._leaf(value)
-        if type(value) in (MethodType, BuiltinMethodType, MethodWrapperType):  # made anew by each look-up
-            self.watch.expect(lambda: type(now := get()) is type(value) and now == value, True)
+        if kind in (MethodType, BuiltinMethodType, MethodWrapperType):  # made anew by each look-up
+            self.watch.expect(lambda: type(now := get()) is kind and now == value, True)
         else:
             self.watch.expect(get, value)
         return self._number(value)
@@ -247,7 +272,7 @@ class Scan:
         if isinstance(value, slice):
             parts = (value.start, value.stop, value.step)
             return Container(slice, self._items(parts, range(3)))
-        if not isinstance(value, _CONTAINERS) or len(value) > MAX_OBJECTS // 10:
+        if not issubclass(type(value), _CONTAINERS) or len(value) > _MAX_CONTAINER:
             return None
         if isinstance(value, tuple | list):
             length = len(value)

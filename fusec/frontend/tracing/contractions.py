@@ -6,6 +6,7 @@ import math
 import operator
 from collections.abc import Sequence
 from functools import partial
+from itertools import pairwise
 from numbers import Integral
 from typing import Any
 
@@ -17,7 +18,7 @@ from fusec.frontend.operands import axes as own_axes
 from fusec.frontend.source import ArrayType
 from fusec.frontend.subscripts import Subscripts, Term, match, split_call
 from fusec.frontend.tracing import views
-from fusec.frontend.tracing.creation import array_of, astype, operand_of, whole_numbers
+from fusec.frontend.tracing.creation import array_of, astype, operand_of
 from fusec.frontend.tracing.elementwise import on_arrays, part
 from fusec.frontend.tracing.indexing import write
 from fusec.frontend.tracing.recording import recording
@@ -114,6 +115,24 @@ def outer(a: Any, b: Any) -> TracedArray:
     return tensordot(views.reshape(array_of(a), -1), views.reshape(array_of(b), -1), 0)
 
 
+def kron(a: Any, b: Any) -> TracedArray:
+    a, b = array_of(a), array_of(b)
+    rank = max(a.ndim, b.ndim)
+    a, b = (views.expand_dims(each, range(rank - each.ndim)) for each in (a, b))
+    blocks = _product(a, tuple(range(0, 2 * rank, 2)), b, tuple(range(1, 2 * rank, 2)), tuple(range(2 * rank)))
+    return views.reshape(blocks, [*map(operator.mul, a.shape, b.shape)])
+
+
+def multi_dot(arrays: Sequence[Any]) -> TracedArray:
+    """One product, so that its order is searched for."""
+    operands, last = [*map(array_of, arrays)], len(arrays)
+    for a, b in pairwise(operands):
+        _check_summed("multi_dot", a, -1, b, 0)
+    terms: list[Term] = [(number, number + 1) for number in range(last)]
+    terms[0], terms[-1] = terms[0][-operands[0].ndim :], terms[-1][: operands[-1].ndim]
+    return contract(EinsumSource(Subscripts(tuple(terms), terms[0][:-1] + terms[-1][1:])), operands)
+
+
 def conjugate(a: Any) -> TracedArray:
     """As the method: a real array is its own conjugate."""
     a = array_of(a)
@@ -193,9 +212,6 @@ def var(a: Any, axis: Any = None, *, ddof: float = 0, keepdims: bool = False) ->
 
 
 def norm(x: Any, ord: None = None, axis: Any = None, keepdims: bool = False) -> TracedArray:
-    if ord is not None and (ord, len(whole_numbers(range(x.ndim) if axis is None else axis))) not in (
-        (2, 1),
-        ("fro", 2),
-    ):
+    if ord is not None and ord != {1: 2, 2: "fro"}.get(len(views.axis_numbers(axis, x.ndim))):
         raise FusecValueError(f"a norm with ord={ord!r} cannot be traced: only the Euclidean and Frobenius norms can")
     return astype(on_arrays("sqrt", _sum_of_squares(x, axis, keepdims)), _inexact(x).real, copy=False)

@@ -41,6 +41,8 @@ def _on_parts(test: Callable[[Expr], Expr], join: str) -> Callable[[Expr], Expr]
 
 
 def _sign(x: Expr) -> Expr:
+    if x.dtype.kind == "c":
+        return apply("select", _truth(x), apply("divide", x, cast(apply("absolute", x), x.dtype)), x)
     negative = x if x.dtype.kind == "u" else apply("select", apply("less", x, _like(0, x)), _like(-1, x), x)
     return apply("select", apply("less", _like(0, x), x), _like(1, x), negative)
 
@@ -93,27 +95,8 @@ FORMULAS: dict[str, Callable[..., Expr]] = {
 
 _ON_COMPLEX = {
     *("add", "subtract", "multiply", "divide", "negative", "positive", "absolute", "conjugate", "square", "reciprocal"),
-    *(
-        "power",
-        "float_power",
-        "sqrt",
-        "exp",
-        "log",
-        "exp2",
-        "expm1",
-        "log2",
-        "log10",
-        "log1p",
-        "rint",
-        "sin",
-        "cos",
-        "tan",
-        "sinh",
-        "cosh",
-        "tanh",
-        "equal",
-        "not_equal",
-    ),
+    *("power", "float_power", "sqrt", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "rint", "sign"),
+    *("sin", "cos", "tan", "sinh", "cosh", "tanh", "equal", "not_equal"),
     *("isnan", "isinf", "isfinite", "logical_and", "logical_or", "logical_xor", "logical_not"),
 }
 _COMPARISONS = ("less", "less_equal", "greater", "greater_equal", "equal", "not_equal")
@@ -193,15 +176,10 @@ def _small_power(exponent: Any, dtype: DType) -> Callable[[Expr], Expr] | None:
     if exponent in (1, 2, 3, 4):
         return lambda x: product([x] * int(exponent.real))
     if dtype.kind in "fc":
-        root = FORMULAS["sqrt"]
-        square = FORMULAS["square"]
-        powers = {
-            0.5: root,
-            -1: _reciprocal,
-            -0.5: lambda x: _reciprocal(root(x)),
-            -2: lambda x: _reciprocal(square(x)),
-        }
-        return (powers | {0: partial(_like, 1)}).get(exponent)
+        roots: dict[float, Callable[[Expr], Expr]] = {0: partial(_like, 1), 0.5: FORMULAS["sqrt"]}
+        if exponent in (-0.5, -1, -2) and (inverse := _small_power(-exponent, dtype)):
+            return lambda x: _reciprocal(inverse(x))
+        return roots.get(exponent)
     if exponent < 0:
         raise FusecValueError("integers cannot be raised to a negative integer power")
     return None

@@ -15,7 +15,7 @@ from fusec.errors import FusecError, FusecTypeError, FusecValueError
 from fusec.frontend.casting import convert, is_scalar
 from fusec.frontend.operands import Operand
 from fusec.frontend.source import ArrayType, Traced
-from fusec.frontend.tracing.captures import Scan, Watch
+from fusec.frontend.tracing.captures import Scan, Watch, outline
 from fusec.frontend.tracing.inlining import OPERANDS_ARE_FIXED, check_outs, results_of
 from fusec.frontend.tracing.libraries import BUILTINS
 from fusec.frontend.tracing.recipes import Copy
@@ -34,12 +34,16 @@ class TracedFunction:
     def arguments(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Sequence[Any]:
         """The call's arrays and numbers, then those that the function captures, then a Recipe for all the rest."""
         given = (*args, *kwargs.values()) if kwargs else args
-        key = (*map(type, given), *kwargs)
-        watch = self._watches.get(key)
+        # The outline of arguments that are all leaves is just their types.
+        key: Any = (*map(type, given), *kwargs)
+        if (watch := self._watches.get(key)) is None:
+            parts = outline(given, leaves := list[Any]())
+            given, key = tuple(leaves), None if parts is None else (*parts, *kwargs)
+            watch = self._watches.get(key)
         if watch is not None and (captured := watch.captured()) is not None:
             return (*given, *captured)
         scan = Scan(self.function, args, kwargs)
-        if scan.is_flat:
+        if key is not None:
             if len(self._watches) >= _MAX_WATCHES:
                 self._watches.clear()
             self._watches[key] = scan.watch

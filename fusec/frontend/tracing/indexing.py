@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -80,6 +80,12 @@ def _sliced(a: TracedArray, keys: Sequence[Any]) -> TracedArray:
     if len(shape) > MAX_RANK:
         raise FusecValueError(f"the result would have {len(shape)} dimensions; the limit is {MAX_RANK}")
     return a.seen_as(subscripts, shape)
+
+
+def cut(a: TracedArray, bounds: Sequence[int], axis: int = 0) -> list[TracedArray]:
+    """The views from each of `bounds` to the next."""
+    before = [_ALL] * views.axis_number(axis, a.ndim)
+    return [get_item(a, (*before, slice(start, stop))) for start, stop in pairwise(bounds)]
 
 
 def take(a: Any, indices: Any, axis: int | None = None) -> TracedArray:
@@ -169,16 +175,13 @@ def concatenate(arrays: Sequence[Any], axis: int = 0) -> TracedArray:
     parts = [array_of(each) for each in arrays]
     along, first = views.axis_number(axis, parts[0].ndim), parts[0].shape
     for part in parts:
-        if (
-            part.ndim != len(first)
-            or part.shape[:along] + part.shape[along + 1 :] != first[:along] + first[along + 1 :]
-        ):
+        if part.ndim != len(first) or any(n != first[axis] for axis, n in enumerate(part.shape) if axis != along):
             raise FusecValueError(f"shapes {first} and {part.shape} cannot be joined along axis {along}")
     bounds = [0, *accumulate(part.shape[along] for part in parts)]
     dtype = promote(*{part.operand.dtype for part in parts})
     result = creation.full([*first[:along], bounds[-1], *first[along + 1 :]], 0, dtype)
-    for part, start, stop in zip(parts, bounds, bounds[1:]):
-        set_item(result, (*[_ALL] * along, slice(start, stop)), part)
+    for target, part in zip(cut(result, bounds, along), parts):
+        write(target, part)
     return result
 
 

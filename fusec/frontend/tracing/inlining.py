@@ -7,7 +7,7 @@ from typing import Any
 
 from fusec.errors import FusecTypeError, FusecValueError
 from fusec.frontend.casting import can_cast, convert, is_scalar
-from fusec.frontend.einsum import EinsumSource
+from fusec.frontend.einsum import EinsumSource, check_keywords
 from fusec.frontend.operands import Operand
 from fusec.frontend.source import ArrayType, Source
 from fusec.frontend.tracing.contractions import contract
@@ -25,7 +25,7 @@ def inline(source: Source, args: tuple[Any, ...], kwargs: Mapping[str, Any], out
     """Record the call `Function(source)(*args, **kwargs, out=out)`, and return what it would."""
     outs = _outs(out)
     if isinstance(source, EinsumSource):
-        source.arguments((), kwargs)  # refuses unknown keywords
+        check_keywords(kwargs)
         return contract(source, args, outs[0] if outs else None, **kwargs)
     if function := getattr(source, "function", None):
         return call_nested(function, *args, out=out, **kwargs)

@@ -20,9 +20,11 @@ from fusec.frontend.tracing.values import TracedArray, has_array, is_number, pin
 Function = Callable[..., Any]
 
 
-def _ufunc(name: str, *values: Any, dtype: Any = None, ufunc: np.ufunc | None = None) -> TracedArray:
+def _ufunc(
+    name: str, *values: Any, dtype: Any = None, casting: str = "same_kind", ufunc: np.ufunc | None = None
+) -> TracedArray:
     if dtype is not None:
-        values = tuple(creation.astype(each, dtype, casting="same_kind", copy=False) for each in values)
+        values = tuple(creation.astype(each, dtype, casting=casting, copy=False) for each in values)
     return elementwise.on_arrays(name, *values, ufunc=ufunc)
 
 
@@ -55,8 +57,21 @@ def _triangle(is_lower: bool, m: TracedArray, k: int = 0) -> TracedArray:
     return elementwise.where(below, m, zero) if is_lower else elementwise.where(below, zero, m)
 
 
-def _diagonal_matrix(v: TracedArray) -> TracedArray:
-    return elementwise.where(creation.eye(len(v), dtype=bool), v, creation.full((), 0, v.operand.dtype))
+def _diag(v: TracedArray, k: int = 0) -> TracedArray:
+    if v.ndim != 1:
+        return views.diagonal(v, k)
+    matrix = creation.full([len(v) + abs(k)] * 2, 0, v.operand.dtype)
+    indexing.write(views.diagonal(matrix, k), v)
+    return matrix
+
+
+def _split(ary: TracedArray, indices_or_sections: Any, axis: int = 0) -> list[TracedArray]:
+    extent = ary.shape[views.axis_number(axis, ary.ndim)]
+    if not is_number(indices_or_sections):
+        return indexing.cut(ary, [0, *indices_or_sections, extent], axis)
+    if extent % (sections := pinned(indices_or_sections)):
+        raise FusecValueError(f"an axis of {extent} cannot be split into {sections} equal parts")
+    return indexing.cut(ary, [extent // sections * number for number in range(sections + 1)], axis)
 
 
 def _result_type(*values: Any) -> np.dtype:
@@ -102,6 +117,7 @@ NUMPY: dict[str, Function] = {
             *(views.transpose, views.swapaxes, views.moveaxis, views.expand_dims, views.squeeze, views.broadcast_to),
             *(views.flip, views.diagonal, views.reshape, indexing.take, indexing.concatenate, indexing.stack),
             *(elementwise.where, elementwise.clip, creation.astype, creation.full_like, contractions.norm),
+            *(contractions.kron, contractions.multi_dot),
         )
     },
     **CREATORS,
@@ -111,7 +127,10 @@ NUMPY: dict[str, Function] = {
     **{"round": _rounded, "trace": _trace, "tril": partial(_triangle, True), "triu": partial(_triangle, False)},
     "std": lambda *args, **kwargs: elementwise.on_arrays("sqrt", contractions.var(*args, **kwargs)),
     "angle": lambda z: elementwise.on_arrays("arctan2", z.imag, z.real),
-    "diag": lambda v: views.diagonal(v) if v.ndim != 1 else _diagonal_matrix(v),
+    "diag": _diag,
+    "split": _split,
+    "matvec": lambda x1, x2: contractions.matmul(x1, array_of(x2)[..., None])[..., 0],
+    "vecmat": lambda x1, x2: contractions.matmul(contractions.conjugate(x1)[..., None, :], x2)[..., 0, :],
     "copy": lambda a, order="K": TracedArray.of(a.operand),
     "ravel": lambda a, order="C": views.reshape(a, -1, order),
     "matrix_transpose": lambda x: views.swapaxes(x, -1, -2),
@@ -125,8 +144,9 @@ NUMPY: dict[str, Function] = {
 NUMPY |= {alias: NUMPY[name] for alias, name in _ALIASES.items()}
 
 _METHODS: dict[str, Function] = {
-    **{name: NUMPY[name] for name in "sum prod max min any all mean var std trace dot astype copy clip round".split()},  # noqa: SIM905
-    **{name: NUMPY[name] for name in ("swapaxes", "squeeze", "diagonal", "ravel", "take")},
+    **{name: NUMPY[name] for name in ("sum", "prod", "max", "min", "any", "all", "mean", "var", "std", "trace", "dot")},
+    **{name: NUMPY[name] for name in ("astype", "copy", "clip", "round", "take")},
+    **{name: NUMPY[name] for name in ("swapaxes", "squeeze", "diagonal", "ravel")},
     "conj": contractions.conjugate,
     "conjugate": contractions.conjugate,
     "transpose": lambda a, *axes: views.transpose(a, creation.spread(axes) if axes and axes[0] is not None else None),
@@ -142,14 +162,15 @@ _PROPERTIES: dict[str, Function] = {
     "mH": lambda a: contractions.conjugate(a.mT),
 }
 
+_LINALG = ("norm", "matmul", "multi_dot", "tensordot", "vecdot", "outer", "matrix_transpose")
+
 _KEYWORDS = {"dim": "axis", "keepdim": "keepdims", "a_min": "min", "a_max": "max"}
 
 
 def _call(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     keywords = {_KEYWORDS.get(name, name): value for name, value in kwargs.items()}
     out = keywords.pop("out", None)
-    if "input" in keywords:
-        args = (keywords.pop("input"), *args)
+    args = [*_popped(keywords, "input"), *args, *_popped(keywords, "other")]
     try:
         result = function(*args, **keywords)
     except TypeError as error:
@@ -157,6 +178,10 @@ def _call(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
             raise FusecTypeError(f"this form of the call cannot be traced: {str(error)[mismatch.end() :]}") from None
         raise
     return result if out is None else _store(out[0] if isinstance(out, tuple) else out, result)
+
+
+def _popped(keywords: dict[str, Any], name: str) -> list[Any]:
+    return [keywords.pop(name)] if name in keywords else []
 
 
 def _store(out: Any, result: TracedArray) -> TracedArray:
@@ -187,12 +212,9 @@ def call_function(function: Function, args: Sequence[Any], kwargs: Mapping[str, 
     if not has_array([*args, *kwargs.values()]):
         return function(*pinned(tuple(args)), **{name: pinned(value) for name, value in kwargs.items()})
     module = getattr(function, "__module__", None) or "torch"  # its tensors' methods have none
-    if module.startswith("numpy.") and f"{module}.{function.__name__}" not in _LINALG:
+    if module.startswith("numpy.") and not (module == "numpy.linalg" and function.__name__ in _LINALG):
         raise _untraceable(f"{module}.{function.__name__}")
     return call_named(module.partition(".")[0], function.__name__, args, kwargs)
-
-
-_LINALG = {f"numpy.linalg.{name}" for name in ("norm", "matmul", "tensordot", "vecdot", "outer", "matrix_transpose")}
 
 
 def call_ufunc(ufunc: np.ufunc, method: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -208,7 +230,11 @@ def call_ufunc(ufunc: np.ufunc, method: str, args: Sequence[Any], kwargs: dict[s
         args, method = (left[(..., *[None] * right.ndim)], right), "__call__"
     if method != "__call__" or name not in NUMPY:
         raise _untraceable(name if method == "__call__" else f"{name}.{method}")
-    return _call(partial(_ufunc, name, ufunc=ufunc) if name in elementwise.FORMULAS else NUMPY[name], args, kwargs)
+    function = partial(_ufunc, name, ufunc=ufunc) if name in elementwise.FORMULAS else NUMPY[name]
+    if "where" in kwargs and "out" in kwargs:
+        mask, (out,) = kwargs.pop("where"), kwargs.pop("out")
+        return _store(out, elementwise.where(mask, _call(function, args, kwargs), out))
+    return _call(function, args, kwargs)
 
 
 def call_operator(python: Function, name: str, values: Sequence[Any]) -> Any:

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
+from itertools import accumulate
 from typing import Any, NamedTuple, NoReturn
 
 from fusec.errors import FusecTypeError
@@ -82,6 +83,13 @@ def _log_softmax(a: Any, axis: int, _stacklevel: int = 0) -> TracedArray:
     return shifted - on_arrays("log", contractions.accumulate("add", on_arrays("exp", shifted), axis, keepdims=True))
 
 
+def _logsumexp(a: Any, axis: Any, keepdims: bool = False) -> TracedArray:
+    top: Any = contractions.extreme("maximum", a, axis, keepdims=True)
+    top = elementwise.where(top.isinf(), 0, top)
+    total = (a - top).exp().sum(axis, True).log() + top
+    return total if keepdims else views.squeeze(total, axis)
+
+
 def _softmax(a: Any, axis: int, _stacklevel: int = 0) -> TracedArray:
     weights: Any = on_arrays("exp", a - contractions.extreme("maximum", a, axis, keepdims=True))
     return weights / contractions.accumulate("add", weights, axis, keepdims=True)
@@ -104,6 +112,15 @@ def _stored(function: Function, a: TracedArray, *args: Any, **kwargs: Any) -> Tr
 
 def _linear(a: Any, weight: Any, bias: Any = None) -> TracedArray:
     return a @ weight.T if bias is None else a @ weight.T + bias
+
+
+def _addmm(a: Any, left: Any, right: Any, *, beta: Any = 1, alpha: Any = 1) -> TracedArray:
+    return alpha * (left @ right) + beta * a if beta else alpha * (left @ right)
+
+
+def _split(a: TracedArray, size: Any, axis: int = 0) -> tuple[TracedArray, ...]:
+    ends = accumulate(size) if isinstance(size, list | tuple) else range(size, a.shape[axis] + size, size)
+    return tuple(indexing.cut(a, [0, *ends], axis))
 
 
 def _with_alpha(name: str) -> Function:
@@ -184,7 +201,7 @@ _OWN: dict[str, Function] = {
     **dict.fromkeys(("to", "type", "type_as"), _to),
     "einsum": _einsum,
     "tensordot": lambda a, b, dims=2: contractions.tensordot(a, b, dims),
-    "linear": _linear,
+    **{"linear": _linear, "addmm": _addmm, "logsumexp": _in_float32(_logsumexp)},
     **{"add": _with_alpha("add"), "subtract": _with_alpha("subtract"), "complex": elementwise.join_parts},
     "sum": _reduction(partial(contractions.accumulate, "add")),
     "prod": _reduction(partial(contractions.accumulate, "multiply")),
@@ -212,6 +229,10 @@ _OWN: dict[str, Function] = {
     "expand_as": lambda a, other: views.broadcast_to(a, other.shape),
     "flip": _spreading(lambda a, dims: TracedArray.of(views.flip(a, dims).operand)),
     "diagonal": lambda a, offset=0, dim1=0, dim2=1: views.diagonal(a, offset, dim1, dim2),
+    "split": _split,
+    "chunk": lambda a, chunks, axis=0: _split(a, -(-a.shape[axis] // chunks), axis),
+    "unbind": lambda a, axis=0: tuple(views.moveaxis(a, axis, 0)),
+    "detach": lambda a: a,
     "index_select": lambda a, axis, index: indexing.take(a, index, axis),
     "clone": lambda a: TracedArray.of(a.operand),
     "contiguous": partial(creation.asarray, order="C"),
@@ -233,27 +254,14 @@ _RENAMED = {
     **{"mul": "multiply", "sub": "subtract", "div": "divide", "neg": "negative", "clamp": "clip", "sigmoid": "expit"},
     **{"lt": "less", "le": "less_equal", "gt": "greater", "ge": "greater_equal", "eq": "equal", "ne": "not_equal"},
     **{"mm": "matmul", "bmm": "matmul", "mv": "matmul", "cat": "concatenate", "movedim": "moveaxis"},
-    **{"view": "reshape", "view_as": "reshape_as"},
+    **{"view": "reshape", "view_as": "reshape_as", "swapdims": "transpose", "baddbmm": "addmm"},
     **{"lgamma": "gammaln", "conj_physical": "conjugate", "bitwise_not": "invert"},
 }
 
 _AS_IN_NUMPY = {
     *(elementwise.FORMULAS.keys() - {"equal"}),
-    *(
-        "abs",
-        "pow",
-        "true_divide",
-        "asin",
-        "acos",
-        "atan",
-        "asinh",
-        "acosh",
-        "atanh",
-        "atan2",
-        "round",
-        "clip",
-        "where",
-    ),
+    *("abs", "pow", "true_divide", "asin", "acos", "atan", "asinh", "acosh", "atanh", "atan2", "round", "clip"),
+    *("where", "kron", "multi_dot"),
     *("real", "imag", "angle", "matmul", "dot", "inner", "outer", "vdot", "vecdot", "trace", "diag", "tril", "triu"),
     *("swapaxes", "moveaxis", "broadcast_to", "ravel", "concatenate", "concat", "stack", "full_like", "norm"),
 }

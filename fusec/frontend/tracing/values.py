@@ -46,7 +46,10 @@ class Buffer:
 
     def write(self, value: Operand) -> None:
         if self.memory.protection:
-            raise FusecTypeError(f"{self.memory.protection}: write `a = a + b` for `a += b`, or take a .copy() first")
+            raise FusecTypeError(
+                f"{self.memory.protection}: write `a = a + b` for `a += b`, or take a .copy() first; "
+                "the fused function itself takes out="
+            )
         self.memory.writes += 1
         self.value, self.writes = value, self.memory.writes
 

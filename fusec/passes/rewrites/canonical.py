@@ -3,54 +3,21 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from itertools import count
 
 from fusec.ir.expr import Expr, Var, transform
-from fusec.ir.graph import Affine, Gather, Graph, Index, Op, Position, Read, Size, Tensor, accesses
+from fusec.ir.graph import Affine, Gather, Graph, Index, Op, Position, Read, Size, Tensor
+from fusec.passes.rewrites.links import Links, Slot
 
 
 def canonicalize(graph: Graph) -> Graph:
-    """An index shares its size with the axes that it defines or reads whole, and with nothing else."""
+    """Linked axes and indices share a size, and no others do."""
     names = _Names(graph)
     inputs = tuple([names.tensor(each) if isinstance(each, Tensor) else each for each in graph.inputs])
     ops = tuple(map(names.op, graph.ops))
     numbers = {new: graph.numbers[old] for old, new in names.numbers.items()}
     return Graph(inputs, ops, tuple(map(names.tensor, graph.outputs)), names.extents, numbers, graph.views)
-
-
-class _Classes:
-    """Union-find."""
-
-    def __init__(self) -> None:
-        self._parents: dict[Hashable, Hashable] = {}
-
-    def find(self, member: Hashable) -> Hashable:
-        root = member
-        while root in self._parents:
-            root = self._parents[root]
-        while member != root:
-            self._parents[member], member = root, self._parents[member]
-        return root
-
-    def join(self, first: Hashable, second: Hashable) -> None:
-        first, second = self.find(first), self.find(second)
-        if first != second:
-            self._parents[second] = first
-
-
-def _linked_axes(graph: Graph) -> _Classes:
-    """Of the members (tensor name, axis) and (name of an Op's result, index)."""
-    classes = _Classes()
-    for op in graph.ops:
-        for axis, index in enumerate(op.free):
-            classes.join((op.out.name, axis), (op.out.name, index))
-        for access in accesses(op.body):
-            if isinstance(access, Read):
-                for axis, (subscript, size) in enumerate(zip(access.subscripts, access.tensor.shape)):
-                    if (bare := subscript.index) and graph.extents[bare.size] == graph.extents[size]:
-                        classes.join((access.tensor.name, axis), (op.out.name, bare))
-    return classes
 
 
 class _Names:
@@ -59,8 +26,8 @@ class _Names:
     def __init__(self, graph: Graph) -> None:
         self.extents: dict[Size, int] = {}
         self.numbers: dict[Var, Var] = {}
-        self._graph, self._classes = graph, _linked_axes(graph)
-        self._sizes: dict[Hashable, Size] = {}
+        self._graph, self._links = graph, Links(graph)
+        self._sizes: dict[Slot, Size] = {}
         self._tensors: dict[str, Tensor] = {}
         self._fixed = {each.name for each in (*graph.inputs, *graph.outputs)}
         self._temporary_names, self._number_names = self._fresh("t"), self._fresh("c")
@@ -68,8 +35,8 @@ class _Names:
     def _fresh(self, letter: str) -> Iterator[str]:
         return (name for serial in count() if (name := f"{letter}{serial}") not in self._fixed)
 
-    def _size(self, member: Hashable, old: Size) -> Size:
-        root = self._classes.find(member)
+    def _size(self, slot: Slot, old: Size) -> Size:
+        root = self._links.root(slot)
         if root not in self._sizes:
             self._sizes[root] = f"n{len(self._sizes)}"
             self.extents[self._sizes[root]] = self._graph.extents[old]

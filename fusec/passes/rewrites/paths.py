@@ -8,7 +8,7 @@ from functools import lru_cache
 from numbers import Integral, Real
 from typing import Any, NamedTuple
 
-from fusec.errors import FusecValueError
+from fusec.errors import FusecTypeError, FusecValueError
 from fusec.ir.expr import Apply, Expr
 from fusec.ir.graph import Graph, Index, Size
 
@@ -56,7 +56,7 @@ def strategy_for(optimize: Any, graph: Graph) -> Strategy:
             return Strategy(path=_path_for(steps, graph))
         case _ if callable(optimize):
             return Strategy(optimize)
-    raise FusecValueError(
+    raise (FusecValueError if isinstance(optimize, Sequence) else FusecTypeError)(
         f"optimize={optimize!r} is not understood: give a bool, a name such as 'greedy', a name and a positive"
         " memory limit, a path such as [(1, 2), (0, 1)], or an opt_einsum optimizer"
     )

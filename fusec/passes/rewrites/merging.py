@@ -11,11 +11,9 @@ from typing import TypeVar
 from fusec.ir.expr import Expr, transform, walk
 from fusec.ir.graph import Affine, Gather, Graph, Index, Op, Position, Read, Tensor, read
 from fusec.passes.rewrites.draft import Draft, arrays_of
+from fusec.passes.rewrites.links import Slot, spanning_index
 
 T = TypeVar("T")
-
-Slot = tuple[str, int | Index]
-"""An axis of the named tensor, or an index of the Op that defines it."""
 
 Pair = tuple[Slot, Slot]
 """An outer slot and the inner one that it takes in."""
@@ -50,9 +48,8 @@ def _ties(graph: Graph) -> tuple[dict[Slot, dict[int, Slot]], set[Slot]]:
             elif isinstance(node, Read):
                 access = next(serials)
                 for axis, (at, size) in enumerate(zip(node.subscripts, node.tensor.shape)):
-                    theirs, bare = (node.tensor.name, axis), at.index
-                    is_whole = bare and graph.extents[bare.size] == graph.extents[size]
-                    if bare and is_whole and access not in ties[ours := (op.out.name, bare)]:
+                    theirs, spanning = (node.tensor.name, axis), spanning_index(at, size, graph)
+                    if spanning and access not in ties[ours := (op.out.name, spanning)]:
                         ties[ours][access], ties[theirs][access] = theirs, ours
                     else:
                         pinned.update([theirs, *((op.out.name, index) for index, _ in at.terms)])
