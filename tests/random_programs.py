@@ -60,6 +60,8 @@ def random_choice(group, facts, target, chooser, largest_tile):
             index: chooser.choice([size for size in menu if size <= largest_tile] or menu)
             for index, menu in space.menus.items()
         }
+        if group.symmetric and chooser.random() < 0.8:
+            tiles |= dict.fromkeys(group.symmetric, tiles[group.symmetric[0]])
         schedule = next(space.starts())._replace(
             tiles=tuple(tiles.items()),
             threads=chooser.choice(target.block_sizes),
@@ -69,7 +71,7 @@ def random_choice(group, facts, target, chooser, largest_tile):
         choice, cost = space.evaluate(schedule), space.cost(schedule)
         if choice.excess <= 1 and cost.blocks <= 64:
             fill = chooser.choice([0, 3, 40])
-            return choice._replace(schedule=schedule._replace(fill=fill if cost.shares(fill) > 1 else 0), resident=1)
+            return choice._replace(schedule=schedule._replace(fill=fill if cost.shares(fill) else 0), resident=1)
     return best_schedule(group, facts, target)
 
 

@@ -61,6 +61,12 @@ def centred_rows(einsum, a, b):
     return scores - scores.max(axis=1, keepdims=True)
 
 
+def squared_twice(einsum, a):
+    """One operand is staged for an index that must be whole, and for one of the same size that need not be."""
+    square = einsum("bik,bkj->bij", a, a)
+    return einsum("bij,bjl->bil", square, square)
+
+
 def product(einsum, a, b):
     return einsum("ki,jk->ij", a, b)
 
@@ -81,6 +87,7 @@ CHAINS = {
     "shifted": (shifted_product, "float64", "ik,jk", {"i": 19, "j": 10, "k": 43}),
     "scaled": (scaled_product, "float32", "ik,kj,ij", {"i": 20, "j": 12, "k": 200}),
     "centred": (centred_rows, "float64", "ik,jk", {"i": 40, "j": 13, "k": 9}),
+    "squared": (squared_twice, "float32", "bii", {"b": 2, "i": 40}),
     "half": (product, "bfloat16", "ki,jk", {"i": 40, "j": 48, "k": 72}),
 }
 

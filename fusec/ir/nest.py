@@ -6,9 +6,10 @@ with one more leaf, `TileRead`. Statements compare by identity, so that passes c
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from math import prod
 from typing import NamedTuple
 
 from fusec.errors import CompilerFault
@@ -28,7 +29,7 @@ class Schedule(NamedTuple):
     stages: int
     """The depth of the pipelines."""
     fill: int = 0
-    """If not 0, the result's outermost sum is split so as to give each unit about this many blocks."""
+    """If not 0, the result's sum is split so as to give each unit about this many blocks."""
 
     def __str__(self) -> str:
         tiles = " ".join(f"{index}={size}" for index, size in self.tiles)
@@ -173,6 +174,17 @@ class Nest:
     """The indices whose tiles go to different blocks, fastest first."""
     body: Body
     tiles: Mapping[Index, int]
+    symmetric: tuple[Index, ...] = ()
+    """Two indices of the grid in which the result is symmetric, or none."""
+
+    @property
+    def mirrored(self) -> tuple[Index, ...]:
+        """The symmetric indices, if their tiles are square: then a block stores its tile's mirror image too."""
+        return self.symmetric if len({self.tiles[index] for index in self.symmetric}) == 1 else ()
+
+    def blocks(self, trips: Callable[[Index], int]) -> int:
+        side = trips(self.mirrored[0]) if self.mirrored else 1
+        return side * (side + 1) // 2 * prod([trips(index) for index in self.grid if index not in self.mirrored])
 
     @property
     def result(self) -> Read:
@@ -188,7 +200,8 @@ class Nest:
                 if isinstance(statement, Loop | Fold):
                     yield from lines(statement.body, indent + "  ")
 
-        return "\n".join([f"grid {','.join(map(str, self.grid))}".strip(), *lines(self.body, "  ")])
+        triangle = f", one triangle of {' and '.join(map(str, self.mirrored))}, mirrored" if self.mirrored else ""
+        return "\n".join([f"grid {','.join(map(str, self.grid)) or 'of one block'}{triangle}", *lines(self.body, "  ")])
 
 
 def operations(body: Body, loops: tuple[Loop, ...] = ()) -> Iterator[tuple[Operation, tuple[Loop, ...]]]:
@@ -204,6 +217,10 @@ def verify(nest: Nest) -> None:
     """Check that each looped index is used inside its loop, and each tile only once it is whole and still in scope."""
     looped = {loop.index for _, loops in operations(nest.body) for loop in loops} | set(nest.grid)
 
+    def agree(own: Index, given: Index | int) -> bool:
+        is_as_long = isinstance(given, int) or (given.size, nest.tiles[given]) == (own.size, nest.tiles[own])
+        return own == given or (own not in looped and is_as_long)
+
     def check(body: Body, bound: set[Index], whole: set[Tile]) -> set[Tile]:
         for statement in body:
             if isinstance(statement, Loop):
@@ -214,8 +231,7 @@ def verify(nest: Nest) -> None:
                 if stray := looped.intersection(statement.domain) - bound:
                     raise CompilerFault(f"{statement} is outside the loop over {min(stray)}")
                 for read in statement.tile_reads:
-                    pairs = zip(read.tile.indices, read.subscripts, strict=True)
-                    if read.tile not in whole or any(own != given and own in looped for own, given in pairs):
+                    if read.tile not in whole or not all(map(agree, read.tile.indices, read.subscripts)):
                         raise CompilerFault(f"{statement} reads {read}, which is not on chip there")
                 if isinstance(statement, Map) and isinstance(statement.target, Tile):
                     whole = whole | {statement.target}

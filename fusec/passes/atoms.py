@@ -7,6 +7,7 @@ from itertools import product
 from math import prod
 from typing import NamedTuple
 
+from fusec.ir.dtypes import DType
 from fusec.ir.expr import Apply, Expr
 from fusec.ir.graph import Index, Op, indices_in
 from fusec.ir.integers import ceil_div
@@ -43,19 +44,34 @@ class Covering(NamedTuple):
 
 
 def operands_for(atom: Atom, op: Op) -> tuple[Expr, Expr] | None:
-    """What `atom` would multiply to compute `op`, if it can. Casts that only widen its operands are its own work."""
-    operands = factors(op)
-    if operands is None or atom.dtype is not op.out.dtype:
+    """What `atom` would multiply to compute `op`, if it can do so with no loss. A matrix instruction takes operands as
+    narrow as they come, and may work in a wider type than `op`."""
+    if (operands := factors(op)) is None:
         return None
-    left, right = (
-        each.arguments[0]
-        if atom.operands is not each.dtype and isinstance(each, Apply) and each.operator == "cast"
-        else each
-        for each in operands
-    )
-    has_batch = set(op.free) & set(indices_in(left)) & set(indices_in(right))
-    has_roles = has_batch or all(name[0] != "b" for name, _ in atom.digits)
-    return (left, right) if has_roles and left.dtype is right.dtype is atom.operands else None
+    left, right = map(_narrowest, operands) if atom.instruction else operands
+    if atom.instruction:
+        fits = (
+            _holds(atom.dtype, op.out.dtype)
+            and _holds(atom.operands, left.dtype)
+            and _holds(atom.operands, right.dtype)
+        )
+    else:
+        fits = atom.dtype is op.out.dtype
+    needs_batch = any(name[0] == "b" for name, _ in atom.digits)
+    if fits and (not needs_batch or set(op.free) & set(indices_in(left)) & set(indices_in(right))):
+        return left, right
+    return None
+
+
+def _holds(wide: DType, narrow: DType) -> bool:
+    return wide is narrow or (wide.kind == narrow.kind == "f" and wide.itemsize > narrow.itemsize)
+
+
+def _narrowest(value: Expr) -> Expr:
+    match value:
+        case Apply("cast", (source,), dtype) if _holds(dtype, source.dtype):
+            return _narrowest(source)
+    return value
 
 
 def atoms_for(op: Op, target: Target) -> list[Atom]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import chain, repeat
 from math import prod
 from typing import NamedTuple
 
@@ -16,12 +17,13 @@ from fusec.passes.atoms import CHAINS_IN_FLIGHT
 from fusec.passes.facts import Facts
 from fusec.passes.layouts import Layouts
 from fusec.passes.occupancy import occupancy, pipelined_loops
-from fusec.passes.tiling import outermost_sum
+from fusec.passes.splitting import share_counts, splittable_loops
 from fusec.passes.traffic import Traffic
 
 # Instructions, or cycles where named so. These were fitted to timings of many schedules on Hopper.
 _ADDRESS = 6
 _FUNCTION_CALL = 25
+_WIDENING = 6
 _LOOP_STEP = 24
 _BLOCK_START = 45
 _BARRIER_CYCLES = 45
@@ -53,11 +55,6 @@ def overlapped(*cycles: float) -> float:
     return sum([each**_OVERLAP for each in cycles]) ** (1 / _OVERLAP)
 
 
-def share_count(fill: int, units: int, tiles: int, trips: int) -> int:
-    """How many ways a sum of `trips` steps is split, when the result has `tiles` tiles."""
-    return max(1, min(fill * units // tiles, trips))
-
-
 class Cost:
     """The cost of a Nest before its sum is split, for any split."""
 
@@ -69,22 +66,24 @@ class Cost:
         self.warps = schedule.threads // target.warp
         self.barrier = _BARRIER_CYCLES * (self.warps > 1)
         self.pipelined = pipelined_loops(nest) if schedule.stages > 1 else set()
-        self.blocks = prod(map(self._trips, nest.grid))
-        self.splittable = outermost_sum(nest)
-        # What a block does once, and what it does in each trip of the loop that can be split.
-        self.once, self.each_trip = self._demand(_BLOCK_START), Demand()
+        self.blocks = nest.blocks(self._trips)
+        # What a block does once, and what it does in each trip of the loops that can be split.
+        self.once, self.each_trip = self._demand(_BLOCK_START), dict.fromkeys(splittable_loops(nest), Demand())
         body = self._body(nest.body, None)
         self.once = self.once.plus(body)
 
-    def shares(self, fill: int) -> int:
-        trips = self._trips(self.splittable.index) if self.splittable else 1
-        return share_count(fill, self.target.units, self.blocks, trips)
+    def shares(self, fill: int) -> list[int]:
+        """How many ways each of the outer loops is split."""
+        trips = [self._trips(loop.index) for loop in self.each_trip]
+        return [each for each in share_counts(fill * self.target.units, self.blocks, trips) if each > 1]
 
     def microseconds(self, fill: int) -> float:
         """With a split, this includes the kernel that adds the shares."""
-        target, shares, block = self.target, self.shares(fill), self.once
-        if self.splittable:
-            block = block.plus(self.each_trip, ceil_div(self._trips(self.splittable.index), shares))
+        target, counts, block, trips = self.target, self.shares(fill), self.once, 1
+        for (loop, trip), ways in zip(self.each_trip.items(), chain(counts, repeat(1))):
+            trips *= ceil_div(self._trips(loop.index), ways)
+            block = block.plus(trip, trips)
+        shares = prod(counts)
         waves, rest = divmod(ceil_div(self.blocks * shares, target.units), self.occupancy.resident)
         cycles = waves * _wave(block, self.occupancy.resident) + (_wave(block, rest) if rest else 0)
         launches = 1
@@ -103,8 +102,8 @@ class Cost:
             match statement:
                 case Loop():
                     trip = self._body(statement.body, statement).plus(self._demand(_LOOP_STEP))
-                    if statement is self.splittable:
-                        self.each_trip = trip
+                    if statement in self.each_trip:
+                        self.each_trip[statement] = trip
                     else:
                         work = work.plus(trip, self._trips(statement.index))
                 case Fold(step, inner):
@@ -136,19 +135,21 @@ class Cost:
 
     def _contract(self, contract: Contract) -> Demand:
         covering, target = self.layouts.coverings[contract], self.target
-        atom, passes = contract.atom, count(covering.passes)
+        atom = contract.atom
         products = prod([size for _, size in atom.digits]) * (1 if atom.instruction else target.warp)
         arithmetic = self.warps * covering.instructions * products / atom.rate
         if target.is_simd:
             arithmetic *= max(1, CHAINS_IN_FLIGHT / count(covering.repeats))
-        loads = 0
+        loads = moved = 0
         for operand, layout in zip(covering.operands, (covering.a, covering.b)):
-            matrices = self.layouts.matrices(operand, layout) if atom.instruction else None
-            loads += count((matrices.rows if matrices else layout).registers) * passes * count(covering.slices)
-        elements = (covering.a.slots + covering.b.slots) * passes * count(covering.slices)
+            matrices = self.layouts.matrices(operand, layout, atom.operands) if atom.instruction else None
+            loads += count((matrices.rows if matrices else layout).registers)
+            loads += layout.slots * _WIDENING * (operand.dtype is not atom.operands)
+            moved += layout.slots * operand.dtype.itemsize
+        loads, moved = (each * count(covering.passes + covering.slices) for each in (loads, moved))
         if covering.passes:
-            loads, elements = loads + 2 * count(covering.c.registers), elements + 2 * covering.c.slots
-        return self._demand(covering.instructions + loads, elements * target.warp * atom.operands.itemsize, arithmetic)
+            loads, moved = loads + 2 * count(covering.c.registers), moved + 2 * covering.c.slots * atom.dtype.itemsize
+        return self._demand(covering.instructions + loads, moved * target.warp, arithmetic)
 
     def _pointwise(self, operation: Map | Reduce) -> Demand:
         layout, target = self.layouts.of[operation], self.target

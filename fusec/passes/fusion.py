@@ -12,6 +12,7 @@ from math import prod
 from fusec.ir.expr import Apply, Expr, apply, transform, walk
 from fusec.ir.graph import Affine, Gather, Index, Op, Read, Tensor, accesses, indices_in, substitute
 from fusec.passes.facts import Facts
+from fusec.passes.symmetry import symmetric_pair
 
 _LONGEST_SHORT_SUM = 4
 _CHEAP_NODES = 12
@@ -33,6 +34,8 @@ class Group:
 
     ops: tuple[Op, ...]
     whole: frozenset[Index]
+    symmetric: tuple[Index, ...]
+    """Two indices in which the result is symmetric, or none."""
 
     @property
     def root(self) -> Op:
@@ -127,4 +130,4 @@ def _unify_indices(ops: list[Op], facts: Facts) -> Group:
     for op in renamed:
         if any(index in whole and facts.bound(index) > _LARGEST_WHOLE_EXTENT for index in op.free):
             raise Declined("its readers need all of an index that is too long for one tile")
-    return Group(tuple(reversed(renamed)), frozenset(whole))
+    return Group(tuple(reversed(renamed)), frozenset(whole), symmetric_pair(renamed[0]))

@@ -7,6 +7,7 @@ from math import gcd, prod
 from operator import mul
 from typing import NamedTuple
 
+from fusec.ir.dtypes import DType
 from fusec.ir.graph import Index, Read
 from fusec.ir.integers import ceil_div
 from fusec.ir.layout import Digit, Digits, Layout, count
@@ -80,12 +81,13 @@ class Layouts:
         is_one_piece = width == 1 or self.moves_whole_vectors(main, self.of[fetch])
         return main if fills_tile and is_one_piece and width * main.dtype.itemsize >= 4 else None
 
-    def matrices(self, read: TileRead, layout: Layout) -> Matrices | None:
+    def matrices(self, read: TileRead, layout: Layout, dtype: DType) -> Matrices | None:
         """How a warp can load a fragment as whole matrices of 8 rows of 16 bytes, if it can."""
         row, strides = 16 // read.dtype.itemsize, dict(zip(read.subscripts, self.in_shared[read.tile].strides))
         ends = list(accumulate([digit.size for digit in layout.threads], mul))
         if (
             not self.target.matrix_loads
+            or read.dtype is not dtype
             or row not in (4, 8)
             or count(layout.vector) * 4 != row
             or not {4, 32} <= set(ends)

@@ -8,7 +8,7 @@ from fusec.ir import integers as ints
 from fusec.ir import nest as tiled
 from fusec.ir.dtypes import DType
 from fusec.ir.expr import TRUE, Apply, Const, Expr, Var, apply, cast, identity, transform
-from fusec.ir.graph import Gather, Index, Position, Read, indices_in
+from fusec.ir.graph import Affine, Gather, Index, Position, Read, indices_in, substitute
 from fusec.ir.lanes import (
     BLOCK,
     THREAD,
@@ -42,11 +42,31 @@ class Lowering:
     def __init__(self, nest: Nest, address: Addressing, layouts: Layouts) -> None:
         self.address, self.layouts, self.move = address, layouts, Mover(address, layouts)
         self.partial_sums: dict[Reduce, Ref] = {}
-        tile_counts = [address.tile_count(index) for index in nest.grid]
-        numbers = ints.digits_of(cast(BLOCK, address.offset_type), tile_counts)
-        self.setup = [Let(address.tile_number(index), ints.integer(n)) for index, n in zip(nest.grid, numbers)]
-        work = tuple(self._statements(nest.body))
+        self.setup = list(self._grid(nest))
+        work = (*self._statements(nest.body), *self._mirror(nest))
         self.body: Body = (*address.definitions.values(), *self.setup, *work)
+
+    def _grid(self, nest: Nest) -> Iterator[Let]:
+        address, plain = self.address, [index for index in nest.grid if index not in nest.mirrored]
+        counts = [address.tile_count(index) for index in plain]
+        block: ints.Int = cast(BLOCK, address.offset_type)
+        if nest.mirrored:
+            # Going round the diagonals in turn meets each unordered pair of tiles once.
+            side = address.tile_count(nest.mirrored[0])
+            pair, block = ints.digits_of(block, [ints.quotient(ints.multiply(side, ints.add(side, 1)), 2), 0])
+            row, diagonal = ints.digits_of(pair, [side, 0])
+            for index, number in zip(nest.mirrored, (row, ints.modulo(ints.add(row, diagonal), side))):
+                yield Let(address.tile_number(index), ints.integer(number))
+        for index, number in zip(plain, ints.digits_of(block, counts)):
+            yield Let(address.tile_number(index), ints.integer(number))
+
+    def _mirror(self, nest: Nest) -> Iterator[Statement]:
+        if nest.mirrored:
+            store, (left, right) = nest.body[-1], nest.mirrored
+            image = substitute(nest.result, {left: Affine.of(right), right: Affine.of(left)})
+            assert isinstance(store, Map) and isinstance(image, Read)
+            is_off_diagonal = apply("not_equal", *map(self.address.tile_number, nest.mirrored))
+            yield Scope("mirror", (when(is_off_diagonal, (self._map(store, image),)),))
 
     def _statements(self, body: tiled.Body) -> Iterator[Statement]:
         for statement in body:
@@ -64,7 +84,7 @@ class Lowering:
                 case Map() if statement.is_fetch and not self.address.target.is_simd:
                     yield self._fetch(statement)
                 case Map():
-                    yield self._map(statement)
+                    yield self._map(statement, statement.target)
                 case Reduce():
                     yield self._reduce(statement)
 
@@ -74,17 +94,17 @@ class Lowering:
         if loop.share:
             share, shares = self.address.tile_number(loop.share), self.address.extent(loop.share.size)
             ends = [ints.multiply(cast(stop, DType.INT64), ints.add(share, end)) for end in (0, 1)]
-            start, stop = Var("share_start", number.dtype), Var("share_stop", number.dtype)
+            start, stop = Var(f"{number}_start", number.dtype), Var(f"{number}_stop", number.dtype)
             for bound, end in zip((start, stop), ends):
                 self.setup.append(Let(bound, cast(ints.binary("quotient", end, shares), number.dtype)))
         return Loop(number, start, stop, tuple(self._statements(loop.body)))
 
     # Map
 
-    def _map(self, operation: Map) -> Statement:
+    def _map(self, operation: Map, target: Tile | Read) -> Statement:
         layout = self.layouts.of[operation]
         loads, prelude, value = self._evaluate(operation, {})
-        store = self.move.store(operation.target, layout, prelude, self._zeroed(operation, value))
+        store = self.move.store(target, layout, prelude, self._zeroed(operation, value))
         return Scope("map", self._each_vector(operation, loads + store))
 
     def _fetch(self, operation: Map) -> Fetch:
@@ -174,7 +194,7 @@ class Lowering:
         reads: Body = ()
         fragments = []
         for operand, operand_layout in zip(covering.operands, (covering.a, covering.b)):
-            load, registers = self.move.load_fragment(operand, operand_layout)
+            load, registers = self.move.load_fragment(operand, operand_layout, covering.contract.atom.operands)
             reads += load
             fragments.append(registers)
         multiply = address.loops(covering.repeats, self._instruction(covering, sums, *fragments), Pace.UNROLLED)

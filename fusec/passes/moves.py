@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from fusec.ir import integers as ints
 from fusec.ir.dtypes import DType
-from fusec.ir.expr import Expr
+from fusec.ir.expr import Expr, cast
 from fusec.ir.graph import Read, indices_in
 from fusec.ir.lanes import Body, Buffer, Copy, Load, MatrixLoad, Pace, Ref, Space, Store
 from fusec.ir.layout import Layout, count
@@ -44,26 +44,28 @@ class Mover:
             return Load(self.address.slot(self.in_registers[read.tile], layout.along(read.subscripts)))
         return Load(self._shared(read, layout), self.address.in_tile(layout, read.indices))
 
-    def load(self, read: Read | TileRead, layout: Layout) -> tuple[Body, Ref]:
+    def load(self, read: Read, layout: Layout) -> tuple[Body, Ref]:
         """Into new registers. `layout` has only the read's own indices."""
         registers = self.allocate("read", read.dtype, Space.PRIVATE, layout.slots)
         own = self.address.slot(registers, layout)
-        if isinstance(read, Read) and self.layouts.moves_whole_vectors(read, layout):
+        if self.layouts.moves_whole_vectors(read, layout):
             first = self.element(read, layout._replace(vector=()))
             start = self.address.slot(registers, layout, only=layout.registers)
             return (Copy(start, first.source, count(layout.vector), first.mask),), own
         return self.lanewise(layout, (Store(own, self.element(read, layout)),)), own
 
-    def load_fragment(self, read: TileRead, layout: Layout) -> tuple[Body, Ref]:
+    def load_fragment(self, read: TileRead, layout: Layout, dtype: DType) -> tuple[Body, Ref]:
         """All of an atom's operand, from shared memory into new registers."""
-        if (matrices := self.layouts.matrices(read, layout)) is None:
-            load, own = self.load(read, layout)
-            return self.address.loops(layout.registers, load, Pace.UNROLLED), own
+        registers = self.allocate("fragment", dtype, Space.PRIVATE, layout.slots)
+        own = self.address.slot(registers, layout)
+        if (matrices := self.layouts.matrices(read, layout, dtype)) is None:
+            return self.address.each_slot(
+                layout, (Store(own, cast(self.element(read, layout), dtype)),), Pace.UNROLLED
+            ), own
         rows, digits, transposed = matrices
-        registers = self.allocate("read", read.dtype, Space.PRIVATE, layout.slots)
         start = self.address.slot(registers, layout, only=rows.registers)
         load = (MatrixLoad(start, self._shared(read, rows), count(digits), transposed),)
-        return self.address.loops(rows.registers, load, Pace.UNROLLED), self.address.slot(registers, layout)
+        return self.address.loops(rows.registers, load, Pace.UNROLLED), own
 
     def copy_ahead(self, read: Read, tile: Tile, layout: Layout) -> Copy:
         """From main to shared memory, without waiting."""

@@ -24,7 +24,8 @@ from fusec.passes.pipeline import pipeline
 from fusec.passes.program import Binding, Launch, Pointer, Program, Step
 from fusec.passes.search import Choice, best_schedule
 from fusec.passes.sharing import allocate, insert_barriers
-from fusec.passes.tiling import split_sum, tile
+from fusec.passes.splitting import split_sum
+from fusec.passes.tiling import tile
 
 __all__ = ["Binding", "Facts", "Launch", "Pointer", "Program", "facts_of", "make_program"]
 
@@ -47,10 +48,10 @@ def assemble(kernels: list[Scheduled], facts: Facts, target: Target, reasons: Ma
         group, choice, fused = pending.pop(0)
         nest, out = tile(group, choice.schedule, facts, target), group.root.out
         if choice.schedule.fill:
-            share = Index("share", f"{out.name}_shares")
-            shares = Cost(nest, choice.schedule, facts, target).shares(choice.schedule.fill)
-            facts = replace(facts, sizes=(*facts.sizes, (share.size, Extent(shares))))
-            nest, total = split_sum(nest, share)
+            counts = Cost(nest, choice.schedule, facts, target).shares(choice.schedule.fill)
+            shares = [Index(f"share{n}", f"{out.name}_shares{n}") for n in range(len(counts))]
+            facts = replace(facts, sizes=(*facts.sizes, *((i.size, Extent(n)) for i, n in zip(shares, counts))))
+            nest, total = split_sum(nest, shares)
             pending = _with_total(total, pending, facts, target)
         elif out not in facts.outputs:
             stored.append(out)

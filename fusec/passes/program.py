@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from math import prod
 from textwrap import indent
 from typing import NamedTuple
@@ -15,8 +16,8 @@ from fusec.ir.lanes import Kernel
 from fusec.ir.nest import Contract, Nest, Reduce, Schedule, operations
 from fusec.ir.target import Target
 from fusec.passes.addressing import AddressOf, ExtentOf, Parameter, StrideOf
-from fusec.passes.cost import share_count
 from fusec.passes.facts import Facts
+from fusec.passes.splitting import share_counts
 
 _WORKSPACE_ALIGNMENT = 256
 
@@ -82,7 +83,7 @@ class Program:
 
         launches, flops = [], 0
         for step in self.steps:
-            blocks = _tile_count(step.nest, step.nest.grid, extents)
+            blocks = step.nest.blocks(partial(_trips, step.nest, extents))
             flops += (own := _flops(step.nest, extents))
             # The estimate was made for the bounds of the extents.
             scale = (
@@ -100,12 +101,13 @@ class Program:
         return "\n".join([*lines, *(f"{tensor.name} is stored: {reason}" for tensor, reason in self.reasons.items())])
 
     def _shares(self, step: Step, extents: Mapping[Size, int]) -> Iterator[tuple[Size, int]]:
-        for loop in {loop for _, loops in operations(step.nest.body) for loop in loops}:
-            if loop.share:
-                tiles = _tile_count(step.nest, step.nest.grid[:-1], extents)
-                trips = _tile_count(step.nest, (loop.index,), extents)
-                shares = share_count(step.schedule.fill, self.target.units, tiles, trips)
-                yield loop.share.size, min(shares, self.facts.bound(loop.share))
+        """As many as suit these extents, but no more than the kernel that adds them was made for."""
+        shares = {loop.share: loop.index for _, loops in operations(step.nest.body) for loop in loops if loop.share}
+        if shares:
+            tiles = step.nest.blocks(lambda index: 1 if index in shares else _trips(step.nest, extents, index))
+            trips = [_trips(step.nest, extents, index) for index in shares.values()]
+            for share, ways in zip(shares, share_counts(step.schedule.fill * self.target.units, tiles, trips)):
+                yield share.size, min(ways, self.facts.bound(share))
 
     def _workspace(self, extents: Mapping[Size, int]) -> tuple[dict[str, int], int]:
         """Each temporary takes the first gap among those that are still needed."""
@@ -131,19 +133,19 @@ def _dot(left: tuple[int, ...], right: list[int]) -> int:
     return sum([a * b for a, b in zip(left, right)])
 
 
-def _tile_count(nest: Nest, indices: tuple[Index, ...], extents: Mapping[Size, int]) -> int:
-    return prod([ceil_div(extents[index.size], nest.tiles[index]) for index in indices])
+def _trips(nest: Nest, extents: Mapping[Size, int], index: Index) -> int:
+    return ceil_div(extents[index.size], nest.tiles[index])
 
 
 def _flops(nest: Nest, extents: Mapping[Size, int]) -> int:
     """Counts what is computed again in each trip of an outer loop, but not the padding of tiles."""
-    total = 0
+    total, trips = 0, partial(_trips, nest, extents)
     for operation, loops in operations(nest.body):
         around = [*nest.grid, *(loop.index for loop in loops)]
         shares = {loop.share for loop in loops}
-        repeats = _tile_count(nest, tuple(i for i in around if i not in operation.domain and i not in shares), extents)
+        repeats = prod([trips(index) for index in around if index not in operation.domain and index not in shares])
         each = 2
         if not isinstance(operation, Contract):
             each = sum(isinstance(node, Apply) for node in operation.nodes) + isinstance(operation, Reduce)
         total += each * repeats * prod([extents[index.size] for index in operation.domain])
-    return total
+    return total * nest.blocks(trips) // prod(map(trips, nest.grid))

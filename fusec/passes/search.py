@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 from itertools import permutations
+from math import prod
 from typing import NamedTuple
 
 from fusec.ir.graph import Index, Read, accesses, indices_in, read
@@ -16,8 +18,10 @@ from fusec.passes.fusion import Declined, Group, factors
 from fusec.passes.tiling import looped_indices, tile
 
 _TILE_SIZES = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 512, 1024, 2048, 4096, 8192)
+# With this many multiply-adds, a tile may fit a size class exactly, though then fewer extents share the kernel.
+_WORTH_A_SNUG_TILE = 1 << 30
 _STAGES = (2, 3, 4)
-_FILLS = (1, 2, 3, 4, 8)
+_FILLS = (1, 2, 3, 4, 8, 16)
 # A kernel gets search in proportion to its time.
 _MOST_EVALUATIONS = 400
 _EVALUATIONS_A_US = 200
@@ -74,7 +78,7 @@ class Space:
         schedule = schedule._replace(fill=0)
         if schedule not in self._choices:
             cost = self.cost(schedule)
-            fills = [0, *(fill for fill in self.fills if cost.shares(fill) > 1)]
+            fills = [0, *(fill for fill in self.fills if cost.shares(fill))]
             time, fill = min((cost.microseconds(fill) / _WORTHWHILE**fill, fill) for fill in fills)
             choice = Choice(schedule._replace(fill=fill), time, *cost.occupancy)
             if any(each._replace(fill=0, stages=schedule.stages) == schedule for each in self.refused):
@@ -87,16 +91,16 @@ class Space:
         if form not in self._nests:
             self._nests[form] = tile(self.group, schedule, self.facts, self.target)
         nest = self._nests[form]
-        return Cost(Nest(nest.grid, nest.body, dict(schedule.tiles)), schedule, self.facts, self.target)
+        return Cost(replace(nest, tiles=dict(schedule.tiles)), schedule, self.facts, self.target)
 
     def starts(self) -> Iterator[Schedule]:
-        """Small tiles for few threads, and large ones for many."""
-        sizes = self.target.block_sizes
-        for threads, side, depth in dict.fromkeys(
-            [(sizes[len(sizes) // 4], 32, 16), (sizes[len(sizes) // 2], 128, 16)]
+        """Small tiles for few threads on the plainest atom, then small and large tiles on the fastest."""
+        few, many = (self.target.block_sizes[len(self.target.block_sizes) // part] for part in (4, 2))
+        for atom, threads, side in dict.fromkeys(
+            [(self.atoms[-1], few, 32), (self.atoms[0], few, 32), (self.atoms[0], many, 128)]
         ):
-            tiles = self._starting_tiles(side, depth, threads)
-            yield Schedule(tuple(tiles.items()), threads, self.atoms[0], self.stages[len(self.stages) // 2])
+            tiles = self._starting_tiles(side, threads)
+            yield Schedule(tuple(tiles.items()), threads, atom, self.stages[len(self.stages) // 2])
 
     def descend(self, start: Schedule) -> Choice:
         best, before = self.evaluate(start), len(self._choices)
@@ -137,7 +141,10 @@ class Space:
 
     def _resized(self, schedule: Schedule, index: Index, factor: float) -> Schedule:
         tiles = dict(schedule.tiles)
-        tiles[index] = self._nearest(index, tiles[index] * factor)
+        is_square = index in self.group.symmetric and len({tiles[each] for each in self.group.symmetric}) == 1
+        tiles |= dict.fromkeys(
+            self.group.symmetric if is_square else [index], self._nearest(index, tiles[index] * factor)
+        )
         return schedule._replace(tiles=tuple(tiles.items()))
 
     def _nearest(self, index: Index, size: float) -> int:
@@ -148,7 +155,9 @@ class Space:
         if index in self.group.whole:
             return [extent.bound]
         smaller = [size for size in _TILE_SIZES if size < extent.bound]
-        return [*smaller, *([extent.bound] if extent.is_exact else _TILE_SIZES[len(smaller) : len(smaller) + 1])]
+        work = max(prod(map(self.facts.bound, op.free + op.summed)) for op in self.group.ops)
+        is_snug = extent.is_exact or (extent.bound <= 256 and work >= _WORTH_A_SNUG_TILE)
+        return [*smaller, *([extent.bound] if is_snug else _TILE_SIZES[len(smaller) : len(smaller) + 1])]
 
     def _loop_order(self) -> list[Index]:
         """Outermost are the loops that on-chip tiles depend on, so as not to compute those again; then the longest."""
@@ -156,8 +165,8 @@ class Space:
         users = {index: sum(index in op.free for op in self.group.ops[:-1]) for index in indices}
         return sorted(indices, key=lambda index: (-users[index], -self.facts.bound(index)))
 
-    def _starting_tiles(self, side: int, depth: int, threads: int) -> dict[Index, int]:
-        """Each product gets `side` rows and columns and `depth` terms, along the indices that run fastest."""
+    def _starting_tiles(self, side: int, threads: int) -> dict[Index, int]:
+        """Each product gets `side` rows and columns and 16 terms, along the indices that run fastest."""
         tiles = {index: menu[0] for index, menu in self.menus.items() if len(menu) == 1}
 
         def spend(indices: list[Index], volume: float) -> None:
@@ -171,7 +180,7 @@ class Space:
                 left, right = map(indices_in, operands)
                 spend([index for index in op.free if index not in right], side)
                 spend([index for index in op.free if index not in left], side)
-                spend(list(op.summed), depth)
+                spend(list(op.summed), 16)
                 spend(list(op.free), 1)
         for op in self.group.ops:
             reads = [access for access in accesses(op.body) if isinstance(access, Read)]

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
-from fusec.ir.expr import Expr, transform, walk
-from fusec.ir.graph import Affine, Index, Op, Read, Tensor, indices_in, read, substitute
+from fusec.ir.expr import Expr, cast, transform, walk
+from fusec.ir.graph import Affine, Index, Op, Read, indices_in, read, substitute
 from fusec.ir.nest import Body, Contract, Fold, Loop, Map, Nest, Operation, Reduce, Schedule, Tile, TileRead
 from fusec.ir.target import Target
 from fusec.passes.atoms import atoms_for, operands_for
@@ -24,30 +22,14 @@ def tile(group: Group, schedule: Schedule, facts: Facts, target: Target) -> Nest
     looped = looped_indices(schedule, facts)
     result = read(group.root.out, *group.root.free)
     grid = tuple(index for index in facts.order(result) if index in looped)
-    return Nest(grid, _Tiler(group, looped, schedule.atom, target).body(result), dict(schedule.tiles))
-
-
-def outermost_sum(nest: Nest) -> Loop | None:
-    """The loop that can be split between blocks: the outermost of a sum that is itself the kernel's result."""
-    match nest.body[-2:]:
-        case (Fold(step, (Loop() as loop,)), Map(value=TileRead(whole)) as store) if whole == step.target:
-            return loop if sorted(whole.indices) == sorted(store.domain) else None
-    return None
-
-
-def split_sum(nest: Nest, share: Index) -> tuple[Nest, Op]:
-    """Let each block sum one share of the outermost loop. Also gives the Op that adds the shares up."""
-    (*head, fold, store), loop, out = nest.body, outermost_sum(nest), nest.result.tensor
-    assert loop and isinstance(fold, Fold) and isinstance(store, Map)
-    shares = read(Tensor(f"{out.name}_shares", out.dtype, (share.size, *out.shape)), share, *nest.result.subscripts)
-    body = (*head, Fold(fold.step, (replace(loop, share=share),)), Map(shares, store.value))
-    total = Op(out, store.domain, shares, (share,), fold.step.reducer if isinstance(fold.step, Reduce) else "add")
-    return Nest((*nest.grid, share), body, {**nest.tiles, share: 1}), total
+    body = _Tiler(group, looped, schedule, target).body(result)
+    return Nest(grid, body, dict(schedule.tiles), group.symmetric if set(group.symmetric) <= set(grid) else ())
 
 
 class _Tiler:
-    def __init__(self, group: Group, looped: tuple[Index, ...], atom: str, target: Target) -> None:
-        self.root, self.looped, self.atom, self.target = group.root, looped, atom, target
+    def __init__(self, group: Group, looped: tuple[Index, ...], schedule: Schedule, target: Target) -> None:
+        self.root, self.looped, self.target = group.root, looped, target
+        self.atom, self.sizes = schedule.atom, dict(schedule.tiles)
         self.pending = {op.out: op for op in group.ops}
         self.tiles = {op.out: Tile(op.out.name, op.out.dtype, op.free) for op in group.ops}
         self.staged: dict[Expr, Tile] = {}
@@ -65,7 +47,8 @@ class _Tiler:
 
         def rule(node: Expr) -> Expr:
             if isinstance(node, Read) and node.tensor in self.tiles:
-                return TileRead(self.tiles[node.tensor], tuple([at.index or at.offset for at in node.subscripts]))
+                subscripts = tuple([at.index or at.offset for at in node.subscripts])
+                return cast(TileRead(self.tiles[node.tensor], subscripts), node.dtype)
             return node
 
         return transform(expr, rule)
@@ -80,6 +63,7 @@ class _Tiler:
         if atoms := atoms_for(op, self.target):
             atom = next((atom for atom in atoms if atom.name == self.atom), atoms[0])
             left, right = (self.stage(each, scopes + loops) for each in operands_for(atom, op) or ())
+            target = self.tiles[op.out] = target._replace(dtype=atom.dtype)
             step = Contract(target, op.summed, left, right, atom)
         else:
             step = Reduce(target, op.reducer, op.summed, self.on_chip(op.body, scopes + loops))
@@ -92,8 +76,8 @@ class _Tiler:
     def stage(self, operand: Expr, scopes: _Scopes) -> TileRead:
         """An operand of a Contract. Operands that differ only in the names of whole indices share a tile."""
         indices = tuple(indices_in(operand))
-        anonymous = {i: Affine.of(Index(str(n), i.size)) for n, i in enumerate(indices) if i not in self.looped}
-        key = substitute(operand, anonymous)
+        anonymous = {index: Index(f"{axis} of {self.sizes[index]}", index.size) for axis, index in enumerate(indices)}
+        key = substitute(operand, {index: Affine.of(anonymous[index]) for index in indices if index not in self.looped})
         if key not in self.staged:
             scopes = _hoisted(scopes, indices)
             value = self.on_chip(operand, scopes)
