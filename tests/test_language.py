@@ -191,7 +191,7 @@ def test_inputs_go_by_name_or_by_first_appearance():
 def test_several_defs_and_the_key_of_bare_statements():
     assert list(parse("def b(X) -> Y { Y(i) = X(i) } def a(X) -> Y, Z { Y = X Z = X }")) == ["b", "a"]
     assert list(parse("Y(i) = X(i)")) == [""]
-    assert is_program("y=x") and not any(map(is_program, ["ij,jk->ik", "...i, i", ""]))
+    assert all(map(is_program, ["y=x", "", "# empty"])) and not any(map(is_program, ["ij,jk->ik", "...i, i"]))
 
 
 def test_a_product_is_one_op_of_plain_reads():

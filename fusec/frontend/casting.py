@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -60,6 +61,11 @@ def convert(value: Expr, dtype: DType) -> Expr:
     if value.dtype.kind == "c" and dtype.kind != "c":
         value = apply("real", value)
     return value if value.dtype is dtype else cast(cast(value, value.dtype.arithmetic), dtype)
+
+
+def for_kinds(kinds: str, operator: str, otherwise: Callable[..., Expr]) -> Callable[..., Expr]:
+    """`operator` on these kinds of dtype, and `otherwise` on the rest."""
+    return lambda *values: apply(operator, *values) if values[0].dtype.kind in kinds else otherwise(*values)
 
 
 def widened(value: Expr, dtype: DType) -> Expr:

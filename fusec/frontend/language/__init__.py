@@ -16,7 +16,7 @@ from fusec.frontend.source import Source
 
 def is_program(text: str) -> bool:
     """Whether `text` is for `parse`, and not an einsum string."""
-    return any(mark in text for mark in "=({")
+    return not text.strip() or any(mark in text for mark in "=({#")
 
 
 def parse(text: str) -> dict[str, Source]:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fusec.frontend.casting import for_kinds
 from fusec.frontend.operands import long_product
 from fusec.ir.dtypes import BY_NAME, DType
 from fusec.ir.expr import Const, Expr, apply
@@ -48,11 +49,6 @@ def _ir(operator: str, *arguments: Expr | float) -> Expr:
 _add, _subtract, _multiply, _divide, _less, _select = (
     partial(_ir, operator) for operator in ("add", "subtract", "multiply", "divide", "less", "select")
 )
-
-
-def _either(test: str, operator: str, otherwise: Callable[..., Expr]) -> Callable[..., Expr]:
-    """`operator` on the kinds of dtype in `test`, and `otherwise` on the rest."""
-    return lambda *values: apply(operator, *values) if values[0].dtype.kind in test else otherwise(*values)
 
 
 def _half_turns(x: Expr, sine: Expr) -> Expr:
@@ -132,7 +128,7 @@ OPERATORS = {
     ">": Function(2, Rule.COMPARISON, lambda x, y: apply("less", y, x)),
     ">=": Function(2, Rule.COMPARISON, lambda x, y: apply("less_equal", y, x)),
     "*": Function(2, Rule.SAME, long_product, takes_complex=True),
-    "/": Function(2, Rule.NUMERIC, _either("iu", "floor_divide", _divide), takes_complex=True),
+    "/": Function(2, Rule.NUMERIC, for_kinds("iu", "floor_divide", _divide), takes_complex=True),
     "unary -": Function(1, Rule.NUMERIC, partial(apply, "negative"), takes_complex=True),
 }
 
@@ -146,10 +142,10 @@ BUILT_INS = {
     **_direct("j0 j1 y0 y1 cyl_bessel_i0:i0 cyl_bessel_i1:i1", 1, Rule.FLOATING),
     **_direct("atan2:arctan2 fmin fmax fmod fdivide:divide copysign nextafter hypot", 2, Rule.FLOATING),
     **_direct("fma", 3, Rule.FLOATING),
-    "abs": Function(1, Rule.PART, _either("ifc", "absolute", lambda x: x), takes_complex=True),
-    "real": Function(1, Rule.PART, _either("c", "real", lambda x: x), takes_complex=True),
-    "imag": Function(1, Rule.PART, _either("c", "imag", lambda x: Const(0, x.dtype)), takes_complex=True),
-    "conj": Function(1, Rule.SAME, _either("c", "conjugate", lambda x: x), takes_complex=True),
+    "abs": Function(1, Rule.PART, for_kinds("ifc", "absolute", lambda x: x), takes_complex=True),
+    "real": Function(1, Rule.PART, for_kinds("c", "real", lambda x: x), takes_complex=True),
+    "imag": Function(1, Rule.PART, for_kinds("c", "imag", lambda x: Const(0, x.dtype)), takes_complex=True),
+    "conj": Function(1, Rule.SAME, for_kinds("c", "conjugate", lambda x: x), takes_complex=True),
     "relu": Function(1, Rule.SAME, lambda x: _ir("maximum", x, 0)),
     "sigmoid": _floating(1, lambda x: _divide(1, _add(1, _ir("exp", _ir("negative", x))))),
     "exp10": _floating(1, partial(_ir, "power", 10)),

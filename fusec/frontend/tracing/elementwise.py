@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from fusec.errors import FusecTypeError, FusecValueError
-from fusec.frontend.casting import as_dtype, convert, is_scalar, promote_weakly, scalar_dtype, widened
+from fusec.frontend.casting import as_dtype, convert, for_kinds, is_scalar, promote_weakly, scalar_dtype, widened
 from fusec.frontend.operands import Operand
 from fusec.frontend.tracing.creation import array_of, operand_of
 from fusec.frontend.tracing.recording import recording
@@ -59,19 +59,15 @@ def _reciprocal(x: Expr) -> Expr:
     return apply("divide", _like(1, x), x)
 
 
-def _floats_only(name: str, otherwise: Callable[..., Expr]) -> Callable[..., Expr]:
-    return lambda x, *rest: apply(name, x, *rest) if x.dtype.kind in "fc" else otherwise(x, *rest)
-
-
 _PRIMITIVES = {*operators.PREDICATES, *operators.ARITHMETIC, *operators.BITWISE, *operators.FLOATING} - {"fma"}
 
 FORMULAS: dict[str, Callable[..., Expr]] = {
     **{name: partial(apply, name) for name in _PRIMITIVES},
-    **{name: _floats_only(name, lambda x: x) for name in ("floor", "ceil", "trunc")},
-    "fmin": _floats_only("fmin", partial(apply, "minimum")),
-    "fmax": _floats_only("fmax", partial(apply, "maximum")),
+    **{name: for_kinds("fc", name, lambda x: x) for name in ("floor", "ceil", "trunc")},
+    "fmin": for_kinds("fc", "fmin", partial(apply, "minimum")),
+    "fmax": for_kinds("fc", "fmax", partial(apply, "maximum")),
     "positive": lambda x: x,
-    "conjugate": lambda x: apply("conjugate", x) if x.dtype.kind == "c" else x,
+    "conjugate": for_kinds("c", "conjugate", lambda x: x),
     "fabs": partial(apply, "absolute"),
     "float_power": partial(apply, "power"),
     "square": lambda x: product([x, x]),
