@@ -160,6 +160,11 @@ class Lowering:
     def _evaluate(self, operation: Map | Reduce, arrived: Mapping[Expr, Expr]) -> tuple[Body, Body, Expr]:
         """An operation's value: the loads of whole vectors, the Lets for each lane, and the expression."""
         layout, loads, lets, names = self.layouts.of[operation], list[Statement](), list[Statement](), {}
+
+        def named(value: Expr) -> Var:
+            lets.append(Let(variable := Var(f"v{len(lets)}", value.dtype), value))
+            return variable
+
         reads: list[Read | TileRead] = [*operation.reads, *operation.tile_reads]
         for read in reads:
             value = arrived.get(read)
@@ -167,22 +172,22 @@ class Lowering:
                 load, registers = self.move.load(read, layout.along(indices_in(read)))
                 loads += load
                 value = Load(registers)
-            names[read] = Var(f"v{len(lets)}", read.dtype)
-            lets.append(Let(names[read], value or self.move.element(read, layout)))
+            names[read] = named(value or self.move.element(read, layout))
 
         def rule(node: Expr) -> Expr:
             match node:
                 case Read() | TileRead():
                     return names[node]
                 case Gather(tensor, subscripts):
-                    return self.address.gather(tensor, subscripts)
+                    return self.address.gather(tensor, tuple(map(named, subscripts)))
                 case Position(at):
                     return self.address.value(at, layout)
                 case Var():
                     return self.address.variable(node, "scalar", node.dtype)
             return node
 
-        return tuple(loads), tuple(lets), transform(operation.value, rule)
+        result = transform(operation.value, rule)
+        return tuple(loads), tuple(lets), result
 
     # Contract
 

@@ -1,0 +1,94 @@
+"""What the passes decide, as seen in plans and results."""
+
+import numpy as np
+import pytest
+
+import fusec
+from fusec.ir.lanes import Barrier, Copy, Loop, Mma, Pace, statements
+from tests.runtime_kit import assert_same, whole
+
+
+def plan_for(function, *shapes, dtype=np.float64, target="sm_90", **options):
+    pytest.importorskip("cuda.bindings")
+    function = fusec.compile(function) if isinstance(function, str) else fusec.fuse(function)
+    return function.with_options(target=target, **options).plan(*(np.empty(shape, dtype) for shape in shapes))
+
+
+def kernels_of(plan):
+    return [step.kernel for step in plan._stages[0].compiled.program.steps]
+
+
+@pytest.mark.parametrize(
+    ("subscripts", "shapes"),
+    [
+        ("ig,ij,jg->g", [(512, 16384), (512, 512), (512, 16384)]),
+        ("g,ig,jg->ij", [(16384,), (512, 16384), (512, 16384)]),
+    ],
+)
+def test_a_step_of_the_main_loop_has_one_barrier_and_copies_between_its_products(subscripts, shapes):
+    loops = [each for each in statements(kernels_of(plan_for(subscripts, *shapes))[0].body) if isinstance(each, Loop)]
+    *_, main = (loop for loop in loops if loop.pace is Pace.SERIAL and Mma in map(type, statements(loop.body)))
+    order = "".join({Mma: "m", Copy: "c", Barrier: "|"}.get(type(each), "") for each in statements(main.body))
+    assert order.count("|") == 1
+    assert "mcm" in order.replace("cc", "c") and order.endswith("|m")
+
+
+def test_an_operand_given_twice_makes_a_triangle_enough(device):
+    weights, a, b = whole(3000), whole(500, 3000), whole(500, 3000, seed=1)
+    w, x, y = map(device.put, (weights, a, b))
+    potential = fusec.compile("g,ig,jg->ij")
+    symmetric, general = potential.plan(w, x, x), potential.plan(w, x, y)
+    assert "mirrored" in symmetric.explain() and "mirrored" not in general.explain()
+    assert symmetric.flops < 0.8 * general.flops
+    assert_same(device.get(symmetric(w, x, x)), (a * weights) @ a.T)
+    assert_same(device.get(symmetric(w, x, y)), (a * weights) @ b.T)
+
+
+def test_an_update_joins_the_sum_of_the_shares():
+    plan = plan_for(lambda a, b, old: 2 * a @ b.T + 3 * old, (64, 100_000), (64, 100_000), (64, 64))
+    assert len(plan.kernels) == 2 and "share" in plan.explain()
+
+
+def test_explain_says_why_a_tensor_is_stored():
+    def exchange(a, b):
+        c = np.einsum("ijk,ko->ijo", a, b)
+        return np.einsum("ijo,ilo->jl", c, c)
+
+    assert "is stored: its readers need all of an index" in plan_for(exchange, (8, 600, 600), (600, 16)).explain()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "precision", "types"),
+    [
+        (np.float16, "full", "f32.f16.f16.f32"),
+        (np.float32, "tf32", "f32.tf32.tf32.f32"),
+        (np.float64, "tf32", "f64.f64"),
+    ],
+)
+def test_the_atom_follows_the_dtype_and_precision(dtype, precision, types):
+    assert types in plan_for("ik,jk->ij", (512, 256), (512, 256), dtype=dtype, precision=precision).kernels[0].source
+
+
+def test_nothing_is_rounded_unasked():
+    assert "tf32" not in plan_for("ik,jk->ij", (512, 256), (512, 256), dtype=np.float32).kernels[0].source
+
+
+def test_padding_beside_infinities_adds_no_nan(device):
+    a, b, c = np.abs(whole(37, 50)) + 1, np.abs(whole(50, 43)) + 1, np.abs(whole(43, 700)) + 1
+    a[3, 49] = b[49, 42] = c[42, 699] = np.inf
+    assert_same(
+        device.get(fusec.einsum("ij,jk,kl->il", *map(device.put, (a, b, c)))), np.einsum("ij,jk,kl->il", a, b, c)
+    )
+
+
+def test_scalar_strides_share_kernels(device):
+    sample, x = (
+        fusec.compile("def sample(float(N) X, int s) -> (Y) { Y(i) = X(s * i) + s * i where i in 0:10 }"),
+        whole(400, dtype="f4"),
+    )
+    sources = set()
+    for stride in range(3, 23):
+        plan = sample.plan(device.put(x), stride)
+        sources |= {kernel.source for kernel in plan.kernels}
+        assert_same(device.get(plan(device.put(x), stride)), x[::stride][:10] + stride * np.arange(10, dtype="f4"))
+    assert len(sources) == 1
