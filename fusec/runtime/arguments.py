@@ -56,7 +56,10 @@ def signature(arguments: Sequence[Any], pinned: Sequence[int], *suffix: Any) -> 
     for position in pinned:
         if position < len(key) and isinstance(key[position], type):
             key[position] = key[position], repr(values[position])  # tells 0.0 from -0.0, and NaN equals NaN
-    return (*key, *suffix), values
+    if len({*values}) < len(values):  # an operand that is given twice can make a result symmetric
+        key += map(values.index, values)
+    key += suffix
+    return tuple(key), values
 
 
 def describe(value: Any) -> Any:

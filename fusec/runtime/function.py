@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from copy import copy
+from dataclasses import replace
 from types import MethodType
 from typing import Any, NamedTuple
 
 from fusec.errors import FusecValueError
-from fusec.frontend.source import ArrayType, Source
+from fusec.frontend.source import ArrayType, Source, Traced
 from fusec.frontend.tracing import TracedArray, TracedFunction, inline
+from fusec.ir.expr import Expr, transform
+from fusec.ir.graph import Read, Tensor
 from fusec.runtime.arguments import describe, download, settle, signature
 from fusec.runtime.caches import BoundedCache
 from fusec.runtime.calls import CallInto, FreshCall
@@ -106,6 +109,7 @@ class Function(_Callable):
         types = [ArrayType(each.dtype, each.shape) if isinstance(each, Strided) else each for each in described]
         count = len(types) - (outs or 0)
         traced = self.source.trace(types[:count], None if outs is None else types[count:])
+        traced = _without_twins(traced, described)
         call: Call
         if outs is None:
             call = FreshCall(traced, described, library, self._options, _result_order(self._order, described))
@@ -160,6 +164,25 @@ class Plan(_Callable):
         call = self._function._find(arguments, outs, library)
         self._pinned = self._function._pinned
         return self._calls.remember(self._key(arguments, outs), call)
+
+
+def _without_twins(traced: Traced, arguments: Sequence[Any]) -> Traced:
+    """Inputs that are the very same array are all read as the first of them."""
+    firsts: dict[Strided, Tensor] = {}
+    inputs = [(each, arguments[position]) for each, position in zip(traced.graph.inputs, traced.feeds)]
+    twins = {
+        each: firsts.setdefault(array, each)
+        for each, array in inputs
+        if isinstance(each, Tensor) and isinstance(array, Strided)
+    }
+    if len(firsts) == len(twins):
+        return traced
+
+    def rule(node: Expr) -> Expr:
+        return replace(node, tensor=twins.get(node.tensor, node.tensor)) if isinstance(node, Read) else node
+
+    ops = tuple(replace(op, body=transform(op.body, rule)) for op in traced.graph.ops)
+    return replace(traced, graph=replace(traced.graph, ops=ops))
 
 
 def _spelled_arrays(arguments: list[Any], outs: int | None) -> dict[str, str]:
