@@ -138,13 +138,15 @@ def argument(parameter, slot, card):
     return allocations[start, card], address - start
 
 
-def launch_kernel(function, blocks, y, z, threads, ty, tz, shared_bytes, stream, parameters, extra):
+def launch_kernel(config, function, parameters, extra):
+    blocks, shared_bytes, stream = config.gridDimX, config.sharedMemBytes, int(config.hStream)
     if state.contexts[-1] != function.context:
         return (Status.CUDA_ERROR_INVALID_CONTEXT,)
     kernel = function.kernel
     if shared_bytes > function.shared_limit or not blocks:
         return (Status.CUDA_ERROR_INVALID_VALUE,)
-    assert (y, z, threads, ty, tz, shared_bytes, extra) == (1, 1, kernel.threads, 1, 1, kernel.shared_bytes, 0)
+    assert (config.blockDimX, shared_bytes, extra) == (kernel.threads, kernel.shared_bytes, 0)
+    assert config.gridDimY == config.gridDimZ == config.blockDimY == config.blockDimZ == 1
     assert stream == state.stream.ptr
     packed = ctypes.c_uint64.from_address(parameters).value
     slots = [ctypes.string_at(packed + 8 * number, 8) for number in range(len(kernel.parameters))]
@@ -190,7 +192,8 @@ def pytest_configure():
         cuModuleLoadData=load_module,
         cuModuleGetFunction=lambda module, name: (OK, {b"fusec_kernel": module}[name]),
         cuFuncSetAttribute=set_attribute,
-        cuLaunchKernel=launch_kernel,
+        CUlaunchConfig=real_driver.CUlaunchConfig,
+        cuLaunchKernelEx=launch_kernel,
     )
     runtime = SimpleNamespace(getDevice=lambda: state.card, getDeviceCount=lambda: 2, deviceSynchronize=lambda: None)
     namespace = SimpleNamespace(

@@ -32,33 +32,38 @@ def _is_array_like(kind: type) -> bool:
     return is_exported or issubclass(kind, list | tuple | range | memoryview | PackedList)
 
 
+def _read_number(value: Any, key: list[Any]) -> Any:
+    key.append(type(value))
+    return value
+
+
 class _Readers(dict[type, Reader]):
     def __missing__(self, kind: type) -> Reader:
         if library := library_of(kind):
             return self.setdefault(kind, library.reader())
         if _is_number(kind):
-            return self.setdefault(kind, lambda value: (kind, value))
+            return self.setdefault(kind, _read_number)
         if _is_array_like(kind) or kind.__hash__ is None:
-            return lambda _: UNSETTLED
-        return self.setdefault(kind, lambda value: ((value,), None))
+            return lambda _, key: key.append(UNSETTLED)
+        return self.setdefault(kind, lambda value, key: key.append((value,)))
 
 
 _READERS = _Readers()
 
 
-def signature(arguments: Sequence[Any], pinned: Sequence[int], *suffix: Any) -> tuple[tuple[Any, ...], list[Any]]:
+def signature(
+    arguments: Sequence[Any], pinned: Sequence[int] = (), owner: object = None, outs: int | None = None
+) -> tuple[tuple[Any, ...], list[Any]]:
     """What a bound call must have been made for, and the addresses and scalars that it is run on."""
-    key, values = [], []
+    key: list[Any] = [owner, outs]
+    values = []
     for argument in arguments:
-        entry, value = _READERS[type(argument)](argument)
-        key.append(entry)
-        values.append(value)
+        values.append(_READERS[type(argument)](argument, key))
     for position in pinned:
-        if position < len(key) and isinstance(key[position], type):
-            key[position] = key[position], repr(values[position])  # tells 0.0 from -0.0, and NaN equals NaN
-    if len({*values}) < len(values):  # an operand that is given twice can make a result symmetric
+        if position < len(arguments) and _is_number(type(arguments[position])):
+            key.append(repr(values[position]))  # tells 0.0 from -0.0, and NaN equals NaN
+    if len(set(values)) < len(values):  # an operand that is given twice can make a result symmetric
         key += map(values.index, values)
-    key += suffix
     return tuple(key), values
 
 

@@ -14,7 +14,7 @@ from fusec.codegen import cuda, nvrtc
 from fusec.errors import DeviceError, FusecValueError
 from fusec.ir.lanes import Kernel
 from fusec.ir.target import Target
-from fusec.runtime.caches import MachineCode
+from fusec.runtime.caches import BoundedCache, MachineCode
 from fusec.runtime.machine import Launcher, module_digest
 from fusec.runtime.options import named_target
 
@@ -45,18 +45,33 @@ class Gpu:
 
     def launcher(self, code: MachineCode, kernel: Kernel, layout: Struct, blocks: int, microseconds: float) -> Launcher:
         assert self._card
-        threads, shared_bytes = kernel.threads, kernel.shared_bytes
-        function, per_thread = self._card.function(code.image, shared_bytes), self._card.per_thread
-        pack_into, launch_kernel = layout.pack_into, _driver().cuLaunchKernel
+        function, per_thread = self._card.function(code.image, kernel.shared_bytes), self._card.per_thread
+        pack_into, launch_kernel = layout.pack_into, _driver().cuLaunchKernelEx
+        # By stream. A ready configuration spares the bindings eight conversions in each call.
+        configurations: BoundedCache[int, Any] = BoundedCache(64)
 
         def launch(arguments: tuple[Any, ...], stream: int) -> None:
+            if (configuration := configurations.get(stream)) is None:
+                configuration = configurations.remember(stream, _configuration(kernel, blocks, stream))
             buffer, address = per_thread.parameters
             pack_into(buffer, _POINTER_BYTES, *arguments)
-            (status,) = launch_kernel(function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, address, 0)
+            (status,) = launch_kernel(configuration, function, address, 0)
             if status:
-                raise _refusal("cuLaunchKernel", status)
+                raise _refusal("cuLaunchKernelEx", status)
 
         return launch
+
+
+def _configuration(kernel: Kernel, blocks: int, stream: int) -> Any:
+    made = _driver().CUlaunchConfig()
+    made.gridDimX, made.blockDimX, made.sharedMemBytes, made.hStream = (
+        blocks,
+        kernel.threads,
+        kernel.shared_bytes,
+        stream,
+    )
+    made.gridDimY = made.gridDimZ = made.blockDimY = made.blockDimZ = 1
+    return made
 
 
 class _Card:

@@ -40,7 +40,7 @@ class _Callable:
     def _run(self, args: tuple[Any, ...], kwargs: Mapping[str, Any], out: Any) -> Any:
         arguments = self.source.arguments(args, kwargs)
         if out is None:
-            key, values = signature(arguments, self._pinned, self._token, None)
+            key, values = signature(arguments, self._pinned, self._token)
             if call := self._calls.get(key):
                 return call.run(values, ())
         else:
@@ -60,7 +60,7 @@ class _Callable:
         for host, described, _ in uploaded:
             described.library.claim(host)
             require_distinct_elements(described)
-        result = call.run(signature(settled, ())[1], outs)
+        result = call.run(signature(settled)[1], outs)
         for _, described, each in uploaded:
             download(each, library, described)
         return result if out is None else out

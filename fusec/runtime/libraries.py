@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
@@ -17,14 +18,14 @@ from fusec.frontend.casting import as_dtype
 from fusec.ir.dtypes import DType
 from fusec.ir.graph import View
 
-Reader = Callable[[Any], tuple[Any, Any]]
-"""Gives all about an argument that a bound call depends on, and the address or value that it does not depend on."""
+Reader = Callable[[Any, list[Any]], Any]
+"""Adds to a key all about an argument that a bound call depends on. Gives the address or value, which it does not."""
 
 Allocator = Callable[[], tuple[Any, int]]
 """Gives fresh memory on each call: its owner, and its address."""
 
-UNSETTLED = (object(), None)
-"""What a Reader gives for an argument that kernels cannot take as it is."""
+UNSETTLED = object()
+"""What a Reader adds to the key for an argument that kernels cannot take as it is."""
 
 # An ndarray's address is the first field of its C struct, and `array.ctypes.data` takes eight times as long.
 _word_at, _OBJECT_HEADER = ctypes.c_size_t.from_address, object.__basicsize__
@@ -97,9 +98,10 @@ class Library:
 
     @staticmethod
     def reader() -> Reader:
-        def read(array: np.ndarray) -> tuple[Any, int]:
+        def read(array: np.ndarray, key: list[Any]) -> int:
             address = _word_at(id(array) + _OBJECT_HEADER).value
-            return (Library, array.dtype, array.shape, array.strides, address & 15), address
+            key += Library, array.dtype, array.shape, array.strides, address & 15
+            return address
 
         return read
 
@@ -119,6 +121,8 @@ class Library:
             raise FusecValueError("out is read-only")
 
     def allocator(self, dense: Strided) -> Allocator:
+        if dense.nbytes > sys.maxsize:
+            raise FusecValueError(f"a result of shape {dense.shape} is too large for any memory")
         empty = partial(np.empty, dense.shape, dense.dtype.numpy, dense.order)
         return lambda: (array := empty(), _word_at(id(array) + _OBJECT_HEADER).value)
 
@@ -164,10 +168,11 @@ class CuPy(Library):
 
     @staticmethod
     def reader() -> Reader:
-        def read(array: Any) -> tuple[Any, int]:
+        def read(array: Any, key: list[Any]) -> int:
             data = array.data
             address = data.ptr
-            return (CuPy, data.device_id, array.dtype, array.shape, array.strides, address & 15), address
+            key += CuPy, data.device_id, array.dtype, array.shape, array.strides, address & 15
+            return address
 
         return read
 
@@ -218,15 +223,16 @@ class PyTorch(Library):
     def reader() -> Reader:
         from torch import is_grad_enabled
 
-        def read(tensor: Any) -> tuple[Any, Any]:
-            if tensor.is_conj() or tensor.is_neg() or (tensor.requires_grad and is_grad_enabled()):
-                return UNSETTLED
+        def read(tensor: Any, key: list[Any]) -> int | None:
             try:
-                address = tensor.data_ptr()
-                key = PyTorch, tensor.device, tensor.dtype, tensor.shape, tensor.stride(), address & 15
-            except RuntimeError:
-                return UNSETTLED
-            return (key, address) if address or not tensor.numel() else UNSETTLED
+                is_lazy = tensor.is_conj() or tensor.is_neg() or (tensor.requires_grad and is_grad_enabled())
+                if not is_lazy and ((address := tensor.data_ptr()) or not tensor.numel()):
+                    key += PyTorch, tensor.device, tensor.dtype, tensor.shape, tensor.stride(), address & 15
+                    return address
+            except RuntimeError:  # it has no strided storage
+                pass
+            key.append(UNSETTLED)
+            return None
 
         return read
 
@@ -245,7 +251,7 @@ class PyTorch(Library):
         if array.requires_grad and torch.is_grad_enabled():
             raise FusecTypeError("fusec computes no gradients: detach the tensor, or call under torch.no_grad()")
         array = array.resolve_conj().resolve_neg()
-        if PyTorch.reader()(array) is UNSETTLED:
+        if PyTorch.reader()(array, []) is None:
             raise FusecTypeError(f"only dense tensors with data are supported, not {array.layout} on {array.device}")
         return array
 
