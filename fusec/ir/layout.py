@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from math import prod
 from typing import NamedTuple
 
@@ -25,6 +25,25 @@ Digits = tuple[Digit, ...]
 
 def count(digits: Digits) -> int:
     return prod([digit.size for digit in digits])
+
+
+class Dealer:
+    """Hands out the digits of a tile's indices, least significant first."""
+
+    def __init__(self, tiles: Mapping[Index, int]) -> None:
+        self.left = dict(tiles)
+        """How many values of each index the digits so far do not tell apart."""
+        self._steps = dict.fromkeys(tiles, 1)
+
+    def deal(self, sizes: Mapping[Index, int]) -> Digits:
+        digits = tuple([Digit(index, size, self._steps[index]) for index, size in sizes.items() if size > 1])
+        for index, size in sizes.items():
+            self.left[index] = -(-self.left[index] // size)
+            self._steps[index] *= size
+        return digits
+
+    def rest(self, indices: Iterable[Index]) -> Digits:
+        return self.deal({index: self.left[index] for index in indices})
 
 
 class Layout(NamedTuple):

@@ -11,7 +11,7 @@ from fusec.ir.dtypes import DType
 from fusec.ir.expr import Apply, Expr
 from fusec.ir.graph import Index, Op, indices_in
 from fusec.ir.integers import ceil_div
-from fusec.ir.layout import Digit, Digits, Layout, count
+from fusec.ir.layout import Dealer, Digit, Digits, Layout, count
 from fusec.ir.nest import Contract, TileRead
 from fusec.ir.target import Atom, Fragment, Target
 from fusec.passes.fusion import factors
@@ -87,12 +87,13 @@ def cover(
     alone = [index for index in order if (index in left.subscripts) != (index in right.subscripts)]
     # The operand with the fastest index gives the columns, unless the other way round pads less.
     ways = [(left, right), (right, left)][:: 1 if alone[0] in right.subscripts else -1]
-    dealers = [_Dealer(contract, operands, order, tiles) for operands in ways]
-    return min(dealers, key=_Dealer.atoms_needed).covering(threads, target)
+    return min((_Cover(contract, operands, order, tiles) for operands in ways), key=_Cover.atoms).finish(
+        threads, target
+    )
 
 
-class _Dealer:
-    """Hands out the digits of each index, least significant first. The atom's own come first."""
+class _Cover(Dealer):
+    """Starts with the atom's own digits dealt."""
 
     def __init__(
         self,
@@ -101,37 +102,47 @@ class _Dealer:
         order: Sequence[Index],
         tiles: Mapping[Index, int],
     ) -> None:
-        self.contract, self.operands, self.order, self.atom = contract, operands, order, contract.atom
-        self.left = {index: tiles[index] for index in order}
-        self.step = dict.fromkeys(order, 1)
+        super().__init__({index: tiles[index] for index in order})
+        self.contract, self.operands = contract, operands
         self.roles: dict[str, list[Index]] = {"b": [], "m": [], "n": [], "k": []}
         for index in order:
             in_a, in_b = (index in operand.subscripts for operand in operands)
             self.roles["k" if index in contract.summed else "b" if in_a and in_b else "m" if in_a else "n"].append(
                 index
             )
-        self.named = {name: self.take_least_padded(self.roles[name[0]], size) for name, size in self.atom.digits}
+        self.named = {name: self._least_padded(self.roles[name[0]], size) for name, size in contract.atom.digits}
 
-    def atoms_needed(self) -> int:
+    def atoms(self) -> int:
         return prod(self.left.values())
 
-    def take(self, index: Index, size: int) -> Digit:
-        digit = Digit(index, size, self.step[index])
-        self.left[index], self.step[index] = ceil_div(self.left[index], size), self.step[index] * size
-        return digit
+    def finish(self, threads: int, target: Target) -> Covering:
+        atom, roles = self.contract.atom, self.roles
+        workers = self._spread(threads // prod([self.named[name].size for name in atom.c.lanes]))
+        if target.is_simd:
+            repeats = self._register_block(target.register_bytes // target.vector_bytes)
+            passes = self.rest(roles["m"] + roles["n"] + roles["b"])
+        else:
+            repeats, passes = self.rest(roles["n"] + roles["m"] + roles["b"]), ()
+        slices = self.rest(roles["k"])
 
-    def take_least_padded(self, indices: list[Index], size: int) -> Digit:
-        return self.take(min(indices, key=lambda index: ceil_div(self.left[index], size) / self.left[index]), size)
+        def layout(fragment: Fragment, registers: Digits, outer: Digits) -> Layout:
+            lanes, vector, own = (tuple([self.named[name] for name in names]) for names in fragment)
+            return Layout(vector, own + registers, lanes + workers, outer)
 
-    def take_all(self, sizes: Mapping[Index, int]) -> Digits:
-        return tuple([self.take(index, size) for index, size in sizes.items() if size > 1])
+        a, b = (
+            layout(fragment, repeats, passes + slices).along(operand.subscripts)
+            for fragment, operand in zip((atom.a, atom.b), self.operands)
+        )
+        return Covering(
+            self.contract, self.operands, a, b, layout(atom.c, repeats + passes, ()), passes, slices, repeats
+        )
 
-    def take_rest(self, roles: str) -> Digits:
-        return self.take_all({index: self.left[index] for role in roles for index in self.roles[role]})
+    def _least_padded(self, indices: list[Index], size: int) -> Digit:
+        return self.deal({min(indices, key=lambda i: ceil_div(self.left[i], size) / self.left[i]): size})[0]
 
-    def spread(self, workers: int) -> Digits:
+    def _spread(self, workers: int) -> Digits:
         """Share the tile among warps or threads, keeping each one's part square so that it reads least."""
-        shares, left = dict.fromkeys(self.order, 1), dict(self.left)
+        shares, left = dict.fromkeys(self.left, 1), dict(self.left)
 
         def side(role: str) -> int:
             own = [digit.size for name, digit in self.named.items() if name[0] == role]
@@ -146,34 +157,12 @@ class _Dealer:
             index, factor = next(even, (indices[0], 2))
             shares[index] *= factor
             left[index], workers = ceil_div(left[index], factor), workers // factor
-        return self.take_all(shares)
+        return self.deal(shares)
 
-    def register_block(self, registers: int) -> Digits:
+    def _register_block(self, registers: int) -> Digits:
         """The most efficient part of what is left that fits in a core's vector registers."""
         row, column = (max(self.roles[role], key=self.left.__getitem__) for role in "mn")
         divisors = [[d for d in range(1, 17) if self.left[index] % d == 0] for index in (row, column)]
         fitting = [(m, n) for m, n in product(*divisors) if m * n + n + 1 <= registers]
-
-        def loads_per_product(block: tuple[int, int]) -> float:
-            return max(sum(block), CHAINS_IN_FLIGHT / 2) / prod(block)
-
-        rows, columns = min(fitting, key=loads_per_product)
-        return self.take_all({column: columns, row: rows})
-
-    def covering(self, threads: int, target: Target) -> Covering:
-        workers = self.spread(threads // prod([self.named[name].size for name in self.atom.c.lanes]))
-        block = self.register_block(target.register_bytes // target.vector_bytes) if target.is_simd else ()
-        rest = self.take_rest("mnb" if target.is_simd else "nmb")
-        repeats, passes = (block, rest) if target.is_simd else (rest, ())
-        slices = self.take_rest("k")
-
-        def layout(fragment: Fragment, registers: Digits, outer: Digits) -> Layout:
-            lanes, vector, own = (tuple([self.named[name] for name in names]) for names in fragment)
-            return Layout(vector, own + registers, lanes + workers, outer)
-
-        def operand_layout(fragment: Fragment, operand: TileRead) -> Layout:
-            return layout(fragment, repeats, passes + slices).along(operand.subscripts)
-
-        a, b = map(operand_layout, (self.atom.a, self.atom.b), self.operands)
-        c = layout(self.atom.c, repeats + passes, ())
-        return Covering(self.contract, self.operands, a, b, c, passes, slices, repeats)
+        rows, columns = min(fitting, key=lambda block: max(sum(block), CHAINS_IN_FLIGHT / 2) / prod(block))
+        return self.deal({column: columns, row: rows})

@@ -24,6 +24,8 @@ from fusec.passes.traffic import Traffic
 _ADDRESS = 6
 _FUNCTION_CALL = 25
 _WIDENING = 6
+# Storing a tile's mirror image takes this many times as long as storing the tile.
+_MIRROR = 2
 _LOOP_STEP = 24
 _BLOCK_START = 45
 _BARRIER_CYCLES = 45
@@ -71,6 +73,8 @@ class Cost:
         self.once, self.each_trip = self._demand(_BLOCK_START), dict.fromkeys(splittable_loops(nest), Demand())
         body = self._body(nest.body, None)
         self.once = self.once.plus(body)
+        if nest.mirrored and isinstance(store := nest.body[-1], Map):
+            self.once = self.once.plus(self._pointwise(store), _MIRROR)
 
     def shares(self, fill: int) -> list[int]:
         """How many ways each of the outer loops is split."""

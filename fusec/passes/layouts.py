@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from itertools import accumulate, takewhile
 from math import gcd, prod
-from operator import mul
 from typing import NamedTuple
 
 from fusec.ir.dtypes import DType
 from fusec.ir.graph import Index, Read
 from fusec.ir.integers import ceil_div
-from fusec.ir.layout import Digit, Digits, Layout, count
+from fusec.ir.layout import Digit, Layout, count
 from fusec.ir.nest import Contract, Map, Nest, Operation, Reduce, Schedule, Tile, TileRead, operations
 from fusec.ir.target import Target
 from fusec.passes.atoms import Covering, cover
+from fusec.passes.coalescing import coalesced, memory_accesses
 from fusec.passes.facts import Facts
+from fusec.passes.matrix_loads import Matrices, as_matrices
 
 # Rows of a multiple of 8 elements would start in the same few banks, or cache sets.
 _ROW_PADDING = 4
@@ -28,14 +28,6 @@ class Addresses(NamedTuple):
     length: int
 
 
-class Matrices(NamedTuple):
-    rows: Layout
-    """Each lane stands at the start of one row."""
-    digits: Digits
-    """The register digits that tell the matrices of one load apart."""
-    transposed: bool
-
-
 class Layouts:
     """A tile stays in the registers of the threads that computed it. It is also written to shared memory if it is
     staged, or if some reader has another layout."""
@@ -47,7 +39,7 @@ class Layouts:
         self.of: dict[Map | Reduce, Layout] = {}
         self.in_registers: dict[Tile, Layout] = {}
         self.in_shared: dict[Tile, Addresses] = {}
-        self._fastest: dict[Tile, list[Index]] = {}
+        self._fastest: dict[Tile | Read, list[Index]] = {}
         # Fragments come from shared memory, so only the other accesses care which way an atom's lanes run.
         direct = [each for each in self.operations if not isinstance(each, Contract) and not _is_staging(each)]
         self._direct_orders = [facts.order(access) for each in direct for access in self.memory_accesses(each)]
@@ -82,31 +74,13 @@ class Layouts:
         return main if fills_tile and is_one_piece and width * main.dtype.itemsize >= 4 else None
 
     def matrices(self, read: TileRead, layout: Layout, dtype: DType) -> Matrices | None:
-        """How a warp can load a fragment as whole matrices of 8 rows of 16 bytes, if it can."""
-        row, strides = 16 // read.dtype.itemsize, dict(zip(read.subscripts, self.in_shared[read.tile].strides))
-        ends = list(accumulate([digit.size for digit in layout.threads], mul))
-        if (
-            not self.target.matrix_loads
-            or read.dtype is not dtype
-            or row not in (4, 8)
-            or count(layout.vector) * 4 != row
-            or not {4, 32} <= set(ends)
-        ):
+        is_covered_exactly = all(layout.reach(index) == self.tiles[index] for index in read.indices)
+        if not (self.target.matrix_loads and read.dtype is dtype and is_covered_exactly):
             return None
-        lanes, warps = layout.threads[: ends.index(32) + 1], layout.threads[ends.index(32) + 1 :]
-        across, down = _run(layout.vector + lanes[: ends.index(4) + 1]), lanes[ends.index(4) + 1 :]
-        if not across or any(layout.reach(index) > self.tiles[index] for index in read.indices):
-            return None
-        transposed = strides[across] != 1
-        if transposed:
-            if row != 8 or not (along := _run(down)) or strides[along] != 1:
-                return None
-            down = (Digit(across, 8, 1),)
-        if any(strides[index] % row for index in read.indices if strides[index] > 1 and self.tiles[index] > 1):
-            return None
-        pairs = tuple(takewhile(lambda digit: digit.size == 2, layout.registers[:2]))
-        threads = (*down, *pairs, Digit(None, 4 // count(pairs), 1), *warps)
-        return Matrices(Layout((), layout.registers[len(pairs) :], threads, layout.outer), pairs, transposed)
+        strides = zip(read.indices, self.in_shared[read.tile].strides)
+        return as_matrices(
+            layout, {index: stride for index, stride in strides if self.tiles[index] > 1}, dtype.itemsize
+        )
 
     def batches(self, operation: Map | Reduce) -> tuple[Digit | None, int]:
         """A register digit along which to load in batches, and their number. Left alone, the assembler starts all
@@ -122,9 +96,7 @@ class Layouts:
         return None, 1
 
     def memory_accesses(self, operation: Map | Reduce) -> list[Read]:
-        """Those that move most come first; among equals, the store."""
-        accesses = [operation.target, *operation.reads] if isinstance(operation.target, Read) else operation.reads
-        return sorted(accesses, key=lambda access: -len(self.facts.order(access)))
+        return memory_accesses(operation, self.facts)
 
     def _as_read(self, read: TileRead) -> Layout | None:
         if read.tile not in self.in_registers or len(set(read.indices)) < len(read.subscripts):
@@ -149,7 +121,10 @@ class Layouts:
                 self._fastest[operand.tile] = [operand.tile.indices[operand.subscripts.index(index)]]
 
     def _assign(self, operation: Map | Reduce) -> None:
-        layout = self.of[operation] = self._inherited(operation) or self._coalesced(operation)
+        if (layout := self._inherited(operation)) is None:
+            along = self._fastest.get(operation.target, [])
+            layout = coalesced(operation, along, self.tiles, self.threads, self.facts, self.target)
+        self.of[operation] = layout
         for read in operation.tile_reads:
             if read.tile not in self.in_shared and not self.is_in_registers(read, layout):
                 self._share(read.tile, self.in_registers[read.tile])
@@ -167,51 +142,6 @@ class Layouts:
                 return layout
         return None
 
-    def _coalesced(self, operation: Map | Reduce) -> Layout:
-        """Adjacent threads take adjacent elements of the main access."""
-        accesses = self.memory_accesses(operation)
-        preferred = [index for access in accesses for index in self.facts.order(access)]
-        order = [index for index in dict.fromkeys([*preferred, *reversed(operation.domain)]) if self.tiles[index] > 1]
-        if order:
-            order.insert(0, order.pop(order.index(self._lane_index(order, accesses))))
-        left, step = {index: self.tiles[index] for index in order}, dict.fromkeys(order, 1)
-
-        def take(index: Index, size: int) -> list[Digit]:
-            digit = Digit(index, size, step[index])
-            left[index], step[index] = ceil_div(left[index], size), step[index] * size
-            return [digit] if size > 1 else []
-
-        vector = take(*self._vector(operation, order, accesses)) if order else []
-        threads, free = [], self.threads
-        for index in order:
-            even = gcd(left[index], free)
-            size = even if even >= min(8, left[index]) else ceil_div(left[index], ceil_div(left[index], free))
-            threads += take(index, size)
-            free //= size
-        registers = [digit for index in order for digit in take(index, left[index])]
-        return Layout(tuple(vector), tuple(registers), tuple(threads))
-
-    def _lane_index(self, order: list[Index], accesses: list[Read]) -> Index:
-        """Of the indices that run fastest in some access, the one along which the others jump least."""
-        orders = [[index for index in self.facts.order(access) if index in order] for access in accesses]
-
-        def scattered(index: Index) -> int:
-            return sum([prod([self.tiles[each] for each in own]) for own in orders if index in own[1:]])
-
-        return min([own[0] for own in orders if own] or order[:1], key=scattered)
-
-    def _vector(self, operation: Map | Reduce, order: list[Index], accesses: list[Read]) -> tuple[Index, int]:
-        if self.target.is_simd:
-            width = self.target.vector_bytes // max(operation.value.dtype.itemsize, 4)
-            needed = self._fastest.get(operation.target, []) if isinstance(operation.target, Tile) else []
-            index = next((index for index in needed + order if 2 * self.tiles[index] >= width), order[0])
-            return index, min(width, 1 << (self.tiles[index] - 1).bit_length())
-        for access in accesses:
-            along, width = self.facts.contiguous_run(access)
-            if along == order[0]:
-                return along, gcd(width, self.tiles[along], self.target.vector_bytes // access.dtype.itemsize)
-        return order[0], 1
-
     def _share(self, tile: Tile, writer: Layout) -> None:
         """Lay a tile out along its writer's threads, unless an atom needs vectors along some index."""
         written = [digit.index for digit in writer.vector + writer.threads + writer.registers if digit.index]
@@ -222,12 +152,6 @@ class Layouts:
             sizes[0] += self.target.vector_bytes // tile.dtype.itemsize if self.target.is_simd else _padding(tile)
         strides = {index: prod(sizes[:place]) for place, index in enumerate(order)}
         self.in_shared[tile] = Addresses(tuple([strides[index] for index in tile.indices]), prod(sizes))
-
-
-def _run(digits: Digits) -> Index | None:
-    """The index along which the digits count 0, 1, 2 and so on, if there is one."""
-    steps = accumulate([digit.size for digit in digits], mul, initial=1)
-    return digits[0].index if all(digit[::2] == (digits[0].index, step) for digit, step in zip(digits, steps)) else None
 
 
 def _padding(tile: Tile) -> int:

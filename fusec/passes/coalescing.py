@@ -1,0 +1,68 @@
+"""The layout of an operation that no atom constrains: adjacent threads take adjacent elements of main memory."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from math import gcd, prod
+
+from fusec.ir.graph import Index, Read
+from fusec.ir.integers import ceil_div
+from fusec.ir.layout import Dealer, Digits, Layout, count
+from fusec.ir.nest import Map, Reduce
+from fusec.ir.target import Target
+from fusec.passes.facts import Facts
+
+# Where two accesses run along different indices, a warp covers a patch that takes whole sectors from both.
+_PATCH = (4, 8)
+_SHORTEST_EVEN_RUN = 8
+
+
+def memory_accesses(operation: Map | Reduce, facts: Facts) -> list[Read]:
+    """Those that move most come first; among equals, the store."""
+    accesses = [operation.target, *operation.reads] if isinstance(operation.target, Read) else operation.reads
+    return sorted(accesses, key=lambda access: -len(facts.order(access)))
+
+
+def coalesced(
+    operation: Map | Reduce,
+    along: Sequence[Index],
+    tiles: Mapping[Index, int],
+    threads: int,
+    facts: Facts,
+    target: Target,
+) -> Layout:
+    """A CPU's vectors run `along` one of the given indices, if there are any."""
+    accesses = memory_accesses(operation, facts)
+    runs = [run for access in accesses if (run := [index for index in facts.order(access) if tiles[index] > 1])]
+    others = [index for index in reversed(operation.domain) if tiles[index] > 1]
+    if not others:
+        return Layout()
+
+    def scattered(index: Index) -> int:
+        return sum([prod([tiles[each] for each in run]) for run in runs if index in run[1:]])
+
+    first = min([run[0] for run in runs] or others[:1], key=scattered)
+    order = list(dict.fromkeys([first, *(index for run in runs for index in run), *others]))
+    dealer = Dealer(tiles)
+    if target.is_simd:
+        width = target.vector_bytes // max(operation.value.dtype.itemsize, 4)
+        index = next((index for index in (*along, *order) if 2 * tiles[index] >= width), first)
+        return Layout(dealer.deal({index: min(width, 1 << (tiles[index] - 1).bit_length())}), dealer.rest(order))
+
+    vector = dealer.deal({first: gcd(tiles[first], _widest_load(first, accesses, facts, target))})
+    shared: Digits = ()
+    if crossing := next((run[0] for run in runs if first in run[1:]), None):
+        shared = dealer.deal({index: gcd(dealer.left[index], side) for index, side in zip((first, crossing), _PATCH)})
+    for index in order:
+        left, free = dealer.left[index], threads // count(shared)
+        is_even = gcd(left, free) >= min(_SHORTEST_EVEN_RUN, left)
+        shared += dealer.deal({index: gcd(left, free) if is_even else ceil_div(left, ceil_div(left, free))})
+    return Layout(vector, dealer.rest(order), shared)
+
+
+def _widest_load(index: Index, accesses: list[Read], facts: Facts, target: Target) -> int:
+    for access in accesses:
+        along, width = facts.contiguous_run(access)
+        if along == index:
+            return gcd(width, target.vector_bytes // access.dtype.itemsize)
+    return 1
