@@ -43,8 +43,11 @@ class Traffic:
         """To move one tile of an access, while all the other units do the same."""
         target, order = self.target, self.facts.order(access)
         elements = self._tile_elements(order)
-        size = elements * access.dtype.itemsize
-        moved, rate = size + elements / self._run(access, order) * _RUN_OVERHEAD * target.line_bytes, target.fetch_rate
+        size, (run, cut) = elements * access.dtype.itemsize, self._run(access, order)
+        moved = size + elements / run * _RUN_OVERHEAD * target.line_bytes
+        # The rest of a line is wasted, unless the next block or the next trip of a loop wants it.
+        missed = max(size, elements / run * target.line_bytes) if cut in self.nest.grid[1:] else size
+        rate = target.fetch_rate
         is_wide = count(self.layouts.of[operation].vector) * access.dtype.itemsize == target.vector_bytes
         if (
             target.latency
@@ -54,7 +57,7 @@ class Traffic:
             # All but the widest copies wait in the first-level cache, which is what shared memory leaves over.
             spare = target.on_chip_bytes - self.occupancy.resident * self.occupancy.shared_bytes
             rate = min(rate, _IN_FLIGHT * max(spare, target.on_chip_bytes - target.shared_bytes) / target.latency)
-        return max(moved / rate, size * self.miss_ratio * target.units / target.memory_rate)
+        return max(moved / rate, missed * self.miss_ratio * target.units / target.memory_rate)
 
     def _tile_elements(self, indices: list[Index]) -> int:
         return prod([min(self.nest.tiles[index], self.facts.bound(index)) for index in indices])
@@ -62,12 +65,14 @@ class Traffic:
     def _trips(self, indices: list[Index]) -> int:
         return prod([ceil_div(self.facts.bound(index), self.nest.tiles[index]) for index in indices])
 
-    def _run(self, access: Read, order: list[Index]) -> int:
-        """How many of a tile's elements are adjacent in memory."""
+    def _run(self, access: Read, order: list[Index]) -> tuple[int, Index | None]:
+        """How many of a tile's elements are adjacent in memory, and the index whose tile ends the run."""
         if not self.facts.memory(access.tensor).is_contiguous:
-            return 1
-        cut = next((n for n, index in enumerate(order, 1) if self.nest.tiles[index] < self.facts.bound(index)), None)
-        return self._tile_elements(order[:cut])
+            return 1, None
+        for length, index in enumerate(order, 1):
+            if self.nest.tiles[index] < self.facts.bound(index):
+                return self._tile_elements(order[:length]), index
+        return self._tile_elements(order), None
 
     def _miss_ratio(self) -> float:
         """The share of all accesses that reaches main memory. Blocks that run together share what they read through
@@ -82,8 +87,8 @@ class Traffic:
                 accessed += self._tile_elements(order) * itemsize * self._trips(grid + around)
                 size = min(prod(map(self.facts.bound, order)), self.facts.elements(access.tensor)) * itemsize
                 parts = self._trips([index for index in grid if index in order])
-                is_evicted = size * min(1, running / parts) > self.target.cache_bytes
-                times = self._trips([index for index in around if index not in order]) if is_evicted else 1
+                evicted = min(1, size * min(1, running / parts) / self.target.cache_bytes) ** 2
+                times = 1 + evicted * (self._trips([index for index in around if index not in order]) - 1)
                 key = access.tensor, tuple([at.offset for at in access.subscripts])
                 missed[key] = max(missed.get(key, 0), size * times)
         total = sum(missed.values())
