@@ -253,7 +253,7 @@ def test_object_code_runs_in_another_process(tmp_path):
         import ctypes, struct
         from fusec.codegen import native
         code, out = native.load(open("kernel.o", "rb").read()), ctypes.c_double()
-        code.call(struct.pack("Qd", ctypes.addressof(out), 0.25), 0, 1)
+        code.call(struct.pack("Qd", ctypes.addressof(out), 0.25), 0, 1, 0)
         print(out.value)
     """
     assert float(subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path)) == pytest.approx(0.25)

@@ -57,3 +57,16 @@ def test_affinity_and_omp_num_threads_bound_the_cores(monkeypatch, variable, cor
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 4, 5}, raising=False)
     monkeypatch.setenv("OMP_NUM_THREADS", variable)
     assert cpu.core_count.__wrapped__() == cores
+
+
+def test_a_thread_with_a_small_stack():
+    a, results = whole(500, 500), []
+    fusec.einsum("ij,jk", a, a)  # compiling takes more stack than running
+    usual = threading.stack_size(128 << 10)
+    try:
+        thread = threading.Thread(target=lambda: results.append(fusec.einsum("ij,jk", a, a)))
+        thread.start()
+    finally:
+        threading.stack_size(usual)
+    thread.join()
+    assert_same(results[0], a @ a)

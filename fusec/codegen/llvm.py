@@ -15,6 +15,9 @@ from fusec.ir.dtypes import DType
 from fusec.ir.expr import TRUE, Apply, Const, Expr, Var, apply
 from fusec.ir.lanes import BLOCK, THREAD, Body, Buffer, Kernel, Pace, Ref, Space
 
+SCRATCH_BYTES = 1 << 20
+# Buffers up to this size may become registers. The others stay off the stack, which may be a small one.
+_MOST_STACK_BYTES = 2048
 _SPARE_BYTES = 1024  # more than any vector
 _LOOP_HINTS = {Pace.SERIAL: "llvm.loop.unroll.disable", Pace.UNROLLED: "llvm.loop.unroll.full"}
 
@@ -32,15 +35,18 @@ class _Scope(NamedTuple):
 
 
 def source(kernel: Kernel) -> str:
-    """Defines `void fusec_kernel(ptr parameters, i64 first_block, i64 end_block)`, which threads may call at once."""
+    """Defines `void fusec_kernel(ptr parameters, i64 first_block, i64 end_block, ptr scratch)`.
+
+    Threads may call it at once, each with its own `SCRATCH_BYTES` of scratch, aligned to 64 bytes.
+    """
     if kernel.threads != 1:
         raise CompilerFault(f"a block on a CPU is one thread, not {kernel.threads}")
     printer = _Printer(kernel)
     return "\n".join(
         [
             f"@zeros = private constant [{_SPARE_BYTES} x i8] zeroinitializer, align 64\n",
-            "define void @fusec_kernel(ptr noalias readonly %parameters, i64 %first_block, i64 %end_block)",
-            '    nounwind "probe-stack"="inline-asm" {',  # or a large frame could step over a small stack's guard
+            "define void @fusec_kernel(ptr noalias readonly %parameters, i64 %first_block, i64 %end_block,",
+            "                          ptr noalias align 64 %scratch) nounwind {",
             *printer.code.lines,
             "  ret void\n}\n",
             *printer.code.declarations.values(),
@@ -57,12 +63,18 @@ class _Printer:
         self.pointers: dict[str, str] = {}
         self.code.label("entry")
         self.sink = self.code.emit(f"alloca [{_SPARE_BYTES} x i8], align 64")
-        arena = self.code.emit(f"alloca [{kernel.shared_bytes} x i8], align 64")
+        offsets, end = dict(kernel.shared), kernel.shared_bytes
         for buffer in kernel.private:
-            element = element_type(stored(buffer.dtype))
-            self.pointers[buffer.name] = self.code.emit(f"alloca [{buffer.length} x {element}], align 64")
-        for buffer, start in kernel.shared:
-            self.pointers[buffer.name] = self.code.emit(f"getelementptr i8, ptr {arena}, i64 {start}")
+            if (size := buffer.length * buffer.dtype.itemsize) <= _MOST_STACK_BYTES:
+                element = element_type(stored(buffer.dtype))
+                self.pointers[buffer.name] = self.code.emit(f"alloca [{buffer.length} x {element}], align 64")
+            else:
+                offsets[buffer] = end + -end % 64
+                end = offsets[buffer] + size
+        if end > SCRATCH_BYTES:
+            raise CompilerFault(f"a kernel needs {end} bytes of scratch, more than a thread has")
+        for buffer, start in offsets.items():
+            self.pointers[buffer.name] = self.code.emit(f"getelementptr i8, ptr %scratch, i64 {start}")
         values = {THREAD.name: constant(Const(0, THREAD.dtype))}
         for number, parameter in enumerate(kernel.parameters):
             slot = self.code.emit(f"getelementptr i64, ptr %parameters, i64 {number}")
@@ -70,8 +82,8 @@ class _Printer:
                 self.pointers[parameter.name] = self.code.emit(f"load ptr, ptr {slot}, align 1")
             else:
                 values[parameter.name] = self.read(slot, parameter.dtype, 0)
-        first, end = (self.code.cast(Value(name, DType.INT64), BLOCK.dtype) for name in ("%first_block", "%end_block"))
-        self.loop(BLOCK, first, end, kernel.body, Pace.SERIAL, _Scope(values, values))
+        first, stop = (self.code.cast(Value(name, DType.INT64), BLOCK.dtype) for name in ("%first_block", "%end_block"))
+        self.loop(BLOCK, first, stop, kernel.body, Pace.SERIAL, _Scope(values, values))
 
     def body(self, body: Body, outer: _Scope) -> None:
         scope = _Scope(dict(outer.values), dict(outer.first_lane), outer.width)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from fusec.codegen.instructions import SCIPY_FUNCTIONS
 from fusec.errors import CompilerFault, DeviceError
 
-_SIGNATURE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
+_SIGNATURE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
 _library_numbers = itertools.count()
 _linking = threading.Lock()
 
@@ -28,8 +28,8 @@ class Processor(NamedTuple):
 
 class Code(NamedTuple):
     address: int
-    call: Callable[[int, int, int], None]
-    """Takes the address of the parameters, the first block and the end block. It releases the GIL."""
+    call: Callable[[int, int, int, int], None]
+    """Takes the arguments that `llvm.source` describes. It releases the GIL."""
     owner: object
     """The code is unloaded when this goes."""
 

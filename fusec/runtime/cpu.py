@@ -10,6 +10,8 @@ from queue import SimpleQueue
 from struct import Struct
 from typing import Any
 
+import numpy as np
+
 from fusec.codegen import llvm, native
 from fusec.ir.lanes import Kernel
 from fusec.runtime.caches import MachineCode
@@ -20,7 +22,6 @@ from fusec.runtime.options import named_target
 _MICROSECONDS_A_THREAD = 60
 # Several, so that a core that starts late or runs slowly is not waited for.
 _RANGES_A_THREAD = 4
-_STACK_BYTES = 8 << 20
 
 _load = lru_cache(maxsize=1024)(native.load)
 
@@ -44,7 +45,7 @@ class Cpu:
         cores = min(self.target.units, blocks)
         threads = min(cores, int(cores * microseconds / _MICROSECONDS_A_THREAD))
         if threads <= 1:
-            return lambda arguments, _: loaded.call(pack(*arguments), 0, blocks)
+            return lambda arguments, _: loaded.call(pack(*arguments), 0, blocks, _scratch.address)
 
         count = min(blocks, threads * _RANGES_A_THREAD)
         ranges = [(blocks * number // count, blocks * (number + 1) // count) for number in range(count)]
@@ -54,7 +55,7 @@ class Cpu:
 
             def work() -> None:
                 for first, end in pending:
-                    loaded.call(parameters, first, end)
+                    loaded.call(parameters, first, end, _scratch.address)
 
             _pool.share(work, threads - 1)
 
@@ -66,6 +67,14 @@ def core_count() -> int:
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     wanted = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
     return min(allowed, int(wanted) or allowed) if wanted.isdecimal() else allowed
+
+
+class _Scratch(threading.local):
+    """Where a thread's kernels keep their tiles."""
+
+    def __init__(self) -> None:
+        self._memory = np.empty(llvm.SCRATCH_BYTES + 64, np.uint8)
+        self.address = self._memory.ctypes.data + -self._memory.ctypes.data % 64
 
 
 class _Pool:
@@ -90,13 +99,9 @@ class _Pool:
 
     def _grow(self, size: int) -> None:
         with self._growing:
-            usual = threading.stack_size(_STACK_BYTES)
-            try:
-                while self._size < size:
-                    threading.Thread(target=self._serve, name=f"fusec-{self._size}", daemon=True).start()
-                    self._size += 1
-            finally:
-                threading.stack_size(usual)
+            while self._size < size:
+                threading.Thread(target=self._serve, name=f"fusec-{self._size}", daemon=True).start()
+                self._size += 1
 
     def _serve(self) -> None:
         while True:
@@ -121,6 +126,6 @@ def _collect(tickets: Sequence[Any]) -> None:
         raise
 
 
-_pool = _Pool()
+_scratch, _pool = _Scratch(), _Pool()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_pool.reset)
