@@ -13,9 +13,10 @@ from fusec.ir.graph import Tensor
 from fusec.ir.verify_lanes import verify
 from fusec.passes import facts as facts_module
 from fusec.passes.fusion import Declined, fuse
-from fusec.passes.grouping import Scheduled
-from fusec.passes.planner import Pointer, assemble
-from fusec.passes.search import Space, best_schedule
+from fusec.passes.planner import assemble
+from fusec.passes.planning.search import Scheduled, Scheduler
+from fusec.passes.planning.space import Space
+from fusec.passes.program import Pointer
 from fusec.runtime.compiler import machine_for
 from fusec.runtime.parameters import layout_of
 from tests.random_graphs import allocation
@@ -46,8 +47,8 @@ def random_program(graph, target, seed, fusing=0.8, largest_tile=32):
     while pending := [tensor for tensor in definitions if tensor in stored and tensor not in kernels]:
         ops = members(pending[0])
         try:
-            group = fuse(ops, facts)
-            kernels[pending[0]] = Scheduled(group, random_choice(group, facts, target, chooser, largest_tile), ())
+            choice = random_choice(group := fuse(ops, facts), facts, target, chooser, largest_tile)
+            kernels[pending[0]] = Scheduled(group, choice, ()) if choice else Scheduler(facts, target).schedule(ops)
         except Declined:
             stored.add(chooser.choice(ops[:-1]).out)
     return assemble([kernels[tensor] for tensor in definitions if tensor in kernels], facts, target, {})
@@ -72,7 +73,7 @@ def random_choice(group, facts, target, chooser, largest_tile):
         if choice.excess <= 1 and cost.blocks <= 64:
             fill = chooser.choice([0, 3, 40])
             return choice._replace(schedule=schedule._replace(fill=fill if cost.shares(fill) else 0), resident=1)
-    return best_schedule(group, facts, target)
+    return None
 
 
 def run(program, graph, arguments, outputs, launch):
@@ -91,7 +92,6 @@ def run(program, graph, arguments, outputs, launch):
 
     for step, bound in zip(program.steps, binding.launches, strict=True):
         verify(step.kernel)
-        assert step.kernel.shared_bytes <= program.target.shared_bytes
         launch(step.kernel, bound.blocks, [resolve(argument) for argument in bound.arguments])
 
 

@@ -5,6 +5,7 @@ import pytest
 
 import fusec
 from fusec.ir.lanes import Barrier, Copy, Loop, Mma, Pace, statements
+from fusec.passes.planning import search
 from tests.runtime_kit import assert_same, whole
 
 
@@ -92,3 +93,39 @@ def test_scalar_strides_share_kernels(device):
         sources |= {kernel.source for kernel in plan.kernels}
         assert_same(device.get(plan(device.put(x), stride)), x[::stride][:10] + stride * np.arange(10, dtype="f4"))
     assert len(sources) == 1
+
+
+def test_long_float32_sums_keep_their_digits(device):
+    tenths = device.put(np.broadcast_to(np.float32(0.1), (2, 2**25)))
+    np.testing.assert_allclose(device.get(fusec.einsum("ik->i", tenths)), 0.1 * 2**25, rtol=1e-4)
+    np.testing.assert_allclose(device.get(fusec.einsum("ik,jk->ij", tenths, tenths)), 0.01 * 2**25, rtol=1e-3)
+
+
+def test_equal_layers_are_searched_once(monkeypatch):
+    def layers(x, w):
+        for _ in range(60):
+            x = np.tanh(x @ w)
+        return x
+
+    searches = []
+    monkeypatch.setattr(search, "_search", lambda *each, real=search._search: searches.append(1) or real(*each))
+    x, w = whole(4, 3) / 4, whole(3, 3) / 4
+    np.testing.assert_allclose(fusec.fuse(layers)(x, w), layers(x, w), atol=1e-9)
+    assert 0 < len(searches) < 60
+
+
+def test_a_grid_stays_under_its_limit():
+    pytest.importorskip("cuda.bindings")
+    rows = np.broadcast_to(np.float32(1), (2**35, 512))
+    plan = fusec.compile("bi,bi->b", target="sm_90").plan(rows, rows)
+    (step,) = plan._stages[0].compiled.program.steps
+    assert 2**35 / step.nest.tiles[step.nest.grid[0]] < 2**31
+
+
+def test_a_whole_index_and_a_summed_one_of_the_same_size():
+    def fourth_power(a):
+        square = np.einsum("bik,bkj->bij", a, a)
+        return np.einsum("bij,bjl->bil", square, square)
+
+    a = whole(400, 56, 56, dtype="f4") % 2
+    assert_same(fusec.fuse(fourth_power)(a), (a @ a) @ (a @ a))

@@ -12,7 +12,7 @@ from enum import Enum
 from typing import Any, NamedTuple, TypeVar
 
 from fusec.ir.dtypes import DType
-from fusec.ir.expr import TRUE, Const, Expr, Var, cast, transform, walk
+from fusec.ir.expr import TRUE, Const, Expr, Var, apply, cast, transform, walk
 from fusec.ir.target import Atom
 
 THREAD = Var("thread", DType.INT32)
@@ -25,7 +25,7 @@ class Space(Enum):
     SHARED = "shared"
     """On chip, seen by the whole block."""
     PRIVATE = "private"
-    """One thread's own for the whole kernel: registers, or the stack on a CPU."""
+    """One thread's own for the whole kernel: registers, or on a CPU its cache if they are too few."""
 
 
 class Buffer(NamedTuple):
@@ -221,6 +221,10 @@ class Kernel:
     @property
     def uses_matrix_units(self) -> bool:
         return any(isinstance(statement, Mma) for statement in statements(self.body))
+
+
+def accumulate(total: Ref, reducer: str, term: Expr) -> Store:
+    return Store(total, apply(reducer, Load(total), term))
 
 
 def when(condition: Expr, body: Body) -> Loop:

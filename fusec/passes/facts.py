@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from math import gcd, prod
 from typing import NamedTuple
@@ -47,6 +47,9 @@ class Facts:
     arrays: tuple[tuple[Tensor, Memory], ...]
     is_wide: bool
     """Whether an offset into an input or output may need 64 bits."""
+    _reads: dict[int, tuple[list[Index], tuple[Index | None, int], Read]] = field(
+        default_factory=dict, init=False, compare=False, repr=False
+    )
 
     @cached_property
     def extents(self) -> dict[Size, Extent]:
@@ -73,12 +76,24 @@ class Facts:
 
     def order(self, read: Read) -> list[Index]:
         """The indices of a read, fastest first."""
+        return self._about(read)[0]
+
+    def contiguous_run(self, read: Read) -> tuple[Index | None, int]:
+        """The index along which a read has stride 1, and how many elements one aligned load may take along it."""
+        return self._about(read)[1]
+
+    def _about(self, read: Read) -> tuple[list[Index], tuple[Index | None, int], Read]:
+        # Every schedule asks about the same nodes, and hashing one takes as long as answering.
+        if id(read) not in self._reads:
+            self._reads[id(read)] = self._order(read), self._contiguous_run(read), read
+        return self._reads[id(read)]
+
+    def _order(self, read: Read) -> list[Index]:
         subscripts = [read.subscripts[axis] for axis in self.memory(read.tensor).order]
         terms = [term for subscript in subscripts for term in sorted(subscript.terms, key=lambda term: abs(term[1]))]
         return list(dict.fromkeys(index for index, _ in terms))
 
-    def contiguous_run(self, read: Read) -> tuple[Index | None, int]:
-        """The index along which a read has stride 1, and how many elements one aligned load may take along it."""
+    def _contiguous_run(self, read: Read) -> tuple[Index | None, int]:
         order, is_contiguous, alignment = self.memory(read.tensor)
         fastest = read.subscripts[order[0]] if is_contiguous else None
         elsewhere = {index for axis in order[1:] for index, _ in read.subscripts[axis].terms}
@@ -126,7 +141,7 @@ def _span(shape: tuple[int, ...], view: View) -> int:
 
 def _classify(extent: int, specialise: bool, widest: int) -> Extent:
     if not specialise:
-        return Extent(4 ** max(1, ceil_div((extent - 1).bit_length(), 2)))
+        return Extent(2 if extent <= 2 else 4 ** ceil_div((extent - 1).bit_length(), 2))
     if 0 < extent <= LARGEST_EXACT:
         return Extent(extent, extent)
     # Fine classes while a whole extent can be one tile, then four an octave.

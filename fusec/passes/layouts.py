@@ -18,7 +18,7 @@ from fusec.passes.matrix_loads import Matrices, as_matrices
 
 # Rows of a multiple of 8 elements would start in the same few banks, or cache sets.
 _ROW_PADDING = 4
-LOADS_IN_FLIGHT_BYTES = 256
+_BATCH_BYTES = 256
 
 
 class Addresses(NamedTuple):
@@ -88,10 +88,10 @@ class Layouts:
         layout = self.of[operation]
         loaded = sum([layout.along(self.facts.order(read)).slots * read.dtype.itemsize for read in operation.reads])
         may_skip = isinstance(operation, Reduce) or isinstance(operation.target, Read)
-        if may_skip and not self.target.is_simd and loaded > LOADS_IN_FLIGHT_BYTES:
+        if may_skip and not self.target.is_simd and loaded > _BATCH_BYTES:
             for digit in reversed(layout.registers):
                 if digit.index and not self.facts.extents[digit.index.size].is_exact:
-                    wanted = min(digit.size, ceil_div(loaded, LOADS_IN_FLIGHT_BYTES))
+                    wanted = min(digit.size, ceil_div(loaded, _BATCH_BYTES))
                     return digit, next(n for n in range(wanted, digit.size + 1) if digit.size % n == 0)
         return None, 1
 

@@ -45,6 +45,11 @@ class Fetch(Statement):
     produce: Body
     """Finishes the tiles, once copies and loads have arrived."""
 
+    def __add__(self, other: Fetch) -> Fetch:
+        return Fetch(
+            self.tiles + other.tiles, self.copies + other.copies, self.loads + other.loads, self.produce + other.produce
+        )
+
 
 @dataclass(frozen=True)
 class Slices(Statement):
@@ -96,7 +101,7 @@ def _merge_fetches(body: Body) -> Body:
     fetches = [statement for statement in body if isinstance(statement, Fetch)]
     if len(fetches) < 2:
         return body
-    merged = Fetch(*(sum(parts, ()) for parts in zip(*(vars(fetch).values() for fetch in fetches))))
+    merged = sum(fetches[1:], fetches[0])
     first = next(place for place, statement in enumerate(body) if statement is fetches[0])
     return (*body[:first], merged, *(statement for statement in body[first:] if not isinstance(statement, Fetch)))
 

@@ -12,28 +12,26 @@ from fusec.ir.graph import Index, Op, Tensor
 from fusec.ir.lanes import Kernel, Space, references
 from fusec.ir.nest import Contract, Nest, Schedule, operations
 from fusec.ir.target import Target
-from fusec.passes import fusion
-from fusec.passes.addressing import Addressing
-from fusec.passes.cost import Cost
-from fusec.passes.facts import Extent, Facts, facts_of
+from fusec.passes.facts import Extent, Facts
 from fusec.passes.fusion import Declined
-from fusec.passes.grouping import Grouping, Scheduled
 from fusec.passes.layouts import Layouts
-from fusec.passes.lowering import Lowering
+from fusec.passes.lowering import lower
+from fusec.passes.lowering.addressing import Addressing
 from fusec.passes.pipeline import pipeline
-from fusec.passes.program import Binding, Launch, Pointer, Program, Step
-from fusec.passes.search import Choice, best_schedule
+from fusec.passes.planning.cost import Cost
+from fusec.passes.planning.grouping import Grouping
+from fusec.passes.planning.search import Scheduled, Scheduler
+from fusec.passes.planning.space import Choice
+from fusec.passes.program import Program, Step
 from fusec.passes.sharing import allocate, insert_barriers
 from fusec.passes.splitting import split_sum
 from fusec.passes.tiling import tile
 
-__all__ = ["Binding", "Facts", "Launch", "Pointer", "Program", "facts_of", "make_program"]
-
 
 def make_program(facts: Facts, target: Target, fuse: bool = True, refused: Collection[Schedule] = ()) -> Program:
-    grouping = Grouping(facts.ops, facts, target, refused)
+    grouping = Grouping(Scheduler(facts, target, refused))
     if fuse:
-        grouping.improve(grouping.definitions)
+        grouping.improve()
     try:
         kernels = grouping.kernels()
     except Declined as reason:
@@ -52,27 +50,23 @@ def assemble(kernels: list[Scheduled], facts: Facts, target: Target, reasons: Ma
             shares = [Index(f"share{n}", f"{out.name}_shares{n}") for n in range(len(counts))]
             facts = replace(facts, sizes=(*facts.sizes, *((i.size, Extent(n)) for i, n in zip(shares, counts))))
             nest, total = split_sum(nest, shares)
-            pending = _with_total(total, pending, facts, target)
+            pending = _with_total(total, pending, Scheduler(facts, target))
         elif out not in facts.outputs:
             stored.append(out)
         steps.append(_step(nest, choice, fused, facts, target))
     return Program(tuple(steps), facts, target, {tensor: reasons.get(tensor, "fusion is off") for tensor in stored})
 
 
-def _with_total(total: Op, later: list[Scheduled], facts: Facts, target: Target) -> list[Scheduled]:
+def _with_total(total: Op, later: list[Scheduled], scheduler: Scheduler) -> list[Scheduled]:
     """The sum of the shares is a kernel of its own, or part of an elementwise one that alone reads it."""
-
-    def scheduled(ops: list[Op], fused: tuple[Tensor, ...]) -> Scheduled:
-        group = fusion.fuse(ops, facts)
-        return Scheduled(group, best_schedule(group, facts, target, may_split=False), fused)
-
-    alone = scheduled([total], ())
-    readers = [kernel for kernel in later if any(total.out in op.operands for op in kernel.group.ops)]
-    if len(readers) == 1 and total.out not in facts.outputs and not any(op.summed for op in readers[0].group.ops):
-        with suppress(Declined):
-            both = scheduled([total, *readers[0].group.ops], (total.out, *readers[0].fused))
-            if both.choice.microseconds < alone.choice.microseconds + readers[0].choice.microseconds:
-                return [both if kernel is readers[0] else kernel for kernel in later]
+    alone = scheduler.schedule([total], may_split=False)
+    match [kernel for kernel in later if any(total.out in op.operands for op in kernel.group.ops)]:
+        case [reader] if total.out not in scheduler.facts.outputs and not any(op.summed for op in reader.group.ops):
+            with suppress(Declined):
+                both = scheduler.schedule([total, *reader.group.ops], may_split=False)
+                if both.choice.microseconds < alone.choice.microseconds + reader.choice.microseconds:
+                    both = both._replace(fused=(total.out, *reader.fused))
+                    return [both if kernel is reader else kernel for kernel in later]
     return [alone, *later]
 
 
@@ -84,11 +78,13 @@ def _step(nest: Nest, choice: Choice, fused: tuple[Tensor, ...], facts: Facts, t
     tensors = [access.tensor for step in steps for access in layouts.memory_accesses(step)]
     tensors += [gather.tensor for step in steps for gather in step.gathers]
     address = Addressing(nest, schedule.threads, facts, target, any(map(facts.needs_wide_offsets, tensors)))
-    body, rings = pipeline(Lowering(nest, address, layouts).body, schedule.stages)
+    body, rings = pipeline(lower(nest, address, layouts), schedule.stages)
     offsets = allocate(body)
     if schedule.threads > 1:
         body = insert_barriers(body, offsets, rings)
     private = dict.fromkeys(ref.buffer for ref, _ in references(body) if ref.buffer.space is Space.PRIVATE)
     parameters = tuple(address.parameters.values())
     kernel = Kernel(parameters, body, schedule.threads, choice.resident, tuple(private), tuple(offsets.items()))
+    if kernel.shared_bytes > target.shared_bytes:
+        raise CompilerFault(f"a kernel was thought to fit, but needs {kernel.shared_bytes} bytes of shared memory")
     return Step(nest, schedule, kernel, tuple(address.parameters), fused, choice.microseconds)

@@ -15,8 +15,8 @@ from fusec.ir.integers import ceil_div
 from fusec.ir.lanes import Kernel
 from fusec.ir.nest import Contract, Nest, Reduce, Schedule, operations
 from fusec.ir.target import Target
-from fusec.passes.addressing import AddressOf, ExtentOf, Parameter, StrideOf
 from fusec.passes.facts import Facts
+from fusec.passes.lowering.addressing import AddressOf, ExtentOf, Parameter, StrideOf
 from fusec.passes.splitting import share_counts
 
 _WORKSPACE_ALIGNMENT = 256
@@ -27,9 +27,12 @@ class Pointer(NamedTuple):
     byte_offset: int
 
 
+Argument = Pointer | Var | int
+
+
 class Launch(NamedTuple):
     blocks: int
-    arguments: tuple[Pointer | Var | int, ...]
+    arguments: tuple[Argument, ...]
     microseconds: float
     """An estimate."""
 
@@ -71,7 +74,7 @@ class Program:
             order = self.facts.memory(tensor).order
             return [prod(extents[tensor.shape[a]] for a in order[: order.index(axis)]) for axis in range(len(order))]
 
-        def argument(parameter: Parameter) -> Pointer | Var | int:
+        def argument(parameter: Parameter) -> Argument:
             match parameter:
                 case AddressOf(tensor, element):
                     return Pointer(tensor.name, _dot(element, strides(tensor)) * tensor.dtype.itemsize)

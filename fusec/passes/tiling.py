@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from math import prod
+
+from fusec.ir.dtypes import DType
 from fusec.ir.expr import Expr, cast, transform, walk
 from fusec.ir.graph import Affine, Index, Op, Read, indices_in, read, substitute
 from fusec.ir.nest import Body, Contract, Fold, Loop, Map, Nest, Operation, Reduce, Schedule, Tile, TileRead
@@ -9,6 +12,8 @@ from fusec.ir.target import Target
 from fusec.passes.atoms import atoms_for, operands_for
 from fusec.passes.facts import Facts
 from fusec.passes.fusion import Group
+
+_LONGEST_SINGLE_SUM = 1 << 12
 
 # The open loops, outermost first, each with the statements that it has so far. The first is the block itself.
 _Scopes = list[tuple[Index | None, list[Operation | Loop | Fold]]]
@@ -22,13 +27,15 @@ def tile(group: Group, schedule: Schedule, facts: Facts, target: Target) -> Nest
     looped = looped_indices(schedule, facts)
     result = read(group.root.out, *group.root.free)
     grid = tuple(index for index in facts.order(result) if index in looped)
-    body = _Tiler(group, looped, schedule, target).body(result)
+    body = _Tiler(group, looped, schedule, facts, target).body(result)
     return Nest(grid, body, dict(schedule.tiles), group.symmetric if set(group.symmetric) <= set(grid) else ())
 
 
 class _Tiler:
-    def __init__(self, group: Group, looped: tuple[Index, ...], schedule: Schedule, target: Target) -> None:
-        self.root, self.looped, self.target = group.root, looped, target
+    def __init__(
+        self, group: Group, looped: tuple[Index, ...], schedule: Schedule, facts: Facts, target: Target
+    ) -> None:
+        self.root, self.looped, self.facts, self.target = group.root, looped, facts, target
         self.atom, self.sizes = schedule.atom, dict(schedule.tiles)
         self.pending = {op.out: op for op in group.ops}
         self.tiles = {op.out: Tile(op.out.name, op.out.dtype, op.free) for op in group.ops}
@@ -66,12 +73,18 @@ class _Tiler:
             target = self.tiles[op.out] = target._replace(dtype=atom.dtype)
             step = Contract(target, op.summed, left, right, atom)
         else:
-            step = Reduce(target, op.reducer, op.summed, self.on_chip(op.body, scopes + loops))
+            target = self.tiles[op.out] = target._replace(dtype=self.running_type(op))
+            step = Reduce(target, op.reducer, op.summed, cast(self.on_chip(op.body, scopes + loops), target.dtype))
         inner: Operation | Loop = step
         for index, statements in reversed(loops):
             assert index is not None
             inner = Loop(index, (*statements, inner))
         scopes[-1][1].append(Fold(step, (inner,)))
+
+    def running_type(self, op: Op) -> DType:
+        """A CPU has few running sums, so each gets so many terms that float32 would drop the later ones."""
+        is_long = op.reducer == "add" and prod(map(self.facts.bound, op.summed)) > _LONGEST_SINGLE_SUM
+        return DType.FLOAT64 if is_long and self.target.is_simd and op.out.dtype is DType.FLOAT32 else op.out.dtype
 
     def stage(self, operand: Expr, scopes: _Scopes) -> TileRead:
         """An operand of a Contract. Operands that differ only in the names of whole indices share a tile."""

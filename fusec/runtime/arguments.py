@@ -63,7 +63,9 @@ def signature(
         if position < len(arguments) and _is_number(type(arguments[position])):
             key.append(repr(values[position]))  # tells 0.0 from -0.0, and NaN equals NaN
     if len(set(values)) < len(values):  # an operand that is given twice can make a result symmetric
-        key += map(values.index, values)
+        for position, value in enumerate(values):
+            if value is not arguments[position] and (first := values.index(value)) < position:
+                key.append((first, position))
     return tuple(key), values
 
 

@@ -13,7 +13,7 @@ from fusec.frontend.casting import can_cast, convert
 from fusec.frontend.source import Traced
 from fusec.ir.builder import GraphBuilder
 from fusec.ir.graph import Graph, Index, Op, Tensor, accesses, read
-from fusec.runtime.launches import Launches, Placement
+from fusec.runtime.launches import Launches, Wiring
 from fusec.runtime.libraries import NUMPY, Library, Strided
 from fusec.runtime.options import Options
 from fusec.runtime.overlap import hazards, require_disjoint, require_distinct_elements
@@ -23,7 +23,7 @@ class FreshCall:
     """Gives fresh arrays; as NumPy does, scalars in place of its arrays of rank 0."""
 
     def __init__(self, traced: Traced, arguments: list[Any], library: Library, options: Options, order: str) -> None:
-        self._launches = Launches(Placement(traced, arguments, library, options, order))
+        self._launches = Launches(Wiring(traced, arguments, library, options, order))
         self._is_scalar = [library is NUMPY and not tensor.shape for tensor in traced.graph.outputs]
         self._returns_tuple = traced.returns_tuple
         self.stages, self.workspace_bytes = [self._launches], self._launches.workspace_bytes
@@ -47,8 +47,8 @@ class CallInto:
         self._between_outs = hazards(list(combinations(written, 2)), arguments)
         self._with_operands = hazards(list(product(operands, written)), arguments)
 
-        placement = Placement(self._traced, arguments, library, options)
-        self._direct = Launches(placement) if _updates_in_place(placement) else None
+        wiring = Wiring(self._traced, arguments, library, options)
+        self._direct = Launches(wiring) if _updates_in_place(wiring) else None
         self.stages = [self._direct] if self._direct else list(self._detour)
         staged_bytes = 0 if self._direct else sum(out.nbytes for out in self._outs)
         self.workspace_bytes = staged_bytes + sum(stage.workspace_bytes for stage in self.stages)
@@ -74,14 +74,14 @@ class CallInto:
 
     @cached_property
     def _detour(self) -> tuple[Launches, Launches]:
-        compute = Placement(self._traced, self._arguments, self._library, self._options, "C")
+        compute = Wiring(self._traced, self._arguments, self._library, self._options, "C")
         builder, copies = GraphBuilder(), []
         for out in self._outs:
             source, free = builder.array(out.dtype, out.shape), [builder.index(extent) for extent in out.shape]
             copies.append(builder.define(free, read(source, *free)))
         copy = Traced(builder.finish(copies), tuple(range(len(copies))))
         options = replace(self._options, optimize=None)
-        return Launches(compute), Launches(Placement(copy, compute.fresh + self._outs, self._library, options))
+        return Launches(compute), Launches(Wiring(copy, compute.fresh + self._outs, self._library, options))
 
 
 def _fitted(graph: Graph, outs: Sequence[Strided]) -> Graph:
@@ -103,12 +103,12 @@ def _fitted(graph: Graph, outs: Sequence[Strided]) -> Graph:
     return replace(graph, ops=tuple(ops), outputs=tuple(outputs))
 
 
-def _updates_in_place(placement: Placement) -> bool:
+def _updates_in_place(wiring: Wiring) -> bool:
     """Whether each old element of an out is read only to make the new one, however the Ops are then fused."""
-    graph = placement.compilation.graph
-    outputs = {placement.arrays[tensor.name]: tensor for tensor in graph.outputs}
+    graph = wiring.compilation.graph
+    outputs = {wiring.arrays[tensor.name]: tensor for tensor in graph.outputs}
     for old in graph.inputs:
-        if not isinstance(old, Tensor) or not (new := outputs.get(placement.arrays[old.name])):
+        if not isinstance(old, Tensor) or not (new := outputs.get(wiring.arrays[old.name])):
             continue
         lies_alike = old.dtype is new.dtype and graph.views[old.name] == graph.views[new.name]
         for op in graph.ops:

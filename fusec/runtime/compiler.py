@@ -14,11 +14,13 @@ from typing import Any, NamedTuple
 
 from fusec.errors import CompilerFault, FusecValueError
 from fusec.ir.graph import Graph
+from fusec.ir.nest import Schedule
 from fusec.ir.print_lanes import show
 from fusec.ir.target import Target
 from fusec.ir.verify_lanes import verify
 from fusec.passes.facts import Facts, facts_of
-from fusec.passes.planner import Program, make_program
+from fusec.passes.planner import make_program
+from fusec.passes.program import Program, Step
 from fusec.passes.rewrites import rewrite
 from fusec.runtime.caches import BoundedCache, MachineCode, digest, load_code, store_code
 from fusec.runtime.machine import Machine
@@ -103,7 +105,7 @@ class Compilation:
 
 
 def _compile_facts(facts: Facts, machine: Machine, target: Target, fuse: bool, dump: Dump) -> Compiled:
-    refused: frozenset[Any] = frozenset()
+    refused: frozenset[Schedule] = frozenset()
     while True:
         program = make_program(facts, target, fuse, refused)
         dump("plan.txt", program.explain)
@@ -122,7 +124,7 @@ def _compile_facts(facts: Facts, machine: Machine, target: Target, fuse: bool, d
         refused |= spilled
 
 
-def _source(step: Any, machine: Machine, name: str, dump: Dump) -> str:
+def _source(step: Step, machine: Machine, name: str, dump: Dump) -> str:
     dump(f"{name}.nest.txt", lambda: f"{step.schedule}\n\n{step.nest}")
     dump(f"{name}.lanes.txt", lambda: show(step.kernel))
     verify(step.kernel)

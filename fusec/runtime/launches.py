@@ -10,13 +10,17 @@ from fusec.errors import FusecValueError
 from fusec.frontend.source import Traced
 from fusec.ir.expr import Var
 from fusec.ir.graph import Tensor
+from fusec.ir.lanes import Kernel
+from fusec.passes.program import Launch
+from fusec.runtime.caches import MachineCode
 from fusec.runtime.compiler import Compilation, machine_for
 from fusec.runtime.libraries import Library, Strided
+from fusec.runtime.machine import Launcher
 from fusec.runtime.options import Options
 from fusec.runtime.parameters import Slots, layout_of
 
 
-class Placement:
+class Wiring:
     """Which argument each input and output of a graph is, and the graph as rewritten for how they lie in memory.
 
     The outputs are the last arguments. With an `order`, they are fresh arrays that follow the given ones.
@@ -39,21 +43,21 @@ class Placement:
 
 
 class Launches:
-    def __init__(self, placement: Placement) -> None:
-        graph, machine, library = placement.compilation.graph, placement.compilation.machine, placement.library
-        self.compiled, self.target = placement.compilation.finish(), machine.target
+    def __init__(self, wiring: Wiring) -> None:
+        graph, machine, library = wiring.compilation.graph, wiring.compilation.machine, wiring.library
+        self.compiled, self.target = wiring.compilation.finish(), machine.target
         binding = self.compiled.program.bind(graph)
         self.workspace_bytes, self.flops = binding.workspace_bytes, binding.flops
 
         self._library = library
-        self._allocators = [library.allocator(array) for array in placement.fresh]
-        arrays = {name: (position, 0) for name, position in placement.arrays.items()}
+        self._allocators = [library.allocator(array) for array in wiring.fresh]
+        arrays = {name: (position, 0) for name, position in wiring.arrays.items()}
         if binding.temporaries:
             self._allocators.append(library.workspace_allocator(self.workspace_bytes))
-            arrays |= {name: (placement.count, start) for name, start in binding.temporaries.items()}
-        slots = Slots(placement.count + bool(binding.temporaries), arrays, placement.scalars, graph.numbers)
+            arrays |= {name: (wiring.count, start) for name, start in binding.temporaries.items()}
+        slots = Slots(wiring.count + bool(binding.temporaries), arrays, wiring.scalars, graph.numbers)
 
-        def launcher(kernel: Any, code: Any, launch: Any) -> Any:
+        def launcher(kernel: Kernel, code: MachineCode, launch: Launch) -> Launcher:
             if library.card is None and machine.target.device == "cuda":
                 return self._refuse
             return machine.launcher(code, kernel, layout_of(kernel), launch.blocks, launch.microseconds)

@@ -11,6 +11,7 @@ from fusec.errors import FusecValueError
 from fusec.ir.dtypes import DType
 from fusec.ir.expr import Number, Var
 from fusec.ir.lanes import Buffer, Kernel
+from fusec.passes.program import Argument
 
 _FORMATS = {"b": "?", "i": "bhiq", "u": "BHIQ", "f": "--fd"}
 
@@ -43,19 +44,19 @@ class Slots:
             for var, slot in scalars.items()
             for name, part in _parts(var).items()
         }
-        self._known: dict[Any, int] = {}
+        self._known: dict[Argument, int] = {}
 
-    def picker(self, arguments: Sequence[Any]) -> Callable[[list[Any]], tuple[Any, ...]]:
+    def picker(self, arguments: Sequence[Argument]) -> Callable[[list[Any]], tuple[Any, ...]]:
         """What takes a launch's arguments from the list."""
         slots = [self._slot(argument) for argument in arguments]
         return itemgetter(*slots) if len(slots) > 1 else lambda values: tuple([values[slot] for slot in slots])
 
-    def _slot(self, argument: Any) -> int:
+    def _slot(self, argument: Argument) -> int:
         if argument not in self._known:
             self._known[argument] = self._new_slot(argument)
         return self._known[argument]
 
-    def _new_slot(self, argument: Any) -> int:
+    def _new_slot(self, argument: Argument) -> int:
         match argument:
             case int():
                 return self._constant(argument)
@@ -63,9 +64,9 @@ class Slots:
                 return self._constant(_converter(argument.dtype)(self._numbers[argument]))
             case Var(name):
                 return self._derive(*self._scalars[name])
-        tensor, offset = argument
-        slot, start = self._arrays[tensor]
-        return self._derive((start + offset).__add__, slot) if start + offset else slot
+        slot, start = self._arrays[argument.tensor_name]
+        offset = start + argument.byte_offset
+        return self._derive(offset.__add__, slot) if offset else slot
 
     def _derive(self, function: Callable[[Any], Any], slot: int) -> int:
         self.derived.append((function, slot))

@@ -9,7 +9,7 @@ from fusec.ir.integers import ceil_div
 from fusec.ir.layout import Layout, count
 from fusec.ir.nest import Contract, Map, Nest, Reduce, operations
 from fusec.passes.layouts import Layouts
-from fusec.passes.occupancy import Occupancy
+from fusec.passes.planning.occupancy import Occupancy
 
 # Each separate run of memory costs as much as this many more cache lines.
 _RUN_OVERHEAD = 0.8

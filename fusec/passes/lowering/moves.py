@@ -11,8 +11,8 @@ from fusec.ir.graph import Read, indices_in
 from fusec.ir.lanes import Body, Buffer, Copy, Load, MatrixLoad, Pace, Ref, Space, Store
 from fusec.ir.layout import Layout, count
 from fusec.ir.nest import Tile, TileRead
-from fusec.passes.addressing import Addressing
 from fusec.passes.layouts import Layouts
+from fusec.passes.lowering.addressing import Addressing
 
 
 class Mover:

@@ -1,10 +1,10 @@
-"""Chooses a Group's Schedule: a descent on the cost model, from a few starting points."""
+"""The schedules of one Group: where to start, which are neighbours, and what each costs."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
-from itertools import permutations
+from functools import partial
 from math import prod
 from typing import NamedTuple
 
@@ -12,9 +12,9 @@ from fusec.ir.graph import Index, Read, accesses, indices_in, read
 from fusec.ir.nest import Nest, Schedule
 from fusec.ir.target import Target
 from fusec.passes.atoms import atoms_for
-from fusec.passes.cost import Cost
 from fusec.passes.facts import Facts
-from fusec.passes.fusion import Declined, Group, factors
+from fusec.passes.fusion import Group, factors
+from fusec.passes.planning.cost import Cost
 from fusec.passes.tiling import looped_indices, tile
 
 _TILE_SIZES = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 512, 1024, 2048, 4096, 8192)
@@ -22,12 +22,10 @@ _TILE_SIZES = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 512, 1024, 2048, 4
 _WORTH_A_SNUG_TILE = 1 << 30
 _STAGES = (2, 3, 4)
 _FILLS = (1, 2, 3, 4, 8, 16)
-# A kernel gets search in proportion to its time.
-_MOST_EVALUATIONS = 400
-_EVALUATIONS_A_US = 200
-_NEGLIGIBLE_US = 0.4
-# A move must gain this much, so that near ties fall the same way for nearby extents and share kernels.
-_WORTHWHILE = 0.995
+# Each further block on a unit must gain this much, so that near ties fall the same way for nearby extents.
+WORTHWHILE = 0.995
+
+Move = Callable[[Schedule], Schedule]
 
 
 class Choice(NamedTuple):
@@ -38,38 +36,19 @@ class Choice(NamedTuple):
     excess: float
     scarcest: str
 
-    @property
-    def rank(self) -> tuple[float, float]:
-        """Schedules that do not fit are ranked too, so that a descent can find its way to one that does."""
-        return max(1, self.excess), self.microseconds
-
-
-def best_schedule(
-    group: Group, facts: Facts, target: Target, refused: Collection[Schedule] = (), may_split: bool = True
-) -> Choice:
-    space = Space(group, facts, target, refused, _FILLS if may_split else ())
-    best = min((space.descend(start) for start in space.starts()), key=lambda choice: choice.rank)
-    if best.excess > 1:
-        raise Declined(f"it would need {best.excess:.1f} times the {best.scarcest} that a block may use")
-    return best
-
 
 class Space:
-    """The schedules of one group."""
-
     def __init__(
-        self,
-        group: Group,
-        facts: Facts,
-        target: Target,
-        refused: Collection[Schedule] = (),
-        fills: Sequence[int] = _FILLS,
+        self, group: Group, facts: Facts, target: Target, refused: Collection[Schedule] = (), may_split: bool = True
     ) -> None:
-        self.group, self.facts, self.target, self.refused, self.fills = group, facts, target, refused, fills
+        self.group, self.facts, self.target, self.refused = group, facts, target, refused
+        self.fills = _FILLS if may_split else ()
         self.menus = {index: self._menu(index) for index in self._loop_order()}
         atoms = [atom.name for op in group.ops for atom in atoms_for(op, target)]
         self.atoms = list(dict.fromkeys(atoms)) or ["none"]
         self.stages = _STAGES if atoms and not target.is_simd else (1,)
+        self.work_done = 0
+        """The operations in all the Nests that have been evaluated."""
         self._nests: dict[tuple[tuple[Index, ...], str], Nest] = {}
         self._choices: dict[Schedule, Choice] = {}
 
@@ -79,11 +58,12 @@ class Space:
         if schedule not in self._choices:
             cost = self.cost(schedule)
             fills = [0, *(fill for fill in self.fills if cost.shares(fill))]
-            time, fill = min((cost.microseconds(fill) / _WORTHWHILE**fill, fill) for fill in fills)
+            time, fill = min((cost.microseconds(fill) / WORTHWHILE**fill, fill) for fill in fills)
             choice = Choice(schedule._replace(fill=fill), time, *cost.occupancy)
             if any(each._replace(fill=0, stages=schedule.stages) == schedule for each in self.refused):
                 choice = choice._replace(excess=max(choice.excess, 1.01), scarcest="registers")
             self._choices[schedule] = choice
+            self.work_done += len(cost.layouts.operations)
         return self._choices[schedule]
 
     def cost(self, schedule: Schedule) -> Cost:
@@ -102,42 +82,29 @@ class Space:
             tiles = self._starting_tiles(side, threads)
             yield Schedule(tuple(tiles.items()), threads, atom, self.stages[len(self.stages) // 2])
 
-    def descend(self, start: Schedule) -> Choice:
-        best, before = self.evaluate(start), len(self._choices)
-        while True:
-            # Moves of two things at once are many, so they are tried only where single ones lead nowhere.
-            for moves in (self.single_moves, self.double_moves):
-                at_stake = best.microseconds - self.target.launch_us - _NEGLIGIBLE_US
-                if best.excess <= 1 and len(self._choices) - before > min(
-                    _MOST_EVALUATIONS, at_stake * _EVALUATIONS_A_US
-                ):
-                    return best
-                found = min(map(self.evaluate, moves(best.schedule)), key=lambda choice: choice.rank, default=best)
-                if found.rank < (best.rank[0], best.microseconds * _WORTHWHILE):
-                    best = found
-                    break
-            else:
-                return best
+    def single_moves(self) -> Iterator[list[Move]]:
+        """Each list has the ways to change one thing."""
+        for index, menu in self.menus.items():
+            if len(menu) > 1:
+                yield [partial(self._resized, index=index, factor=factor) for factor in (0.25, 0.5, 0.75, 1.5, 2, 4)]
+        yield [partial(Schedule._replace, threads=threads) for threads in self.target.block_sizes]
+        yield [partial(Schedule._replace, stages=stages) for stages in self.stages]
+        yield [partial(Schedule._replace, atom=atom) for atom in self.atoms]
 
-    def single_moves(self, schedule: Schedule) -> Iterator[Schedule]:
-        for index in self.menus:
-            for factor in (0.25, 0.5, 0.75, 1.5, 2, 4):
-                yield self._resized(schedule, index, factor)
-        yield from (schedule._replace(threads=threads) for threads in self.target.block_sizes)
-        yield from (schedule._replace(stages=stages) for stages in self.stages)
-        yield from (schedule._replace(atom=atom) for atom in self.atoms)
+    def double_moves(self) -> Iterator[list[Move]]:
+        """A tile changes together with the threads or the stages, or at another tile's expense."""
+        free = [index for index, menu in self.menus.items() if len(menu) > 1]
+        for index in free:
+            resizings = [partial(self._resized, index=index, factor=factor) for factor in (2, 0.5)]
+            moves = [
+                _both(resize, partial(self._rethreaded, factor=factor)) for resize, factor in zip(resizings, (2, 0.5))
+            ]
+            moves += [_both(resize, partial(Schedule._replace, stages=n)) for resize in resizings for n in self.stages]
+            yield moves + [_both(resizings[0], partial(self._resized, index=i, factor=0.5)) for i in free if i != index]
 
-    def double_moves(self, schedule: Schedule) -> Iterator[Schedule]:
-        for index in self.menus:
-            for factor in (0.5, 2):
-                resized = self._resized(schedule, index, factor)
-                if (threads := int(schedule.threads * factor)) in self.target.block_sizes:
-                    yield resized._replace(threads=threads)
-                yield from (resized._replace(stages=stages) for stages in self.stages)
-        for grown, shrunk in permutations(self.menus, 2):
-            grown_only = self._resized(schedule, grown, 2)
-            if grown_only != schedule:
-                yield self._resized(grown_only, shrunk, 0.5)
+    def _rethreaded(self, schedule: Schedule, factor: float) -> Schedule:
+        threads = int(schedule.threads * factor)
+        return schedule._replace(threads=threads if threads in self.target.block_sizes else schedule.threads)
 
     def _resized(self, schedule: Schedule, index: Index, factor: float) -> Schedule:
         tiles = dict(schedule.tiles)
@@ -189,3 +156,7 @@ class Space:
             for index in dict.fromkeys([*self.facts.order(main), *op.free, *op.summed]):
                 volume /= tiles.setdefault(index, self._nearest(index, max(1, volume)))
         return {index: tiles[index] for index in self.menus}
+
+
+def _both(first: Move, second: Move) -> Move:
+    return lambda schedule: second(first(schedule))

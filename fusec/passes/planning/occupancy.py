@@ -15,10 +15,11 @@ from fusec.passes.sharing import aligned_bytes
 _BOOKKEEPING_BYTES = 36 * 4
 _REGISTER_GRAIN_BYTES = 8 * 4
 _FEWEST_FOR_MATRIX_UNITS_BYTES = 64 * 4
-_LOADS_IN_FLIGHT_BYTES = 128
+_FEWEST_LOADS_IN_FLIGHT_BYTES = 128
 _MOST_RESIDENT_BLOCKS = 16
 _RESERVED_SHARED_BYTES = 1024
 _MOST_UNROLLED_NODES = 4096
+_MOST_BLOCKS = 2**31 - 1
 
 
 class Occupancy(NamedTuple):
@@ -48,9 +49,10 @@ def occupancy(nest: Nest, layouts: Layouts, stages: int, target: Target) -> Occu
         if isinstance(operation, Reduce):
             rounds = layouts.of[operation].exchanges(operation.summed, target.warp)[1]
             shared += len(rounds) * _held_bytes(operation, layouts) * layouts.threads
+    grid = nest.blocks(lambda index: ceil_div(layouts.facts.bound(index), nest.tiles[index])) / _MOST_BLOCKS, "blocks"
     if target.is_simd:
         shared += sum(_held_bytes(operation, layouts) for operation, _ in placed)
-        return Occupancy(1, shared, shared / target.shared_bytes, "cache")
+        return Occupancy(1, shared, *max(grid, (shared / target.shared_bytes, "cache")))
 
     registers = ceil_div(_peak_register_bytes(placed, layouts), _REGISTER_GRAIN_BYTES) * _REGISTER_GRAIN_BYTES
     if any(contract.atom.instruction for contract in layouts.coverings):
@@ -63,6 +65,7 @@ def occupancy(nest: Nest, layouts: Layouts, stages: int, target: Target) -> Occu
         (target.shared_bytes + _RESERVED_SHARED_BYTES) // (shared + _RESERVED_SHARED_BYTES),
     )
     needs = [
+        grid,
         (shared / target.shared_bytes, "shared memory"),
         (registers / min(target.register_bytes, target.register_file_bytes // layouts.threads), "registers"),
         (unrolled / _MOST_UNROLLED_NODES, "unrolled code"),
@@ -115,7 +118,7 @@ def _passing_bytes(operation: Operation, layouts: Layouts) -> int:
     if isinstance(operation, Map) and operation.is_fetch:
         return 0
     loaded = layouts.of[operation].slots * sum(max(4, read.dtype.itemsize) for read in operation.reads)
-    return min(loaded, _LOADS_IN_FLIGHT_BYTES)
+    return min(loaded, _FEWEST_LOADS_IN_FLIGHT_BYTES)
 
 
 def _fetch_bytes(fetch: Map, layouts: Layouts) -> int:

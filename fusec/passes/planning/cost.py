@@ -16,9 +16,9 @@ from fusec.ir.target import Target
 from fusec.passes.atoms import CHAINS_IN_FLIGHT
 from fusec.passes.facts import Facts
 from fusec.passes.layouts import Layouts
-from fusec.passes.occupancy import occupancy, pipelined_loops
+from fusec.passes.planning.occupancy import occupancy, pipelined_loops
+from fusec.passes.planning.traffic import Traffic
 from fusec.passes.splitting import share_counts, splittable_loops
-from fusec.passes.traffic import Traffic
 
 # Instructions, or cycles where named so. These were fitted to timings of many schedules on Hopper.
 _ADDRESS = 6
@@ -151,7 +151,7 @@ class Cost:
             loads += layout.slots * _WIDENING * (operand.dtype is not atom.operands)
             moved += layout.slots * operand.dtype.itemsize
         loads, moved = (each * count(covering.passes + covering.slices) for each in (loads, moved))
-        if covering.passes:
+        if target.is_simd:
             loads, moved = loads + 2 * count(covering.c.registers), moved + 2 * covering.c.slots * atom.dtype.itemsize
         return self._demand(covering.instructions + loads, moved * target.warp, arithmetic)
 

@@ -48,7 +48,9 @@ class Addressing:
         self.counter_type = DType.INT64 if target.is_simd else DType.INT32
         self.offset_type = DType.INT64 if is_wide else self.counter_type
         self.parameters: dict[Parameter, Buffer | Var] = {}
-        self.definitions: dict[Expr, Let] = {}
+        self.definitions: list[Let] = []
+        """What the kernel starts with."""
+        self._names: dict[Expr, Var] = {}
 
     # Parameters are named by their order, so that steps of the same form give the same source.
 
@@ -81,7 +83,10 @@ class Addressing:
         """A variable for a value that is fixed from the kernel's start."""
         if isinstance(value, int | Var):
             return value
-        return self.definitions.setdefault(value, Let(Var(f"{name}{len(self.definitions)}", value.dtype), value)).var
+        if value not in self._names:
+            self._names[value] = Var(f"{name}{len(self._names)}", value.dtype)
+            self.definitions.append(Let(self._names[value], value))
+        return self._names[value]
 
     # Coordinates. Each is a thread's own start plus steps that all threads share; keeping those apart saves registers.
 

@@ -3,32 +3,21 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
 from math import inf, prod
-from typing import NamedTuple
 
-from fusec.ir.graph import Op, Tensor
-from fusec.ir.nest import Schedule
-from fusec.ir.target import Target
-from fusec.passes.facts import Facts
-from fusec.passes.fusion import Declined, Group, factors, fuse, node_count
-from fusec.passes.search import Choice, best_schedule
+from fusec.ir.graph import Tensor
+from fusec.passes.fusion import Declined, factors, node_count
+from fusec.passes.planning.search import Scheduled, Scheduler
 
 _MOST_NODES = 400
 _MOST_SUMS = 12
 
 
-class Scheduled(NamedTuple):
-    group: Group
-    choice: Choice
-    fused: tuple[Tensor, ...]
-
-
 class Grouping:
     """Starts with every tensor stored, and fuses while the cost model gains by it."""
 
-    def __init__(self, ops: Sequence[Op], facts: Facts, target: Target, refused: Collection[Schedule]) -> None:
-        self.facts, self.target, self.refused = facts, target, refused
+    def __init__(self, scheduler: Scheduler) -> None:
+        self.scheduler, self.facts, ops = scheduler, scheduler.facts, scheduler.facts.ops
         self.definitions = {op.out: op for op in ops}
         self.position = {op.out: place for place, op in enumerate(ops)}
         self.readers: dict[Tensor, list[Tensor]] = defaultdict(list)
@@ -46,11 +35,15 @@ class Grouping:
                 raise kernel
         return [kernel for kernel in kernels if isinstance(kernel, Scheduled)]
 
-    def improve(self, candidates: Iterable[Tensor]) -> None:
-        open_tensors = [tensor for tensor in candidates if tensor not in self.facts.outputs]
+    def improve(self) -> None:
+        open_tensors = [tensor for tensor in self.definitions if tensor not in self.facts.outputs]
         self._fuse_obvious(open_tensors)
-        while [tensor for tensor in reversed(open_tensors) if tensor not in self.fused and self._try({tensor})]:
-            pass
+        settled = None
+        while settled != self.fused:
+            settled = set(self.fused)
+            for tensor in reversed(open_tensors):
+                if tensor not in self.fused:
+                    self._try({tensor})
         # Tensors with several readers may pay only when all are fused at once.
         everything = set(open_tensors)
         for root in [tensor for tensor in reversed(self.definitions) if tensor not in self.fused]:
@@ -77,12 +70,12 @@ class Grouping:
             if isinstance(self._kernel(root, members), Scheduled):
                 self.fused |= members
 
-    def _try(self, tensors: set[Tensor]) -> bool:
+    def _try(self, tensors: set[Tensor]) -> None:
         """Fuse these tensors into all their readers, if that is faster."""
         fused = self.fused | tensors
         roots = self._kernels_that_read(tensors, fused)
-        after = [self._kernel(root, fused) for root in roots]
         before = sum(_microseconds(self._kernel(root, self.fused)) for root in (*roots, *tensors))
+        after = [self._kernel(root, fused, before) for root in roots]
         time = sum(map(_microseconds, after))
         if time < before:
             self.fused = fused
@@ -90,7 +83,6 @@ class Grouping:
             declined = [str(kernel) for kernel in after if isinstance(kernel, Declined)]
             reason = declined[0] if declined else f"fused it would take about {time:.3g} µs, against {before:.3g}"
             self.reasons.update(dict.fromkeys(tensors, reason))
-        return time < before
 
     def _kernels_that_read(self, tensors: set[Tensor], fused: set[Tensor]) -> list[Tensor]:
         seen, pending = set(tensors), list(tensors)
@@ -109,24 +101,23 @@ class Grouping:
             pending += operands
         return tuple(sorted(members, key=self.position.__getitem__))
 
-    def _kernel(self, root: Tensor, fused: set[Tensor]) -> Scheduled | Declined:
+    def _kernel(self, root: Tensor, fused: set[Tensor], rival_us: float = inf) -> Scheduled | Declined:
         members = self._members(root, fused)
         if members not in self._kernels:
             try:
-                self._kernels[members] = self._schedule(members)
+                self._kernels[members] = self._schedule(members, rival_us)
             except Declined as reason:
                 self._kernels[members] = reason
         return self._kernels[members]
 
-    def _schedule(self, members: tuple[Tensor, ...]) -> Scheduled:
+    def _schedule(self, members: tuple[Tensor, ...], rival_us: float) -> Scheduled:
         ops = [self.definitions[tensor] for tensor in members]
         is_large = (
             sum(node_count(op.body) for op in ops) > _MOST_NODES or sum(bool(op.summed) for op in ops) > _MOST_SUMS
         )
         if is_large and len(ops) > 1:
             raise Declined("the kernel would be too large to compile quickly")
-        group = fuse(ops, self.facts)
-        return Scheduled(group, best_schedule(group, self.facts, self.target, self.refused), members[:-1])
+        return self.scheduler.schedule(ops, rival_us)
 
 
 def _microseconds(kernel: Scheduled | Declined) -> float:

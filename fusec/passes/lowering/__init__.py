@@ -1,0 +1,81 @@
+"""Nest -> Lanes. The result is the plain form: it has no pipelines and no barriers yet."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from fusec.ir import integers as ints
+from fusec.ir import nest as tiled
+from fusec.ir.dtypes import DType
+from fusec.ir.expr import apply, cast
+from fusec.ir.graph import Affine, Read, substitute
+from fusec.ir.lanes import BLOCK, Body, Let, Loop, Scope, Statement, when
+from fusec.ir.nest import Contract, Fold, Map, Nest, Reduce
+from fusec.passes.layouts import Layouts
+from fusec.passes.lowering import contracts, maps, sums
+from fusec.passes.lowering.addressing import Addressing
+from fusec.passes.lowering.moves import Mover
+
+
+def lower(nest: Nest, address: Addressing, layouts: Layouts) -> Body:
+    move = Mover(address, layouts)
+    _number_tiles(nest, address)
+    work = (*_statements(nest.body, move), *_mirror(nest, move))
+    return (*address.definitions, *work)
+
+
+def _statements(body: tiled.Body, move: Mover) -> Iterator[Statement]:
+    for statement in body:
+        match statement:
+            case tiled.Loop(_, inner):
+                yield _loop(statement, tuple(_statements(inner, move)), move.address)
+            case Fold(step, inner):
+                yield sums.start(step, move)
+                yield from _statements(inner, move)
+                yield from sums.finish(step, move)
+            case Contract():
+                yield contracts.multiply(move.layouts.coverings[statement], move)
+            case Reduce():
+                yield sums.add(statement, move)
+            case Map() if statement.is_fetch and not move.address.target.is_simd:
+                yield maps.fetch(statement, move)
+            case Map():
+                yield maps.compute(statement, statement.target, move)
+
+
+def _loop(loop: tiled.Loop, body: Body, address: Addressing) -> Loop:
+    number = address.tile_number(loop.index)
+    bounds: list[ints.Int] = [0, address.tile_count(loop.index)]
+    if loop.share:
+        trips, share = cast(ints.integer(bounds[1]), DType.INT64), address.tile_number(loop.share)
+        ends = [ints.multiply(trips, ints.add(share, end)) for end in (0, 1)]
+        bounds = [ints.binary("quotient", end, address.extent(loop.share.size)) for end in ends]
+        bounds = [address.named("bound", cast(ints.integer(bound), number.dtype)) for bound in bounds]
+    start, stop = (ints.integer(bound, number.dtype) for bound in bounds)
+    return Loop(number, start, stop, body)
+
+
+def _number_tiles(nest: Nest, address: Addressing) -> None:
+    """Find the tile of each index of the grid from the block's number."""
+    plain = [index for index in nest.grid if index not in nest.mirrored]
+    block: ints.Int = cast(BLOCK, address.offset_type)
+    if nest.mirrored:
+        # Going round the diagonals in turn meets each unordered pair of tiles once.
+        side = address.tile_count(nest.mirrored[0])
+        pairs = ints.quotient(ints.multiply(side, ints.add(side, 1)), 2)
+        pair, block = ints.modulo(block, pairs), ints.quotient(block, pairs)
+        for index, number in zip(nest.mirrored, (pair, ints.add(pair, ints.quotient(pair, side)))):
+            address.definitions.append(
+                Let(address.tile_number(index), ints.integer(ints.modulo(number, side), address.offset_type))
+            )
+    for index, number in zip(plain, ints.digits_of(block, [address.tile_count(index) for index in plain])):
+        address.definitions.append(Let(address.tile_number(index), ints.integer(number, address.offset_type)))
+
+
+def _mirror(nest: Nest, move: Mover) -> Iterator[Statement]:
+    if nest.mirrored:
+        store, (left, right) = nest.body[-1], nest.mirrored
+        image = substitute(nest.result, {left: Affine.of(right), right: Affine.of(left)})
+        assert isinstance(store, Map) and isinstance(image, Read)
+        is_off_diagonal = apply("not_equal", *map(move.address.tile_number, nest.mirrored))
+        yield Scope("mirror", (when(is_off_diagonal, (maps.compute(store, image, move),)),))

@@ -1,0 +1,132 @@
+"""Lowers Maps, and the expressions of Maps and Reduces."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from fusec.ir import integers as ints
+from fusec.ir.dtypes import DType
+from fusec.ir.expr import TRUE, Apply, Const, Expr, Var, apply, transform
+from fusec.ir.graph import Gather, Index, Position, Read, indices_in
+from fusec.ir.lanes import Body, Let, Load, Loop, Pace, Scope, Statement, when
+from fusec.ir.layout import count
+from fusec.ir.nest import Map, Reduce, Tile, TileRead
+from fusec.passes.lowering.moves import Mover
+from fusec.passes.pipeline import Fetch
+
+
+class Evaluated(NamedTuple):
+    loads: Body
+    """Of whole vectors."""
+    lets: Body
+    """For each lane of a vector."""
+    value: Expr
+
+
+def compute(operation: Map, target: Tile | Read, move: Mover) -> Statement:
+    loads, lets, value = evaluate(operation, move, {})
+    store = move.store(target, move.layouts.of[operation], lets, _zeroed(operation, value, move))
+    return Scope("map", each_vector(operation, loads + store, move))
+
+
+def fetch(operation: Map, move: Mover) -> Fetch:
+    """A staging Map in three parts, which a pipeline may run at different times."""
+    tile, layout, address = operation.target, move.layouts.of[operation], move.address
+    assert isinstance(tile, Tile)
+    copies: tuple[Loop, ...] = ()
+    loads: Body = ()
+    arrived: dict[Expr, Expr] = {}
+    if main := move.layouts.copied_ahead(operation):
+        number = Var("copy", DType.INT32)
+        body = (*address.decode(number, layout.registers), move.copy_ahead(main, tile, layout))
+        copies = (Loop(number, ints.integer(0), ints.integer(count(layout.registers)), body, Pace.UNROLLED),)
+        arrived[main] = move.owned(tile, layout)
+    for read in operation.reads:
+        if read != main:
+            footprint = layout.along(indices_in(read))
+            load, registers = move.load(read, footprint)
+            loads += address.loops(footprint.registers, load)
+            arrived[read] = Load(registers)
+    _, lets, value = evaluate(operation, move, arrived)
+    store = move.store(tile, layout, lets, _zeroed(operation, value, move))
+    produce = () if operation.value == main else (Scope("map", address.loops(layout.registers, store)),)
+    return Fetch((move.in_shared[tile],), copies, loads, produce)
+
+
+def evaluate(operation: Map | Reduce, move: Mover, arrived: Mapping[Expr, Expr]) -> Evaluated:
+    """The reads that have `arrived` are taken from there."""
+    layout, address = move.layouts.of[operation], move.address
+    loads: list[Statement] = []
+    lets: list[Statement] = []
+
+    def named(value: Expr) -> Var:
+        lets.append(Let(variable := Var(f"v{len(lets)}", value.dtype), value))
+        return variable
+
+    def element(read: Read | TileRead) -> Expr:
+        if read in arrived:
+            return arrived[read]
+        if isinstance(read, Read) and move.layouts.moves_whole_vectors(read, layout):
+            load, registers = move.load(read, layout.along(indices_in(read)))
+            loads.extend(load)
+            return Load(registers)
+        return move.element(read, layout)
+
+    names: dict[Expr, Var] = {}
+
+    def rule(node: Expr) -> Expr:
+        match node:
+            case Read() | TileRead():
+                return names.get(node) or names.setdefault(node, named(element(node)))
+            case Gather(tensor, subscripts):
+                return address.gather(tensor, tuple(map(named, subscripts)))
+            case Position(at):
+                return address.value(at, layout)
+            case Var():
+                return address.variable(node, "scalar", node.dtype)
+        return node
+
+    value = transform(operation.value, rule)
+    return Evaluated(tuple(loads), tuple(lets), value)
+
+
+def each_vector(operation: Map | Reduce, body: Body, move: Mover) -> Body:
+    """Batches that lie wholly past an extent are skipped. The branches are there to hold back their loads."""
+    address, registers = move.address, move.layouts.of[operation].registers
+    digit, batches = move.layouts.batches(operation)
+    if digit is None or digit.index is None:
+        return address.loops(registers, body)
+    body, size = address.loops(tuple(each for each in registers if each != digit), body), digit.size // batches
+    guarded = []
+    for first in range(0, digit.size, size):
+        batch = Loop(address.counter(digit), ints.integer(first), ints.integer(first + size), body, Pace.UNROLLED)
+        position = ints.add(address.origin(digit.index), first * digit.step)
+        guarded.append(when(ints.less(position, address.extent(digit.index.size)), (batch,)))
+    return tuple(guarded)
+
+
+def either(condition: Expr, value: Expr, otherwise: Expr) -> Expr:
+    return value if condition == TRUE else apply("select", condition, value, otherwise)
+
+
+def _zeroed(operation: Map, value: Expr, move: Mover) -> Expr:
+    """A staged tile must be 0 past the extents that are summed, and `exp(0)` or `0 * inf` is not."""
+    summed = [
+        own
+        for contract in move.layouts.coverings
+        for read in contract.tile_reads
+        if read.tile == operation.target
+        for own, given in zip(read.tile.indices, read.subscripts)
+        if given in contract.summed and not _vanishes_outside(operation.value, own)
+    ]
+    return either(
+        move.address.in_bounds(move.layouts.of[operation], dict.fromkeys(summed)), value, Const(0, value.dtype)
+    )
+
+
+def _vanishes_outside(expr: Expr, index: Index) -> bool:
+    """Whether `expr` is sure to be 0 where the loads along `index` are masked off."""
+    if isinstance(expr, Apply) and expr.operator in ("add", "subtract", "multiply", "negative", "cast"):
+        return all(_vanishes_outside(argument, index) for argument in expr.arguments)
+    return isinstance(expr, Read) and index in indices_in(expr)
