@@ -8,13 +8,20 @@ GPU := $(if $(CUDA_MAJOR),$(if $(filter 12,$(CUDA_MAJOR)),cuda12,cuda13))
 DEMO_EXTRAS := $(if $(GPU),[$(GPU)])
 TEST_EXTRAS := [test,$(or $(GPU),nvrtc)]
 
-.PHONY: demo test lint
+.PHONY: demo test lint sanitize
 
 demo: $(VENV)/demo-$(GPU).installed
 	$(VENV)/bin/python examples/demo.py
 
 test: $(VENV)/test-$(GPU).installed
 	$(VENV)/bin/python -m pytest -q -n auto --maxprocesses 8
+
+# Needs a card and the CUDA toolkit. API errors are left out: cuda-bindings probes for functions that a driver may lack.
+sanitize: $(VENV)/test-$(GPU).installed
+	for tool in memcheck racecheck; do \
+		compute-sanitizer --tool $$tool --report-api-errors no --error-exitcode 1 \
+			$(VENV)/bin/python -m pytest -q -m gpu tests/test_ragged_edges.py || exit; \
+	done
 
 lint: $(VENV)/test-$(GPU).installed
 	$(VENV)/bin/ruff check .
