@@ -16,9 +16,9 @@ from fusec.passes.fusion import Declined, fuse
 from fusec.passes.planner import assemble
 from fusec.passes.planning.search import Scheduled, Scheduler
 from fusec.passes.planning.space import Space
-from fusec.passes.program import Pointer
+from fusec.passes.program import Launch, Pointer
 from fusec.runtime.compiler import machine_for
-from fusec.runtime.parameters import layout_of
+from fusec.runtime.scripts import Script
 from tests.random_graphs import allocation
 
 
@@ -124,4 +124,6 @@ def on_gpu(kernel, blocks, arguments):
 
 def _launch(card, kernel, blocks, values):
     machine = machine_for(card, None)
-    machine.launcher(machine.compile(machine.source(kernel)), kernel, layout_of(kernel), blocks, 0)(tuple(values), 0)
+    script = Script(["values", "stream"])
+    machine.launch(script, machine.compile(machine.source(kernel)), kernel, Launch(blocks, (), 0), "*values")
+    script.function()(values, 0)

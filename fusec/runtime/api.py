@@ -16,19 +16,18 @@ from fusec.runtime.options import Options, frozen
 
 _einsums: BoundedCache[Any, Function] = BoundedCache(4096)
 _NO_SCALING: dict[str, Any] = {}
-_ONE, _ZERO = 1.0, 0.0
+_ONE, _ZERO, _ABSENT = 1.0, 0.0, object()
 
 
-def einsum(*operands: Any, out: Any = None, alpha: Any = _ONE, beta: Any = _ZERO, **settings: Any) -> Any:
-    """`alpha * numpy.einsum(*operands) + beta * out`, as fused kernels.
+def einsum(
+    subscripts: Any = _ABSENT, /, *operands: Any, out: Any = None, alpha: Any = _ONE, beta: Any = _ZERO, **settings: Any
+) -> Any:
+    """`alpha * numpy.einsum(subscripts, *operands) + beta * out`, as fused kernels.
 
     The other keywords are NumPy's `dtype`, `order`, `casting` and `optimize`, and fusec's options.
     """
-    subscripts: Any
-    if operands and type(operands[0]) is str:
-        subscripts, operands = operands[0], operands[1:]
-    else:
-        subscripts, operands = split_call(operands)
+    if type(subscripts) is not str:
+        subscripts, operands = split_call(() if subscripts is _ABSENT else (subscripts, *operands))
     function = (not settings and _einsums.get(subscripts)) or _einsum_function(subscripts, settings)
     scaling = _NO_SCALING if alpha is _ONE and beta is _ZERO else {"alpha": alpha, "beta": beta}
     return function._run(operands, scaling, out)

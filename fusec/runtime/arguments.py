@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import sys
 from array import array as PackedList
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from fusec.errors import FusecTypeError, FusecValueError
-from fusec.runtime.libraries import NUMPY, UNSETTLED, CuPy, Library, PyTorch, Reader, Strided, current_cupy
+from fusec.runtime.caches import BoundedCache
+from fusec.runtime.libraries import NUMPY, CuPy, Library, PyTorch, Strided, current_cupy
+from fusec.runtime.scripts import Script
 
 _ARRAY_CLASSES = (("numpy", "ndarray", Library), ("cupy", "ndarray", CuPy), ("torch", "Tensor", PyTorch))
 _ARRAY_PROTOCOLS = ("__array__", "__array_interface__", "__array_struct__")
@@ -32,41 +34,46 @@ def _is_array_like(kind: type) -> bool:
     return is_exported or issubclass(kind, list | tuple | range | memoryview | PackedList)
 
 
-def _read_number(value: Any, key: list[Any]) -> Any:
-    key.append(type(value))
-    return value
-
-
-class _Readers(dict[type, Reader]):
-    def __missing__(self, kind: type) -> Reader:
-        if library := library_of(kind):
-            return self.setdefault(kind, library.reader())
-        if _is_number(kind):
-            return self.setdefault(kind, _read_number)
-        if _is_array_like(kind) or kind.__hash__ is None:
-            return lambda _, key: key.append(UNSETTLED)
-        return self.setdefault(kind, lambda value, key: key.append((value,)))
-
-
-_READERS = _Readers()
+_signers: BoundedCache[tuple[type, ...], Callable[..., Any]] = BoundedCache(1024)
 
 
 def signature(
     arguments: Sequence[Any], pinned: Sequence[int] = (), owner: object = None, outs: int | None = None
-) -> tuple[tuple[Any, ...], list[Any]]:
+) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
     """What a bound call must have been made for, and the addresses and scalars that it is run on."""
-    key: list[Any] = [owner, outs]
-    values = []
-    for argument in arguments:
-        values.append(_READERS[type(argument)](argument, key))
-    for position in pinned:
-        if position < len(arguments) and _is_number(type(arguments[position])):
-            key.append(repr(values[position]))  # tells 0.0 from -0.0, and NaN equals NaN
-    if len(set(values)) < len(values):  # an operand that is given twice can make a result symmetric
-        for position, value in enumerate(values):
-            if value is not arguments[position] and (first := values.index(value)) < position:
-                key.append((first, position))
-    return tuple(key), values
+    kinds = (*map(type, arguments),)
+    signed = (_signers.get(kinds) or _signers.remember(kinds, _signer(kinds)))(owner, outs, arguments)
+    if not pinned:
+        return signed
+    # The spelling tells 0.0 from -0.0, and NaN equals NaN.
+    spellings = [repr(arguments[at]) for at in pinned if at < len(kinds) and _is_number(kinds[at])]
+    return (*signed[0], *spellings), signed[1]
+
+
+def _signer(kinds: tuple[type, ...]) -> Callable[..., Any]:
+    script = Script(["owner", "outs", "arguments"])
+    values, addresses, key = (
+        [f"a{position}" for position in range(len(kinds))],
+        [],
+        ["owner", "outs", script.name(kinds)],
+    )
+    script.lines.append(f"[{', '.join(values)}] = arguments")
+    for position, kind in enumerate(kinds):
+        if library := library_of(kind):
+            key += library.read(script, values[position], address := f"v{position}"), f"{address} & 15"
+            addresses.append(address)
+            values[position] = address
+        elif not (_is_number(kind) or _is_array_like(kind) or kind.__hash__ is None):
+            key.append(values[position])  # no call is bound to the other kinds: `settle` converts or refuses them
+    if len(addresses) > 1:  # an operand that is given twice can make a result symmetric
+        listed = ", ".join(addresses)
+        key.append(f"len({{{listed}}}) < {len(addresses)} and {script.name(_first_places)}({listed})")
+    script.lines.append(f"return ({', '.join(key)}), ({''.join(value + ', ' for value in values)})")
+    return script.function()
+
+
+def _first_places(*addresses: int) -> tuple[int, ...]:
+    return (*map(addresses.index, addresses),)
 
 
 def describe(value: Any) -> Any:

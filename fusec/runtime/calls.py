@@ -28,8 +28,8 @@ class FreshCall:
         self._returns_tuple = traced.returns_tuple
         self.stages, self.workspace_bytes = [self._launches], self._launches.workspace_bytes
 
-    def run(self, values: list[Any], outs: Sequence[Any]) -> Any:
-        arrays = self._launches.run(values)
+    def run(self, values: Sequence[Any], outs: Sequence[Any]) -> Any:
+        arrays = self._launches.run(*values)
         if self._returns_tuple:
             return tuple([array[()] if is_scalar else array for array, is_scalar in zip(arrays, self._is_scalar)])
         return arrays[0][()] if self._is_scalar[0] else arrays[0]
@@ -53,7 +53,7 @@ class CallInto:
         staged_bytes = 0 if self._direct else sum(out.nbytes for out in self._outs)
         self.workspace_bytes = staged_bytes + sum(stage.workspace_bytes for stage in self.stages)
 
-    def run(self, values: list[Any], outs: Sequence[Any]) -> None:
+    def run(self, values: Sequence[Any], outs: Sequence[Any]) -> None:
         for described, out in zip(self._outs, outs):
             described.library.claim(out)
         for first, second, low, high in self._between_outs:
@@ -64,13 +64,11 @@ class CallInto:
             if low < values[second] - values[first] < high:
                 direct = None
         if direct:
-            direct.run(values)
+            direct.run(*values)
             return
         compute, copy = self._detour
-        start, end = self._written.start, self._written.stop
-        owners = compute.run(values)
-        copy.run(values[end : end + len(outs)] + values[start:end])
-        del owners
+        results = compute.run(*values)[: len(outs)]
+        copy.run(*[self._library.describe(result).address for result in results], *values[self._written.start :])
 
     @cached_property
     def _detour(self) -> tuple[Launches, Launches]:

@@ -5,18 +5,20 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Callable, Sequence
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from queue import SimpleQueue
-from struct import Struct
 from typing import Any
 
 import numpy as np
 
 from fusec.codegen import llvm, native
 from fusec.ir.lanes import Kernel
+from fusec.passes.program import Launch
 from fusec.runtime.caches import MachineCode
-from fusec.runtime.machine import Launcher, module_digest
+from fusec.runtime.machine import module_digest
 from fusec.runtime.options import named_target
+from fusec.runtime.parameters import layout_of
+from fusec.runtime.scripts import Script
 
 # Waking a thread takes about this long, so each must get at least as much work.
 _MICROSECONDS_A_THREAD = 60
@@ -39,27 +41,27 @@ class Cpu:
     def compile(self, source: str) -> MachineCode:
         return MachineCode(native.compile(source))
 
-    def launcher(self, code: MachineCode, kernel: Kernel, layout: Struct, blocks: int, microseconds: float) -> Launcher:
-        loaded = _load(code.image)
-        pack: Callable[..., Any] = layout.pack  # ctypes passes bytes as their address
+    def launch(self, script: Script, code: MachineCode, kernel: Kernel, launch: Launch, arguments: str) -> None:
+        loaded, blocks = _load(code.image), launch.blocks
+        parameters = f"{script.name(layout_of(kernel).pack)}({arguments})"  # ctypes passes bytes as their address
         cores = min(self.target.units, blocks)
-        threads = min(cores, int(cores * microseconds / _MICROSECONDS_A_THREAD))
-        if threads <= 1:
-            return lambda arguments, _: loaded.call(pack(*arguments), 0, blocks, _scratch.address)
+        threads = min(cores, int(cores * launch.microseconds / _MICROSECONDS_A_THREAD))
+        if threads > 1:
+            script.lines.append(f"{script.name(partial(_share, loaded, blocks, threads))}({parameters})")
+        else:
+            rest = f"0, {script.name(blocks)}, {script.name(_scratch)}.address"
+            script.lines.append(f"{script.name(loaded)}.call({parameters}, {rest})")
 
-        count = min(blocks, threads * _RANGES_A_THREAD)
-        ranges = [(blocks * number // count, blocks * (number + 1) // count) for number in range(count)]
 
-        def launch(arguments: tuple[Any, ...], _: int) -> None:
-            parameters, pending = pack(*arguments), iter(ranges)
+def _share(code: native.Code, blocks: int, threads: int, parameters: Any) -> None:
+    count = min(blocks, threads * _RANGES_A_THREAD)
+    pending = iter(range(count))
 
-            def work() -> None:
-                for first, end in pending:
-                    loaded.call(parameters, first, end, _scratch.address)
+    def work() -> None:
+        for number in pending:
+            code.call(parameters, blocks * number // count, blocks * (number + 1) // count, _scratch.address)
 
-            _pool.share(work, threads - 1)
-
-        return launch
+    _pool.share(work, threads - 1)
 
 
 @cache

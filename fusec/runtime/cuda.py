@@ -7,16 +7,18 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
-from struct import Struct
 from typing import Any
 
 from fusec.codegen import cuda, nvrtc
 from fusec.errors import DeviceError, FusecValueError
 from fusec.ir.lanes import Kernel
 from fusec.ir.target import Target
+from fusec.passes.program import Launch
 from fusec.runtime.caches import BoundedCache, MachineCode
-from fusec.runtime.machine import Launcher, module_digest
+from fusec.runtime.machine import module_digest
 from fusec.runtime.options import named_target
+from fusec.runtime.parameters import layout_of
+from fusec.runtime.scripts import Script
 
 _MOST_PARAMETER_BYTES = 32 << 10
 _POINTER_BYTES = 8
@@ -43,35 +45,39 @@ class Gpu:
         cubin = nvrtc.compile(source, self._architecture)
         return MachineCode(cubin.image, cubin.log, cubin.spill_bytes)
 
-    def launcher(self, code: MachineCode, kernel: Kernel, layout: Struct, blocks: int, microseconds: float) -> Launcher:
-        assert self._card
-        function, per_thread = self._card.function(code.image, kernel.shared_bytes), self._card.per_thread
-        pack_into, launch_kernel = layout.pack_into, _driver().cuLaunchKernelEx
-        # By stream. A ready configuration spares the bindings eight conversions in each call.
-        configurations: BoundedCache[int, Any] = BoundedCache(64)
+    def launch(self, script: Script, code: MachineCode, kernel: Kernel, launch: Launch, arguments: str) -> None:
+        if self._card is None:
+            script.lines.append(f"{script.name(self._refuse)}()")
+            return
+        function = script.name(self._card.function(code.image, kernel.shared_bytes))
+        configuration = f"{script.name(_Configurations(kernel, launch.blocks))}[stream]"
+        script.lines += [
+            f"buffer, address = {script.name(self._card.per_thread)}.parameters",
+            f"{script.name(layout_of(kernel).pack_into)}(buffer, {_POINTER_BYTES}, {arguments})",
+            f"status, = {script.name(_driver().cuLaunchKernelEx)}({configuration}, {function}, address, 0)",
+            f"if status: raise {script.name(_refusal)}('cuLaunchKernelEx', status)",
+        ]
 
-        def launch(arguments: tuple[Any, ...], stream: int) -> None:
-            if (configuration := configurations.get(stream)) is None:
-                configuration = configurations.remember(stream, _configuration(kernel, blocks, stream))
-            buffer, address = per_thread.parameters
-            pack_into(buffer, _POINTER_BYTES, *arguments)
-            (status,) = launch_kernel(configuration, function, address, 0)
-            if status:
-                raise _refusal("cuLaunchKernelEx", status)
-
-        return launch
+    def _refuse(self) -> None:
+        raise FusecValueError(
+            f"kernels for {self.target.name} cannot run on host arrays: "
+            "pass device='cuda' to upload them, or only look at the plan"
+        )
 
 
-def _configuration(kernel: Kernel, blocks: int, stream: int) -> Any:
-    made = _driver().CUlaunchConfig()
-    made.gridDimX, made.blockDimX, made.sharedMemBytes, made.hStream = (
-        blocks,
-        kernel.threads,
-        kernel.shared_bytes,
-        stream,
-    )
-    made.gridDimY = made.gridDimZ = made.blockDimY = made.blockDimZ = 1
-    return made
+class _Configurations(BoundedCache[int, Any]):
+    """By stream. A ready one spares the bindings eight conversions in each launch."""
+
+    def __init__(self, kernel: Kernel, blocks: int) -> None:
+        super().__init__(limit=64)
+        self._sizes = blocks, kernel.threads, kernel.shared_bytes
+
+    def __missing__(self, stream: int) -> Any:
+        made = _driver().CUlaunchConfig()
+        made.gridDimX, made.blockDimX, made.sharedMemBytes = self._sizes
+        made.gridDimY = made.gridDimZ = made.blockDimY = made.blockDimZ = 1
+        made.hStream = stream
+        return self.remember(stream, made)
 
 
 class _Card:

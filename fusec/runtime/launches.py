@@ -6,18 +6,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from fusec.errors import FusecValueError
 from fusec.frontend.source import Traced
 from fusec.ir.expr import Var
 from fusec.ir.graph import Tensor
-from fusec.ir.lanes import Kernel
-from fusec.passes.program import Launch
-from fusec.runtime.caches import MachineCode
+from fusec.passes.program import Argument, Binding, Pointer
 from fusec.runtime.compiler import Compilation, machine_for
 from fusec.runtime.libraries import Library, Strided
-from fusec.runtime.machine import Launcher
 from fusec.runtime.options import Options
-from fusec.runtime.parameters import Slots, layout_of
+from fusec.runtime.parameters import converter, parts_of
+from fusec.runtime.scripts import Script
 
 
 class Wiring:
@@ -43,53 +40,58 @@ class Wiring:
 
 
 class Launches:
+    """`run` takes the address or value of each given argument, and gives the fresh arrays and then any workspace."""
+
     def __init__(self, wiring: Wiring) -> None:
         graph, machine, library = wiring.compilation.graph, wiring.compilation.machine, wiring.library
         self.compiled, self.target = wiring.compilation.finish(), machine.target
         binding = self.compiled.program.bind(graph)
         self.workspace_bytes, self.flops = binding.workspace_bytes, binding.flops
 
-        self._library = library
-        self._allocators = [library.allocator(array) for array in wiring.fresh]
-        arrays = {name: (position, 0) for name, position in wiring.arrays.items()}
-        if binding.temporaries:
-            self._allocators.append(library.workspace_allocator(self.workspace_bytes))
-            arrays |= {name: (wiring.count, start) for name, start in binding.temporaries.items()}
-        slots = Slots(wiring.count + bool(binding.temporaries), arrays, wiring.scalars, graph.numbers)
+        given = wiring.count - len(wiring.fresh)
+        script = Script([f"v{position}" for position in range(given)])
+        if library.card is not None:
+            again = f"{script.name(library.on_card)}(run, {', '.join(script.parameters)})"
+            script.lines.append(f"if {script.name(library.current_card)}() != {library.card}: return {again}")
+        allocators = [library.allocator(array) for array in wiring.fresh]
+        allocators += [library.workspace_allocator(self.workspace_bytes)] if binding.temporaries else []
+        for position, (allocate, address_of) in enumerate(allocators, given):
+            script.lines.append(
+                f"v{position} = {script.name(address_of)}(owner{position} := {script.name(allocate)}())"
+            )
+        spell = _Speller(script, wiring, binding)
+        arguments = [", ".join(map(spell, launch.arguments)) for launch in binding.launches]
+        script.lines.append(f"stream = {script.name(library.stream)}()")
+        for step, code, launch, spelled in zip(
+            self.compiled.program.steps, self.compiled.codes, binding.launches, arguments
+        ):
+            machine.launch(script, code, step.kernel, launch, spelled)
+        script.lines.append(f"return ({''.join(f'owner{n}, ' for n in range(given, given + len(allocators)))})")
+        self.run = script.function()
 
-        def launcher(kernel: Kernel, code: MachineCode, launch: Launch) -> Launcher:
-            if library.card is None and machine.target.device == "cuda":
-                return self._refuse
-            return machine.launcher(code, kernel, layout_of(kernel), launch.blocks, launch.microseconds)
 
-        self._launches = [
-            (launcher(step.kernel, code, launch), slots.picker(launch.arguments))
-            for step, code, launch in zip(self.compiled.program.steps, self.compiled.codes, binding.launches)
-            if launch.blocks
-        ]
-        self._derived, self._constants = slots.derived, slots.constants
+class _Speller:
+    """Spells a kernel's argument in a script. Scalars are converted first, so a bad one stops all launches."""
 
-    def run(self, values: list[Any]) -> list[Any]:
-        """Gives the fresh arrays, then any workspace. Their addresses are appended to `values`."""
-        library = self._library
-        if library.current_card() != library.card:
-            with library.select_card():
-                return self.run(values)
-        owners = []
-        for allocate in self._allocators:
-            owner, address = allocate()
-            owners.append(owner)
-            values.append(address)
-        for derive, slot in self._derived:
-            values.append(derive(values[slot]))
-        values += self._constants
-        stream = library.stream()
-        for launch, pick in self._launches:
-            launch(pick(values), stream)
-        return owners
+    def __init__(self, script: Script, wiring: Wiring, binding: Binding) -> None:
+        self.script, self.numbers = script, wiring.compilation.graph.numbers
+        self.arrays = {name: (position, 0) for name, position in wiring.arrays.items()}
+        self.arrays |= {name: (wiring.count, start) for name, start in binding.temporaries.items()}
+        self.scalars = {
+            name: (converter(scalar.dtype, part), position)
+            for scalar, position in wiring.scalars.items()
+            for name, part in parts_of(scalar).items()
+        }
 
-    def _refuse(self, *_: Any) -> None:
-        raise FusecValueError(
-            f"kernels for {self.target.name} cannot run on host arrays: "
-            "pass device='cuda' to upload them, or only look at the plan"
-        )
+    def __call__(self, argument: Argument) -> str:
+        match argument:
+            case Pointer(name, offset):
+                position, start = self.arrays[name]
+                return f"v{position} + {self.script.name(start + offset)}" if start + offset else f"v{position}"
+            case Var(_, dtype) if argument in self.numbers:
+                return self.script.name(converter(dtype)(self.numbers[argument]))
+            case Var(name):
+                convert, position = self.scalars[name]
+                self.script.lines.append(f"{name} = {self.script.name(convert)}(v{position})")
+                return name
+        return self.script.name(argument)

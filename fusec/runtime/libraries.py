@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
 from math import prod
+from operator import attrgetter
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -17,15 +18,10 @@ from fusec.errors import DeviceError, FusecTypeError, FusecValueError
 from fusec.frontend.casting import as_dtype
 from fusec.ir.dtypes import DType
 from fusec.ir.graph import View
+from fusec.runtime.scripts import Script
 
-Reader = Callable[[Any, list[Any]], Any]
-"""Adds to a key all about an argument that a bound call depends on. Gives the address or value, which it does not."""
-
-Allocator = Callable[[], tuple[Any, int]]
-"""Gives fresh memory on each call: its owner, and its address."""
-
-UNSETTLED = object()
-"""What a Reader adds to the key for an argument that kernels cannot take as it is."""
+Allocator = tuple[Callable[[], Any], Callable[[Any], int]]
+"""One function gives an owner of fresh memory on each call, and the other gives an owner's address."""
 
 # An ndarray's address is the first field of its C struct, and `array.ctypes.data` takes eight times as long.
 _word_at, _OBJECT_HEADER = ctypes.c_size_t.from_address, object.__basicsize__
@@ -97,22 +93,19 @@ class Library:
         return "cpu" if self.card is None else f"cuda:{self.card}"
 
     @staticmethod
-    def reader() -> Reader:
-        def read(array: np.ndarray, key: list[Any]) -> int:
-            address = _word_at(id(array) + _OBJECT_HEADER).value
-            key += Library, array.dtype, array.shape, array.strides, address & 15
-            return address
-
-        return read
+    def read(script: Script, array: str, address: str) -> str:
+        """Adds a line that sets `address`. Spells all else that a bound call depends on, but the alignment."""
+        script.lines.append(f"{address} = {script.name(_word_at)}(id({array}) + {_OBJECT_HEADER}).value")
+        return f"{array}.dtype, {array}.shape, {array}.strides"
 
     @staticmethod
     def describe(array: Any) -> Strided:
-        address = _word_at(id(array) + _OBJECT_HEADER).value
+        address = _numpy_address(array)
         return Strided(NUMPY, _dtype(array.dtype), array.shape, array.strides, address, not array.dtype.isnative)
 
     @staticmethod
     def resolve(array: Any) -> Any:
-        """An equal array that its Reader accepts."""
+        """An equal array that kernels can take as it is."""
         return array
 
     def claim(self, out: Any) -> None:
@@ -123,17 +116,15 @@ class Library:
     def allocator(self, dense: Strided) -> Allocator:
         if dense.nbytes > sys.maxsize:
             raise FusecValueError(f"a result of shape {dense.shape} is too large for any memory")
-        empty = partial(np.empty, dense.shape, dense.dtype.numpy, dense.order)
-        return lambda: (array := empty(), _word_at(id(array) + _OBJECT_HEADER).value)
+        return partial(np.empty, dense.shape, dense.dtype.numpy, dense.order), _numpy_address
 
     def workspace_allocator(self, size: int) -> Allocator:
-        allocate = self.allocator(Strided.dense(self, DType.UINT8, (size + _CACHE_LINE,), "C"))
+        allocate, address_of = self.allocator(Strided.dense(self, DType.UINT8, (size + _CACHE_LINE,), "C"))
+        return allocate, lambda owner: -(-address_of(owner) // _CACHE_LINE) * _CACHE_LINE
 
-        def allocate_aligned() -> tuple[Any, int]:
-            owner, address = allocate()
-            return owner, address + -address % _CACHE_LINE
-
-        return allocate_aligned
+    def on_card(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        with self.select_card():
+            return function(*arguments)
 
     def current_card(self) -> int | None:
         return None
@@ -167,14 +158,9 @@ class CuPy(Library):
         self._current_stream = cupy.cuda.get_current_stream
 
     @staticmethod
-    def reader() -> Reader:
-        def read(array: Any, key: list[Any]) -> int:
-            data = array.data
-            address = data.ptr
-            key += CuPy, data.device_id, array.dtype, array.shape, array.strides, address & 15
-            return address
-
-        return read
+    def read(script: Script, array: str, address: str) -> str:
+        script.lines.append(f"{address} = ({array}_data := {array}.data).ptr")
+        return f"{array}_data.device_id, {array}.dtype, {array}.shape, {array}.strides"
 
     @staticmethod
     def describe(array: Any) -> Strided:
@@ -185,12 +171,11 @@ class CuPy(Library):
         pass
 
     def allocator(self, dense: Strided) -> Allocator:
-        empty = partial(self._cupy.ndarray, dense.shape, dense.dtype.numpy, None, None, dense.order)
-        return lambda: (array := empty(), array.data.ptr)
+        layout = () if dense.order == "C" else (None, None, dense.order)
+        return partial(self._cupy.ndarray, dense.shape, dense.dtype.numpy, *layout), attrgetter("data.ptr")
 
     def workspace_allocator(self, size: int) -> Allocator:
-        allocate = self._cupy.cuda.alloc
-        return lambda: (memory := allocate(size), memory.ptr)
+        return partial(self._cupy.cuda.alloc, size), attrgetter("ptr")
 
     def select_card(self) -> AbstractContextManager[Any]:
         return self._cupy.cuda.Device(self.card)
@@ -220,21 +205,9 @@ class PyTorch(Library):
             self.stream = partial(torch._C._cuda_getCurrentRawStream, card)  # type: ignore[method-assign]
 
     @staticmethod
-    def reader() -> Reader:
-        from torch import is_grad_enabled
-
-        def read(tensor: Any, key: list[Any]) -> int | None:
-            try:
-                is_lazy = tensor.is_conj() or tensor.is_neg() or (tensor.requires_grad and is_grad_enabled())
-                if not is_lazy and ((address := tensor.data_ptr()) or not tensor.numel()):
-                    key += PyTorch, tensor.device, tensor.dtype, tensor.shape, tensor.stride(), address & 15
-                    return address
-            except RuntimeError:  # it has no strided storage
-                pass
-            key.append(UNSETTLED)
-            return None
-
-        return read
+    def read(script: Script, array: str, address: str) -> str:
+        script.lines.append(f"{array}_kind, {address} = {script.name(_read_tensor)}({array})")
+        return f"{array}_kind"
 
     @staticmethod
     def describe(array: Any) -> Strided:
@@ -251,7 +224,7 @@ class PyTorch(Library):
         if array.requires_grad and torch.is_grad_enabled():
             raise FusecTypeError("fusec computes no gradients: detach the tensor, or call under torch.no_grad()")
         array = array.resolve_conj().resolve_neg()
-        if PyTorch.reader()(array, []) is None:
+        if _read_tensor(array)[0] is None:
             raise FusecTypeError(f"only dense tensors with data are supported, not {array.layout} on {array.device}")
         return array
 
@@ -262,13 +235,13 @@ class PyTorch(Library):
         strides = tuple([stride // dense.dtype.itemsize for stride in dense.strides])
         kind = getattr(self._torch, dense.dtype.label)
         empty = partial(self._torch.empty_strided, dense.shape, strides, dtype=kind, device=self._device)
-        return lambda: (tensor := empty(), tensor.data_ptr())
+        return empty, self._torch.Tensor.data_ptr
 
     def select_card(self) -> AbstractContextManager[Any]:
         return self._torch.cuda.device(self.card)
 
     def from_bytes(self, data: np.ndarray, dtype: DType, shape: tuple[int, ...]) -> Any:
-        tensor, _ = self.allocator(Strided.dense(self, dtype, shape, "C"))()
+        tensor = self.allocator(Strided.dense(self, dtype, shape, "C"))[0]()
         if data.size:
             tensor.view(-1).view(self._torch.uint8).copy_(self._torch.from_numpy(data))
         return tensor
@@ -294,3 +267,18 @@ def current_cupy() -> Library:
         raise DeviceError("device='cuda' needs CuPy: install fusec with its extra cuda13 or cuda12") from error
     except RuntimeError as error:
         raise DeviceError(f"device='cuda' needs an NVIDIA card and its driver: {error}") from error
+
+
+def _numpy_address(array: np.ndarray) -> int:
+    return _word_at(id(array) + _OBJECT_HEADER).value
+
+
+def _read_tensor(tensor: Any) -> tuple[Any, int]:
+    """Its kind, or None if kernels cannot take it as it is; and its address."""
+    if not (tensor.is_conj() or tensor.is_neg() or (tensor.requires_grad and sys.modules["torch"].is_grad_enabled())):
+        try:
+            if (address := tensor.data_ptr()) or not tensor.numel():
+                return (tensor.device, tensor.dtype, tensor.shape, tensor.stride()), address
+        except RuntimeError:  # it has no strided storage
+            pass
+    return None, 0

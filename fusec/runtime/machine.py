@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import cache
 from pathlib import Path
-from struct import Struct
 from types import ModuleType
-from typing import Any, Protocol
+from typing import Protocol
 
 from fusec.ir.lanes import Kernel
 from fusec.ir.target import Target
+from fusec.passes.program import Launch
 from fusec.runtime.caches import MachineCode, digest
-
-Launcher = Callable[[tuple[Any, ...], int], None]
-"""Starts a kernel on its arguments, on a stream."""
+from fusec.runtime.scripts import Script
 
 
 class Machine(Protocol):
@@ -29,8 +26,8 @@ class Machine(Protocol):
 
     def compile(self, source: str) -> MachineCode: ...
 
-    def launcher(self, code: MachineCode, kernel: Kernel, layout: Struct, blocks: int, microseconds: float) -> Launcher:
-        """`layout` packs the kernel's arguments, and `microseconds` estimates its time on the whole machine."""
+    def launch(self, script: Script, code: MachineCode, kernel: Kernel, launch: Launch, arguments: str) -> None:
+        """Adds the lines that start a kernel on its spelled `arguments`, on the script's `stream`."""
 
 
 @cache
