@@ -13,7 +13,7 @@ from fusec.ir.target import Target
 from fusec.passes.facts import Facts
 
 # Where two accesses run along different indices, a warp covers a patch that takes whole sectors from both.
-_PATCH = (4, 8)
+_PATCH = (8, 4)
 _SHORTEST_EVEN_RUN = 8
 
 

@@ -19,6 +19,8 @@ _FEWEST_LOADS_IN_FLIGHT_BYTES = 128
 _MOST_RESIDENT_BLOCKS = 16
 _RESERVED_SHARED_BYTES = 1024
 _MOST_UNROLLED_NODES = 4096
+# An element's addresses and masks count too.
+_FEWEST_NODES = 32
 _MOST_BLOCKS = 2**31 - 1
 
 
@@ -57,7 +59,7 @@ def occupancy(nest: Nest, layouts: Layouts, stages: int, target: Target) -> Occu
     registers = ceil_div(_peak_register_bytes(placed, layouts), _REGISTER_GRAIN_BYTES) * _REGISTER_GRAIN_BYTES
     if any(contract.atom.instruction for contract in layouts.coverings):
         registers = max(registers, _FEWEST_FOR_MATRIX_UNITS_BYTES)
-    unrolled = max(layouts.of[each].slots * len(each.nodes) for each in layouts.of)
+    unrolled = max(layouts.of[each].slots * max(len(each.nodes), _FEWEST_NODES) for each in layouts.of)
     resident = min(
         _MOST_RESIDENT_BLOCKS,
         target.threads_per_unit // layouts.threads,

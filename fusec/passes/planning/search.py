@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Hashable, Sequence
+from itertools import chain
 from math import inf
 from typing import NamedTuple
 
@@ -19,6 +20,7 @@ _WORK_A_US = 800
 _NEGLIGIBLE_US = 0.4
 # A descent is given up when it is this many times slower than its rival, and a round gains less than that.
 _HOPELESS = 1.5
+_FEW_INDICES = 4
 
 
 class Scheduled(NamedTuple):
@@ -78,12 +80,14 @@ def _descend(space: Space, best: Choice, rival_us: float) -> Choice:
     kind = 0
     while kind < len(kinds):
         before = best
-        for moves in kinds[kind]():
+        lists = list(kinds[kind]())
+        # The steepest move leads to better places than the first that gains, but only few indices can afford it.
+        for moves in [list(chain(*lists))] if len(space.menus) <= _FEW_INDICES else lists:
             at_stake = best.microseconds - space.target.launch_us - _NEGLIGIBLE_US
             # A single Op has no other way to run, so its search goes on until it fits.
             if space.work_done > min(_MOST_WORK, at_stake * _WORK_A_US) and (best.excess <= 1 or _is_spent(space)):
                 return best
-            found = min((space.evaluate(move(best.schedule)) for move in moves), key=_rank)
+            found = min((space.evaluate(move(best.schedule)) for move in moves), key=_rank, default=best)
             if _rank(found) < (max(1, best.excess), best.microseconds * WORTHWHILE):
                 best = found
         if best.excess <= 1 and best.microseconds > max(_HOPELESS * rival_us, before.microseconds / _HOPELESS):

@@ -13,6 +13,8 @@ from fusec.passes.planning.occupancy import Occupancy
 
 # Each separate run of memory costs as much as this many more cache lines.
 _RUN_OVERHEAD = 0.8
+# How much of the time in the faster of cache and main memory is not hidden behind the slower.
+_SERIAL_SHARE = 0.25
 # The share of the first-level cache that can wait for loads.
 _IN_FLIGHT = 0.5
 
@@ -57,7 +59,8 @@ class Traffic:
             # All but the widest copies wait in the first-level cache, which is what shared memory leaves over.
             spare = target.on_chip_bytes - self.occupancy.resident * self.occupancy.shared_bytes
             rate = min(rate, _IN_FLIGHT * max(spare, target.on_chip_bytes - target.shared_bytes) / target.latency)
-        return max(moved / rate, missed * self.miss_ratio * target.units / target.memory_rate)
+        times = moved / rate, missed * self.miss_ratio * target.units / target.memory_rate
+        return max(times) + _SERIAL_SHARE * min(times)
 
     def _tile_elements(self, indices: list[Index]) -> int:
         return prod([min(self.nest.tiles[index], self.facts.bound(index)) for index in indices])
