@@ -129,3 +129,11 @@ def test_a_whole_index_and_a_summed_one_of_the_same_size():
 
     a = whole(400, 56, 56, dtype="f4") % 2
     assert_same(fusec.fuse(fourth_power)(a), (a @ a) @ (a @ a))
+
+
+def test_a_long_chain_that_fans_out_is_not_computed_again_and_again():
+    text = "\n".join(f"S{k}(i) +=! T{k}(i,j)\nT{k + 1}(i,j) = T{k}(i,j) - S{k}(i) / 8" for k in range(40))
+    x = whole(8, 8)
+    plan = fusec.compile(text).plan(x)
+    assert plan.flops < 10 * 40 * x.size
+    np.testing.assert_allclose(plan(x), x - x.mean(axis=1, keepdims=True), atol=1e-12)

@@ -11,6 +11,7 @@ from fusec.passes.planning.search import Scheduled, Scheduler
 
 _MOST_NODES = 400
 _MOST_SUMS = 12
+_MOST_COPIES = 3
 
 
 class Grouping:
@@ -74,6 +75,9 @@ class Grouping:
         """Fuse these tensors into all their readers, if that is faster."""
         fused = self.fused | tensors
         roots = self._kernels_that_read(tensors, fused)
+        if len(roots) > _MOST_COPIES:
+            self.reasons.update(dict.fromkeys(tensors, f"{len(roots)} kernels would each compute it"))
+            return
         before = sum(_microseconds(self._kernel(root, self.fused)) for root in (*roots, *tensors))
         after = [self._kernel(root, fused, before) for root in roots]
         time = sum(map(_microseconds, after))
