@@ -18,6 +18,7 @@ from fusec.passes.matrix_loads import Matrices, as_matrices
 
 # Rows of a multiple of 8 elements would start in the same few banks, or cache sets.
 _ROW_PADDING = 4
+# What one thread may have in flight from main memory.
 _BATCH_BYTES = 256
 
 
@@ -77,10 +78,9 @@ class Layouts:
         is_covered_exactly = all(layout.reach(index) == self.tiles[index] for index in read.indices)
         if not (self.target.matrix_loads and read.dtype is dtype and is_covered_exactly):
             return None
-        strides = zip(read.indices, self.in_shared[read.tile].strides)
-        return as_matrices(
-            layout, {index: stride for index, stride in strides if self.tiles[index] > 1}, dtype.itemsize
-        )
+        axes = zip(read.indices, self.in_shared[read.tile].strides)
+        strides = {index: stride for index, stride in axes if self.tiles[index] > 1}
+        return as_matrices(layout, strides, dtype.itemsize)
 
     def batches(self, operation: Map | Reduce) -> tuple[Digit | None, int]:
         """A register digit along which to load in batches, and their number. Left alone, the assembler starts all
@@ -102,11 +102,9 @@ class Layouts:
         if read.tile not in self.in_registers or len(set(read.indices)) < len(read.subscripts):
             return None
         layout = self.in_registers[read.tile]
-        return (
-            layout
-            if read.subscripts == read.tile.indices
-            else layout.renamed(dict(zip(read.tile.indices, read.indices)))
-        )
+        if read.subscripts == read.tile.indices:
+            return layout
+        return layout.renamed(dict(zip(read.tile.indices, read.indices)))
 
     def _assign_contract(self, contract: Contract) -> None:
         def sluggishness(index: Index) -> tuple[int, int, int]:

@@ -56,15 +56,13 @@ class Launches:
         allocators = [library.allocator(array) for array in wiring.fresh]
         allocators += [library.workspace_allocator(self.workspace_bytes)] if binding.temporaries else []
         for position, (allocate, address_of) in enumerate(allocators, given):
-            script.lines.append(
-                f"v{position} = {script.name(address_of)}(owner{position} := {script.name(allocate)}())"
-            )
+            script.lines.append(f"owner{position} = {script.name(allocate)}()")
+            script.lines.append(f"v{position} = {script.name(address_of)}(owner{position})")
         spell = _Speller(script, wiring, binding)
         arguments = [", ".join(map(spell, launch.arguments)) for launch in binding.launches]
         script.lines.append(f"stream = {script.name(library.stream)}()")
-        for step, code, launch, spelled in zip(
-            self.compiled.program.steps, self.compiled.codes, binding.launches, arguments
-        ):
+        program, _, codes = self.compiled
+        for step, code, launch, spelled in zip(program.steps, codes, binding.launches, arguments):
             machine.launch(script, code, step.kernel, launch, spelled)
         script.lines.append(f"return ({''.join(f'owner{n}, ' for n in range(given, given + len(allocators)))})")
         self.run = script.function()

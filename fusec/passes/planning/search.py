@@ -51,19 +51,12 @@ class Scheduler:
 
     def _form(self, group: Group) -> Hashable:
         """Groups that agree in this, such as the layers of a network, are searched once."""
-        return tuple(
-            (
-                tuple(
-                    (index.name, self.facts.extents[index.size], index in group.whole) for index in op.free + op.summed
-                ),
-                tuple(
-                    (each.dtype, self.facts.memory(each.tensor), tuple(map(str, each.subscripts)))
-                    for each in accesses(op.body)
-                ),
-                (op.out.dtype, self.facts.memory(op.out), len(op.summed), node_count(op.body), bool(group.symmetric)),
-            )
-            for op in group.ops
-        )
+        form: list[Hashable] = [bool(group.symmetric)]
+        for op in group.ops:
+            form += op.out.dtype, self.facts.memory(op.out), len(op.summed), node_count(op.body)
+            form += [(i.name, self.facts.extents[i.size], i in group.whole) for i in op.free + op.summed]
+            form += [(a.dtype, self.facts.memory(a.tensor), *map(str, a.subscripts)) for a in accesses(op.body)]
+        return tuple(form)
 
 
 def _search(space: Space, rival_us: float) -> Choice:

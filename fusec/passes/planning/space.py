@@ -22,7 +22,7 @@ _TILE_SIZES = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 512, 1024, 2048, 4
 _WORTH_A_SNUG_TILE = 1 << 30
 _STAGES = (2, 3, 4)
 _FILLS = (1, 2, 3, 4, 8, 16)
-# Each further block on a unit must gain this much, so that near ties fall the same way for nearby extents.
+# A move, or a further block on each unit, must gain this much, so that near ties fall the same way for nearby extents.
 WORTHWHILE = 0.995
 
 Move = Callable[[Schedule], Schedule]
@@ -76,9 +76,8 @@ class Space:
     def starts(self) -> Iterator[Schedule]:
         """Small tiles for few threads on the plainest atom, then small and large tiles on the fastest."""
         few, many = (self.target.block_sizes[len(self.target.block_sizes) // part] for part in (4, 2))
-        for atom, threads, side in dict.fromkeys(
-            [(self.atoms[-1], few, 32), (self.atoms[0], few, 32), (self.atoms[0], many, 128)]
-        ):
+        kinds = [(self.atoms[-1], few, 32), (self.atoms[0], few, 32), (self.atoms[0], many, 128)]
+        for atom, threads, side in dict.fromkeys(kinds):
             tiles = self._starting_tiles(side, threads)
             yield Schedule(tuple(tiles.items()), threads, atom, self.stages[len(self.stages) // 2])
 
@@ -95,12 +94,14 @@ class Space:
         """A tile changes together with the threads or the stages, or at another tile's expense."""
         free = [index for index, menu in self.menus.items() if len(menu) > 1]
         for index in free:
-            resizings = [partial(self._resized, index=index, factor=factor) for factor in (2, 0.5)]
-            moves = [
-                _both(resize, partial(self._rethreaded, factor=factor)) for resize, factor in zip(resizings, (2, 0.5))
+            grow, shrink = (partial(self._resized, index=index, factor=factor) for factor in (2, 0.5))
+            pairs: list[tuple[Move, Move]] = [
+                (grow, partial(self._rethreaded, factor=2)),
+                (shrink, partial(self._rethreaded, factor=0.5)),
+                *((resize, partial(Schedule._replace, stages=n)) for resize in (grow, shrink) for n in self.stages),
+                *((grow, partial(self._resized, index=other, factor=0.5)) for other in free if other != index),
             ]
-            moves += [_both(resize, partial(Schedule._replace, stages=n)) for resize in resizings for n in self.stages]
-            yield moves + [_both(resizings[0], partial(self._resized, index=i, factor=0.5)) for i in free if i != index]
+            yield [_both(*pair) for pair in pairs]
 
     def _rethreaded(self, schedule: Schedule, factor: float) -> Schedule:
         threads = int(schedule.threads * factor)
@@ -109,9 +110,8 @@ class Space:
     def _resized(self, schedule: Schedule, index: Index, factor: float) -> Schedule:
         tiles = dict(schedule.tiles)
         is_square = index in self.group.symmetric and len({tiles[each] for each in self.group.symmetric}) == 1
-        tiles |= dict.fromkeys(
-            self.group.symmetric if is_square else [index], self._nearest(index, tiles[index] * factor)
-        )
+        resized = self.group.symmetric if is_square else (index,)
+        tiles |= dict.fromkeys(resized, self._nearest(index, tiles[index] * factor))
         return schedule._replace(tiles=tuple(tiles.items()))
 
     def _nearest(self, index: Index, size: float) -> int:
@@ -137,9 +137,8 @@ class Space:
         tiles = {index: menu[0] for index, menu in self.menus.items() if len(menu) == 1}
 
         def spend(indices: list[Index], volume: float) -> None:
-            for index in sorted(
-                indices, key=lambda i: (i not in tiles, -self.facts.locality[i.size], -indices.index(i))
-            ):
+            ranks = {i: (i not in tiles, -self.facts.locality[i.size], -place) for place, i in enumerate(indices)}
+            for index in sorted(indices, key=ranks.__getitem__):
                 volume /= tiles.setdefault(index, self._nearest(index, max(1, volume)))
 
         for op in self.group.ops:
