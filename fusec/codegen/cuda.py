@@ -10,7 +10,7 @@ from functools import cache
 from importlib import resources
 
 from fusec.codegen.formulas import C_NAMES, Formula, formula_for
-from fusec.codegen.representation import bits_of, rounded, slots, stored, unsigned
+from fusec.codegen.representation import bits_of, rounded, slots, stored
 from fusec.errors import CompilerFault
 from fusec.ir import lanes
 from fusec.ir.dtypes import DType
@@ -83,7 +83,7 @@ def _constant(constant: Const) -> str:
             return f"{number}{'f' * (dtype is DType.FLOAT32)}"
     elif not dtype.is_half and abs(value) < 2**31:
         return constant.spelling if dtype is DType.INT32 else f"{dtype}({value})"
-    return f"bitcast<{dtype}, {unsigned(dtype)}>({bits_of(constant):#x}u)"
+    return f"bitcast<{dtype}, {dtype.unsigned}>({bits_of(constant):#x}u)"
 
 
 def _is_infix(expr: Apply) -> bool:

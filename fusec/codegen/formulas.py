@@ -10,7 +10,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 
-from fusec.codegen.representation import unsigned
 from fusec.ir.dtypes import DType
 from fusec.ir.expr import Apply, Const, Expr, Var, apply, cast
 from fusec.ir.lanes import Let
@@ -53,7 +52,7 @@ class _Term:
 
     @property
     def bits(self) -> _Term:
-        return self.view(unsigned(self.dtype))
+        return self.view(self.dtype.unsigned)
 
     def to(self, dtype: DType) -> _Term:
         return _Term(cast(self.expr, dtype))

@@ -6,17 +6,13 @@ import math
 
 import numpy as np
 
-from fusec.ir.dtypes import BY_NAME, DType
+from fusec.ir.dtypes import DType
 from fusec.ir.expr import Const
 from fusec.ir.target import Atom, Fragment
 
 
 def stored(dtype: DType) -> DType:
     return DType.UINT8 if dtype is DType.BOOL else dtype
-
-
-def unsigned(dtype: DType) -> DType:
-    return BY_NAME[f"uint{8 * dtype.itemsize}"]
 
 
 def slots(atom: Atom, fragment: Fragment) -> int:
@@ -32,4 +28,4 @@ def bits_of(constant: Const) -> int:
     if constant.dtype is DType.BFLOAT16:  # without ml_dtypes, which users of PyTorch may lack
         single = bits_of(Const(constant.value, DType.FLOAT32))
         return (single + 0x7FFF + (single >> 16 & 1)) >> 16
-    return int(rounded(constant).view(unsigned(constant.dtype).numpy))
+    return int(rounded(constant).view(constant.dtype.unsigned.numpy))

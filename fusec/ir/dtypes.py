@@ -49,6 +49,11 @@ class DType(Enum):
         return BY_NAME[f"float{4 * self.itemsize}"] if self.kind == "c" else self
 
     @property
+    def unsigned(self) -> DType:
+        """The unsigned integer of the same size."""
+        return BY_NAME[f"uint{8 * self.itemsize}"]
+
+    @property
     def numpy(self) -> np.dtype:
         if self is DType.BFLOAT16:
             import ml_dtypes

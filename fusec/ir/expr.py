@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import reduce
+from itertools import islice
 
 from fusec.ir.dtypes import DType
 from fusec.ir.operators import PREDICATES
@@ -104,6 +105,22 @@ def product(factors: list[Expr]) -> Expr:
     return reduce(lambda left, right: apply("multiply", left, right), factors)
 
 
+def operands_of(expr: Expr, operator: str) -> list[Expr]:
+    """The terms of a sum or the factors of a product, from left to right, however it is bracketed."""
+    operands, pending = [], [expr]
+    while pending:
+        node = pending.pop()
+        if isinstance(node, Apply) and node.operator == operator:
+            pending += reversed(node.arguments)
+        else:
+            operands.append(node)
+    return operands
+
+
+def factors_of(expr: Expr) -> list[Expr]:
+    return operands_of(expr, "multiply")
+
+
 def identity(reducer: str, dtype: DType) -> Const:
     """The value that a reduction starts from."""
     if reducer in ("add", "multiply"):
@@ -125,6 +142,11 @@ def walk(expr: Expr) -> Iterator[Expr]:
         node = pending.pop()
         yield node
         pending.extend(reversed(node.children))
+
+
+def has_more_nodes(expr: Expr, limit: int) -> bool:
+    """Stops at the limit, as a tree that shares its branches can be too large to count."""
+    return any(islice(walk(expr), limit, None))
 
 
 def transform(expr: Expr, rule: Callable[[Expr], Expr]) -> Expr:

@@ -164,6 +164,11 @@ class Graph:
     views: Mapping[str, View] = field(default_factory=dict)
     """By tensor name, for inputs and outputs. Front ends leave it empty."""
 
+    @property
+    def arrays(self) -> list[Tensor]:
+        """The tensors that have a view."""
+        return [each for each in (*self.inputs, *self.outputs) if isinstance(each, Tensor)]
+
     def shape(self, tensor: Tensor) -> tuple[int, ...]:
         return tuple(self.extents[size] for size in tensor.shape)
 

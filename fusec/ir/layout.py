@@ -7,6 +7,7 @@ from math import prod
 from typing import NamedTuple
 
 from fusec.ir.graph import Index
+from fusec.ir.integers import ceil_div
 
 
 class Digit(NamedTuple):
@@ -38,7 +39,7 @@ class Dealer:
     def deal(self, sizes: Mapping[Index, int]) -> Digits:
         digits = tuple([Digit(index, size, self._steps[index]) for index, size in sizes.items() if size > 1])
         for index, size in sizes.items():
-            self.left[index] = -(-self.left[index] // size)
+            self.left[index] = ceil_div(self.left[index], size)
             self._steps[index] *= size
         return digits
 

@@ -182,6 +182,11 @@ class Nest:
         """The symmetric indices, if their tiles are square: then a block stores its tile's mirror image too."""
         return self.symmetric if len({self.tiles[index] for index in self.symmetric}) == 1 else ()
 
+    @property
+    def looped(self) -> set[Index]:
+        """The indices of the grid and of all loops."""
+        return {loop.index for _, loops in operations(self.body) for loop in loops} | set(self.grid)
+
     def blocks(self, trips: Callable[[Index], int]) -> int:
         side = trips(self.mirrored[0]) if self.mirrored else 1
         return side * (side + 1) // 2 * prod([trips(index) for index in self.grid if index not in self.mirrored])
@@ -215,7 +220,7 @@ def operations(body: Body, loops: tuple[Loop, ...] = ()) -> Iterator[tuple[Opera
 
 def verify(nest: Nest) -> None:
     """Check that each looped index is used inside its loop, and each tile only once it is whole and still in scope."""
-    looped = {loop.index for _, loops in operations(nest.body) for loop in loops} | set(nest.grid)
+    looped = nest.looped
 
     def agree(own: Index, given: Index | int) -> bool:
         is_as_long = isinstance(given, int) or (given.size, nest.tiles[given]) == (own.size, nest.tiles[own])

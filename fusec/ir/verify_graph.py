@@ -34,7 +34,7 @@ def _graph_faults(graph: Graph) -> Iterator[str]:
         yield from declare(op.out)
     if len({op.out for op in graph.ops} & set(graph.outputs)) < len(graph.outputs):
         yield "the outputs are not distinct results of Ops"
-    ranks = {each.name: len(each.shape) for each in (*graph.inputs, *graph.outputs) if isinstance(each, Tensor)}
+    ranks = {each.name: len(each.shape) for each in graph.arrays}
     if graph.views and ranks != {name: len(view.strides) for name, view in graph.views.items()}:
         yield "the views do not match the inputs and outputs"
 

@@ -122,7 +122,7 @@ class Facts:
 def facts_of(graph: Graph, target: Target) -> Facts:
     work = sum(prod([graph.extents[index.size] for index in op.free + op.summed]) for op in graph.ops)
     specialise = work >= _WORTH_SPECIALISING
-    arrays = [each for each in (*graph.inputs, *graph.outputs) if isinstance(each, Tensor)]
+    arrays = graph.arrays
     widest = max((target.vector_bytes // tensor.dtype.itemsize for tensor in arrays), default=1)
     widest = widest if specialise and not target.is_simd else 1
     spans = [_span(graph.shape(tensor), graph.views[tensor.name]) // tensor.dtype.itemsize for tensor in arrays]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from math import prod
 from textwrap import indent
 from typing import NamedTuple
@@ -85,13 +85,10 @@ class Program:
             return parameter
 
         launches, flops = [], 0
-        for step in self.steps:
+        for step, estimated in zip(self.steps, self._flops_at_bounds):
             blocks = step.nest.blocks(partial(_trips, step.nest, extents))
             flops += (own := _flops(step.nest, extents))
-            # The estimate was made for the bounds of the extents.
-            scale = (
-                own / _flops(step.nest, extents | {size: known.bound for size, known in self.facts.sizes}) if own else 1
-            )
+            scale = own / estimated if own else 1
             launches.append(Launch(blocks, tuple(map(argument, step.parameters)), step.microseconds * scale))
         return Binding(tuple(launches), *self._workspace(extents), flops)
 
@@ -102,6 +99,12 @@ class Program:
             lines += [f"kernel {number} for {self.target.name}{fused}, estimated at {step.microseconds:.3g} µs:"]
             lines += [f"  {step.schedule}", indent(str(step.nest), "  ")]
         return "\n".join([*lines, *(f"{tensor.name} is stored: {reason}" for tensor, reason in self.reasons.items())])
+
+    @cached_property
+    def _flops_at_bounds(self) -> list[int]:
+        """What each step's estimate was made for."""
+        bounds = {size: known.bound for size, known in self.facts.sizes}
+        return [_flops(step.nest, bounds) for step in self.steps]
 
     def _shares(self, step: Step, extents: Mapping[Size, int]) -> Iterator[tuple[Size, int]]:
         """As many as suit these extents, but no more than the kernel that adds them was made for."""

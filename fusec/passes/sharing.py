@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from fusec.ir.integers import ceil_div
@@ -87,8 +87,8 @@ def _lifetimes(body: Body) -> dict[Buffer, range]:
     return lives
 
 
-def _buffers(statement: Statement) -> Iterator[Buffer]:
-    return iter(sorted({buffer for buffer, _ in _uses(statement)}, key=lambda buffer: buffer.name))
+def _buffers(statement: Statement) -> list[Buffer]:
+    return sorted({buffer for buffer, _ in _uses(statement)}, key=lambda buffer: buffer.name)
 
 
 def _bytes(buffer: Buffer) -> int:

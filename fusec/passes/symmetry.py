@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from itertools import combinations
 
-from fusec.ir.expr import Apply, Expr
+from fusec.ir.expr import Apply, Expr, operands_of
 from fusec.ir.graph import Affine, Index, Op, substitute
 
 
@@ -22,15 +22,7 @@ def symmetric_pair(op: Op) -> tuple[Index, ...]:
 
 def _unordered(expr: Expr) -> Hashable:
     if isinstance(expr, Apply) and expr.operator in ("add", "multiply"):
-        return expr.operator, frozenset(Counter(map(_unordered, _operands(expr, expr.operator))).items())
+        return expr.operator, frozenset(Counter(map(_unordered, operands_of(expr, expr.operator))).items())
     if isinstance(expr, Apply):
         return expr.operator, expr.dtype, *map(_unordered, expr.arguments)
     return expr
-
-
-def _operands(expr: Expr, operator: str) -> Iterator[Expr]:
-    if isinstance(expr, Apply) and expr.operator == operator:
-        for argument in expr.arguments:
-            yield from _operands(argument, operator)
-    else:
-        yield expr

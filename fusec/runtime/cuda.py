@@ -23,7 +23,7 @@ from fusec.runtime.scripts import Script
 _MOST_PARAMETER_BYTES = 32 << 10
 _POINTER_BYTES = 8
 _SHARED_BYTES_WITHOUT_ASKING = 48 << 10
-# Has no matrix instructions and little shared memory, so it suits cards that are newer than the table.
+# Has no float64 matrix instructions and little shared memory, so it suits cards that are newer than the table.
 _MODEST_TARGET = "sm_86"
 
 

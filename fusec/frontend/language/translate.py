@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from itertools import islice
 
 import numpy as np
 
@@ -27,7 +26,7 @@ from fusec.frontend.language.text import Mistake, counted, limit
 from fusec.frontend.language.types import Types
 from fusec.ir.builder import GraphBuilder
 from fusec.ir.dtypes import DType
-from fusec.ir.expr import Const, Expr, Var, apply, walk
+from fusec.ir.expr import Const, Expr, Var, apply, has_more_nodes
 from fusec.ir.graph import Affine, Gather, Index, Position, Read, Tensor, indices_in, read
 from fusec.ir.operators import compute
 
@@ -190,7 +189,7 @@ class _StepTranslation:
 
     def _operand(self, node: Node, repeated: bool = False) -> Expr:
         value = self.values[node]
-        if any(islice(walk(value), _LARGE_IF_REPEATED if repeated else _LARGE, None)):
+        if has_more_nodes(value, _LARGE_IF_REPEATED if repeated else _LARGE):
             indices = indices_in(value)
             self.values[node] = read(self.builder.define(indices, value), *indices)
         return self.values[node]

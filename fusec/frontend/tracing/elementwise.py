@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
-from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -18,7 +17,7 @@ from fusec.frontend.tracing.recording import recording
 from fusec.frontend.tracing.values import TracedArray, TracedScalar, is_traced_scalar, pinned
 from fusec.ir import operators
 from fusec.ir.dtypes import DType, promote
-from fusec.ir.expr import Const, Expr, apply, cast, product, walk
+from fusec.ir.expr import Const, Expr, apply, cast, has_more_nodes, product
 
 _MAX_INLINE_NODES = 32
 
@@ -211,7 +210,7 @@ def on_numbers(name: str, function: Callable[..., Any], values: Sequence[Any]) -
         return result
     operands, element = _plan(name, values, function if isinstance(function, np.ufunc) else None)
     expr = convert(element(*(operand.element for operand in operands)), scalar_dtype(result))
-    if any(islice(walk(expr), _MAX_INLINE_NODES, None)):
+    if has_more_nodes(expr, _MAX_INLINE_NODES):
         expr = recording().define((), lambda at: expr).element
     positions = frozenset().union(*(each.positions for each in values if is_traced_scalar(each)))
     return TracedScalar(result, positions, lambda: expr)

@@ -12,7 +12,7 @@ from fusec.ir.graph import Affine, Index, Read, Size, Tensor
 from fusec.ir.integers import Int
 from fusec.ir.lanes import THREAD, Body, Buffer, Let, Load, Loop, Pace, Ref, Space
 from fusec.ir.layout import Digit, Digits, Layout, count
-from fusec.ir.nest import Nest, operations
+from fusec.ir.nest import Nest
 from fusec.ir.target import Target
 from fusec.passes.facts import Facts
 
@@ -44,7 +44,7 @@ class Addressing:
     def __init__(self, nest: Nest, threads: int, facts: Facts, target: Target, is_wide: bool) -> None:
         self.tiles: Mapping[Index, int] = nest.tiles
         self.threads, self.facts, self.target = threads, facts, target
-        self.looped = {loop.index for _, loops in operations(nest.body) for loop in loops} | set(nest.grid)
+        self.looped = nest.looped
         self.counter_type = DType.INT64 if target.is_simd else DType.INT32
         self.offset_type = DType.INT64 if is_wide else self.counter_type
         self.parameters: dict[Parameter, Buffer | Var] = {}

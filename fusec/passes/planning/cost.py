@@ -7,7 +7,7 @@ from math import prod
 from typing import NamedTuple
 
 from fusec.ir.expr import Apply
-from fusec.ir.graph import Index, Read
+from fusec.ir.graph import Read
 from fusec.ir.integers import ceil_div
 from fusec.ir.layout import count
 from fusec.ir.nest import Body, Contract, Fold, Loop, Map, Nest, Reduce, Schedule
@@ -63,12 +63,13 @@ class Cost:
     def __init__(self, nest: Nest, schedule: Schedule, facts: Facts, target: Target) -> None:
         self.nest, self.stages, self.facts, self.target = nest, schedule.stages, facts, target
         self.layouts = Layouts(nest, schedule, facts, target)
-        self.occupancy = occupancy(nest, self.layouts, schedule.stages, target)
-        self.traffic = Traffic(nest, self.layouts, self.occupancy)
+        self.trips = {index: ceil_div(facts.bound(index), tile) for index, tile in nest.tiles.items()}
+        self.blocks = nest.blocks(self.trips.__getitem__)
+        self.occupancy = occupancy(nest, self.layouts, self.blocks, schedule.stages, target)
+        self.traffic = Traffic(nest, self.layouts, self.trips, self.occupancy)
         self.warps = schedule.threads // target.warp
         self.barrier = _BARRIER_CYCLES * (self.warps > 1)
         self.pipelined = pipelined_loops(nest) if schedule.stages > 1 else set()
-        self.blocks = nest.blocks(self._trips)
         # What a block does once, and what it does in each trip of the loops that can be split.
         self.once, self.each_trip = self._demand(_BLOCK_START), dict.fromkeys(splittable_loops(nest), Demand())
         body = self._body(nest.body, None)
@@ -78,14 +79,14 @@ class Cost:
 
     def shares(self, fill: int) -> list[int]:
         """How many ways each of the outer loops is split."""
-        trips = [self._trips(loop.index) for loop in self.each_trip]
+        trips = [self.trips[loop.index] for loop in self.each_trip]
         return [each for each in share_counts(fill * self.target.units, self.blocks, trips) if each > 1]
 
     def microseconds(self, fill: int) -> float:
         """With a split, this includes the kernel that adds the shares."""
         target, counts, block, trips = self.target, self.shares(fill), self.once, 1
         for (loop, trip), ways in zip(self.each_trip.items(), chain(counts, repeat(1))):
-            trips *= ceil_div(self._trips(loop.index), ways)
+            trips *= ceil_div(self.trips[loop.index], ways)
             block = block.plus(trip, trips)
         shares = prod(counts)
         waves, rest = divmod(ceil_div(self.blocks * shares, target.units), self.occupancy.resident)
@@ -95,9 +96,6 @@ class Cost:
             moved = self.facts.elements(self.nest.result.tensor) * self.nest.result.dtype.itemsize
             cycles, launches = cycles + (shares + 1) * moved / target.memory_rate + target.latency, 2
         return launches * target.launch_us + cycles / target.cycles_per_us
-
-    def _trips(self, index: Index) -> int:
-        return ceil_div(self.facts.bound(index), self.nest.tiles[index])
 
     def _body(self, body: Body, loop: Loop | None) -> Demand:
         """One trip. Its fetches wait together, or run beside all the rest if the loop is pipelined."""
@@ -109,7 +107,7 @@ class Cost:
                     if statement in self.each_trip:
                         self.each_trip[statement] = trip
                     else:
-                        work = work.plus(trip, self._trips(statement.index))
+                        work = work.plus(trip, self.trips[statement.index])
                 case Fold(step, inner):
                     work = work.plus(self._body(inner, loop)).plus(self._ends_of_sum(step))
                 case Contract():

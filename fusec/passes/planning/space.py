@@ -32,7 +32,6 @@ class Choice(NamedTuple):
     schedule: Schedule
     microseconds: float
     resident: int
-    shared_bytes: int
     excess: float
     scarcest: str
 
@@ -59,7 +58,8 @@ class Space:
             cost = self.cost(schedule)
             fills = [0, *(fill for fill in self.fills if cost.shares(fill))]
             time, fill = min((cost.microseconds(fill) / WORTHWHILE**fill, fill) for fill in fills)
-            choice = Choice(schedule._replace(fill=fill), time, *cost.occupancy)
+            fit = cost.occupancy
+            choice = Choice(schedule._replace(fill=fill), time, fit.resident, fit.excess, fit.scarcest)
             if any(each._replace(fill=0, stages=schedule.stages) == schedule for each in self.refused):
                 choice = choice._replace(excess=max(choice.excess, 1.01), scarcest="registers")
             self._choices[schedule] = choice

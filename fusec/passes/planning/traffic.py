@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from math import prod
 
 from fusec.ir.graph import Index, Read
@@ -20,9 +21,9 @@ _IN_FLIGHT = 0.5
 
 
 class Traffic:
-    def __init__(self, nest: Nest, layouts: Layouts, occupancy: Occupancy) -> None:
+    def __init__(self, nest: Nest, layouts: Layouts, trips: Mapping[Index, int], occupancy: Occupancy) -> None:
         self.nest, self.layouts, self.facts, self.target = nest, layouts, layouts.facts, layouts.target
-        self.occupancy = occupancy
+        self.trips, self.occupancy = trips, occupancy
         self.miss_ratio = self._miss_ratio()
 
     def pieces(self, access: Read, layout: Layout) -> tuple[int, int]:
@@ -66,7 +67,7 @@ class Traffic:
         return prod([min(self.nest.tiles[index], self.facts.bound(index)) for index in indices])
 
     def _trips(self, indices: list[Index]) -> int:
-        return prod([ceil_div(self.facts.bound(index), self.nest.tiles[index]) for index in indices])
+        return prod([self.trips[index] for index in indices])
 
     def _run(self, access: Read, order: list[Index]) -> tuple[int, Index | None]:
         """How many of a tile's elements are adjacent in memory, and the index whose tile ends the run."""

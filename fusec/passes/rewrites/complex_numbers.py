@@ -7,14 +7,13 @@ imaginary part. What is linear over the reals thus stays as it is, and the rest 
 from __future__ import annotations
 
 from dataclasses import replace
-from itertools import islice
 
 from fusec.errors import FusecTypeError
 from fusec.ir.dtypes import DType
-from fusec.ir.expr import Apply, Const, Expr, Var, apply, cast, transform, walk
+from fusec.ir.expr import Apply, Const, Expr, Var, apply, cast, has_more_nodes, transform, walk
 from fusec.ir.graph import Affine, Gather, Graph, Index, Op, Position, Read, Tensor, indices_in, read, substitute
 from fusec.passes.rewrites.complex_functions import FORMULAS, Complex, Real
-from fusec.passes.rewrites.draft import Draft, arrays_of
+from fusec.passes.rewrites.draft import Draft
 
 _LARGEST_REPEATED = 16  # nodes; a formula's larger subexpressions get Ops of their own
 
@@ -62,7 +61,7 @@ class _Splitter:
         graph, draft = self._graph, self._draft
         for op in graph.ops:
             self._add(op)
-        for tensor in arrays_of(graph):
+        for tensor in graph.arrays:
             if tensor.dtype.kind == "c":
                 view = graph.views[tensor.name]
                 draft.views[tensor.name] = view._replace(strides=(*view.strides, tensor.dtype.real.itemsize))
@@ -143,7 +142,7 @@ class _Splitter:
         return None
 
     def _shared(self, value: Expr) -> Expr:
-        is_large = any(islice(walk(value), _LARGEST_REPEATED, None))
+        is_large = has_more_nodes(value, _LARGEST_REPEATED)
         return self._draft.define(indices_in(value), value) if is_large else value
 
     def _lower(self, node: Expr) -> Expr:

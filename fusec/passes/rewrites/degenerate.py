@@ -9,7 +9,7 @@ from typing import TypeVar
 from fusec.ir.dtypes import DType
 from fusec.ir.expr import Const, Expr, apply, cast, identity, transform
 from fusec.ir.graph import Affine, Gather, Graph, Index, Op, Read, Tensor, substitute
-from fusec.passes.rewrites.draft import Draft, arrays_of
+from fusec.passes.rewrites.draft import Draft
 
 T = TypeVar("T")
 
@@ -21,7 +21,7 @@ def drop_degenerate_axes(graph: Graph) -> Graph:
     draft = Draft(graph, "degenerate")
     draft.ops = [_squeeze_op(op, graph) for op in graph.ops if all(graph.shape(op.out))]
     draft.views = {}
-    for tensor in arrays_of(graph):
+    for tensor in graph.arrays:
         view = graph.views[tensor.name]
         draft.views[tensor.name] = view._replace(strides=_kept(view.strides, tensor, graph))
     return draft.finish(lambda tensor: _squeeze(tensor, graph))

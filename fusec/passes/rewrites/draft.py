@@ -48,8 +48,3 @@ class Draft:
         inputs = tuple([retype(each) if isinstance(each, Tensor) else each for each in self.graph.inputs])
         outputs = tuple(map(retype, self.graph.outputs))
         return Graph(inputs, tuple(self.ops), outputs, self.extents, self.numbers, self.views)
-
-
-def arrays_of(graph: Graph) -> list[Tensor]:
-    """The tensors that have a view."""
-    return [each for each in (*graph.inputs, *graph.outputs) if isinstance(each, Tensor)]

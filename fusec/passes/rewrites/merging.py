@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from fusec.ir.expr import Expr, transform, walk
 from fusec.ir.graph import Affine, Gather, Graph, Index, Op, Position, Read, Tensor, read
-from fusec.passes.rewrites.draft import Draft, arrays_of
+from fusec.passes.rewrites.draft import Draft
 from fusec.passes.rewrites.links import Slot, spanning_index
 
 T = TypeVar("T")
@@ -20,7 +20,7 @@ Pair = tuple[Slot, Slot]
 
 
 def merge_axes(graph: Graph) -> Graph:
-    seeds = [pair for tensor in arrays_of(graph) for pair in _adjacent_axes(tensor, graph)]
+    seeds = [pair for tensor in graph.arrays for pair in _adjacent_axes(tensor, graph)]
     inner_of = _mergeable(seeds, graph) if seeds else {}
     return _Merger(graph, inner_of).run() if inner_of else graph
 

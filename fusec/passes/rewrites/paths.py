@@ -9,7 +9,7 @@ from numbers import Integral, Real
 from typing import Any, NamedTuple
 
 from fusec.errors import FusecTypeError, FusecValueError
-from fusec.ir.expr import Apply, Expr
+from fusec.ir.expr import factors_of
 from fusec.ir.graph import Graph, Index, Size
 
 Path = tuple[tuple[int, ...], ...]
@@ -23,18 +23,6 @@ class Strategy(NamedTuple):
     """The most elements in an intermediate."""
     path: Path | None = None
     """To be followed by every product that has the right number of factors."""
-
-
-def factors_of(expr: Expr) -> list[Expr]:
-    """From left to right, however the product is bracketed."""
-    factors, pending = [], [expr]
-    while pending:
-        node = pending.pop()
-        if isinstance(node, Apply) and node.operator == "multiply":
-            pending += reversed(node.arguments)
-        else:
-            factors.append(node)
-    return factors
 
 
 def operand_count(path: Path) -> int:

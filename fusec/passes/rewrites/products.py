@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from fusec.ir.expr import Expr, product
+from fusec.ir.expr import Expr, factors_of, product
 from fusec.ir.graph import Graph, Index, Op, Read, Tensor, accesses, indices_in, substitute
 from fusec.passes.rewrites.draft import Draft
-from fusec.passes.rewrites.paths import Path, Strategy, factors_of, find_path, operand_count
+from fusec.passes.rewrites.paths import Path, Strategy, find_path, operand_count
 
 _LONG = 16  # factors
 

@@ -5,15 +5,15 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import partial, reduce
 
-from fusec.ir.dtypes import BY_NAME, DType
+from fusec.ir.dtypes import DType
 from fusec.ir.expr import Apply, Const, Expr, apply, cast, transform
 from fusec.ir.graph import Affine, Gather, Graph, Op, Position, Read, Tensor, View
-from fusec.passes.rewrites.draft import Draft, arrays_of
+from fusec.passes.rewrites.draft import Draft
 
 
 def expose_bytes(graph: Graph) -> Graph:
     """Such an array becomes one of uint8, with a last axis over the bytes of an element."""
-    awkward = [tensor for tensor in arrays_of(graph) if _is_awkward(tensor.dtype, graph.views[tensor.name])]
+    awkward = [tensor for tensor in graph.arrays if _is_awkward(tensor.dtype, graph.views[tensor.name])]
     if not awkward:
         return graph
     draft, raw = Draft(graph, "bytes"), {}
@@ -47,10 +47,6 @@ def _is_awkward(dtype: DType, view: View) -> bool:
     return view.swapped or any(step % dtype.itemsize for step in (view.alignment, *view.strides))
 
 
-def _word(dtype: DType) -> DType:
-    return BY_NAME[f"uint{8 * dtype.itemsize}"]
-
-
 def _bitcast(value: Expr, dtype: DType) -> Expr:
     return value if value.dtype is dtype else Apply("bitcast", (value,), dtype)
 
@@ -61,12 +57,12 @@ def _significance(byte: Affine, dtype: DType, swapped: bool) -> Affine:
 
 
 def _byte_of(value: Expr, bit: Affine) -> Expr:
-    word = _word(value.dtype)
+    word = value.dtype.unsigned
     return cast(apply("right_shift", _bitcast(value, word), cast(Position(bit), word)), DType.UINT8)
 
 
 def _assemble(access: Read | Gather, raw: Tensor, swapped: bool) -> Expr:
-    word = _word(access.dtype)
+    word = access.dtype.unsigned
 
     def shifted(byte: int) -> Expr:
         value: Expr

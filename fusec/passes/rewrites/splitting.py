@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from fusec.ir.expr import Apply, Expr, Var, transform, walk
 from fusec.ir.graph import Affine, Gather, Graph, Index, Op, Position, Read, Tensor, accesses, substitute
-from fusec.passes.rewrites.draft import Draft, arrays_of
+from fusec.passes.rewrites.draft import Draft
 from fusec.passes.rewrites.links import Links, Slot, spanning_index
 
 
@@ -93,7 +93,7 @@ class _Splitter:
 
     def run(self) -> Graph:
         self._draft.ops = [self._op(op) for op in self._graph.ops]
-        for tensor in arrays_of(self._graph):
+        for tensor in self._graph.arrays:
             view = self._graph.views[tensor.name]
             pairs = zip(view.strides, self._rows_of(tensor))
             strides = [each for stride, row in pairs for each in ((stride * row, stride) if row else (stride,))]
