@@ -20,7 +20,7 @@ _handle = cache(cutensor.create)
 
 
 class PlannedStep:
-    """An einsum of one or two CuPy arrays. It is planned at the first call; later operands must lie as those did."""
+    """An einsum of up to three CuPy arrays. It is planned at the first call; later operands must lie as those did."""
 
     def __init__(self, subscripts):
         inputs, self._result = subscripts.split("->")
@@ -44,6 +44,9 @@ class PlannedStep:
         if len(operands) == 2:
             self._run = cutensor.contract
             operation = cutensor.create_contraction(handle, *sources, *target, *target[:2], arithmetic())
+        elif len(operands) == 3:
+            self._run = cutensor.contract_trinary
+            operation = cutensor.create_contraction_trinary(handle, *sources, *target, *target[:2], arithmetic())
         else:
             self._run, add = cutensor.reduce, cutensor.Operator.OP_ADD
             operation = cutensor.create_reduction(handle, *sources, *target, *target[:2], add, arithmetic())

@@ -10,7 +10,7 @@ import opt_einsum
 
 class Step(NamedTuple):
     positions: tuple
-    """Of the operands that the step takes from the list, highest first. Its result is appended."""
+    """Of the operands that the step takes from the list. Its result is appended."""
     subscripts: str
 
 
@@ -21,6 +21,8 @@ class Survey(NamedTuple):
     """Of the einsums only, with no saving for symmetry."""
     bytes: int
     """Of the operands and the largest result or intermediate."""
+    floor_us: float
+    """On an H100: the larger of the flops at peak rate, and the bytes of operands and result at the memory's."""
 
 
 class _Outline(np.ndarray):
@@ -44,9 +46,11 @@ def survey(case):
         sizes.append(int(found.largest_intermediate))
         return _outline([found.size_dict[label] for label in found.output_subscript])
 
-    case.chain(einsum, *map(_outline, case.shapes))
-    dtype, elements = np.dtype(case.dtype), sum(map(math.prod, case.shapes)) + max(sizes)
-    return Survey(paths, sum(flops) * (4 if dtype.kind == "c" else 1), elements * dtype.itemsize)
+    result = case.chain(einsum, *map(_outline, case.shapes))
+    dtype, elements = np.dtype(case.dtype), sum(map(math.prod, case.shapes))
+    total = sum(flops) * (4 if dtype.kind == "c" else 1)
+    floor_us = max(total / (800e6 if dtype.itemsize == 2 else 66e6), (elements + result.size) * dtype.itemsize / 3e6)
+    return Survey(paths, total, (elements + max(sizes)) * dtype.itemsize, floor_us)
 
 
 def shrunk(case, most_flops=10e9, most_bytes=300e6):
@@ -65,7 +69,10 @@ def stepwise(paths, prepare):
     def einsum(subscripts, *operands):
         operands = list(operands)
         for positions, contract in steps[subscripts]:
-            operands.append(contract(*[operands.pop(position) for position in positions]))
+            taken = [operands[position] for position in positions]
+            for position in sorted(positions, reverse=True):
+                del operands[position]
+            operands.append(contract(*taken))
         return operands[0]
 
     return einsum

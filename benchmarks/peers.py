@@ -1,6 +1,7 @@
 """Each library at its best setting. A peer makes a Contender of a chain, its paths, and NumPy or CuPy operands.
 
 Paths and plans are made beforehand, results are allocated by the call, and no peer may lower the precision.
+A peer that has nothing of its own to offer for a chain gives None.
 """
 
 import os
@@ -11,7 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from benchmarks.paths import along_paths, stepwise
+from benchmarks.generator import one_einsum
+from benchmarks.paths import Step, along_paths, stepwise
 from benchmarks.timing import Contender
 
 
@@ -25,6 +27,8 @@ def on_current_stream(call, operands):
 def fused(chain, paths, operands):
     import fusec
 
+    if getattr(chain, "func", None) is one_einsum and len(operands) == 2:
+        return on_current_stream(partial(fusec.contract, *chain.args, *operands), operands)
     function = fusec.fuse(lambda *arrays: chain(fusec.einsum, *arrays))
     return on_current_stream(partial(function, *operands), operands)
 
@@ -74,6 +78,22 @@ def _cutensor(chain, paths, operands):
     return on_current_stream(partial(chain, stepwise(paths, PlannedStep), *operands), operands)
 
 
+def _cutensor_ternary(chain, paths, operands):
+    """The first two steps of each path are one call, if the second takes the first's result."""
+    merged = {whole: _with_ternary_step(path) for whole, path in paths.items()}
+    return None if merged == paths else _cutensor(chain, merged, operands)
+
+
+def _with_ternary_step(path):
+    count = sum(len(step.positions) - 1 for step in path) + 1
+    match path:
+        case [Step((a, b), first), Step((product, c), second), *rest] if product == count - 2:
+            third = [place for place in range(count) if place not in (a, b)][c]
+            labels = dict(zip((a, b, third), [*first.split("->")[0].split(","), second.split("->")[0].split(",")[1]]))
+            return [Step((a, b, third), f"{','.join(labels.values())}->{second.split('->')[1]}"), *rest]
+    return path
+
+
 class Peer(NamedTuple):
     prepare: Callable
     package: str
@@ -87,6 +107,7 @@ PEERS = {
     "torch.compile": Peer(partial(_torch, compiled=True), "torch"),
     "jax": Peer(_jax, "jax"),
     "cutensor": Peer(_cutensor, "nvmath", ("cuda",)),
+    "ternary": Peer(_cutensor_ternary, "nvmath", ("cuda",)),
 }
 
 

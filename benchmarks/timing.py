@@ -57,7 +57,7 @@ def device_us(call, calls=5, replays=7):
     import cupy
 
     cupy.cuda.Device().synchronize()
-    time.sleep(0.1)
+    time.sleep(0.02)
     with cupy.cuda.Stream(non_blocking=True) as stream:
         call()  # fills this stream's memory pool, so that the capture allocates nothing new
         stream.synchronize()

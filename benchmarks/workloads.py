@@ -15,6 +15,8 @@ class Case:
     dtype: str
     operands: str
     extents: dict
+    layouts: str = ""
+    """Each operand's indices as they lie in memory, slowest first, if that is not C order."""
 
     @property
     def shapes(self):
@@ -112,12 +114,8 @@ def gated_chain(einsum, a, b, c):
 
 CASES = [
     *(Case(f"density-{n}", density, "float64", "ig,ij,jg", sized(ij=n, g=16384)) for n in (32, 128, 512, 1024)),
-    Case("density-odd", density, "float64", "ig,ij,jg", sized(ij=497, g=4091)),
-    Case("density-even", density, "float64", "ig,ij,jg", sized(ij=512, g=4096)),
     Case("density-long", density, "float64", "ig,ij,jg", sized(ij=64, g=1 << 20)),
     *(Case(f"potential-{n}", potential, "float64", "g,ig,jg", sized(ij=n, g=16384)) for n in (32, 128, 512, 1024)),
-    Case("potential-odd", potential, "float64", "g,ig,jg", sized(ij=497, g=4091)),
-    Case("potential-even", potential, "float64", "g,ig,jg", sized(ij=512, g=4096)),
     Case("potential-long", potential, "float64", "g,ig,jg", sized(ij=64, g=1 << 20)),
     Case("potential-symmetric", potential_symmetric, "float64", "g,ig", sized(i=497, g=4096)),
     Case("exchange-64", exchange, "float64", "ijk,ko", sized(i=8192, jk=64, o=16)),
@@ -144,4 +142,11 @@ CASES = [
     ),
     Case("kronecker", kronecker, "float32", "mxyz,ix,jy,kz", sized(m=256, xyz=16, ijk=32)),
     Case("gated-chain", gated_chain, "float16", "bmk,blk,bln", sized(b=96, ml=1024, kn=64)),
+]
+
+# A density-functional run has hundreds of extents like these.
+ODD_AND_EVEN = [
+    Case(f"{chain.__name__}-{kind}", chain, "float64", operands, sized(ij=n, g=g))
+    for chain, operands in ((density, "ig,ij,jg"), (potential, "g,ig,jg"))
+    for kind, n, g in (("odd", 497, 4091), ("even", 512, 4096))
 ]
