@@ -181,6 +181,9 @@ def pytest_configure():
     cuda.bindings.driver = SimpleNamespace(
         CUdevice_attribute=real_driver.CUdevice_attribute,
         CUfunction_attribute=real_driver.CUfunction_attribute,
+        CUlaunchAttribute=real_driver.CUlaunchAttribute,
+        CUlaunchAttributeID=real_driver.CUlaunchAttributeID,
+        cuDriverGetVersion=lambda: (OK, 13000),
         cuInit=lambda flags: (OK,),
         cuDeviceGet=lambda card: (OK, card),
         cuDeviceGetAttribute=lambda which, card: (OK, ATTRIBUTES[which.name.removeprefix("CU_DEVICE_ATTRIBUTE_")]),

@@ -12,10 +12,12 @@ from fusec.ir.expr import Var
 from fusec.ir.graph import Tensor
 from fusec.ir.verify_lanes import verify
 from fusec.passes import facts as facts_module
+from fusec.passes.flattening import ways_to_join
 from fusec.passes.fusion import Declined, fuse
 from fusec.passes.planner import assemble
-from fusec.passes.planning.search import Scheduled, Scheduler
-from fusec.passes.planning.space import Space
+from fusec.passes.planning.assigning import Assigner
+from fusec.passes.planning.policy import Policy
+from fusec.passes.planning.search import Scheduled
 from fusec.passes.program import Launch, Pointer
 from fusec.runtime.compiler import machine_for
 from fusec.runtime.scripts import Script
@@ -43,36 +45,40 @@ def random_program(graph, target, seed, fusing=0.8, largest_tile=32):
                 needed |= {tensor for tensor in op.operands if tensor in definitions and tensor not in stored}
         return [op for op in graph.ops if op.out in needed]
 
-    kernels = {}
+    kernels, assigner = {}, Assigner(facts, target, Policy())
     while pending := [tensor for tensor in definitions if tensor in stored and tensor not in kernels]:
         ops = members(pending[0])
         try:
-            choice = random_choice(group := fuse(ops, facts), facts, target, chooser, largest_tile)
-            kernels[pending[0]] = Scheduled(group, choice, ()) if choice else Scheduler(facts, target).schedule(ops)
+            group = fuse(ops, facts)
+            ways = [] if target.is_simd else ways_to_join(group, facts)
+            space = assigner.scheduler.space(group, chooser.choice([(), *ways, *ways]))
+            choice, fused = random_choice(space, chooser, largest_tile), tuple(op.out for op in ops[:-1])
+            kernels[pending[0]] = Scheduled(space, choice, fused) if choice else assigner.assign(ops)
         except Declined:
             stored.add(chooser.choice(ops[:-1]).out)
-    return assemble([kernels[tensor] for tensor in definitions if tensor in kernels], facts, target, {})
+    return assemble([kernels[tensor] for tensor in definitions if tensor in kernels], assigner, {}, "by chance")
 
 
-def random_choice(group, facts, target, chooser, largest_tile):
-    space = Space(group, facts, target)
+def random_choice(space, chooser, largest_tile):
     for _ in range(20):
         tiles = {
             index: chooser.choice([size for size in menu if size <= largest_tile] or menu)
             for index, menu in space.menus.items()
         }
-        if group.symmetric and chooser.random() < 0.8:
-            tiles |= dict.fromkeys(group.symmetric, tiles[group.symmetric[0]])
+        if space.symmetric and chooser.random() < 0.8:
+            tiles |= dict.fromkeys(space.symmetric, tiles[space.symmetric[0]])
         schedule = next(space.starts())._replace(
             tiles=tuple(tiles.items()),
-            threads=chooser.choice(target.block_sizes),
+            threads=chooser.choice(space.target.block_sizes),
             atom=chooser.choice(space.atoms),
             stages=chooser.choice([1, *space.stages]),
         )
-        choice, cost = space.evaluate(schedule), space.cost(schedule)
-        if choice.excess <= 1 and cost.blocks <= 64:
+        for switch in space.switches():
+            schedule = switch(schedule) if chooser.random() < 0.3 else schedule
+        choice = space.evaluate(schedule)
+        if choice.excess <= 1 and (cost := space.cost(choice.schedule)).blocks <= 64:
             fill = chooser.choice([0, 3, 40])
-            return choice._replace(schedule=schedule._replace(fill=fill if cost.shares(fill) else 0), resident=1)
+            return choice._replace(schedule=choice.schedule._replace(fill=fill if cost.shares(fill) else 0), resident=1)
     return None
 
 

@@ -16,7 +16,7 @@ def plan_for(function, *shapes, dtype=np.float64, target="sm_90", **options):
 
 
 def kernels_of(plan):
-    return [step.kernel for step in plan._stages[0].compiled.program.steps]
+    return [step.kernel for step in plan._stages[0].outcome.compiled.program.steps]
 
 
 @pytest.mark.parametrize(
@@ -108,7 +108,9 @@ def test_equal_layers_are_searched_once(monkeypatch):
         return x
 
     searches = []
-    monkeypatch.setattr(search, "_search", lambda *each, real=search._search: searches.append(1) or real(*each))
+    monkeypatch.setattr(
+        search, "descend_from_starts", lambda *each, real=search.descend_from_starts: searches.append(1) or real(*each)
+    )
     x, w = whole(4, 3) / 4, whole(3, 3) / 4
     np.testing.assert_allclose(fusec.fuse(layers)(x, w), layers(x, w), atol=1e-9)
     assert 0 < len(searches) < 60
@@ -118,7 +120,7 @@ def test_a_grid_stays_under_its_limit():
     pytest.importorskip("cuda.bindings")
     rows = np.broadcast_to(np.float32(1), (2**35, 512))
     plan = fusec.compile("bi,bi->b", target="sm_90").plan(rows, rows)
-    (step,) = plan._stages[0].compiled.program.steps
+    (step,) = plan._stages[0].outcome.compiled.program.steps
     assert 2**35 / step.nest.tiles[step.nest.grid[0]] < 2**31
 
 

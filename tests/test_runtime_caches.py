@@ -6,7 +6,7 @@ import pytest
 
 import fusec
 from fusec.codegen import nvrtc
-from fusec.runtime import caches, compiler
+from fusec.runtime import caches, compilation, compiler
 from fusec.runtime.caches import BoundedCache, MachineCode, load_code, store_code
 from tests.runtime_kit import run_python, whole
 
@@ -97,6 +97,6 @@ def test_a_matrix_unit_kernel_that_spills_is_replaced(folder, monkeypatch):
 
     monkeypatch.setattr(nvrtc, "compile", spill_once)
     monkeypatch.setattr(compiler, "_codes", BoundedCache(16))
-    monkeypatch.setattr(compiler, "_programs", BoundedCache(16))
+    monkeypatch.setattr(compilation, "_known", BoundedCache(16))
     plan = fusec.compile("ij,jk->ik", target="sm_90").plan(np.empty((1024, 256)), np.empty((256, 1024)))
     assert spilled and spilled[0] not in [kernel.source for kernel in plan.kernels]

@@ -130,6 +130,7 @@ class _Printer:
         yield "};\n"
         yield f'extern "C" __global__ void __launch_bounds__({kernel.threads}, {kernel.resident})'
         yield "fusec_kernel(const Parameters parameters) {"
+        yield "  await_earlier_kernels();"
         if kernel.parameters:
             yield f"  const auto [{', '.join(names[each.name] for each in kernel.parameters)}] = parameters;"
         yield f"  const int32 {_declare(THREAD.name, names)} = threadIdx.x, {_declare(BLOCK.name, names)} = blockIdx.x;"

@@ -25,6 +25,13 @@ using float32 = float;
 
 using float64 = double;
 
+// A launch may start before the kernel ahead of it in the stream has ended.
+__device__ inline void await_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
 template <class To, class From> __device__ inline To bitcast(From from) {
   To to;
   memcpy(&to, &from, sizeof to);

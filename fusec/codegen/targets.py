@@ -46,6 +46,10 @@ def _tf32_mma(rate: float) -> tuple[Atom]:
     return (_mma("f32.tf32.tf32.f32", DType.FLOAT32, DType.FLOAT32, 16, 8, rate),)
 
 
+def _library_rates(half: float, single: float, double: float) -> tuple[tuple[DType, float], ...]:
+    return (DType.FLOAT16, half), (DType.BFLOAT16, half), (DType.FLOAT32, single), (DType.FLOAT64, double)
+
+
 def _scalar_fma(single_rate: float, other_rate: float) -> tuple[Atom, ...]:
     rates = {dtype: single_rate if dtype is DType.FLOAT32 else other_rate for dtype in _ARITHMETIC_TYPES}
     return tuple(
@@ -80,6 +84,7 @@ SM_90 = Target(
     matrix_loads=True,
     atoms=(*_half_mmas(1250), _float64_mma(16, rate=128), *_scalar_fma(128, 64)),
     rounding_atoms=_tf32_mma(625),
+    library_rates=_library_rates(1400, 98, 115),
     cycles_per_us=1950,
     issue_rate=4,
     shared_rate=150,
@@ -99,6 +104,7 @@ SM_80 = replace(
     on_chip_bytes=192 << 10,
     atoms=(*_half_mmas(1024), _float64_mma(8, rate=64), *_scalar_fma(64, 32)),
     rounding_atoms=_tf32_mma(512),
+    library_rates=_library_rates(900, 60, 60),
     cycles_per_us=1400,
     memory_rate=1200,
     cache_bytes=24 << 20,
@@ -113,6 +119,7 @@ SM_86 = replace(
     on_chip_bytes=128 << 10,
     atoms=(*_half_mmas(256), *_scalar_fma(128, 2)),
     rounding_atoms=_tf32_mma(128),
+    library_rates=_library_rates(240, 90, 2),
 )
 SM_75 = replace(
     SM_86,
@@ -122,6 +129,7 @@ SM_75 = replace(
     asynchronous_copies=False,
     atoms=_scalar_fma(64, 2),
     rounding_atoms=(),
+    library_rates=((DType.FLOAT16, 240), (DType.FLOAT32, 55), (DType.FLOAT64, 2)),
 )
 
 _CUDA_FAMILIES = {75: SM_75, 80: SM_80, 90: SM_90, 100: SM_90}

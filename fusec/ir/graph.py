@@ -6,16 +6,18 @@ the Graph's tables, so that Graphs with equal `ops` can share kernels. All names
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
-from typing import NamedTuple
+from functools import cached_property, reduce
+from operator import mul
+from typing import NamedTuple, TypeVar
 
 from fusec.ir.dtypes import DType
 from fusec.ir.expr import Expr, Number, Var, transform, walk
 
 Size = str
 """The name of an extent."""
+E = TypeVar("E")
 
 
 class Index(NamedTuple):
@@ -24,8 +26,30 @@ class Index(NamedTuple):
     name: str
     size: Size
 
+    @property
+    def pieces(self) -> tuple[Index, ...]:
+        """Those of a joint, fastest first. Any other index is its own only piece."""
+        return (*map(Index, self.name.split(_JOIN), self.size.split(_JOIN)),) if _JOIN in self.size else (self,)
+
     def __str__(self) -> str:
         return self.name
+
+
+_JOIN = "*"
+
+
+def joint(pieces: Sequence[Index]) -> Index:
+    """One index that counts through several. As the subscript of an axis, it gives the piece of that axis's size."""
+    return Index(*map(_JOIN.join, zip(*pieces)))
+
+
+class Extents(dict[Size, E]):
+    """By size. That of a joint is the product of its pieces'."""
+
+    def __missing__(self, size: Size) -> E:
+        if _JOIN not in size:
+            raise KeyError(size)
+        return self.setdefault(size, reduce(mul, [self[piece] for piece in size.split(_JOIN)]))
 
 
 @dataclass(frozen=True)

@@ -77,3 +77,9 @@ def digits_of(value: Int, sizes: list[Int], *, fits: bool = True) -> list[Int]:
 
 def ceil_div(value: int, divisor: int) -> int:
     return -(-value // divisor)
+
+
+def reciprocal(divisor: int) -> tuple[int, int]:
+    """A 32-bit multiplier and a shift, such that `n // divisor == n * multiplier >> 31 + shift` below 2^31."""
+    shift = (divisor - 1).bit_length()
+    return ceil_div(1 << 31 + shift, divisor), shift

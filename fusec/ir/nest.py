@@ -29,12 +29,32 @@ class Schedule(NamedTuple):
     stages: int
     """The depth of the pipelines."""
     fill: int = 0
-    """If not 0, the result's sum is split so as to give each unit about this many blocks."""
+    """If not 0, the outer loops are shared out so as to give each unit about this many blocks."""
+    swept: Index | None = None
+    """An index of the result that is a loop, and not part of the grid, so that one tile's loads hide behind another."""
+    relayed: bool = False
+    """Whether the result passes through shared memory, to be stored in its own order."""
+    chained: bool = False
+    """Whether each warp keeps to its own rows, so that one product's sums feed the next from registers."""
 
     def __str__(self) -> str:
         tiles = " ".join(f"{index}={size}" for index, size in self.tiles)
-        split = f", sum split to {self.fill} blocks a unit" if self.fill else ""
-        return f"tiles {tiles or 'none'}, {self.threads} threads, atom {self.atom}, {self.stages} stages{split}"
+        extras = {
+            f"sweeping {self.swept}": self.swept,
+            f"shared out to {self.fill} blocks a unit": self.fill,
+            "stored through shared memory": self.relayed,
+            "chained in registers": self.chained,
+        }
+        basics = f"tiles {tiles or 'none'}, {self.threads} threads, atom {self.atom}, {self.stages} stages"
+        return ", ".join([basics, *(text for text, is_on in extras.items() if is_on)])
+
+
+class Symmetry(NamedTuple):
+    """Exchanging two indices leaves the result, or the terms of its sum, as they are but for the sign."""
+
+    pair: tuple[Index, Index]
+    negated: Expr | None = None
+    """Where the sign changes, as in the imaginary part of a Hermitian matrix."""
 
 
 class Tile(NamedTuple):
@@ -42,7 +62,7 @@ class Tile(NamedTuple):
     dtype: DType
     indices: tuple[Index, ...]
     staged: bool = False
-    """Whether it is an operand of a Contract, which lives in shared memory, rather than in registers."""
+    """Whether it is made for a reader that has a layout of its own: a Contract, or a relayed store."""
 
     def __str__(self) -> str:
         return f"{self.name}[{','.join(map(str, self.indices))}]"
@@ -174,13 +194,13 @@ class Nest:
     """The indices whose tiles go to different blocks, fastest first."""
     body: Body
     tiles: Mapping[Index, int]
-    symmetric: tuple[Index, ...] = ()
-    """Two indices of the grid in which the result is symmetric, or none."""
+    symmetry: Symmetry | None = None
+    """Its two indices have tiles of one size."""
 
     @property
     def mirrored(self) -> tuple[Index, ...]:
-        """The symmetric indices, if their tiles are square: then a block stores its tile's mirror image too."""
-        return self.symmetric if len({self.tiles[index] for index in self.symmetric}) == 1 else ()
+        """The symmetric indices, if they are the grid's: then a block stores its tile's mirror image too."""
+        return self.symmetry.pair if self.symmetry and self.symmetry.pair[0] in self.grid else ()
 
     @property
     def looped(self) -> set[Index]:
@@ -192,11 +212,16 @@ class Nest:
         return side * (side + 1) // 2 * prod([trips(index) for index in self.grid if index not in self.mirrored])
 
     @property
+    def store(self) -> Map:
+        """The last operation, and the only one that writes to main memory."""
+        last = self.body[-1].body[-1] if isinstance(self.body[-1], Loop) else self.body[-1]
+        assert isinstance(last, Map)
+        return last
+
+    @property
     def result(self) -> Read:
-        """The last statement stores it."""
-        store = self.body[-1]
-        assert isinstance(store, Map) and isinstance(store.target, Read)
-        return store.target
+        assert isinstance(self.store.target, Read)
+        return self.store.target
 
     def __str__(self) -> str:
         def lines(body: Body, indent: str) -> Iterator[str]:

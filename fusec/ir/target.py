@@ -83,9 +83,12 @@ class Target:
     launch_us: float
     rounding_atoms: tuple[Atom, ...] = ()
     """Faster than `atoms`, and less accurate than their dtype."""
+    library_rates: tuple[tuple[DType, float], ...] = ()
+    """Multiply-adds a cycle on one unit, in the vendor's largest matrix products. A later row overrides an earlier."""
 
     def with_rounding(self) -> Target:
-        return replace(self, atoms=(*self.rounding_atoms, *self.atoms))
+        rates = (*self.library_rates, *((atom.operands, atom.rate) for atom in self.rounding_atoms))
+        return replace(self, atoms=(*self.rounding_atoms, *self.atoms), library_rates=rates)
 
     @property
     def is_simd(self) -> bool:

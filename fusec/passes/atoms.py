@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import product
 from math import prod
 from typing import NamedTuple
@@ -12,12 +12,13 @@ from fusec.ir.expr import Apply, Expr
 from fusec.ir.graph import Index, Op, indices_in
 from fusec.ir.integers import ceil_div
 from fusec.ir.layout import Dealer, Digit, Digits, Layout, count
-from fusec.ir.nest import Contract, TileRead
+from fusec.ir.nest import Contract, Tile, TileRead
 from fusec.ir.target import Atom, Fragment, Target
 from fusec.passes.fusion import factors
 
 # Independent multiply-adds that keep a core's units busy.
 CHAINS_IN_FLIGHT = 8
+_MOST_UNROLLED_SLICES = 32
 
 
 class Covering(NamedTuple):
@@ -36,6 +37,10 @@ class Covering(NamedTuple):
     def accumulators(self) -> Layout:
         """The part of `c` that one pass works on."""
         return self.c._replace(registers=self.c.registers[: len(self.c.registers) - len(self.passes)])
+
+    @property
+    def is_unrolled(self) -> bool:
+        return count(self.slices) <= _MOST_UNROLLED_SLICES
 
     @property
     def instructions(self) -> int:
@@ -79,17 +84,26 @@ def atoms_for(op: Op, target: Target) -> list[Atom]:
     return [atom for atom in target.atoms if operands_for(atom, op)]
 
 
+class Chain(NamedTuple):
+    """What the Contracts of a kernel must agree on, for the sums of one to be in place as the operand of another."""
+
+    rows: Collection[Index] = ()
+    """The only indices that are shared out among warps."""
+    computed: Collection[Tile] = ()
+    """The operands that are made of earlier sums."""
+
+
 def cover(
-    contract: Contract, order: Sequence[Index], tiles: Mapping[Index, int], threads: int, target: Target
+    contract: Contract, order: Sequence[Index], tiles: Mapping[Index, int], threads: int, chain: Chain, target: Target
 ) -> Covering:
     """`order` lists the indices, first those that adjacent lanes had best run along."""
     left, right = contract.left, contract.right
     alone = [index for index in order if (index in left.subscripts) != (index in right.subscripts)]
     # The operand with the fastest index gives the columns, unless the other way round pads less.
     ways = [(left, right), (right, left)][:: 1 if alone[0] in right.subscripts else -1]
-    return min((_Cover(contract, operands, order, tiles) for operands in ways), key=_Cover.atoms).finish(
-        threads, target
-    )
+    ways = [way for way in ways if any(index in chain.rows and index in way[0].subscripts for index in alone)] or ways
+    best = min((_Cover(contract, operands, order, tiles, chain) for operands in ways), key=_Cover.atoms)
+    return best.finish(threads, target)
 
 
 class _Cover(Dealer):
@@ -101,16 +115,20 @@ class _Cover(Dealer):
         operands: tuple[TileRead, TileRead],
         order: Sequence[Index],
         tiles: Mapping[Index, int],
+        chain: Chain,
     ) -> None:
         super().__init__({index: tiles[index] for index in order})
-        self.contract, self.operands = contract, operands
+        self.contract, self.operands, self.shared_out = contract, operands, chain.rows or order
         self.roles: dict[str, list[Index]] = {"b": [], "m": [], "n": [], "k": []}
         for index in order:
             in_a, in_b = (index in operand.subscripts for operand in operands)
-            self.roles["k" if index in contract.summed else "b" if in_a and in_b else "m" if in_a else "n"].append(
-                index
-            )
-        self.named = {name: self._least_padded(self.roles[name[0]], size) for name, size in contract.atom.digits}
+            role = "k" if index in contract.summed else "b" if in_a and in_b else "m" if in_a else "n"
+            self.roles[role].append(index)
+        # A lane holds adjacent sums. Where it takes its terms singly, they go to successive slices.
+        atom, sizes = contract.atom, dict(contract.atom.digits)
+        held_together = atom.c.vector if operands[0].tile in chain.computed and not atom.a.vector else ()
+        self.first_slices = tuple([self._least_padded(self.roles["k"], sizes[name]) for name in held_together])
+        self.named = {name: self._least_padded(self.roles[name[0]], size) for name, size in atom.digits}
 
     def atoms(self) -> int:
         return prod(self.left.values())
@@ -123,7 +141,7 @@ class _Cover(Dealer):
             passes = self.rest(roles["m"] + roles["n"] + roles["b"])
         else:
             repeats, passes = self.rest(roles["n"] + roles["m"] + roles["b"]), ()
-        slices = self.rest(roles["k"])
+        slices = self.first_slices + self.rest(roles["k"])
 
         def layout(fragment: Fragment, registers: Digits, outer: Digits) -> Layout:
             lanes, vector, own = (tuple([self.named[name] for name in names]) for names in fragment)
@@ -150,7 +168,9 @@ class _Cover(Dealer):
 
         while workers > 1:
             roles = "bmn" if side("m") > side("n") else "bnm"
-            indices = [index for role in roles for index in self.roles[role] if left[index] > 1]
+            indices = [
+                index for role in roles for index in self.roles[role] if left[index] > 1 and index in self.shared_out
+            ]
             if not indices:
                 break
             even = ((index, p) for index in indices for p in (2, 3, 5, 7) if p <= workers and left[index] % p == 0)

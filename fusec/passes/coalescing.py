@@ -20,7 +20,7 @@ _SHORTEST_EVEN_RUN = 8
 def memory_accesses(operation: Map | Reduce, facts: Facts) -> list[Read]:
     """Those that move most come first; among equals, the store."""
     accesses = [operation.target, *operation.reads] if isinstance(operation.target, Read) else operation.reads
-    return sorted(accesses, key=lambda access: -len(facts.order(access)))
+    return sorted(accesses, key=lambda access: -len(facts.axes(access)))
 
 
 def coalesced(

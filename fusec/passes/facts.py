@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from math import gcd, prod
 from typing import NamedTuple
 
-from fusec.ir.graph import Graph, Index, Op, Read, Size, Tensor, View
+from fusec.ir.graph import Extents, Graph, Index, Op, Read, Size, Tensor, View
 from fusec.ir.integers import ceil_div
 from fusec.ir.target import Target
 
@@ -16,7 +17,7 @@ LARGEST_EXACT = 32
 # With fewer multiply-adds than this, a graph does not repay a compilation for its own extents or alignment.
 _WORTH_SPECIALISING = 1 << 20
 # Leaves room for the offsets of masked elements past a tensor's end.
-_NARROW_SPAN = 1 << 30
+NARROW_SPAN = 1 << 30
 
 
 class Extent(NamedTuple):
@@ -28,6 +29,24 @@ class Extent(NamedTuple):
     @property
     def is_exact(self) -> bool:
         return self.multiple == self.bound
+
+    def __mul__(self, other: Extent) -> Extent:  # type: ignore[override]
+        return Extent(self.bound * other.bound, self.multiple * other.multiple)
+
+
+class Axis(NamedTuple):
+    """An index, or a piece of a joint, as one read meets it."""
+
+    index: Index  # type: ignore[assignment]
+    bound: int
+    step: int = 1
+    """How far the joint counts before this piece moves."""
+
+
+class _Reading(NamedTuple):
+    axes: list[Axis]
+    order: list[Index]
+    contiguous_run: tuple[Index | None, int]
 
 
 class Memory(NamedTuple):
@@ -47,13 +66,18 @@ class Facts:
     arrays: tuple[tuple[Tensor, Memory], ...]
     is_wide: bool
     """Whether an offset into an input or output may need 64 bits."""
-    _reads: dict[int, tuple[list[Index], tuple[Index | None, int], Read]] = field(
-        default_factory=dict, init=False, compare=False, repr=False
-    )
+    _reads: dict[int, tuple[_Reading, Read]] = field(default_factory=dict, init=False, compare=False, repr=False)
+
+    def __hash__(self) -> int:
+        return self._hash
 
     @cached_property
-    def extents(self) -> dict[Size, Extent]:
-        return dict(self.sizes)
+    def _hash(self) -> int:
+        return hash((self.ops, self.sizes, self.arrays))
+
+    @cached_property
+    def extents(self) -> Extents[Extent]:
+        return Extents(self.sizes)
 
     def bound(self, index: Index) -> int:
         return self.extents[index.size].bound
@@ -62,7 +86,7 @@ class Facts:
         return prod(self.extents[size].bound for size in tensor.shape)
 
     def needs_wide_offsets(self, tensor: Tensor) -> bool:
-        return self.is_wide or (self.is_temporary(tensor) and self.elements(tensor) > _NARROW_SPAN)
+        return self.is_wide or (self.is_temporary(tensor) and self.elements(tensor) > NARROW_SPAN)
 
     def is_temporary(self, tensor: Tensor) -> bool:
         return tensor not in self._given
@@ -71,41 +95,65 @@ class Facts:
         """A temporary is dense, and runs fastest along what runs fastest in the arrays that it meets."""
         if tensor in self._given:
             return self._given[tensor]
-        order = sorted(range(len(tensor.shape)), key=lambda axis: (-self.locality[tensor.shape[axis]], -axis))
+        order = sorted(range(len(tensor.shape)), key=lambda axis: (-self._locality[tensor.shape[axis]], -axis))
         return Memory(tuple(order), bool(order), self.extents[tensor.shape[order[0]]].multiple if order else 1)
 
+    def axes(self, read: Read) -> list[Axis]:
+        """Fastest first."""
+        return self._about(read).axes
+
     def order(self, read: Read) -> list[Index]:
-        """The indices of a read, fastest first."""
-        return self._about(read)[0]
+        """The indices of a read, fastest first. A joint is as fast as the first of its pieces."""
+        return self._about(read).order
+
+    def size(self, read: Read) -> int:
+        """The bytes that a read covers."""
+        return min(prod([axis.bound for axis in self.axes(read)]), self.elements(read.tensor)) * read.dtype.itemsize
 
     def contiguous_run(self, read: Read) -> tuple[Index | None, int]:
         """The index along which a read has stride 1, and how many elements one aligned load may take along it."""
-        return self._about(read)[1]
+        return self._about(read).contiguous_run
 
-    def _about(self, read: Read) -> tuple[list[Index], tuple[Index | None, int], Read]:
+    def speed(self, index: Index) -> int:
+        """How much of the inputs and outputs runs quickly along an index."""
+        return self._locality[index.pieces[0].size]
+
+    def _about(self, read: Read) -> _Reading:
         # Every schedule asks about the same nodes, and hashing one takes as long as answering.
         if id(read) not in self._reads:
-            self._reads[id(read)] = self._order(read), self._contiguous_run(read), read
-        return self._reads[id(read)]
+            axes = self._axes(read)
+            least = {axis.index: axis for axis in sorted(axes, key=lambda axis: -axis.step)}
+            order = [axis.index for axis in axes if least[axis.index] is axis]
+            self._reads[id(read)] = _Reading(axes, order, self._contiguous_run(read)), read
+        return self._reads[id(read)][0]
 
-    def _order(self, read: Read) -> list[Index]:
-        subscripts = [read.subscripts[axis] for axis in self.memory(read.tensor).order]
-        terms = [term for subscript in subscripts for term in sorted(subscript.terms, key=lambda term: abs(term[1]))]
-        return list(dict.fromkeys(index for index, _ in terms))
+    def _axes(self, read: Read) -> list[Axis]:
+        axes = []
+        for number in self.memory(read.tensor).order:
+            for index, _ in sorted(read.subscripts[number].terms, key=lambda term: abs(term[1])):
+                sizes = [piece.size for piece in index.pieces]
+                place = sizes.index(read.tensor.shape[number]) if len(sizes) > 1 else 0
+                bounds = [self.extents[size].bound for size in sizes]
+                axes.append(Axis(index, bounds[place], prod(bounds[:place])))
+        return list(dict.fromkeys(axes))
 
     def _contiguous_run(self, read: Read) -> tuple[Index | None, int]:
         order, is_contiguous, alignment = self.memory(read.tensor)
-        fastest = read.subscripts[order[0]] if is_contiguous else None
-        elsewhere = {index for axis in order[1:] for index, _ in read.subscripts[axis].terms}
-        for index, factor in fastest.terms if fastest else ():
-            if fastest and factor == 1 and index not in elsewhere:
+        if not is_contiguous:
+            return None, 1
+        fastest, shape = read.subscripts[order[0]], read.tensor.shape
+        for index, factor in fastest.terms:
+            first, *rest = index.pieces
+            moved = [
+                a for a in order if index in dict(read.subscripts[a].terms) and (not rest or shape[a] == first.size)
+            ]
+            if factor == 1 and moved == [order[0]]:
                 others = [factor for other, factor in fastest.terms if other != index]
-                return index, gcd(alignment, fastest.offset, self.extents[index.size].multiple, *others)
+                return index, gcd(alignment, fastest.offset, self.extents[first.size].multiple, *others)
         return None, 1
 
     @cached_property
-    def locality(self) -> Counter[Size]:
-        """For each size, how much of the inputs and outputs runs quickly along it."""
+    def _locality(self) -> Counter[Size]:
         weights: Counter[Size] = Counter()
         for tensor, memory in self.arrays:
             weight = self.elements(tensor)
@@ -117,6 +165,21 @@ class Facts:
     @cached_property
     def _given(self) -> dict[Tensor, Memory]:
         return dict(self.arrays)
+
+
+def coverage(axis: Axis, counts: Mapping[Index, int]) -> float:
+    """How many of an axis's values are among so many adjacent values of each index."""
+    return min(axis.bound, max(1, counts.get(axis.index, 1) / axis.step))
+
+
+def run_length(axes: Sequence[Axis], counts: Mapping[Index, int]) -> tuple[float, Index | None]:
+    """How many of those elements are adjacent in a dense array, and the index that ends the run."""
+    run = 1.0
+    for axis in axes:
+        run *= (covered := coverage(axis, counts))
+        if covered < axis.bound:
+            return run, axis.index
+    return run, None
 
 
 def facts_of(graph: Graph, target: Target) -> Facts:
@@ -131,7 +194,7 @@ def facts_of(graph: Graph, target: Target) -> Facts:
         graph.outputs,
         tuple([(size, _classify(extent, specialise, widest)) for size, extent in graph.extents.items()]),
         tuple([(tensor, _describe(graph.views[tensor.name], tensor.dtype.itemsize, widest)) for tensor in arrays]),
-        max([0, *spans, *graph.extents.values()]) > _NARROW_SPAN,
+        max([0, *spans, *graph.extents.values()]) > NARROW_SPAN,
     )
 
 

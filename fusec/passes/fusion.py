@@ -10,9 +10,9 @@ from itertools import count, product
 from math import prod
 
 from fusec.ir.expr import Apply, Expr, apply, transform, walk
-from fusec.ir.graph import Affine, Gather, Index, Op, Read, Tensor, accesses, indices_in, substitute
+from fusec.ir.graph import Affine, Gather, Index, Op, Read, Tensor, accesses, indices_in, read, substitute
+from fusec.ir.nest import Symmetry
 from fusec.passes.facts import Facts
-from fusec.passes.symmetry import symmetric_pair
 
 _LONGEST_SHORT_SUM = 4
 _CHEAP_NODES = 12
@@ -34,8 +34,8 @@ class Group:
 
     ops: tuple[Op, ...]
     whole: frozenset[Index]
-    symmetric: tuple[Index, ...]
-    """Two indices in which the result is symmetric, or none."""
+    result: Read
+    symmetry: Symmetry | None = None
 
     @property
     def root(self) -> Op:
@@ -110,7 +110,7 @@ def _unify_indices(ops: list[Op], facts: Facts) -> Group:
         return Index(f"i{next(serial)}", index.size)
 
     for op in reversed(ops):
-        names = {index: fresh(index) for index in op.summed} if renamed else {}
+        names: dict[Index, Index] = {}
         for axis, index in enumerate(op.free):
             wanted = {subscripts[axis] for subscripts in readings[op.out]}
             if any(at.terms and (at.index is None or at.index.size != index.size) for at in wanted):
@@ -119,7 +119,7 @@ def _unify_indices(ops: list[Op], facts: Facts) -> Group:
             names[index] = only if only is not None and only not in names.values() else fresh(index)
             if wanted and names[index] != only:
                 whole.update([names[index], *(at.index for at in wanted if at.index is not None)])
-        names |= {index: fresh(index) for index in op.summed if index not in names}
+        names |= {index: fresh(index) for index in op.summed}
         body = substitute(op.body, {old: Affine.of(new) for old, new in names.items()})
         for access in accesses(body):
             if isinstance(access, Read) and access.tensor in readings:
@@ -130,4 +130,4 @@ def _unify_indices(ops: list[Op], facts: Facts) -> Group:
     for op in renamed:
         if any(index in whole and facts.bound(index) > _LARGEST_WHOLE_EXTENT for index in op.free):
             raise Declined("its readers need all of an index that is too long for one tile")
-    return Group(tuple(reversed(renamed)), frozenset(whole), symmetric_pair(renamed[0]))
+    return Group(tuple(reversed(renamed)), frozenset(whole), read(renamed[0].out, *renamed[0].free))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from itertools import accumulate, takewhile
 from operator import mul
 from typing import NamedTuple
@@ -10,7 +9,7 @@ from typing import NamedTuple
 from fusec.ir.graph import Index
 from fusec.ir.layout import Digit, Digits, Layout, count
 
-_ROW_BYTES = 16
+ROW_BYTES = 16
 
 
 class Matrices(NamedTuple):
@@ -21,19 +20,18 @@ class Matrices(NamedTuple):
     transposed: bool
 
 
-def as_matrices(fragment: Layout, strides: Mapping[Index, int], itemsize: int) -> Matrices | None:
-    """`strides` are those of the tile's indices that are longer than 1."""
-    row = _ROW_BYTES // itemsize
+def as_matrices(fragment: Layout, fastest: Index, itemsize: int) -> Matrices | None:
+    """For a tile that has stride 1 along `fastest`, and whole rows in its other strides."""
+    row = ROW_BYTES // itemsize
     ends = list(accumulate([digit.size for digit in fragment.threads], mul))
     if count(fragment.vector) * 4 != row or not {4, 32} <= set(ends):
         return None
     quad, warp = ends.index(4) + 1, ends.index(32) + 1
     across, down = _counted(fragment.vector + fragment.threads[:quad]), fragment.threads[quad:warp]
-    if across is None or any(stride % row for stride in strides.values() if stride > 1):
+    if across is None:
         return None
-    if transposed := strides[across] != 1:
-        along = _counted(down)
-        if itemsize != 2 or along is None or strides[along] != 1:
+    if transposed := across != fastest:
+        if itemsize != 2 or _counted(down) != fastest:
             return None
         down = (Digit(across, 8, 1),)
     pairs = tuple(takewhile(lambda digit: digit.size == 2, fragment.registers[:2]))

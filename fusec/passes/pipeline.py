@@ -198,8 +198,8 @@ class _Ring:
         if len(users) != 1 or not isinstance(users[0], Slices) or users[0].count % 2:
             return None
         written = {ref.buffer for ref, is_write in references((self.loops[0],)) if is_write}
-        shared = {ref.buffer for ref, _ in references(users[0].read) if ref.buffer.space is Space.SHARED}
-        return None if shared & written else users[0]
+        sources = {ref.buffer for ref, is_write in references(users[0].read) if not is_write}
+        return None if sources & written else users[0]
 
     def _spread(self, slices: Slices) -> Iterator[Statement]:
         """Read each slice while the one before it multiplies, also across the barrier, and copy between them."""

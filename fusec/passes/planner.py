@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 
@@ -18,60 +18,82 @@ from fusec.passes.layouts import Layouts
 from fusec.passes.lowering import lower
 from fusec.passes.lowering.addressing import Addressing
 from fusec.passes.pipeline import pipeline
-from fusec.passes.planning.cost import Cost
+from fusec.passes.planning.assigning import Assigned, Assigner
 from fusec.passes.planning.grouping import Grouping
+from fusec.passes.planning.policy import Policy
+from fusec.passes.planning.routes import Routed
 from fusec.passes.planning.search import Scheduled, Scheduler
-from fusec.passes.planning.space import Choice
 from fusec.passes.program import Program, Step
 from fusec.passes.sharing import allocate, insert_barriers
-from fusec.passes.splitting import split_sum
+from fusec.passes.splitting import split
 from fusec.passes.tiling import tile
 
 
-def make_program(facts: Facts, target: Target, fuse: bool = True, refused: Collection[Schedule] = ()) -> Program:
-    grouping = Grouping(Scheduler(facts, target, refused))
-    if fuse:
-        grouping.improve()
+def make_program(facts: Facts, target: Target, policy: Policy) -> Program:
+    grouping = Grouping(Assigner(facts, target, policy))
+    if policy.steps:
+        with suppress(Declined):
+            return assemble(grouping.follow(policy.steps), grouping.assigner, {}, "the given schedule has it so")
     try:
-        kernels = grouping.kernels()
+        program = assemble(grouping.choose(), grouping.assigner, grouping.reasons, "fusion is off")
     except Declined as reason:
         raise CompilerFault(f"no schedule fits a single step: {reason}") from None
-    return assemble(kernels, facts, target, grouping.reasons)
+    return replace(program, note="these extents do not allow the given schedule's fusions" * bool(policy.steps))
 
 
-def assemble(kernels: list[Scheduled], facts: Facts, target: Target, reasons: Mapping[Tensor, str]) -> Program:
-    """The Program of kernels that have their schedules. One whose sum is split is followed by the sum of the shares."""
-    steps, stored, pending = [], [], list(kernels)
+def assemble(assigned: list[Assigned], assigner: Assigner, reasons: Mapping[Tensor, str], default: str) -> Program:
+    """The Program of steps that have their schedules. A kernel whose sum is split is followed by that of the shares."""
+    facts, target = assigner.facts, assigner.target
+    steps: list[Step | Routed] = []
+    stored, pending = [], list(assigned)
     while pending:
-        group, choice, fused = pending.pop(0)
-        nest, out = tile(group, choice.schedule, facts, target), group.root.out
-        if choice.schedule.fill:
-            counts = Cost(nest, choice.schedule, facts, target).shares(choice.schedule.fill)
+        if isinstance(kernel := pending.pop(0), Routed):
+            steps.append(kernel)
+            stored.append(_result(kernel))
+            continue
+        schedule, out, total = kernel.choice.schedule, _result(kernel), None
+        nest = unsplit = tile(kernel.space.group, schedule, facts, target)
+        if schedule.fill:
+            counts = kernel.space.cost(schedule).shares(schedule.fill)
             shares = [Index(f"share{n}", f"{out.name}_shares{n}") for n in range(len(counts))]
             facts = replace(facts, sizes=(*facts.sizes, *((i.size, Extent(n)) for i, n in zip(shares, counts))))
-            nest, total = split_sum(nest, shares)
-            pending = _with_total(total, pending, Scheduler(facts, target))
-        elif out not in facts.outputs:
+            nest, total = split(nest, shares)
+        if total:
+            pending = _with_total(total, pending, Scheduler(facts, target), assigner.policy.backend != "library")
+        else:
             stored.append(out)
-        steps.append(_step(nest, choice, fused, facts, target))
-    return Program(tuple(steps), facts, target, {tensor: reasons.get(tensor, "fusion is off") for tensor in stored})
+        steps.append(_step(nest, unsplit, kernel, facts, target))
+    choices = map(choice_of, assigned)
+    why = {tensor: reasons.get(tensor, default) for tensor in stored if tensor not in facts.outputs}
+    return Program(tuple(steps), facts, target, why, tuple(choices), sum(each.microseconds for each in assigned))
 
 
-def _with_total(total: Op, later: list[Scheduled], scheduler: Scheduler) -> list[Scheduled]:
+def choice_of(step: Assigned) -> tuple[str, Schedule | str]:
+    return _result(step).name, step.library if isinstance(step, Routed) else step.choice.schedule
+
+
+def _result(step: Assigned) -> Tensor:
+    return step.product.result.read.tensor if isinstance(step, Routed) else step.space.group.result.tensor
+
+
+def _with_total(total: Op, later: list[Assigned], scheduler: Scheduler, may_fuse: bool) -> list[Assigned]:
     """The sum of the shares is a kernel of its own, or part of an elementwise one that alone reads it."""
     alone = scheduler.schedule([total], may_split=False)
-    match [kernel for kernel in later if any(total.out in op.operands for op in kernel.group.ops)]:
-        case [reader] if total.out not in scheduler.facts.outputs and not any(op.summed for op in reader.group.ops):
+    definitions = {op.out: op for op in scheduler.facts.ops}
+    members = [(step, [definitions[tensor] for tensor in (*step.fused, _result(step))]) for step in later]
+    match [(step, ops) for step, ops in members if any(total.out in op.operands for op in ops)]:
+        case [(reader, ops)] if (
+            may_fuse and total.out not in scheduler.facts.outputs and not any(op.summed for op in ops)
+        ):
             with suppress(Declined):
-                both = scheduler.schedule([total, *reader.group.ops], may_split=False)
-                if both.choice.microseconds < alone.choice.microseconds + reader.choice.microseconds:
-                    both = both._replace(fused=(total.out, *reader.fused))
-                    return [both if kernel is reader else kernel for kernel in later]
+                both = scheduler.schedule([total, *ops], may_split=False)
+                if both.microseconds < alone.microseconds + reader.microseconds:
+                    return [both if step is reader else step for step in later]
     return [alone, *later]
 
 
-def _step(nest: Nest, choice: Choice, fused: tuple[Tensor, ...], facts: Facts, target: Target) -> Step:
-    schedule = choice.schedule
+def _step(nest: Nest, unsplit: Nest, chosen: Scheduled, facts: Facts, target: Target) -> Step:
+    schedule = chosen.choice.schedule
     tiled.verify(nest)
     layouts = Layouts(nest, schedule, facts, target)
     steps = [operation for operation, _ in operations(nest.body) if not isinstance(operation, Contract)]
@@ -84,7 +106,9 @@ def _step(nest: Nest, choice: Choice, fused: tuple[Tensor, ...], facts: Facts, t
         body = insert_barriers(body, offsets, rings)
     private = dict.fromkeys(ref.buffer for ref, _ in references(body) if ref.buffer.space is Space.PRIVATE)
     parameters = tuple(address.parameters.values())
-    kernel = Kernel(parameters, body, schedule.threads, choice.resident, tuple(private), tuple(offsets.items()))
+    kernel = Kernel(parameters, body, schedule.threads, chosen.choice.resident, tuple(private), tuple(offsets.items()))
     if kernel.shared_bytes > target.shared_bytes:
         raise CompilerFault(f"a kernel was thought to fit, but needs {kernel.shared_bytes} bytes of shared memory")
-    return Step(nest, schedule, kernel, tuple(address.parameters), fused, choice.microseconds)
+    return Step(
+        nest, unsplit, schedule, kernel, tuple(address.parameters), chosen.fused, chosen.microseconds, chosen.note
+    )

@@ -2,24 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from math import prod
+from math import gcd, prod
 from textwrap import indent
 from typing import NamedTuple
 
 from fusec.ir.expr import Apply, Var
-from fusec.ir.graph import Graph, Index, Size, Tensor
-from fusec.ir.integers import ceil_div
+from fusec.ir.graph import Extents, Graph, Index, Read, Size, Tensor, indices_in
+from fusec.ir.integers import ceil_div, reciprocal
 from fusec.ir.lanes import Kernel
 from fusec.ir.nest import Contract, Nest, Reduce, Schedule, operations
 from fusec.ir.target import Target
 from fusec.passes.facts import Facts
-from fusec.passes.lowering.addressing import AddressOf, ExtentOf, Parameter, StrideOf
+from fusec.passes.lowering.addressing import AddressOf, ExtentOf, MultiplierOf, Parameter, ShiftOf, StrideOf
+from fusec.passes.planning.routes import Routed
 from fusec.passes.splitting import share_counts
 
-_WORKSPACE_ALIGNMENT = 256
+WORKSPACE_ALIGNMENT = 256
 
 
 class Pointer(NamedTuple):
@@ -37,87 +38,101 @@ class Launch(NamedTuple):
     """An estimate."""
 
 
+class Array(NamedTuple):
+    strides: Mapping[Index, int]
+    """In real elements."""
+    alignment: int
+    """In bytes."""
+
+
+class LibraryCall(NamedTuple):
+    arrays: Mapping[Read, Array]
+    extents: Mapping[Index, int]
+    arguments: tuple[Argument, ...]
+    """The two operands and the result."""
+
+
 class Binding(NamedTuple):
-    launches: tuple[Launch, ...]
+    launches: tuple[Launch | LibraryCall, ...]
     temporaries: Mapping[str, int]
     """Byte offsets into one workspace."""
     workspace_bytes: int
     flops: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Step:
     nest: Nest
+    unsplit: Nest
+    """Before its outer loops were shared out."""
     schedule: Schedule
     kernel: Kernel
     parameters: tuple[Parameter, ...]
     fused: tuple[Tensor, ...]
     microseconds: float
+    note: str
 
 
 @dataclass(frozen=True)
 class Program:
-    steps: tuple[Step, ...]
+    steps: tuple[Step | Routed, ...]
     facts: Facts
     target: Target
     reasons: Mapping[Tensor, str]
     """Why each temporary is in main memory."""
+    choices: tuple[tuple[str, Schedule | str], ...]
+    """The steps of its Blueprint."""
+    microseconds: float
+    note: str = ""
+
+    @cached_property
+    def kernels(self) -> list[Step]:
+        return [step for step in self.steps if isinstance(step, Step)]
 
     def bind(self, graph: Graph) -> Binding:
-        extents = dict(graph.extents)
-        for step in self.steps:
-            extents.update(self._shares(step, extents))
-
-        def strides(tensor: Tensor) -> list[int]:
-            if tensor.name in graph.views:
-                return [stride // tensor.dtype.itemsize for stride in graph.views[tensor.name].strides]
-            order = self.facts.memory(tensor).order
-            return [prod(extents[tensor.shape[a]] for a in order[: order.index(axis)]) for axis in range(len(order))]
-
-        def argument(parameter: Parameter) -> Argument:
-            match parameter:
-                case AddressOf(tensor, element):
-                    return Pointer(tensor.name, _dot(element, strides(tensor)) * tensor.dtype.itemsize)
-                case StrideOf(tensor, factors):
-                    return _dot(factors, strides(tensor))
-                case ExtentOf(size):
-                    return extents[size]
-            return parameter
-
-        launches, flops = [], 0
+        extents = Extents(graph.extents)
+        for kernel in self.kernels:
+            extents.update(self._shares(kernel, extents))
+        numbers, flops = _Numbers(graph, extents, self.facts), 0
+        launches: list[Launch | LibraryCall] = []
         for step, estimated in zip(self.steps, self._flops_at_bounds):
-            blocks = step.nest.blocks(partial(_trips, step.nest, extents))
-            flops += (own := _flops(step.nest, extents))
-            scale = own / estimated if own else 1
-            launches.append(Launch(blocks, tuple(map(argument, step.parameters)), step.microseconds * scale))
+            flops += (own := _flops(step, extents))
+            if isinstance(step, Routed):
+                launches.append(numbers.library_call(step))
+                continue
+            blocks, scale = step.nest.blocks(partial(_trips, step.nest, extents)), own / estimated if own else 1
+            launches.append(Launch(blocks, tuple(map(numbers.argument, step.parameters)), step.microseconds * scale))
         return Binding(tuple(launches), *self._workspace(extents), flops)
 
     def explain(self) -> str:
         lines = ["path:", *(f"  {op}" for op in self.facts.ops)]
-        for number, step in enumerate(self.steps, 1):
+        for step in self.steps:
             fused = f", fusing {', '.join(tensor.name for tensor in step.fused)}" if step.fused else ""
-            lines += [f"kernel {number} for {self.target.name}{fused}, estimated at {step.microseconds:.3g} µs:"]
-            lines += [f"  {step.schedule}", indent(str(step.nest), "  ")]
-        return "\n".join([*lines, *(f"{tensor.name} is stored: {reason}" for tensor, reason in self.reasons.items())])
+            estimate = f"{fused}, estimated at {step.microseconds:.3g} µs:"
+            if isinstance(step, Routed):
+                lines += [f"{step.library}{estimate}", f"  {step.product}"]
+            else:
+                lines += [f"kernel {self.kernels.index(step) + 1} for {self.target.name}{estimate}"]
+                lines += [f"  {step.schedule}", indent(str(step.nest), "  ")]
+            lines += [f"  ({step.note})"] * bool(step.note)
+        lines += [f"{tensor.name} is stored: {reason}" for tensor, reason in self.reasons.items()]
+        return "\n".join([*lines, *filter(None, [self.note])])
 
     @cached_property
     def _flops_at_bounds(self) -> list[int]:
         """What each step's estimate was made for."""
-        bounds = {size: known.bound for size, known in self.facts.sizes}
-        return [_flops(step.nest, bounds) for step in self.steps]
+        bounds = Extents({size: known.bound for size, known in self.facts.sizes})
+        return [_flops(step, bounds) for step in self.steps]
 
     def _shares(self, step: Step, extents: Mapping[Size, int]) -> Iterator[tuple[Size, int]]:
         """As many as suit these extents, but no more than the kernel that adds them was made for."""
-        shares = {loop.share: loop.index for _, loops in operations(step.nest.body) for loop in loops if loop.share}
-        if shares:
-            tiles = step.nest.blocks(lambda index: 1 if index in shares else _trips(step.nest, extents, index))
-            trips = [_trips(step.nest, extents, index) for index in shares.values()]
-            for share, ways in zip(shares, share_counts(step.schedule.fill * self.target.units, tiles, trips)):
-                yield share.size, min(ways, self.facts.bound(share))
+        counts = share_counts(step.unsplit, step.schedule.fill * self.target.units, partial(_trips, step.nest, extents))
+        for share, ways in zip(step.nest.grid[len(step.unsplit.grid) :], counts):
+            yield share.size, min(ways, self.facts.bound(share))
 
     def _workspace(self, extents: Mapping[Size, int]) -> tuple[dict[str, int], int]:
         """Each temporary takes the first gap among those that are still needed."""
-        used = [[each.tensor for each in step.parameters if isinstance(each, AddressOf)] for step in self.steps]
+        used = [_tensors(step) for step in self.steps]
         last_use = {tensor: number for number, tensors in enumerate(used) for tensor in tensors}
         offsets: dict[str, int] = {}
         live: list[tuple[int, int, int]] = []
@@ -129,23 +144,74 @@ class Program:
                     size, offset = prod(extents[size] for size in tensor.shape) * tensor.dtype.itemsize, 0
                     for start, end, _ in sorted(live):
                         if offset + size > start:
-                            offset = max(offset, ceil_div(end, _WORKSPACE_ALIGNMENT) * _WORKSPACE_ALIGNMENT)
+                            offset = max(offset, ceil_div(end, WORKSPACE_ALIGNMENT) * WORKSPACE_ALIGNMENT)
                     offsets[tensor.name], peak = offset, max(peak, offset + size)
                     live.append((offset, offset + size, last_use[tensor]))
         return offsets, peak
 
 
-def _dot(left: tuple[int, ...], right: list[int]) -> int:
-    return sum([a * b for a, b in zip(left, right)])
+class _Numbers(NamedTuple):
+    """Works out a call's arguments."""
+
+    graph: Graph
+    extents: Mapping[Size, int]
+    facts: Facts
+
+    def argument(self, parameter: Parameter) -> Argument:
+        match parameter:
+            case AddressOf(tensor, element):
+                return self._pointer(tensor, element)
+            case StrideOf(tensor, factors):
+                return self._offset(tensor, factors)
+            case ExtentOf(size):
+                return self.extents[size]
+            case MultiplierOf(size, tile) | ShiftOf(size, tile):
+                return reciprocal(ceil_div(self.extents[size], tile))[isinstance(parameter, ShiftOf)]
+        return parameter
+
+    def library_call(self, step: Routed) -> LibraryCall:
+        arrays = {operand.read: self._array(operand.read) for operand in step.product.operands}
+        extents = {index: self.extents[index.size] for array in arrays.values() for index in array.strides}
+        return LibraryCall(arrays, extents, tuple(self._start(operand.read) for operand in step.product.operands))
+
+    def _start(self, read: Read) -> Pointer:
+        return self._pointer(read.tensor, [at.offset for at in read.subscripts])
+
+    def _array(self, read: Read) -> Array:
+        tensor, view = read.tensor, self.graph.views.get(read.tensor.name)
+        strides = {
+            i: self._offset(tensor, [dict(at.terms).get(i, 0) for at in read.subscripts]) for i in indices_in(read)
+        }
+        return Array(strides, gcd(view.alignment if view else WORKSPACE_ALIGNMENT, self._start(read).byte_offset))
+
+    def _pointer(self, tensor: Tensor, element: Sequence[int]) -> Pointer:
+        return Pointer(tensor.name, self._offset(tensor, element) * tensor.dtype.itemsize)
+
+    def _offset(self, tensor: Tensor, element: Sequence[int]) -> int:
+        if view := self.graph.views.get(tensor.name):
+            return sum([at * stride for at, stride in zip(element, view.strides)]) // tensor.dtype.itemsize
+        offset = 0
+        for axis in reversed(self.facts.memory(tensor).order):
+            offset = offset * self.extents[tensor.shape[axis]] + element[axis]
+        return offset
+
+
+def _tensors(step: Step | Routed) -> list[Tensor]:
+    if isinstance(step, Routed):
+        return [operand.read.tensor for operand in step.product.operands]
+    return [each.tensor for each in step.parameters if isinstance(each, AddressOf)]
 
 
 def _trips(nest: Nest, extents: Mapping[Size, int], index: Index) -> int:
     return ceil_div(extents[index.size], nest.tiles[index])
 
 
-def _flops(nest: Nest, extents: Mapping[Size, int]) -> int:
+def _flops(step: Step | Routed, extents: Mapping[Size, int]) -> int:
     """Counts what is computed again in each trip of an outer loop, but not the padding of tiles."""
-    total, trips = 0, partial(_trips, nest, extents)
+    if isinstance(step, Routed):
+        points = prod([extents[index.size] for indices in step.product.roles.values() for index in indices])
+        return points * (8 if step.product.dtype.kind == "c" else 2)
+    nest, total, trips = step.nest, 0, partial(_trips, step.nest, extents)
     for operation, loops in operations(nest.body):
         around = [*nest.grid, *(loop.index for loop in loops)]
         shares = {loop.share for loop in loops}

@@ -6,11 +6,11 @@ from math import prod
 
 from fusec.ir.dtypes import DType
 from fusec.ir.expr import Expr, cast, transform, walk
-from fusec.ir.graph import Affine, Index, Op, Read, indices_in, read, substitute
-from fusec.ir.nest import Body, Contract, Fold, Loop, Map, Nest, Operation, Reduce, Schedule, Tile, TileRead
+from fusec.ir.graph import Affine, Index, Op, Read, indices_in, substitute
+from fusec.ir.nest import Body, Contract, Fold, Loop, Map, Nest, Operation, Reduce, Schedule, Tile, TileRead, operations
 from fusec.ir.target import Target
 from fusec.passes.atoms import atoms_for, operands_for
-from fusec.passes.facts import Facts
+from fusec.passes.facts import Facts, run_length
 from fusec.passes.fusion import Group
 
 _LONGEST_SINGLE_SUM = 1 << 12
@@ -24,11 +24,37 @@ def looped_indices(schedule: Schedule, facts: Facts) -> tuple[Index, ...]:
 
 
 def tile(group: Group, schedule: Schedule, facts: Facts, target: Target) -> Nest:
-    looped = looped_indices(schedule, facts)
-    result = read(group.root.out, *group.root.free)
-    grid = tuple(index for index in facts.order(result) if index in looped)
-    body = _Tiler(group, looped, schedule, facts, target).body(result)
-    return Nest(grid, body, dict(schedule.tiles), group.symmetric if set(group.symmetric) <= set(grid) else ())
+    return nest_around(statements_of(group, schedule, facts, target), group, schedule, facts, target)
+
+
+def statements_of(group: Group, schedule: Schedule, facts: Facts, target: Target) -> Body:
+    """They depend on which indices have loops, but not on the sizes of the tiles."""
+    return _Tiler(group, looped_indices(schedule, facts), schedule, facts, target).body(group.result, schedule)
+
+
+def nest_around(body: Body, group: Group, schedule: Schedule, facts: Facts, target: Target) -> Nest:
+    tiles, looped = dict(schedule.tiles), set(looped_indices(schedule, facts)) - {schedule.swept}
+    grid = [index for index in facts.order(group.result) if index in looped]
+    if len(grid) > 1:
+        steps = [operation for operation, _ in operations(body) if not isinstance(operation, Contract)]
+        arrays = [group.result, *(read for step in steps for read in step.reads)]
+        grid.sort(key=lambda index: -_reuse(index, arrays, tiles, facts, target))
+    pair = group.symmetry.pair if group.symmetry and not (schedule.swept or schedule.relayed) else ()
+    is_square = looped.issuperset(pair) and len({tiles[index] for index in pair}) == 1
+    return Nest(tuple(grid), body, tiles, group.symmetry if is_square else None)
+
+
+def _reuse(index: Index, arrays: list[Read], tiles: dict[Index, int], facts: Facts, target: Target) -> float:
+    """The share of the large arrays that the next tile along `index` wants again. Such tiles had best run together."""
+    wanted = 0.0
+    for array in arrays:
+        if (size := facts.size(array)) > target.cache_bytes / 2:
+            run, cut = run_length(facts.axes(array), tiles)
+            if index not in facts.order(array):
+                wanted += size
+            elif cut == index:
+                wanted += size * min(1, target.line_bytes / (run * array.dtype.itemsize)) / 2
+    return wanted
 
 
 class _Tiler:
@@ -41,10 +67,14 @@ class _Tiler:
         self.tiles = {op.out: Tile(op.out.name, op.out.dtype, op.free) for op in group.ops}
         self.staged: dict[Expr, Tile] = {}
 
-    def body(self, result: Read) -> Body:
-        scopes: _Scopes = [(None, [])]
-        value = self.on_chip(result if self.root.summed else self.root.body, scopes)
-        return (*scopes[0][1], Map(result, value))
+    def body(self, result: Read, schedule: Schedule) -> Body:
+        scopes: _Scopes = [(index, []) for index in dict.fromkeys([None, schedule.swept])]
+        value, last = self.on_chip(result if self.root.summed else self.root.body, scopes), scopes[-1][1]
+        if schedule.relayed:
+            last.append(Map(relay := Tile("relay", result.dtype, self.root.free, staged=True), value))
+            value = TileRead(relay, relay.indices)
+        last.append(Map(result, value))
+        return (*scopes[0][1], Loop(schedule.swept, tuple(last))) if schedule.swept else tuple(last)
 
     def on_chip(self, expr: Expr, scopes: _Scopes) -> Expr:
         """`expr` reading tiles in place of the group's tensors, whose producers are placed first."""
@@ -54,7 +84,7 @@ class _Tiler:
 
         def rule(node: Expr) -> Expr:
             if isinstance(node, Read) and node.tensor in self.tiles:
-                subscripts = tuple([at.index or at.offset for at in node.subscripts])
+                subscripts = _with_each_joint_once([at.index or at.offset for at in node.subscripts])
                 return cast(TileRead(self.tiles[node.tensor], subscripts), node.dtype)
             return node
 
@@ -97,6 +127,12 @@ class _Tiler:
             self.staged[key] = Tile(f"s{len(self.staged)}", operand.dtype, indices, staged=True)
             scopes[-1][1].append(Map(self.staged[key], value))
         return TileRead(self.staged[key], indices)
+
+
+def _with_each_joint_once(subscripts: list[Index | int]) -> tuple[Index | int, ...]:
+    """A tensor has an axis for each piece of a joint, but a tile has one for them all."""
+    repeats = [isinstance(at, Index) and len(at.pieces) > 1 and at in subscripts[:n] for n, at in enumerate(subscripts)]
+    return tuple([at for at, is_repeat in zip(subscripts, repeats) if not is_repeat])
 
 
 def _hoisted(scopes: _Scopes, indices: tuple[Index, ...]) -> _Scopes:

@@ -52,24 +52,40 @@ def signature(
 
 def _signer(kinds: tuple[type, ...]) -> Callable[..., Any]:
     script = Script(["owner", "outs", "arguments"])
-    values, addresses, key = (
-        [f"a{position}" for position in range(len(kinds))],
-        [],
-        ["owner", "outs", script.name(kinds)],
-    )
-    script.lines.append(f"[{', '.join(values)}] = arguments")
+    script.lines.append(f"[{_listed('a', kinds)}] = arguments")
+    parts = _read_arguments(script, kinds)
+    return script.function(f"return (owner, outs, {script.name(kinds)}, {parts}), ({_listed('v', kinds)})")
+
+
+def guard(script: Script, key: tuple[Any, ...]) -> None:
+    """Adds lines that give None unless the script's `arguments` have this signature, and else name their values."""
+    _owner, _outs, kinds, *expected = key
+    checks = [f"type(a{position}) is not {script.name(kind)}" for position, kind in enumerate(kinds)]
+    script.lines += [f"if len(arguments) != {len(kinds)}: return", f"[{_listed('a', kinds)}] = arguments"]
+    script.lines.append(f"if {' or '.join(checks) or False}: return")
+    script.lines.append(f"if ({_read_arguments(script, kinds)}) != {script.name(tuple(expected))}: return")
+
+
+def _listed(letter: str, kinds: tuple[type, ...]) -> str:
+    return "".join(f"{letter}{position}, " for position in range(len(kinds)))
+
+
+def _read_arguments(script: Script, kinds: tuple[type, ...]) -> str:
+    """Adds lines that set each `v` to the address or the value of its `a`. Spells the parts of their signature."""
+    parts, addresses = list[str](), []
     for position, kind in enumerate(kinds):
+        argument, value = f"a{position}", f"v{position}"
         if library := library_of(kind):
-            key += library.read(script, values[position], address := f"v{position}"), f"{address} & 15"
-            addresses.append(address)
-            values[position] = address
-        elif not (_is_number(kind) or _is_array_like(kind) or kind.__hash__ is None):
-            key.append(values[position])  # no call is bound to the other kinds: `settle` converts or refuses them
+            parts += library.read(script, argument, value), f"{value} & 15"
+            addresses.append(value)
+            continue
+        script.lines.append(f"{value} = {argument}")
+        if not (_is_number(kind) or _is_array_like(kind) or kind.__hash__ is None):
+            parts.append(argument)  # no call is bound to the other kinds: `settle` converts or refuses them
     if len(addresses) > 1:  # an operand that is given twice can make a result symmetric
         listed = ", ".join(addresses)
-        key.append(f"len({{{listed}}}) < {len(addresses)} and {script.name(_first_places)}({listed})")
-    script.lines.append(f"return ({', '.join(key)}), ({''.join(value + ', ' for value in values)})")
-    return script.function()
+        parts.append(f"len({{{listed}}}) < {len(addresses)} and {script.name(_first_places)}({listed})")
+    return "".join(f"{part}, " for part in parts)
 
 
 def _first_places(*addresses: int) -> tuple[int, ...]:

@@ -68,15 +68,20 @@ def load_code(key: str) -> MachineCode | None:
 def store_code(key: str, code: MachineCode) -> None:
     """Does nothing if the folder cannot be written. Of two processes that race, either may win."""
     payload = json.dumps(code[1:]).encode() + b"\n" + code.image
-    folder = disk_folder()
     with suppress(OSError):
-        folder.mkdir(0o700, parents=True, exist_ok=True)
-        # A draft that is left by a crash has the entries' suffix, so it is trimmed with them.
-        descriptor, draft = tempfile.mkstemp(_SUFFIX, "draft-", folder)
-        with os.fdopen(descriptor, "wb") as file:
-            file.write(_checksum(key, payload) + payload)
-        os.replace(draft, folder / (key + _SUFFIX))
-        _trim(folder)
+        publish(disk_folder() / (key + _SUFFIX), _checksum(key, payload) + payload)
+        _trim(disk_folder())
+
+
+def publish(path: Path, content: bytes) -> None:
+    """Readers see the old file or the new one, and never a part."""
+    disk_folder().mkdir(0o700, parents=True, exist_ok=True)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    # A draft that is left by a crash has the entries' suffix, so it is trimmed with them.
+    descriptor, draft = tempfile.mkstemp(_SUFFIX, "draft-", disk_folder())
+    with os.fdopen(descriptor, "wb") as file:
+        file.write(content)
+    os.replace(draft, path)
 
 
 def _checksum(key: str, payload: bytes) -> bytes:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import combinations, product
@@ -13,26 +13,42 @@ from fusec.frontend.casting import can_cast, convert
 from fusec.frontend.source import Traced
 from fusec.ir.builder import GraphBuilder
 from fusec.ir.graph import Graph, Index, Op, Tensor, accesses, read
+from fusec.runtime.arguments import guard
 from fusec.runtime.launches import Launches, Wiring
 from fusec.runtime.libraries import NUMPY, Library, Strided
 from fusec.runtime.options import Options
 from fusec.runtime.overlap import hazards, require_disjoint, require_distinct_elements
+from fusec.runtime.scripts import Script
+
+Shortcut = Callable[[Sequence[Any]], Any]
+"""Checks the arguments, allocates and launches, all in one function. It gives None for any other signature."""
 
 
 class FreshCall:
     """Gives fresh arrays; as NumPy does, scalars in place of its arrays of rank 0."""
 
     def __init__(self, traced: Traced, arguments: list[Any], library: Library, options: Options, order: str) -> None:
-        self._launches = Launches(Wiring(traced, arguments, library, options, order))
-        self._is_scalar = [library is NUMPY and not tensor.shape for tensor in traced.graph.outputs]
-        self._returns_tuple = traced.returns_tuple
-        self.stages, self.workspace_bytes = [self._launches], self._launches.workspace_bytes
+        self._launches = launches = Wiring(traced, arguments, library, options, order).launches()
+        self.stages, self.workspace_bytes = [launches], launches.workspace_bytes
+        results = [
+            f"{result}[()]" if library is NUMPY and not tensor.shape else result
+            for result, tensor in zip(launches.results, traced.graph.outputs)
+        ]
+        self._last_line = (
+            f"return ({''.join(f'{x}, ' for x in results)})" if traced.returns_tuple else f"return {results[0]}"
+        )
+        self._run = launches.script.function(self._last_line)
+        self._shortcut: Shortcut | None = None
 
     def run(self, values: Sequence[Any], outs: Sequence[Any]) -> Any:
-        arrays = self._launches.run(*values)
-        if self._returns_tuple:
-            return tuple([array[()] if is_scalar else array for array, is_scalar in zip(arrays, self._is_scalar)])
-        return arrays[0][()] if self._is_scalar[0] else arrays[0]
+        return self._run(*values)
+
+    def shortcut(self, key: tuple[Any, ...]) -> Shortcut:
+        if self._shortcut is None:
+            script = Script(["arguments"], self._launches.script.objects)
+            guard(script, key)
+            self._shortcut = script.function(*self._launches.script.lines, self._last_line)
+        return self._shortcut
 
 
 class CallInto:
@@ -48,7 +64,7 @@ class CallInto:
         self._with_operands = hazards(list(product(operands, written)), arguments)
 
         wiring = Wiring(self._traced, arguments, library, options)
-        self._direct = Launches(wiring) if _updates_in_place(wiring) else None
+        self._direct = wiring.launches() if _updates_in_place(wiring) else None
         self.stages = [self._direct] if self._direct else list(self._detour)
         staged_bytes = 0 if self._direct else sum(out.nbytes for out in self._outs)
         self.workspace_bytes = staged_bytes + sum(stage.workspace_bytes for stage in self.stages)
@@ -67,7 +83,7 @@ class CallInto:
             direct.run(*values)
             return
         compute, copy = self._detour
-        results = compute.run(*values)[: len(outs)]
+        results = compute.run(*values)
         copy.run(*[self._library.describe(result).address for result in results], *values[self._written.start :])
 
     @cached_property
@@ -78,8 +94,8 @@ class CallInto:
             source, free = builder.array(out.dtype, out.shape), [builder.index(extent) for extent in out.shape]
             copies.append(builder.define(free, read(source, *free)))
         copy = Traced(builder.finish(copies), tuple(range(len(copies))))
-        options = replace(self._options, optimize=None)
-        return Launches(compute), Launches(Wiring(copy, compute.fresh + self._outs, self._library, options))
+        options = replace(self._options, optimize=None, schedule=None)
+        return compute.launches(), Wiring(copy, compute.fresh + self._outs, self._library, options).launches()
 
 
 def _fitted(graph: Graph, outs: Sequence[Strided]) -> Graph:

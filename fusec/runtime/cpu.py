@@ -13,12 +13,15 @@ import numpy as np
 
 from fusec.codegen import llvm, native
 from fusec.ir.lanes import Kernel
-from fusec.passes.program import Launch
+from fusec.passes.planning.policy import Excuse
+from fusec.passes.planning.routes import Routed
+from fusec.passes.program import Launch, LibraryCall
 from fusec.runtime.caches import MachineCode
 from fusec.runtime.machine import module_digest
 from fusec.runtime.options import named_target
 from fusec.runtime.parameters import layout_of
 from fusec.runtime.scripts import Script
+from fusec.runtime.vendors import Missing, Prepared
 
 # Waking a thread takes about this long, so each must get at least as much work.
 _MICROSECONDS_A_THREAD = 60
@@ -30,6 +33,7 @@ _load = lru_cache(maxsize=1024)(native.load)
 
 class Cpu:
     suffix = ".ll"
+    excuses: frozenset[Excuse] = frozenset()
 
     def __init__(self, target: str | None) -> None:
         self.target = named_target(target or native.host_name(), core_count())
@@ -51,6 +55,9 @@ class Cpu:
         else:
             rest = f"0, {script.name(blocks)}, {script.name(_scratch)}.address"
             script.lines.append(f"{script.name(loaded)}.call({parameters}, {rest})")
+
+    def prepare(self, step: Routed, call: LibraryCall, may_round: bool) -> Prepared:
+        raise Missing("it needs a GPU")
 
 
 def _share(code: native.Code, blocks: int, threads: int, parameters: Any) -> None:

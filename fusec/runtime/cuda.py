@@ -4,27 +4,35 @@ from __future__ import annotations
 
 import ctypes
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
+from importlib.util import find_spec
 from typing import Any
 
 from fusec.codegen import cuda, nvrtc
 from fusec.errors import DeviceError, FusecValueError
 from fusec.ir.lanes import Kernel
 from fusec.ir.target import Target
-from fusec.passes.program import Launch
+from fusec.passes.planning.policy import Excuse
+from fusec.passes.planning.routes import CUBLAS, CUTENSOR, LIBRARIES, Routed
+from fusec.passes.program import Launch, LibraryCall
 from fusec.runtime.caches import BoundedCache, MachineCode
 from fusec.runtime.machine import module_digest
 from fusec.runtime.options import named_target
 from fusec.runtime.parameters import layout_of
 from fusec.runtime.scripts import Script
+from fusec.runtime.vendors import Missing, Prepared, Vendor
+from fusec.runtime.vendors.cublas import Cublas
+from fusec.runtime.vendors.cutensor import Cutensor
 
 _MOST_PARAMETER_BYTES = 32 << 10
 _POINTER_BYTES = 8
 _SHARED_BYTES_WITHOUT_ASKING = 48 << 10
 # Has no float64 matrix instructions and little shared memory, so it suits cards that are newer than the table.
 _MODEST_TARGET = "sm_86"
+_FIRST_TO_CAPTURE_OVERLAPS = 12030
+_VENDORS: dict[str, Callable[[], Vendor]] = {CUBLAS: Cublas, CUTENSOR: Cutensor}
 
 
 class Gpu:
@@ -37,6 +45,9 @@ class Gpu:
         self.target = self._card.target(target) if self._card else named_target(target or "")
         self._architecture = self._card.architecture if self._card else self.target.name
         self.toolchain = f"{self._architecture} {nvrtc.version()} {module_digest(nvrtc)}"
+        self.excuses = frozenset(Excuse(name, "there is no card to ask") for name in LIBRARIES if card is None)
+        if card is not None and not find_spec("nvmath"):
+            self.excuses |= {Excuse(CUTENSOR, "it is not installed; the extra cutensor13 or cutensor12 brings it")}
 
     def source(self, kernel: Kernel) -> str:
         return cuda.source(kernel)
@@ -50,13 +61,21 @@ class Gpu:
             script.lines.append(f"{script.name(self._refuse)}()")
             return
         function = script.name(self._card.function(code.image, kernel.shared_bytes))
-        configuration = f"{script.name(_Configurations(kernel, launch.blocks))}[stream]"
+        configuration = f"{script.name(_Configurations(kernel, launch.blocks, self._card.attributes))}[stream]"
         script.lines += [
             f"buffer, address = {script.name(self._card.per_thread)}.parameters",
             f"{script.name(layout_of(kernel).pack_into)}(buffer, {_POINTER_BYTES}, {arguments})",
             f"status, = {script.name(_driver().cuLaunchKernelEx)}({configuration}, {function}, address, 0)",
             f"if status: raise {script.name(_refusal)}('cuLaunchKernelEx', status)",
         ]
+
+    def prepare(self, step: Routed, call: LibraryCall, may_round: bool) -> Prepared:
+        assert self._card
+        try:
+            return self._card.prepare(step, call, may_round)
+        except Missing as reason:
+            self.excuses |= {Excuse(step.library, str(reason))}
+            raise
 
     def _refuse(self) -> None:
         raise FusecValueError(
@@ -68,15 +87,15 @@ class Gpu:
 class _Configurations(BoundedCache[int, Any]):
     """By stream. A ready one spares the bindings eight conversions in each launch."""
 
-    def __init__(self, kernel: Kernel, blocks: int) -> None:
+    def __init__(self, kernel: Kernel, blocks: int, attributes: list[Any]) -> None:
         super().__init__(limit=64)
-        self._sizes = blocks, kernel.threads, kernel.shared_bytes
+        self._sizes, self._attributes = (blocks, kernel.threads, kernel.shared_bytes), attributes
 
     def __missing__(self, stream: int) -> Any:
         made = _driver().CUlaunchConfig()
         made.gridDimX, made.blockDimX, made.sharedMemBytes = self._sizes
         made.gridDimY = made.gridDimZ = made.blockDimY = made.blockDimZ = 1
-        made.hStream = stream
+        made.hStream, made.attrs, made.numAttrs = stream, self._attributes, len(self._attributes)
         return self.remember(stream, made)
 
 
@@ -91,6 +110,9 @@ class _Card:
         self._functions: dict[bytes, Any] = {}
         self.architecture = f"sm_{self._capability}"
         self.per_thread = _PerThread(self._context)
+        self._vendors: dict[str, Vendor] = {}
+        can_overlap = self._capability >= 90 and _call("cuDriverGetVersion") >= _FIRST_TO_CAPTURE_OVERLAPS
+        self.attributes = [_early_start()] if can_overlap else []
 
     def target(self, name: str | None) -> Target:
         units = self._attribute("MULTIPROCESSOR_COUNT")
@@ -113,6 +135,18 @@ class _Card:
                     _call("cuFuncSetAttribute", function, limit, shared_bytes)
             self._functions[image] = function
         return self._functions[image]
+
+    def prepare(self, step: Routed, call: LibraryCall, may_round: bool) -> Prepared:
+        with self._current():
+            if step.library not in self._vendors:
+                self._vendors[step.library] = _VENDORS[step.library]()
+            run, workspace_bytes = self._vendors[step.library].prepare(step, call, may_round)
+
+        def run_in_context(a: int, b: int, result: int, workspace: int, stream: int) -> None:
+            _ = self.per_thread.parameters  # gives a new thread its context
+            run(a, b, result, workspace, stream)
+
+        return Prepared(run_in_context, workspace_bytes)
 
     def _attribute(self, name: str) -> int:
         attribute = getattr(_driver().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
@@ -141,6 +175,14 @@ class _PerThread(threading.local):
 
 
 _card = cache(_Card)
+
+
+def _early_start() -> Any:
+    """Lets a kernel be set up while the one before it ends. Its first instruction waits for that one's results."""
+    attribute = _driver().CUlaunchAttribute()
+    attribute.id = _driver().CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    attribute.value.programmaticStreamSerializationAllowed = 1
+    return attribute
 
 
 @cache

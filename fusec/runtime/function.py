@@ -6,19 +6,23 @@ from collections.abc import Mapping, Sequence
 from copy import copy
 from dataclasses import replace
 from types import MethodType
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fusec.errors import FusecValueError
 from fusec.frontend.source import ArrayType, Source, Traced
 from fusec.frontend.tracing import TracedArray, TracedFunction, inline
 from fusec.ir.expr import Expr, transform
 from fusec.ir.graph import Read, Tensor
+from fusec.passes.planning.routes import Routed
 from fusec.runtime.arguments import describe, download, settle, signature
 from fusec.runtime.caches import BoundedCache
-from fusec.runtime.calls import CallInto, FreshCall
+from fusec.runtime.calls import CallInto, FreshCall, Shortcut
 from fusec.runtime.libraries import Library, Strided
-from fusec.runtime.options import Options
+from fusec.runtime.options import Example, Options
 from fusec.runtime.overlap import require_distinct_elements
+
+if TYPE_CHECKING:
+    from fusec.runtime.tuning import Tuning
 
 Call = FreshCall | CallInto
 
@@ -28,6 +32,8 @@ class _Callable:
 
     # One for all, so that the bound holds however many Functions there are.
     _calls: BoundedCache[tuple[Any, ...], Call] = BoundedCache(8192)
+    # By token, for the call that was last repeated.
+    _shortcuts: BoundedCache[object, Shortcut] = BoundedCache(1024)
 
     def __init__(self, source: Source, options: Options) -> None:
         self.source, self._options = source, options
@@ -40,8 +46,12 @@ class _Callable:
     def _run(self, args: tuple[Any, ...], kwargs: Mapping[str, Any], out: Any) -> Any:
         arguments = self.source.arguments(args, kwargs)
         if out is None:
+            if (shortcut := self._shortcuts.get(self._token)) and (result := shortcut(arguments)) is not None:
+                return result
             key, values = signature(arguments, self._pinned, self._token)
             if call := self._calls.get(key):
+                if not self._pinned and isinstance(call, FreshCall):
+                    self._shortcuts.remember(self._token, call.shortcut(key))
                 return call.run(values, ())
         else:
             outs = _as_sequence(out)
@@ -97,6 +107,38 @@ class Function(_Callable):
         """Compiles for these arguments, and runs nothing."""
         return Plan(self, *self._settle(self.source.arguments(args, kwargs), out))
 
+    def tune(
+        self,
+        /,
+        *args: Any,
+        seconds: float = 30,
+        population: int = 24,
+        generations: int | None = None,
+        elites: int = 4,
+        threads: int | None = None,
+        progress: bool = True,
+        out: Any = None,
+        **kwargs: Any,
+    ) -> Plan:
+        """The fastest Plan found for these arguments. Later calls and processes use it, on nearby extents too.
+
+        Each generation breeds `population` plans from the `elites` that are fastest so far, compiles them on `threads`
+        threads, and checks and times them. The search ends after `seconds` or `generations`, or at an interrupt.
+        Nothing is written to `out`.
+        """
+        from fusec.runtime import tuning  # most programs never need it
+
+        settings = tuning.Settings(seconds, population, generations, elites, threads, progress)
+        arguments, outs, library = self._settle(self.source.arguments(args, kwargs), out)
+        described = list(map(describe, arguments))
+        order = _result_order(self._order, described)
+        bench = tuning.Bench(self._trace(described, outs), arguments, library, self._options, order)
+        blueprint, report = tuning.tune(bench, settings)
+        self._calls.clear()
+        self._shortcuts.clear()
+        tuned = self.with_options(schedule=bench.wiring.compilation.example(blueprint))
+        return Plan(tuned, arguments, outs, library, report)
+
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         is_method = instance is not None and isinstance(self.source, TracedFunction)
         return MethodType(self, instance) if is_method else self
@@ -104,12 +146,14 @@ class Function(_Callable):
     def __repr__(self) -> str:
         return f"<fusec.Function {getattr(self, '__name__', '')}".rstrip() + ">"
 
-    def _bind(self, arguments: list[Any], outs: int | None, library: Library) -> Call:
-        described = list(map(describe, arguments))
+    def _trace(self, described: list[Any], outs: int | None) -> Traced:
         types = [ArrayType(each.dtype, each.shape) if isinstance(each, Strided) else each for each in described]
         count = len(types) - (outs or 0)
-        traced = self.source.trace(types[:count], None if outs is None else types[count:])
-        traced = _without_twins(traced, described)
+        return _without_twins(self.source.trace(types[:count], None if outs is None else types[count:]), described)
+
+    def _bind(self, arguments: list[Any], outs: int | None, library: Library) -> Call:
+        described = list(map(describe, arguments))
+        traced = self._trace(described, outs)
         call: Call
         if outs is None:
             call = FreshCall(traced, described, library, self._options, _result_order(self._order, described))
@@ -127,30 +171,42 @@ class GeneratedKernel(NamedTuple):
 class Plan(_Callable):
     """A Function compiled for one exact kind of arrays. `Function.plan` makes these."""
 
-    def __init__(self, function: Function, arguments: list[Any], outs: int | None, library: Library) -> None:
+    def __init__(
+        self, function: Function, arguments: list[Any], outs: int | None, library: Library, tuning: Tuning | None = None
+    ) -> None:
         super().__init__(function.source, function._options)
         call = function._find(arguments, outs, library)
         self._function, self._pinned, self._calls = function, function._pinned, BoundedCache(16)
+        self._shortcuts = BoundedCache(2)
         self._calls.remember(self._key(arguments, outs), call)
         self._stages, self._arrays = call.stages, _spelled_arrays(arguments, outs)
 
-        self.kernels = tuple(GeneratedKernel(source) for stage in call.stages for source in stage.compiled.sources)
-        self.library_calls: tuple[str, ...] = ()
+        compiled = [stage.outcome.compiled for stage in call.stages]
+        steps = [step for each in compiled for step in each.program.steps]
+        self.kernels = tuple(GeneratedKernel(source) for each in compiled for source in each.sources)
+        self.library_calls = tuple(f"{step.library}: {step.product}" for step in steps if isinstance(step, Routed))
+        self.tuning = tuning
         self.slices = 1
         self.workspace_bytes: int = call.workspace_bytes
         self.flops: int = sum(stage.flops for stage in call.stages)
 
+    @property
+    def _example(self) -> Example:
+        return self._stages[0].wiring.compilation.example(self._stages[0].outcome.blueprint)
+
     def explain(self) -> str:
         """The path, the loop nests, what fused, and why the rest did not."""
-        programs = [stage.compiled.program.explain() for stage in self._stages]
-        return "\n\n".join([self._summary(), "\n\nand then, to copy the results into out:\n\n".join(programs)])
+        programs = [stage.outcome.compiled.program.explain() for stage in self._stages]
+        head = "\n".join(filter(None, [self._summary(), str(self.tuning or self._stages[0].outcome.origin)]))
+        return "\n\n".join([head, "\n\nand then, to copy the results into out:\n\n".join(programs)])
 
     def __repr__(self) -> str:
         return f"<fusec.Plan {self._summary()}>"
 
     def _summary(self) -> str:
-        kernels = f"{len(self.kernels)} kernel{'' if len(self.kernels) == 1 else 's'}"
-        target = self._stages[0].target.name
+        kernels = _counted(len(self.kernels), "kernel")
+        kernels += f" and {_counted(len(self.library_calls), 'library call')}" if self.library_calls else ""
+        target = self._stages[0].outcome.compiled.program.target.name
         return f"{kernels} for {target}, {self.flops:,} flops, {self.workspace_bytes:,} bytes of workspace"
 
     def _bind(self, arguments: list[Any], outs: int | None, library: Library) -> Call:
@@ -164,6 +220,10 @@ class Plan(_Callable):
         call = self._function._find(arguments, outs, library)
         self._pinned = self._function._pinned
         return self._calls.remember(self._key(arguments, outs), call)
+
+
+def _counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
 
 
 def _without_twins(traced: Traced, arguments: Sequence[Any]) -> Traced:

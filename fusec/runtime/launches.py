@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 from fusec.frontend.source import Traced
 from fusec.ir.expr import Var
-from fusec.ir.graph import Tensor
-from fusec.passes.program import Argument, Binding, Pointer
-from fusec.runtime.compiler import Compilation, machine_for
+from fusec.ir.graph import Graph, Tensor
+from fusec.ir.integers import ceil_div
+from fusec.passes.planning.policy import Excuse
+from fusec.passes.planning.routes import Routed
+from fusec.passes.program import WORKSPACE_ALIGNMENT, Argument, Binding, Launch, LibraryCall, Pointer
+from fusec.runtime.compilation import Compilation, Outcome
+from fusec.runtime.compiler import machine_for
 from fusec.runtime.libraries import Library, Strided
 from fusec.runtime.options import Options
 from fusec.runtime.parameters import converter, parts_of
 from fusec.runtime.scripts import Script
+from fusec.runtime.vendors import Missing, Prepared, Refusal
 
 
 class Wiring:
@@ -38,41 +44,76 @@ class Wiring:
         views = {name: arguments[position].view for name, position in self.arrays.items()}
         self.compilation = Compilation(replace(graph, views=views), machine_for(library.card, options.target), options)
 
+    def launches(self, tuned: bool = True) -> Launches:
+        """What a library refuses, now that it sees the exact strides, is planned again without it."""
+        excuses: frozenset[Excuse] = frozenset()
+        while True:
+            try:
+                return Launches(self, self.compilation.finish(excuses, tuned))
+            except _Refused as refusal:
+                excuses |= {refusal.excuse}
+
+
+class _Refused(Refusal):
+    def __init__(self, excuse: Excuse) -> None:
+        self.excuse = excuse
+
 
 class Launches:
-    """`run` takes the address or value of each given argument, and gives the fresh arrays and then any workspace."""
+    """`run` takes the address or value of each given argument, and gives the fresh arrays."""
 
-    def __init__(self, wiring: Wiring) -> None:
-        graph, machine, library = wiring.compilation.graph, wiring.compilation.machine, wiring.library
-        self.compiled, self.target = wiring.compilation.finish(), machine.target
-        binding = self.compiled.program.bind(graph)
-        self.workspace_bytes, self.flops = binding.workspace_bytes, binding.flops
+    def __init__(self, wiring: Wiring, outcome: Outcome) -> None:
+        self.wiring, self.outcome = wiring, outcome
+        machine, library, (program, _, codes) = wiring.compilation.machine, wiring.library, outcome.compiled
+        binding = program.bind(outcome.graph)
+        steps = list(zip(program.steps, binding.launches))
+        prepared = {step: self._prepare(step, call) for step, call in steps if isinstance(step, Routed)}
+        # The libraries' own workspace follows the temporaries.
+        scratch = ceil_div(binding.workspace_bytes, WORKSPACE_ALIGNMENT) * WORKSPACE_ALIGNMENT
+        self.workspace_bytes = max([binding.workspace_bytes, *(scratch + x.workspace_bytes for x in prepared.values())])
+        self.flops = binding.flops
 
         given = wiring.count - len(wiring.fresh)
-        script = Script([f"v{position}" for position in range(given)])
+        self.script = script = Script([f"v{position}" for position in range(given)])
         if library.card is not None:
-            again = f"{script.name(library.on_card)}(run, {', '.join(script.parameters)})"
+            again = f"{script.name(library.on_card)}(run, *given)"
             script.lines.append(f"if {script.name(library.current_card)}() != {library.card}: return {again}")
         allocators = [library.allocator(array) for array in wiring.fresh]
-        allocators += [library.workspace_allocator(self.workspace_bytes)] if binding.temporaries else []
+        allocators += [library.workspace_allocator(self.workspace_bytes)] if binding.temporaries or prepared else []
         for position, (allocate, address_of) in enumerate(allocators, given):
             script.lines.append(f"owner{position} = {script.name(allocate)}()")
             script.lines.append(f"v{position} = {script.name(address_of)}(owner{position})")
-        spell = _Speller(script, wiring, binding)
+        spell = _Speller(script, wiring, outcome.graph, binding)
         arguments = [", ".join(map(spell, launch.arguments)) for launch in binding.launches]
         script.lines.append(f"stream = {script.name(library.stream)}()")
-        program, _, codes = self.compiled
-        for step, code, launch, spelled in zip(program.steps, codes, binding.launches, arguments):
-            machine.launch(script, code, step.kernel, launch, spelled)
-        script.lines.append(f"return ({''.join(f'owner{n}, ' for n in range(given, given + len(allocators)))})")
-        self.run = script.function()
+        code_of = dict(zip(program.kernels, codes))
+        for (step, launch), spelled in zip(steps, arguments):
+            if isinstance(step, Routed):
+                workspace = f"v{wiring.count} + {script.name(scratch)}"
+                script.lines.append(f"{script.name(prepared[step].run)}({spelled}, {workspace}, stream)")
+            elif isinstance(launch, Launch):
+                machine.launch(script, code_of[step], step.kernel, launch, spelled)
+        self.results = [f"owner{position}" for position in range(given, wiring.count)]
+
+    @cached_property
+    def run(self) -> Callable[..., Any]:
+        return self.script.function(f"return ({''.join(result + ', ' for result in self.results)})")
+
+    def _prepare(self, step: Routed, call: Launch | LibraryCall) -> Prepared:
+        assert isinstance(call, LibraryCall)
+        compilation = self.wiring.compilation
+        try:
+            return compilation.machine.prepare(step, call, compilation.options.precision == "tf32")
+        except Refusal as reason:
+            tensor = None if isinstance(reason, Missing) else step.product.result.read.tensor.name
+            raise _Refused(Excuse(step.library, str(reason), tensor)) from None
 
 
 class _Speller:
     """Spells a kernel's argument in a script. Scalars are converted first, so a bad one stops all launches."""
 
-    def __init__(self, script: Script, wiring: Wiring, binding: Binding) -> None:
-        self.script, self.numbers = script, wiring.compilation.graph.numbers
+    def __init__(self, script: Script, wiring: Wiring, graph: Graph, binding: Binding) -> None:
+        self.script, self.numbers = script, graph.numbers
         self.arrays = {name: (position, 0) for name, position in wiring.arrays.items()}
         self.arrays |= {name: (wiring.count, start) for name, start in binding.temporaries.items()}
         self.scalars = {

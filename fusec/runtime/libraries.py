@@ -87,6 +87,7 @@ class Library:
     name = "NumPy"
     card: int | None = None
     """The number of the CUDA device, or None for the host."""
+    memory_errors: tuple[type[Exception], ...] = (MemoryError,)
 
     @property
     def place(self) -> str:
@@ -134,6 +135,9 @@ class Library:
 
     def stream(self) -> int:
         return 0
+
+    def synchronize(self) -> None:
+        """Wait for the current stream."""
 
     def from_bytes(self, data: np.ndarray, dtype: DType, shape: tuple[int, ...]) -> Any:
         """A device array whose elements, in C order, are copied from the host's `data`."""
@@ -183,6 +187,9 @@ class CuPy(Library):
     def stream(self) -> int:
         return self._current_stream(self.card).ptr
 
+    def synchronize(self) -> None:
+        self._current_stream(self.card).synchronize()
+
     def from_bytes(self, data: np.ndarray, dtype: DType, shape: tuple[int, ...]) -> Any:
         with self.select_card():
             return self._cupy.ndarray(shape, dtype.numpy, self._cupy.asarray(data).data)
@@ -199,6 +206,7 @@ class PyTorch(Library):
         import torch
 
         self.card, self._torch, self._device = card, torch, torch.device("cpu" if card is None else f"cuda:{card}")
+        self.memory_errors = MemoryError, torch.cuda.OutOfMemoryError
         if card is not None:
             # The public spellings of these two take longer than a launch.
             self.current_card = torch._C._cuda_getDevice  # type: ignore[method-assign]
@@ -238,7 +246,11 @@ class PyTorch(Library):
         return empty, self._torch.Tensor.data_ptr
 
     def select_card(self) -> AbstractContextManager[Any]:
-        return self._torch.cuda.device(self.card)
+        return nullcontext() if self.card is None else self._torch.cuda.device(self.card)
+
+    def synchronize(self) -> None:
+        if self.card is not None:
+            self._torch.cuda.current_stream(self.card).synchronize()
 
     def from_bytes(self, data: np.ndarray, dtype: DType, shape: tuple[int, ...]) -> Any:
         tensor = self.allocator(Strided.dense(self, dtype, shape, "C"))[0]()

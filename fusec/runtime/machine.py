@@ -9,9 +9,12 @@ from typing import Protocol
 
 from fusec.ir.lanes import Kernel
 from fusec.ir.target import Target
-from fusec.passes.program import Launch
+from fusec.passes.planning.policy import Excuse
+from fusec.passes.planning.routes import Routed
+from fusec.passes.program import Launch, LibraryCall
 from fusec.runtime.caches import MachineCode, digest
 from fusec.runtime.scripts import Script
+from fusec.runtime.vendors import Prepared
 
 
 class Machine(Protocol):
@@ -21,6 +24,8 @@ class Machine(Protocol):
     """All but the source that shapes machine code: the architecture, the compiler's version and its flags."""
     suffix: str
     """Of a source file."""
+    excuses: frozenset[Excuse]
+    """The libraries that have been found missing."""
 
     def source(self, kernel: Kernel) -> str: ...
 
@@ -28,6 +33,9 @@ class Machine(Protocol):
 
     def launch(self, script: Script, code: MachineCode, kernel: Kernel, launch: Launch, arguments: str) -> None:
         """Adds the lines that start a kernel on its spelled `arguments`, on the script's `stream`."""
+
+    def prepare(self, step: Routed, call: LibraryCall, may_round: bool) -> Prepared:
+        """Raises a Refusal if the library cannot take the call."""
 
 
 @cache

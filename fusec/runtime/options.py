@@ -4,17 +4,31 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from fusec.codegen.targets import cpu_target, cuda_target
 from fusec.errors import FusecTypeError, FusecValueError
+from fusec.ir.graph import Op
 from fusec.ir.target import Target
+from fusec.passes.planning.policy import Blueprint
 
 _CHOICES = {
     "device": (None, "cpu", "cuda"),
     "backend": ("auto", "generated", "library"),
     "precision": ("full", "tf32"),
 }
+
+
+class Example(NamedTuple):
+    """What the option `schedule` takes from a Plan."""
+
+    blueprint: Blueprint
+    device: str
+    arrays: tuple[str, ...]
+    ops: tuple[Op, ...]
+
+    def __str__(self) -> str:
+        return f"{', '.join(self.arrays)} on {self.device}"
 
 
 @dataclass(frozen=True)
@@ -24,8 +38,13 @@ class Options:
     backend: str = "auto"
     precision: str = "full"
     optimize: Any = None
+    schedule: Example | None = None
 
     def __post_init__(self) -> None:
+        if self.schedule is not None and not isinstance(self.schedule, Example):
+            if not isinstance(example := getattr(self.schedule, "_example", None), Example):
+                raise FusecTypeError(f"schedule must be a Plan, not {type(self.schedule).__name__}")
+            object.__setattr__(self, "schedule", example)
         for name, choices in _CHOICES.items():
             value = getattr(self, name)
             if not isinstance(value, str | None) or value not in choices:

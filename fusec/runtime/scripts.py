@@ -8,22 +8,23 @@ from typing import Any
 
 
 class Script:
-    """A function, line by line. Objects enter by number and never as text, so equal lines are compiled once."""
+    """A function, line by line. Objects enter by number and never as text, so equal lines are compiled once.
 
-    def __init__(self, parameters: Sequence[str]) -> None:
-        self.parameters = parameters
+    A line can call the function again, as `run(*given)`.
+    """
+
+    def __init__(self, parameters: Sequence[str], objects: Sequence[Any] = ()) -> None:
+        self.parameters, self.objects = parameters, list(objects)
         self.lines: list[str] = []
-        self._objects: list[Any] = []
 
     def name(self, value: Any) -> str:
-        self._objects.append(value)
-        return f"k{len(self._objects) - 1}"
+        self.objects.append(value)
+        return f"k{len(self.objects) - 1}"
 
-    def function(self) -> Callable[..., Any]:
-        known = ", ".join(f"k{number}" for number in range(len(self._objects)))
-        body = "".join(f"        {line}\n" for line in self.lines)
-        source = f"def make({known}):\n    def run({', '.join(self.parameters)}):\n{body}    return run"
-        return _compiled(source)(*self._objects)
+    def function(self, *last_lines: str) -> Callable[..., Any]:
+        known, parameters = ", ".join(f"k{number}" for number in range(len(self.objects))), ", ".join(self.parameters)
+        body = "".join(f"        {line}\n" for line in (*self.lines, *last_lines)).replace("*given", parameters)
+        return _compiled(f"def make({known}):\n    def run({parameters}):\n{body}    return run")(*self.objects)
 
 
 @lru_cache(maxsize=1024)

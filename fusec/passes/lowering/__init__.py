@@ -68,14 +68,14 @@ def _number_tiles(nest: Nest, address: Addressing) -> None:
             address.definitions.append(
                 Let(address.tile_number(index), ints.integer(ints.modulo(number, side), address.offset_type))
             )
-    for index, number in zip(plain, ints.digits_of(block, [address.tile_count(index) for index in plain])):
+    for index, number in zip(plain, address.digits(block, [(index.size, nest.tiles[index]) for index in plain])):
         address.definitions.append(Let(address.tile_number(index), ints.integer(number, address.offset_type)))
 
 
 def _mirror(nest: Nest, move: Mover) -> Iterator[Statement]:
-    if nest.mirrored:
-        store, (left, right) = nest.body[-1], nest.mirrored
+    if nest.symmetry and nest.mirrored:
+        (left, right), negated = nest.symmetry
         image = substitute(nest.result, {left: Affine.of(right), right: Affine.of(left)})
-        assert isinstance(store, Map) and isinstance(image, Read)
+        assert isinstance(image, Read)
         is_off_diagonal = apply("not_equal", *map(move.address.tile_number, nest.mirrored))
-        yield Scope("mirror", (when(is_off_diagonal, (maps.compute(store, image, move),)),))
+        yield Scope("mirror", (when(is_off_diagonal, (maps.compute(nest.store, image, move, negated),)),))

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from fusec.ir import integers as ints
 from fusec.ir.dtypes import DType
-from fusec.ir.expr import TRUE, Expr, Var, cast
+from fusec.ir.expr import TRUE, Const, Expr, Var, apply, cast
 from fusec.ir.graph import Affine, Index, Read, Size, Tensor
 from fusec.ir.integers import Int
 from fusec.ir.lanes import THREAD, Body, Buffer, Let, Load, Loop, Pace, Ref, Space
@@ -36,7 +36,21 @@ class ExtentOf:
     size: Size
 
 
-Parameter = AddressOf | StrideOf | ExtentOf | Var | int
+@dataclass(frozen=True)
+class MultiplierOf:
+    """With its ShiftOf, it divides by the number of tiles in an extent."""
+
+    size: Size
+    tile: int
+
+
+@dataclass(frozen=True)
+class ShiftOf:
+    size: Size
+    tile: int
+
+
+Parameter = AddressOf | StrideOf | ExtentOf | MultiplierOf | ShiftOf | Var | int
 """What a call has to pass; a Var is one of the Graph's scalars."""
 
 
@@ -96,6 +110,23 @@ class Addressing:
     def tile_count(self, index: Index) -> Int:
         size = self.tiles[index]
         return self.named("tiles", ints.quotient(ints.add(self.extent(index.size), size - 1), size))
+
+    def digits(self, value: Int, radices: Sequence[tuple[Size, int]]) -> list[Int]:
+        """`value` in a mixed radix, each the number of tiles in an extent. Division at run time is too slow for it."""
+        digits = []
+        for size, tile in radices[:-1]:
+            radix = self.named("tiles", ints.quotient(ints.add(self.extent(size), tile - 1), tile))
+            if isinstance(radix, int) or self.offset_type is DType.INT64:
+                rest = ints.quotient(value, radix)
+            else:
+                multiplier = self.variable(MultiplierOf(size, tile), "multiplier", DType.UINT32)
+                wide = [cast(each, DType.UINT64) for each in (cast(ints.integer(value), DType.UINT32), multiplier)]
+                high = cast(apply("right_shift", apply("multiply", *wide), Const(31, DType.UINT64)), DType.UINT32)
+                shift = self.variable(ShiftOf(size, tile), "shift", DType.UINT32)
+                rest = cast(apply("right_shift", high, shift), DType.INT32)
+            digits.append(ints.subtract(value, ints.multiply(rest, radix)))
+            value = rest
+        return [*digits, value]
 
     def counter(self, digit: Digit) -> Var:
         """Named after its digit, so that a loop over a digit drives every layout that has it."""
@@ -159,10 +190,18 @@ class Addressing:
     def in_memory(self, read: Read, layout: Layout) -> Ref:
         buffer = self.pointer(read.tensor, tuple(at.offset for at in read.subscripts))
         strides = {}
+        decoded = []
         for index in reversed(self.facts.order(read)):
-            strides[index] = self.stride(read.tensor, tuple(dict(at.terms).get(index, 0) for at in read.subscripts))
+            factors = tuple(dict(at.terms).get(index, 0) for at in read.subscripts)
+            if len(pieces := index.pieces) == 1:
+                strides[index] = self.stride(read.tensor, factors)
+                continue
+            position = ints.add(self.start(layout, index), self.steps(layout, index))
+            for piece, digit in zip(pieces, self.digits(position, [(piece.size, 1) for piece in pieces])):
+                if any(own := tuple(n * (size == piece.size) for n, size in zip(factors, read.tensor.shape))):
+                    decoded.append((digit, self.stride(read.tensor, own)))
         parts = [(part(layout, index), strides[index]) for part in (self.start, self.steps) for index in strides]
-        offset = ints.add(*(ints.multiply(part, stride) for part, stride in parts))
+        offset = ints.add(*(ints.multiply(part, stride) for part, stride in decoded + parts))
         is_contiguous = any(strides.get(digit.index) == 1 for digit in layout.vector if digit.index)
         return Ref(buffer, ints.integer(offset), is_contiguous)
 
@@ -194,6 +233,15 @@ class Addressing:
                 terms.append(ints.multiply(self.counter(digit), weight))
             weight *= digit.size
         return Ref(buffer, ints.integer(ints.add(*reversed(terms))), bool(layout.vector) and only is None)
+
+    def slot_as(self, buffer: Buffer, held: Layout, wanted: Layout) -> Ref:
+        """The same element, for a layout that has the same threads but other digits."""
+        terms, weight = [], 1
+        for index, size, step in held.vector + held.registers:
+            assert index is not None
+            terms.append(ints.multiply(ints.modulo(ints.quotient(self.steps(wanted, index), step), size), weight))
+            weight *= size
+        return Ref(buffer, ints.integer(ints.add(*terms)))
 
     # Loops.
 

@@ -10,8 +10,6 @@ from fusec.passes.atoms import Covering
 from fusec.passes.lowering.moves import Mover
 from fusec.passes.pipeline import Slices
 
-_MOST_UNROLLED_SLICES = 32
-
 
 def multiply(covering: Covering, move: Mover) -> Statement:
     address, layout, atom = move.address, covering.accumulators, covering.contract.atom
@@ -22,7 +20,7 @@ def multiply(covering: Covering, move: Mover) -> Statement:
     read_b, b = move.load_fragment(covering.operands[1], covering.b, atom.operands)
     products = address.loops(covering.repeats, _instruction(covering, sums, a, b, move), Pace.UNROLLED)
 
-    if sums is whole and count(covering.slices) <= _MOST_UNROLLED_SLICES:
+    if sums is whole and covering.is_unrolled:
         number = Var("slice", DType.INT32)
         reads = address.decode(number, covering.slices) + read_a + read_b
         return Slices(number, count(covering.slices), (a.buffer, b.buffer), reads, products)

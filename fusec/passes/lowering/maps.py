@@ -24,8 +24,9 @@ class Evaluated(NamedTuple):
     value: Expr
 
 
-def compute(operation: Map, target: Tile | Read, move: Mover) -> Statement:
-    loads, lets, value = evaluate(operation, move, {})
+def compute(operation: Map, target: Tile | Read, move: Mover, negated: Expr | None = None) -> Statement:
+    signed = either(negated, apply("negative", operation.value), operation.value) if negated else operation.value
+    loads, lets, value = evaluate(operation, move, {}, signed)
     store = move.store(target, move.layouts.of[operation], lets, _zeroed(operation, value, move))
     return Scope("map", each_vector(operation, loads + store, move))
 
@@ -54,8 +55,8 @@ def fetch(operation: Map, move: Mover) -> Fetch:
     return Fetch((move.in_shared[tile],), copies, loads, produce)
 
 
-def evaluate(operation: Map | Reduce, move: Mover, arrived: Mapping[Expr, Expr]) -> Evaluated:
-    """The reads that have `arrived` are taken from there."""
+def evaluate(operation: Map | Reduce, move: Mover, arrived: Mapping[Expr, Expr], expr: Expr | None = None) -> Evaluated:
+    """The operation's value, or `expr` in its layout. The reads that have `arrived` are taken from there."""
     layout, address = move.layouts.of[operation], move.address
     loads: list[Statement] = []
     lets: list[Statement] = []
@@ -87,7 +88,7 @@ def evaluate(operation: Map | Reduce, move: Mover, arrived: Mapping[Expr, Expr])
                 return address.variable(node, "scalar", node.dtype)
         return node
 
-    value = transform(operation.value, rule)
+    value = transform(expr or operation.value, rule)
     return Evaluated(tuple(loads), tuple(lets), value)
 
 

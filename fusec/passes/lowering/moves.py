@@ -55,17 +55,19 @@ class Mover:
         return self.lanewise(layout, (Store(own, self.element(read, layout)),)), own
 
     def load_fragment(self, read: TileRead, layout: Layout, dtype: DType) -> tuple[Body, Ref]:
-        """All of an atom's operand, from shared memory into new registers."""
+        """All of an atom's operand, into new registers."""
         registers = self.allocate("fragment", dtype, Space.PRIVATE, layout.slots)
         own = self.address.slot(registers, layout)
-        if (matrices := self.layouts.matrices(read, layout, dtype)) is None:
-            return self.address.each_slot(
-                layout, (Store(own, cast(self.element(read, layout), dtype)),), Pace.UNROLLED
-            ), own
-        rows, digits, transposed = matrices
-        start = self.address.slot(registers, layout, only=rows.registers)
-        load = (MatrixLoad(start, self._shared(read, rows), count(digits), transposed),)
-        return self.address.loops(rows.registers, load, Pace.UNROLLED), own
+        if read.tile in self.in_registers:
+            source = Load(self.address.slot_as(self.in_registers[read.tile], self.layouts.as_read(read), layout))
+        elif matrices := self.layouts.matrices.get((read, layout)):
+            rows, digits, transposed = matrices
+            start = self.address.slot(registers, layout, only=rows.registers)
+            load = (MatrixLoad(start, self._shared(read, rows), count(digits), transposed),)
+            return self.address.loops(rows.registers, load, Pace.UNROLLED), own
+        else:
+            source = self.element(read, layout)
+        return self.address.each_slot(layout, (Store(own, cast(source, dtype)),), Pace.UNROLLED), own
 
     def copy_ahead(self, read: Read, tile: Tile, layout: Layout) -> Copy:
         """From main to shared memory, without waiting."""

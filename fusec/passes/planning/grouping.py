@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections import defaultdict
 from math import inf, prod
 
-from fusec.ir.graph import Tensor
+from fusec.ir.graph import Op, Tensor
 from fusec.passes.fusion import Declined, factors, node_count
-from fusec.passes.planning.search import Scheduled, Scheduler
+from fusec.passes.planning.assigning import Assigned, Assigner
+from fusec.passes.planning.policy import Steps
 
 _MOST_NODES = 400
 _MOST_SUMS = 12
@@ -17,27 +18,46 @@ _MOST_COPIES = 3
 class Grouping:
     """Starts with every tensor stored, and fuses while the cost model gains by it."""
 
-    def __init__(self, scheduler: Scheduler) -> None:
-        self.scheduler, self.facts, ops = scheduler, scheduler.facts, scheduler.facts.ops
+    def __init__(self, assigner: Assigner) -> None:
+        self.assigner, self.facts, ops = assigner, assigner.facts, assigner.facts.ops
         self.definitions = {op.out: op for op in ops}
         self.position = {op.out: place for place, op in enumerate(ops)}
         self.readers: dict[Tensor, list[Tensor]] = defaultdict(list)
         for op in ops:
             for operand in op.operands:
                 self.readers[operand].append(op.out)
+        self.open_tensors = [tensor for tensor in self.definitions if tensor not in self.facts.outputs]
         self.fused: set[Tensor] = set()
         self.reasons: dict[Tensor, str] = {}
-        self._kernels: dict[tuple[Tensor, ...], Scheduled | Declined] = {}
+        self._kernels: dict[tuple[Tensor, ...], Assigned | Declined] = {}
 
-    def kernels(self) -> list[Scheduled]:
+    def choose(self) -> list[Assigned]:
+        if self.assigner.policy.backend == "library":
+            self._fuse_for_libraries()
+        else:
+            self._improve()
         kernels = [self._kernel(tensor, self.fused) for tensor in self.definitions if tensor not in self.fused]
         for kernel in kernels:
             if isinstance(kernel, Declined):
                 raise kernel
-        return [kernel for kernel in kernels if isinstance(kernel, Scheduled)]
+        return [kernel for kernel in kernels if not isinstance(kernel, Declined)]
 
-    def improve(self) -> None:
-        open_tensors = [tensor for tensor in self.definitions if tensor not in self.facts.outputs]
+    def follow(self, steps: Steps) -> list[Assigned]:
+        """Raises Declined if these extents do not allow their fusions."""
+        given = dict(steps)
+        fused = {tensor for tensor in self.open_tensors if tensor.name not in given}
+        roots = [tensor for tensor in self.definitions if tensor not in fused]
+        return [self.assigner.assign(self.ops_for(root, fused), given=given.get(root.name)) for root in roots]
+
+    def _fuse_for_libraries(self) -> None:
+        """Only what a library does itself in the same call."""
+        for tensor in self.open_tensors:
+            reader, *others = self.readers[tensor]
+            if not others and self.assigner.routes([self.definitions[tensor], self.definitions[reader]])[0]:
+                self.fused.add(tensor)
+
+    def _improve(self) -> None:
+        open_tensors = self.open_tensors
         self._fuse_obvious(open_tensors)
         settled = None
         while settled != self.fused:
@@ -68,7 +88,7 @@ class Grouping:
                 weights[root] += weights[tensor]
                 absorbed[root].add(tensor)
         for root, members in absorbed.items():
-            if isinstance(self._kernel(root, members), Scheduled):
+            if not isinstance(self._kernel(root, members), Declined):
                 self.fused |= members
 
     def _try(self, tensors: set[Tensor]) -> None:
@@ -105,24 +125,24 @@ class Grouping:
             pending += operands
         return tuple(sorted(members, key=self.position.__getitem__))
 
-    def _kernel(self, root: Tensor, fused: set[Tensor], rival_us: float = inf) -> Scheduled | Declined:
+    def _kernel(self, root: Tensor, fused: set[Tensor], rival_us: float = inf) -> Assigned | Declined:
         members = self._members(root, fused)
         if members not in self._kernels:
             try:
-                self._kernels[members] = self._schedule(members, rival_us)
+                self._kernels[members] = self.assigner.assign(self.ops_for(root, fused), rival_us)
             except Declined as reason:
                 self._kernels[members] = reason
         return self._kernels[members]
 
-    def _schedule(self, members: tuple[Tensor, ...], rival_us: float) -> Scheduled:
-        ops = [self.definitions[tensor] for tensor in members]
+    def ops_for(self, root: Tensor, fused: set[Tensor]) -> list[Op]:
+        ops = [self.definitions[tensor] for tensor in self._members(root, fused)]
         is_large = (
             sum(node_count(op.body) for op in ops) > _MOST_NODES or sum(bool(op.summed) for op in ops) > _MOST_SUMS
         )
         if is_large and len(ops) > 1:
             raise Declined("the kernel would be too large to compile quickly")
-        return self.scheduler.schedule(ops, rival_us)
+        return ops
 
 
-def _microseconds(kernel: Scheduled | Declined) -> float:
-    return kernel.choice.microseconds if isinstance(kernel, Scheduled) else inf
+def _microseconds(kernel: Assigned | Declined) -> float:
+    return inf if isinstance(kernel, Declined) else kernel.microseconds

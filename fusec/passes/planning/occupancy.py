@@ -42,15 +42,20 @@ def pipelined_loops(nest: Nest) -> set[Loop]:
 def occupancy(nest: Nest, layouts: Layouts, blocks: int, stages: int, target: Target) -> Occupancy:
     placed = list(operations(nest.body))
     pipelined = pipelined_loops(nest)
-    shared = 0
+    shared = relay = 0
     for operation, loops in placed:
         tile = operation.target
         if isinstance(tile, Tile) and tile in layouts.in_shared:
             is_ring = isinstance(operation, Map) and operation.is_fetch and loops and loops[-1] in pipelined
-            shared += aligned_bytes(layouts.in_shared[tile].length * tile.dtype.itemsize) * (stages if is_ring else 1)
+            size = aligned_bytes(layouts.in_shared[tile].length * tile.dtype.itemsize) * (stages if is_ring else 1)
+            if _outlives_the_rest(operation, nest, layouts):
+                relay = size
+            else:
+                shared += size
         if isinstance(operation, Reduce):
             rounds = layouts.of[operation].exchanges(operation.summed, target.warp)[1]
             shared += len(rounds) * _held_bytes(operation, layouts) * layouts.threads
+    shared = max(shared, relay)
     grid = blocks / _MOST_BLOCKS, "blocks"
     if target.is_simd:
         shared += sum(_held_bytes(operation, layouts) for operation, _ in placed)
@@ -75,10 +80,18 @@ def occupancy(nest: Nest, layouts: Layouts, blocks: int, stages: int, target: Ta
     return Occupancy(max(1, resident), shared, *max(needs))
 
 
+def _outlives_the_rest(operation: Operation, nest: Nest, layouts: Layouts) -> bool:
+    """Whether it stages the finished result from registers, and so can take the place of all other tiles."""
+    if operation not in nest.body[-2:-1] or isinstance(nest.body[-1], Loop) or not isinstance(operation, Map):
+        return False
+    reads = [read.tile for read in nest.store.tile_reads]
+    return reads == [operation.target] and not any(read.tile in layouts.in_shared for read in operation.tile_reads)
+
+
 def _held_bytes(operation: Operation, layouts: Layouts) -> int:
     """One thread's part of an operation's result."""
     tile = operation.target
-    if not isinstance(tile, Tile) or tile.staged:
+    if not isinstance(tile, Tile) or tile not in layouts.in_registers:
         return 0
     layout = layouts.in_registers[tile]
     if isinstance(operation, Reduce):
@@ -99,8 +112,9 @@ def _peak_register_bytes(placed: list[tuple[Operation, tuple[Loop, ...]]], layou
         start = min([now, *(first[loop] for loop in loops if loop.index in summed)])
         end = now
         for later, (reader, around) in enumerate(placed):
-            if not isinstance(reader, Contract) and any(
-                read.tile == operation.target and layouts.is_in_registers(read, layouts.of[reader])
+            if any(
+                read.tile == operation.target
+                and (isinstance(reader, Contract) or layouts.is_in_registers(read, layouts.of[reader]))
                 for read in reader.tile_reads
             ):
                 end = max([end, later, *(last[loop] for loop in around if loop not in loops)])
@@ -124,9 +138,10 @@ def _passing_bytes(operation: Operation, layouts: Layouts) -> int:
 
 
 def _fetch_bytes(fetch: Map, layouts: Layouts) -> int:
-    """An offset for each copy, and whatever is loaded ahead."""
+    """An offset for each copy and for each value of a joint, and whatever is loaded ahead."""
     layout, copied = layouts.of[fetch], layouts.copied_ahead(fetch)
     loaded = [
         layout.along(indices_in(read)).slots * max(4, read.dtype.itemsize) for read in fetch.reads if read != copied
     ]
-    return sum(loaded) + 2 * count(layout.registers)
+    joints = [count(layout.along([index]).registers) for index in fetch.domain if len(index.pieces) > 1]
+    return sum(loaded) + 2 * count(layout.registers) + 4 * sum(joints)

@@ -7,10 +7,11 @@ from itertools import chain
 from math import inf
 from typing import NamedTuple
 
-from fusec.ir.graph import Op, Tensor, accesses
+from fusec.ir.graph import Index, Op, Tensor, accesses
 from fusec.ir.nest import Schedule
 from fusec.ir.target import Target
 from fusec.passes.facts import Facts
+from fusec.passes.flattening import flatten, joints_named, ways_to_join
 from fusec.passes.fusion import Declined, Group, fuse, node_count
 from fusec.passes.planning.space import WORTHWHILE, Choice, Space
 
@@ -18,40 +19,68 @@ from fusec.passes.planning.space import WORTHWHILE, Choice, Space
 _MOST_WORK = 3000
 _WORK_A_US = 800
 _NEGLIGIBLE_US = 0.4
+_WORTH_FLATTENING_US = 3
 # A descent is given up when it is this many times slower than its rival, and a round gains less than that.
 _HOPELESS = 1.5
 _FEW_INDICES = 4
 
 
 class Scheduled(NamedTuple):
-    group: Group
+    space: Space
     choice: Choice
     fused: tuple[Tensor, ...]
+    note: str = ""
+
+    @property
+    def microseconds(self) -> float:
+        return self.choice.microseconds
 
 
 class Scheduler:
-    def __init__(self, facts: Facts, target: Target, refused: Collection[Schedule] = ()) -> None:
-        self.facts, self.target, self.refused = facts, target, refused
+    def __init__(self, facts: Facts, target: Target, spilled: Collection[Schedule] = ()) -> None:
+        self.facts, self.target, self.spilled = facts, target, spilled
         self._found: dict[Hashable, Schedule] = {}
 
-    def schedule(self, ops: Sequence[Op], rival_us: float = inf, may_split: bool = True) -> Scheduled:
+    def schedule(
+        self, ops: Sequence[Op], rival_us: float = inf, may_split: bool = True, given: Schedule | None = None
+    ) -> Scheduled:
         """One kernel for the last of `ops`. It gets little search if it has no chance against the rival."""
-        group = fuse(ops, self.facts)
-        space = Space(group, self.facts, self.target, self.refused, may_split)
-        form, best = self._form(group), None
-        if known := self._found.get(form):
-            sizes = {index.name: size for index, size in known.tiles}
-            best = space.evaluate(known._replace(tiles=tuple((index, sizes[index.name]) for index in space.menus)))
-        if best is None or (best.excess > 1 and len(ops) == 1):
-            best = _search(space, rival_us)
-            self._found[form] = best.schedule
+        group, fused = fuse(ops, self.facts), tuple(op.out for op in ops[:-1])
+        if given and (found := self._adopt(group, given, may_split)) and found[1].excess <= 1:
+            return Scheduled(*found, fused)
+        plain = self.space(group, (), may_split)
+        form = self._form(plain.group), may_split
+        found = self._adopt(group, self._found[form], may_split) if form in self._found else None
+        if found is None or (found[1].excess > 1 and len(ops) == 1):
+            found = self._search(group, plain, rival_us)
+            self._found[form] = found[1].schedule
+        space, best = found
         if best.excess > 1:
             raise Declined(f"it would need {best.excess:.1f} times the {best.scarcest} that a kernel may have")
-        return Scheduled(group, best, tuple(op.out for op in ops[:-1]))
+        return Scheduled(space, best, fused, "the given schedule does not suit these extents" if given else "")
+
+    def space(self, group: Group, joints: Sequence[Index], may_split: bool = True) -> Space:
+        return Space(flatten(group, joints, self.facts), self.facts, self.target, self.spilled, may_split)
+
+    def _adopt(self, group: Group, schedule: Schedule, may_split: bool) -> tuple[Space, Choice] | None:
+        joints = joints_named([index.name for index, _ in schedule.tiles], group, self.facts)
+        space = self.space(group, () if self.target.is_simd else joints, may_split)
+        return (space, choice) if (choice := space.adopt(schedule)) else None
+
+    def _search(self, group: Group, plain: Space, rival_us: float) -> tuple[Space, Choice]:
+        spaces = [plain]
+        is_brief = _best_start(plain) < (1, self.target.launch_us + _WORTH_FLATTENING_US)
+        if not is_brief and not self.target.is_simd:
+            spaces += [self.space(group, joints, bool(plain.fills)) for joints in ways_to_join(group, self.facts)]
+        found: list[tuple[Space, Choice]] = []
+        for space in sorted(spaces, key=_best_start):
+            rival_us = min([rival_us, *(each.microseconds for _, each in found if each.excess <= 1)])
+            found.append((space, descend_from_starts(space, rival_us)))
+        return min(found, key=lambda each: _rank(each[1]))
 
     def _form(self, group: Group) -> Hashable:
         """Groups that agree in this, such as the layers of a network, are searched once."""
-        form: list[Hashable] = [bool(group.symmetric)]
+        form: list[Hashable] = [bool(group.symmetry)]
         for op in group.ops:
             form += op.out.dtype, self.facts.memory(op.out), len(op.summed), node_count(op.body)
             form += [(i.name, self.facts.extents[i.size], i in group.whole) for i in op.free + op.summed]
@@ -59,7 +88,11 @@ class Scheduler:
         return tuple(form)
 
 
-def _search(space: Space, rival_us: float) -> Choice:
+def _best_start(space: Space) -> tuple[float, float]:
+    return min(_rank(space.evaluate(start)) for start in space.starts())
+
+
+def descend_from_starts(space: Space, rival_us: float = inf) -> Choice:
     best, *others = sorted(map(space.evaluate, space.starts()), key=_rank)
     for start in (best, *others):
         rival = min(rival_us, best.microseconds if best.excess <= 1 else inf)

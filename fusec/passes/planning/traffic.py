@@ -1,99 +1,144 @@
-"""The cost model's view of main memory: what a kernel's accesses move, and how fast a unit can get it."""
+"""The cost model's view of main memory: what each access moves between the caches, and what misses them all."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from math import prod
+from math import ceil, prod
+from typing import NamedTuple
 
 from fusec.ir.graph import Index, Read
-from fusec.ir.integers import ceil_div
 from fusec.ir.layout import Layout, count
 from fusec.ir.nest import Contract, Map, Nest, Reduce, operations
+from fusec.passes.facts import coverage, run_length
 from fusec.passes.layouts import Layouts
+from fusec.passes.planning.constants import FITTED
 from fusec.passes.planning.occupancy import Occupancy
 
-# Each separate run of memory costs as much as this many more cache lines.
-_RUN_OVERHEAD = 0.8
-# How much of the time in the faster of cache and main memory is not hidden behind the slower.
-_SERIAL_SHARE = 0.25
-# The share of the first-level cache that can wait for loads.
-_IN_FLIGHT = 0.5
+_SECTOR_BYTES = 32
+
+
+class Transfer(NamedTuple):
+    """One tile of an access."""
+
+    instructions: int
+    """For each thread."""
+    lines: float
+    """The cache lines that a warp's instructions touch in all."""
+    cycles: float
+    """Between the last cache and the unit."""
+
+
+class _Stream(NamedTuple):
+    access: Read
+    loops: list[Index]
+    """Those around it, outermost first."""
 
 
 class Traffic:
     def __init__(self, nest: Nest, layouts: Layouts, trips: Mapping[Index, int], occupancy: Occupancy) -> None:
         self.nest, self.layouts, self.facts, self.target = nest, layouts, layouts.facts, layouts.target
         self.trips, self.occupancy = trips, occupancy
-        self.miss_ratio = self._miss_ratio()
 
-    def pieces(self, access: Read, layout: Layout) -> tuple[int, int]:
-        """The instructions that a thread spends on an access, and the bytes of cache lines that each one touches."""
-        along, layout = self.facts.contiguous_run(access)[0], layout.along(self.facts.order(access))
-        if self.target.is_simd:
-            return count(layout.registers) if all(digit.index == along for digit in layout.vector) else layout.slots, 0
+    def transfer(self, access: Read, operation: Map | Reduce) -> Transfer:
+        target, whole = self.target, self.layouts.of[operation]
+        layout = whole.along(self.facts.order(access))
+        runs, size = self._runs(access, self.nest.tiles)
+        if target.is_simd:
+            along = self.facts.contiguous_run(access)[0]
+            instructions = (
+                count(layout.registers) if all(each.index == along for each in layout.vector) else layout.slots
+            )
+            return Transfer(instructions, 0, runs * (size + target.line_bytes) / target.fetch_rate)
+
         is_whole = self.layouts.moves_whole_vectors(access, layout)
-        rows, lanes, run = 1, self.target.warp, count(layout.vector) if is_whole else 1
-        for digit in layout.threads:
-            size, lanes = min(digit.size, lanes), max(1, lanes // digit.size)
-            if digit.index and digit.index == along and size > 1:
-                run = max(run, size * digit.step)
-            elif digit.index:
-                rows *= size
-        lines = rows * ceil_div(run * access.dtype.itemsize, self.target.line_bytes)
-        return count(layout.registers) if is_whole else layout.slots, lines * self.target.line_bytes
-
-    def cycles(self, access: Read, operation: Map | Reduce) -> float:
-        """To move one tile of an access, while all the other units do the same."""
-        target, order = self.target, self.facts.order(access)
-        elements = self._tile_elements(order)
-        size, (run, cut) = elements * access.dtype.itemsize, self._run(access, order)
-        moved = size + elements / run * _RUN_OVERHEAD * target.line_bytes
-        # The rest of a line is wasted, unless the next block or the next trip of a loop wants it.
-        missed = max(size, elements / run * target.line_bytes) if cut in self.nest.grid[1:] else size
+        instructions = count(layout.registers) if is_whole else layout.slots
+        warp_runs, warp_size = self._runs(access, self._spans(layout, is_whole))
+        lines = instructions * warp_runs * self._padded(access, warp_size, target.line_bytes) / target.line_bytes
+        is_wide = count(layout.vector) * access.dtype.itemsize == target.vector_bytes
+        if access == operation.target:
+            # No cache on the unit gathers stores, so each instruction sends its own sectors.
+            sent = instructions * warp_runs * ceil(count(layout.threads) / target.warp)
+            ragged = self._padded(access, warp_size, _SECTOR_BYTES) > warp_size
+            moved = sent * (self._padded(access, warp_size, _SECTOR_BYTES) + FITTED.store_run + ragged * FITTED.ragged)
+            return Transfer(instructions, lines * FITTED.stored_line, moved * FITTED.store / target.fetch_rate)
         rate = target.fetch_rate
-        is_wide = count(self.layouts.of[operation].vector) * access.dtype.itemsize == target.vector_bytes
-        if (
-            target.latency
-            and access != operation.target
-            and not (is_wide and access == self.layouts.copied_ahead(operation))
-        ):
+        if not (is_wide and access == self.layouts.copied_ahead(operation)):
             # All but the widest copies wait in the first-level cache, which is what shared memory leaves over.
             spare = target.on_chip_bytes - self.occupancy.resident * self.occupancy.shared_bytes
-            rate = min(rate, _IN_FLIGHT * max(spare, target.on_chip_bytes - target.shared_bytes) / target.latency)
-        times = moved / rate, missed * self.miss_ratio * target.units / target.memory_rate
-        return max(times) + _SERIAL_SHARE * min(times)
+            rate = min(rate, FITTED.in_flight * max(spare, target.on_chip_bytes - target.shared_bytes) / target.latency)
+        moved = runs * (self._padded(access, size, _SECTOR_BYTES) + FITTED.load_run)
+        return Transfer(instructions, lines * FITTED.loaded_line, moved / rate)
 
-    def _tile_elements(self, indices: list[Index]) -> int:
-        return prod([min(self.nest.tiles[index], self.facts.bound(index)) for index in indices])
-
-    def _trips(self, indices: list[Index]) -> int:
-        return prod([self.trips[index] for index in indices])
-
-    def _run(self, access: Read, order: list[Index]) -> tuple[int, Index | None]:
-        """How many of a tile's elements are adjacent in memory, and the index whose tile ends the run."""
-        if not self.facts.memory(access.tensor).is_contiguous:
-            return 1, None
-        for length, index in enumerate(order, 1):
-            if self.nest.tiles[index] < self.facts.bound(index):
-                return self._tile_elements(order[:length]), index
-        return self._tile_elements(order), None
-
-    def _miss_ratio(self) -> float:
-        """The share of all accesses that reaches main memory. Blocks that run together share what they read through
-        the cache, but what a loop reads again is still there only if all the running blocks' parts fit."""
-        grid, running = list(self.nest.grid), self.target.units * self.occupancy.resident
+    def memory_cycles(self) -> float:
+        """For the whole kernel. Whatever is wanted again is still cached if little enough was touched in between."""
+        streams = {
+            (access.tensor, *[at.offset for at in access.subscripts], *self.facts.order(access)): _Stream(
+                access, [loop.index for loop in loops]
+            )
+            for operation, loops in operations(self.nest.body)
+            if not isinstance(operation, Contract)
+            for access in self.layouts.memory_accesses(operation)
+        }
         missed: dict[object, float] = {}
-        accessed = 0
-        for operation, loops in operations(self.nest.body):
-            around = [loop.index for loop in loops]
-            for access in [] if isinstance(operation, Contract) else self.layouts.memory_accesses(operation):
-                order, itemsize = self.facts.order(access), access.dtype.itemsize
-                accessed += self._tile_elements(order) * itemsize * self._trips(grid + around)
-                size = min(prod(map(self.facts.bound, order)), self.facts.elements(access.tensor)) * itemsize
-                parts = self._trips([index for index in grid if index in order])
-                evicted = min(1, size * min(1, running / parts) / self.target.cache_bytes) ** 2
-                times = 1 + evicted * (self._trips([index for index in around if index not in order]) - 1)
-                key = access.tensor, tuple([at.offset for at in access.subscripts])
-                missed[key] = max(missed.get(key, 0), size * times)
-        total = sum(missed.values())
-        return total * min(1, total / self.target.cache_bytes) / accessed
+        total = sum({access.tensor: self.facts.size(access) for access, _ in streams.values()}.values())
+        if total > self.target.cache_bytes / 4:
+            for access, loops in streams.values():
+                key = access.tensor, *[at.offset for at in access.subscripts]
+                missed[key] = max(missed.get(key, 0), self._missed(access, loops, list(streams.values())))
+        return sum(missed.values()) * self._evicted(total) / self.target.memory_rate
+
+    def _missed(self, access: Read, loops: list[Index], streams: list[_Stream]) -> float:
+        order, levels = self.facts.order(access), [*reversed(self.nest.grid), *loops]
+        run, cut = run_length(self.facts.axes(access), self.nest.tiles)
+        run *= access.dtype.itemsize
+        times, is_store = 1.0, access.tensor == self.nest.result.tensor
+        for depth, index in enumerate(levels, 1):
+            if index not in order:
+                times *= 1 + self._evicted(self._footprint(levels[:depth], streams)) * (self.trips[index] - 1)
+            elif index == cut:
+                # The ends of a run are fetched again for its neighbour, unless that comes soon.
+                wasted = (FITTED.store_waste if is_store else FITTED.load_waste) / run
+                times *= 1 + wasted * self._evicted(self._footprint(levels[:depth], streams))
+                times *= 1 + FITTED.page / (run * self.trips[index] if depth == len(self.nest.grid) else run)
+        return self.facts.size(access) * times * (FITTED.written if is_store else 1)
+
+    def _footprint(self, fixed: list[Index], streams: list[_Stream]) -> float:
+        """The bytes touched in one step of the last of these indices, which also counts the other running blocks."""
+        grid, total = self.nest.grid, 0.0
+        running = self.target.units * self.occupancy.resident / prod([self.trips[i] for i in grid if i not in fixed])
+        for access, loops in streams:
+            if fixed[-1] in grid or fixed[-1] in loops:
+                order = self.facts.order(access)
+                blocks, steps = (
+                    prod([self.trips[i] for i in fixed if i in order and (i in grid) == in_grid])
+                    for in_grid in (True, False)
+                )
+                together = 1 if fixed[-1] in grid else running
+                total += self.facts.size(access) * min(1, together / blocks) / steps
+        return total
+
+    def _evicted(self, footprint: float) -> float:
+        return min(1, footprint * FITTED.crowding / self.target.cache_bytes) ** 2
+
+    def _runs(self, access: Read, counts: Mapping[Index, int]) -> tuple[float, float]:
+        """The separate runs of memory among so many values of each index, and the bytes in one."""
+        axes = self.facts.axes(access)
+        run = run_length(axes, counts)[0] if self.facts.memory(access.tensor).is_contiguous else 1
+        return prod([coverage(axis, counts) for axis in axes]) / run, run * access.dtype.itemsize
+
+    def _spans(self, layout: Layout, is_whole: bool) -> dict[Index, int]:
+        """How far one instruction of a warp reaches along each index."""
+        spans = {digit.index: digit.size for digit in layout.vector if digit.index and is_whole}
+        lanes = self.target.warp
+        for index, size, step in layout.threads:
+            if index and lanes > 1:
+                spans[index] = min(size, lanes) * step
+            lanes = ceil(lanes / size)
+        return spans
+
+    def _padded(self, access: Read, size: float, grain: int) -> float:
+        """The bytes of the whole sectors or lines that a run touches, on average. What is aligned at all is taken as
+        aligned to a sector."""
+        aligned = self.facts.memory(access.tensor).alignment * access.dtype.itemsize
+        aligned = min(grain, 2 * aligned if aligned >= self.target.vector_bytes else aligned)
+        return ceil(size / aligned) * aligned + (grain - aligned) * (FITTED.straddling if grain > _SECTOR_BYTES else 1)

@@ -13,16 +13,22 @@ from fusec.passes.rewrites.canonical import canonicalize
 from fusec.passes.rewrites.complex_numbers import split_complex
 from fusec.passes.rewrites.degenerate import drop_degenerate_axes
 from fusec.passes.rewrites.merging import merge_axes
-from fusec.passes.rewrites.paths import strategy_for
+from fusec.passes.rewrites.paths import Detours, Network, Path, strategy_for
 from fusec.passes.rewrites.products import order_products
 from fusec.passes.rewrites.raw_bytes import expose_bytes
 from fusec.passes.rewrites.simplify import simplify
 from fusec.passes.rewrites.splitting import split_axes
 
 
-def rewrite(graph: Graph, optimize: Any = None, observe: Callable[[str, Graph], None] | None = None) -> Graph:
+def rewrite(
+    graph: Graph,
+    optimize: Any = None,
+    observe: Callable[[str, Graph], None] | None = None,
+    detours: Detours = (),
+    observe_path: Callable[[Network, Path], None] | None = None,
+) -> Graph:
     """The canonical, real form of a graph that has all its views. `observe` sees the result of each pass."""
-    strategy = strategy_for(optimize, graph)
+    strategy = strategy_for(optimize, graph)._replace(detours=detours, observe=observe_path)
     passes: dict[str, Callable[[Graph], Graph]] = {
         "split": split_axes,
         "degenerate": drop_degenerate_axes,

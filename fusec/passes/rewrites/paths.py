@@ -16,6 +16,26 @@ Path = tuple[tuple[int, ...], ...]
 """As in NumPy: each step takes operands out of a list by position, and appends their product."""
 
 
+Detours = tuple[tuple[str, Path], ...]
+"""Paths to take in place of the cheapest, each for the products of one Network's `name`."""
+
+# Networks of more operands have too many paths to list.
+_MOST_LISTED = 5
+
+
+class Network(NamedTuple):
+    """A product of several operands. Its labels are numbers in order of first appearance."""
+
+    inputs: tuple[frozenset[int], ...]
+    output: frozenset[int]
+    sizes: tuple[int, ...]
+
+    @property
+    def name(self) -> str:
+        *inputs, output = (" ".join(map(str, sorted(labels))) for labels in (*self.inputs, self.output))
+        return f"{','.join(inputs)}->{output}"
+
+
 class Strategy(NamedTuple):
     method: str | Callable[..., Any] | None = None
     """An opt_einsum search, or its name. None picks one by the number of factors."""
@@ -23,6 +43,9 @@ class Strategy(NamedTuple):
     """The most elements in an intermediate."""
     path: Path | None = None
     """To be followed by every product that has the right number of factors."""
+    detours: Detours = ()
+    observe: Callable[[Network, Path], None] | None = None
+    """Is told each path that was fusec's own choice."""
 
 
 def operand_count(path: Path) -> int:
@@ -87,6 +110,12 @@ def _checked(steps: Sequence[Any]) -> Path:
     return path
 
 
+def checked_detour(name: str, steps: Sequence[Any]) -> tuple[str, Path]:
+    if operand_count(path := _checked(steps)) != name.count(",") + 1:
+        raise FusecValueError(f"{path} is not a path for {name}")
+    return name, path
+
+
 def find_path(
     operands: Sequence[Sequence[Index]], result: Sequence[Index], extents: Mapping[Size, int], strategy: Strategy
 ) -> Path:
@@ -100,7 +129,13 @@ def find_path(
         return _ask(strategy.method, inputs, output, sizes)
     if strategy.memory_limit is None:
         sizes = tuple(map(_size_class, sizes))
-    return _search(inputs, output, sizes, strategy.method or _affordable_method(len(inputs)), strategy.memory_limit)
+    path = _search(inputs, output, sizes, strategy.method or _affordable_method(len(inputs)), strategy.memory_limit)
+    if strategy.method is None and len(inputs) <= _MOST_LISTED:
+        network = Network(inputs, output, sizes)
+        path = dict(strategy.detours).get(network.name, path) if strategy.detours else path
+        if strategy.observe:
+            strategy.observe(network, path)
+    return path
 
 
 def _size_class(extent: int) -> int:

@@ -1,0 +1,82 @@
+"""Other paths that are worth planning, since the one with the fewest flops is not always the fastest once fused."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from itertools import combinations
+from math import prod
+from typing import NamedTuple
+
+from fusec.ir.target import Target
+from fusec.passes.facts import Facts
+from fusec.passes.rewrites.paths import Detours, Network, Path
+
+
+class Detour(NamedTuple):
+    stepwise_us: float
+    """What it adds to the time, if each step were at its own floor."""
+    arithmetic_us: float
+    """The least that its arithmetic takes."""
+    detours: Detours
+
+
+class _Step(NamedTuple):
+    operands: frozenset[int]
+    """The inputs that its result is made of."""
+    products: int
+    elements: int
+
+
+def floor_us(facts: Facts, target: Target) -> float:
+    """No plan on the same path is much faster."""
+    products = sum(prod(map(facts.bound, op.free + op.summed)) for op in facts.ops if op.summed)
+    moved = sum(facts.elements(tensor) * tensor.dtype.itemsize for tensor, _ in facts.arrays)
+    return max(products / _rate(facts, target), moved / target.memory_rate) / target.cycles_per_us
+
+
+def detours(taken: Mapping[Network, Path], facts: Facts, target: Target) -> list[Detour]:
+    """Each changes the path of one product. The most promising come first."""
+    rate, itemsize = _rate(facts, target), max(tensor.dtype.itemsize for tensor, _ in facts.arrays)
+
+    def microseconds(steps: list[_Step]) -> tuple[float, float]:
+        stepwise = sum(max(step.products / rate, step.elements * itemsize / target.memory_rate) for step in steps)
+        return stepwise / target.cycles_per_us, sum(step.products for step in steps) / rate / target.cycles_per_us
+
+    found = []
+    for network, path in taken.items():
+        own = _steps(network, path)
+        seen = {frozenset(own)}
+        for other in _paths(len(network.inputs)):
+            if (tree := frozenset(steps := _steps(network, other))) not in seen:
+                seen.add(tree)
+                stepwise, arithmetic = microseconds(steps)
+                found.append(Detour(stepwise - microseconds(own)[0], arithmetic, ((network.name, other),)))
+    return sorted(found)
+
+
+def _rate(facts: Facts, target: Target) -> float:
+    """Multiply-adds a cycle, on the whole machine."""
+    dtypes = {tensor.dtype for tensor, _ in facts.arrays}
+    return target.units * max(
+        (atom.rate for atom in target.atoms if atom.operands in dtypes), default=target.atoms[-1].rate
+    )
+
+
+def _paths(operands: int) -> Iterator[Path]:
+    if operands < 2:
+        yield ()
+    for pair in combinations(range(operands), 2):
+        yield from ((pair, *rest) for rest in _paths(operands - 1))
+
+
+def _steps(network: Network, path: Path) -> list[_Step]:
+    terms = [(frozenset([place]), labels) for place, labels in enumerate(network.inputs)]
+    steps = []
+    for positions in path:
+        origins, labels = zip(*[terms.pop(place) for place in sorted(positions, reverse=True)])
+        involved = frozenset[int]().union(*labels)
+        kept = involved & network.output.union(*(labels for _, labels in terms))
+        terms.append((frozenset[int]().union(*origins), kept))
+        products, *elements = (prod([network.sizes[label] for label in each]) for each in (involved, kept, *labels))
+        steps.append(_Step(terms[-1][0], products, sum(elements)))
+    return steps

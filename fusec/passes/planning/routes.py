@@ -1,0 +1,97 @@
+"""Which of the vendor's libraries could take a plain product, and how long each would need."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import prod
+from typing import NamedTuple
+
+from fusec.ir.graph import Index, Tensor
+from fusec.ir.integers import ceil_div
+from fusec.ir.target import Target
+from fusec.passes.facts import Facts
+from fusec.passes.pairwise import Pairwise
+from fusec.passes.planning.cost import overlapped
+
+CUBLAS, CUTENSOR = LIBRARIES = "cuBLAS", "cuTENSOR"
+
+
+class _Habits(NamedTuple):
+    """From timings on Hopper."""
+
+    call_us: float
+    arithmetic: float
+    """The share of the target's library rate that it reaches on whole tiles."""
+    memory: float
+    """The share of the memory's rate."""
+
+
+_HABITS = {CUBLAS: _Habits(8, 1, 0.85), CUTENSOR: _Habits(12, 0.85, 0.6)}
+_TILE = {"m": 64, "n": 64, "k": 16, "b": 1}
+# The fastest kernels for half types need rows that are aligned to a whole vector.
+_UNALIGNED_HALVES = 0.25
+
+
+class Gemm(NamedTuple):
+    """A strided batch of products of column-major matrices, in which `a` has the rows."""
+
+    product: Pairwise
+    batch: Index | None
+    m: Index
+    n: Index
+    k: Index
+    transposed: tuple[bool, bool]
+
+
+class Routed(NamedTuple):
+    """A step that is left to a library."""
+
+    library: str
+    product: Pairwise
+    gemm: Gemm | None
+    microseconds: float
+    fused: tuple[Tensor, ...]
+    note: str = ""
+
+
+def _as_gemm(product: Pairwise, facts: Facts) -> Gemm | None:
+    """A further row or column index serves as a batch, along which one operand does not move."""
+    a, b, result = (facts.order(operand.read) for operand in product.operands)
+    if result and result[0] not in a:
+        product, a, b = product._replace(a=product.b, b=product.a), b, a
+    roles = product.roles
+    if len(roles["k"]) != 1 or not roles["m"] or not roles["n"] or len(result) > 3:
+        return None
+    m, k = result[0], roles["k"][0]
+    n = b[0] if b[0] in roles["n"] else max(roles["n"], key=facts.bound)
+    transposed = a[0] != m, b[0] != k
+    # There is no conjugation without a transposition.
+    can_conjugate = all(is_turned or not each.conjugated for each, is_turned in zip(product.operands, transposed))
+    is_contiguous = all(facts.memory(each.read.tensor).is_contiguous for each in product.operands)
+    if m in roles["m"] and a[0] in (m, k) and b[0] in (k, n) and can_conjugate and is_contiguous:
+        return Gemm(product, next((index for index in result if index not in (m, n)), None), m, n, k, transposed)
+    return None
+
+
+def route(library: str, product: Pairwise, fused: tuple[Tensor, ...], facts: Facts, target: Target) -> Routed | str:
+    """Or why the library cannot take the product."""
+    gemm = None
+    roles, habits, rates = product.roles, _HABITS[library], dict(target.library_rates)
+    if product.dtype.real not in rates:
+        return f"it has no {product.dtype} products for {target.name}"
+    if library == CUBLAS:
+        if (gemm := _as_gemm(product, facts)) is None:
+            return "it is not a strided batched GEMM"
+        roles = {"b": [gemm.batch] if gemm.batch else [], "m": [gemm.m], "n": [gemm.n], "k": [gemm.k]}
+    parts, rate = 1 + (product.dtype.kind == "c"), rates[product.dtype.real] * habits.arithmetic
+    alignment = min(facts.memory(each.read.tensor).alignment for each in product.operands) * product.dtype.itemsize
+    if product.dtype.is_half and alignment < target.vector_bytes:
+        rate *= _UNALIGNED_HALVES
+    products = prod(_padded(indices, _TILE[role], facts) for role, indices in roles.items()) * parts**2
+    moved = sum(facts.size(each.read) for each in product.operands) * parts
+    cycles = overlapped(products / rate / target.units, moved / target.memory_rate / habits.memory)
+    return Routed(library, product, gemm, habits.call_us + cycles / target.cycles_per_us, fused)
+
+
+def _padded(indices: Sequence[Index], tile: int, facts: Facts) -> int:
+    return ceil_div(prod(map(facts.bound, indices)), tile) * tile

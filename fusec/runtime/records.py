@@ -1,0 +1,132 @@
+"""Tuning records: one JSON file for each chain and extents that were tuned. Unlike kernels, they are never dropped."""
+
+from __future__ import annotations
+
+import json
+import os
+import warnings
+from collections.abc import Iterator, Mapping
+from math import log2
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from fusec.ir.graph import Index
+from fusec.ir.nest import Schedule
+from fusec.passes.facts import Facts
+from fusec.passes.planning.policy import Blueprint
+from fusec.passes.rewrites.paths import checked_detour
+from fusec.runtime.caches import digest, disk_folder, publish
+
+FORMAT = 1
+# A record serves extents within this many doublings of its own.
+_NEARBY = 1
+
+
+class Subject(NamedTuple):
+    """All but the extents that a call must share with a record."""
+
+    target: str
+    backend: str
+    precision: str
+    arrays: tuple[str, ...]
+    steps: tuple[str, ...]
+
+    @staticmethod
+    def of(facts: Facts, target: str, backend: str, precision: str) -> Subject:
+        arrays = [
+            f"{tensor.name}: {tensor.dtype}, axes {list(order)}{'' if is_contiguous else ', strided'}"
+            for tensor, (order, is_contiguous, _) in facts.arrays
+        ]
+        return Subject(target, backend, precision, tuple(arrays), tuple(map(str, facts.ops)))
+
+    @property
+    def folder(self) -> Path:
+        return disk_folder() / "tuning" / digest(json.dumps(self))[:32]
+
+
+class Record(NamedTuple):
+    bounds: Mapping[str, int]
+    blueprint: Blueprint
+    microseconds: float
+
+    @property
+    def extents(self) -> str:
+        return "extents up to " + " ".join(f"{size}={bound}" for size, bound in self.bounds.items())
+
+
+# Those that could not be written still serve this process.
+_unwritten: dict[Path, Record] = {}
+
+
+def bounds_of(facts: Facts) -> dict[str, int]:
+    return {size: extent.bound for size, extent in facts.sizes}
+
+
+def nearest_record(subject: Subject, facts: Facts) -> Record | None:
+    own = bounds_of(facts)
+
+    def doublings(record: Record) -> list[float]:
+        return [abs(log2(record.bounds[size] / bound)) for size, bound in own.items()]
+
+    alike = [record for record in _records(subject.folder) if record.bounds.keys() == own.keys()]
+    nearby = [record for record in alike if max(doublings(record), default=0) <= _NEARBY]
+    return min(nearby, key=lambda record: sum(doublings(record)), default=None)
+
+
+def store_record(subject: Subject, record: Record) -> None:
+    """It replaces any that was made for the same extents in the same format."""
+    path = subject.folder / f"{digest(str(FORMAT), json.dumps(record.bounds))[:16]}.json"
+    try:
+        publish(path, json.dumps(_as_json(subject, record), indent=1).encode() + b"\n")
+        _unwritten.pop(path, None)
+    except OSError as error:
+        _unwritten[path] = record
+        warnings.warn(f"the tuned plan will last only for this process: {error}", RuntimeWarning, stacklevel=2)
+
+
+def _records(folder: Path) -> Iterator[Record]:
+    yield from (record for path, record in _unwritten.items() if path.parent == folder)
+    for path in sorted(folder.glob("*.json")) if os.path.isdir(folder) else ():
+        try:
+            yield _from_json(json.loads(path.read_bytes()))
+        except (OSError, ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+            warnings.warn(f"the tuning record {path} is not used: {error!r}", RuntimeWarning, stacklevel=2)
+
+
+def _as_json(subject: Subject, record: Record) -> dict[str, Any]:
+    def step(choice: Schedule | str | None) -> Any:
+        if not isinstance(choice, Schedule):
+            return {"library": choice}
+        tiles = {index.name: size for index, size in choice.tiles}
+        return choice._asdict() | {"tiles": tiles, "swept": choice.swept.name if choice.swept else None}
+
+    detours, steps = record.blueprint
+    content = {"bounds": record.bounds, "microseconds": record.microseconds, "paths": dict(detours)}
+    return {"format": FORMAT, "subject": subject._asdict(), **content, "stored": {name: step(x) for name, x in steps}}
+
+
+def _from_json(data: Any) -> Record:
+    """The names in a record are only ever compared with a chain's own."""
+
+    def step(fields: Any) -> Schedule | str:
+        if "library" in fields:
+            return str(fields["library"])
+        tiles = tuple((Index(name, ""), _count(size)) for name, size in fields["tiles"].items())
+        threads, stages, fill = _count(fields["threads"]), _count(fields["stages"]), _count(fields["fill"], least=0)
+        swept = Index(str(fields["swept"]), "") if fields["swept"] else None
+        return Schedule(
+            tiles, threads, str(fields["atom"]), stages, fill, swept, bool(fields["relayed"]), bool(fields["chained"])
+        )
+
+    if data["format"] != FORMAT:
+        raise ValueError(f"it has format {data['format']!r}, and this version of fusec reads format {FORMAT}")
+    detours = tuple(checked_detour(name, steps) for name, steps in data["paths"].items())
+    steps = tuple((name, step(fields)) for name, fields in data["stored"].items())
+    bounds = {size: _count(bound) for size, bound in data["bounds"].items()}
+    return Record(bounds, Blueprint(detours, steps), float(data["microseconds"]))
+
+
+def _count(value: Any, least: int = 1) -> int:
+    if type(value) is not int or not least <= value < 1 << 63:
+        raise ValueError(f"{value!r} is not a whole number of at least {least}")
+    return value
