@@ -52,12 +52,12 @@ def host_us(contender, calls=30, bursts=9):
     return statistics.median(times)
 
 
-def device_us(call, calls=5, replays=7):
+def device_us(call, calls=5, replays=7, pause_seconds=0.02):
     """The GPU's time for a call that runs on CuPy's current stream, from replays of a captured graph."""
     import cupy
 
     cupy.cuda.Device().synchronize()
-    time.sleep(0.02)
+    time.sleep(pause_seconds)
     with cupy.cuda.Stream(non_blocking=True) as stream:
         call()  # fills this stream's memory pool, so that the capture allocates nothing new
         stream.synchronize()

@@ -46,6 +46,7 @@ class Axis(NamedTuple):
 class _Reading(NamedTuple):
     axes: list[Axis]
     order: list[Index]
+    size: int
     contiguous_run: tuple[Index | None, int]
 
 
@@ -108,7 +109,7 @@ class Facts:
 
     def size(self, read: Read) -> int:
         """The bytes that a read covers."""
-        return min(prod([axis.bound for axis in self.axes(read)]), self.elements(read.tensor)) * read.dtype.itemsize
+        return self._about(read).size
 
     def contiguous_run(self, read: Read) -> tuple[Index | None, int]:
         """The index along which a read has stride 1, and how many elements one aligned load may take along it."""
@@ -124,7 +125,8 @@ class Facts:
             axes = self._axes(read)
             least = {axis.index: axis for axis in sorted(axes, key=lambda axis: -axis.step)}
             order = [axis.index for axis in axes if least[axis.index] is axis]
-            self._reads[id(read)] = _Reading(axes, order, self._contiguous_run(read)), read
+            size = min(prod([axis.bound for axis in axes]), self.elements(read.tensor)) * read.dtype.itemsize
+            self._reads[id(read)] = _Reading(axes, order, size, self._contiguous_run(read)), read
         return self._reads[id(read)][0]
 
     def _axes(self, read: Read) -> list[Axis]:

@@ -94,19 +94,29 @@ def _records(folder: Path) -> Iterator[Record]:
 
 
 def _as_json(subject: Subject, record: Record) -> dict[str, Any]:
+    measured = {"bounds": record.bounds, "microseconds": record.microseconds}
+    return {"format": FORMAT, "subject": subject._asdict(), **measured, **blueprint_as_json(record.blueprint)}
+
+
+def _from_json(data: Any) -> Record:
+    if data["format"] != FORMAT:
+        raise ValueError(f"it has format {data['format']!r}, and this version of fusec reads format {FORMAT}")
+    bounds = {size: _count(bound) for size, bound in data["bounds"].items()}
+    return Record(bounds, blueprint_from_json(data), float(data["microseconds"]))
+
+
+def blueprint_as_json(blueprint: Blueprint) -> dict[str, Any]:
     def step(choice: Schedule | str | None) -> Any:
         if not isinstance(choice, Schedule):
             return {"library": choice}
         tiles = {index.name: size for index, size in choice.tiles}
         return choice._asdict() | {"tiles": tiles, "swept": choice.swept.name if choice.swept else None}
 
-    detours, steps = record.blueprint
-    content = {"bounds": record.bounds, "microseconds": record.microseconds, "paths": dict(detours)}
-    return {"format": FORMAT, "subject": subject._asdict(), **content, "stored": {name: step(x) for name, x in steps}}
+    return {"paths": dict(blueprint.detours), "stored": {name: step(choice) for name, choice in blueprint.steps}}
 
 
-def _from_json(data: Any) -> Record:
-    """The names in a record are only ever compared with a chain's own."""
+def blueprint_from_json(data: Any) -> Blueprint:
+    """Its names are only ever compared with a chain's own."""
 
     def step(fields: Any) -> Schedule | str:
         if "library" in fields:
@@ -114,16 +124,11 @@ def _from_json(data: Any) -> Record:
         tiles = tuple((Index(name, ""), _count(size)) for name, size in fields["tiles"].items())
         threads, stages, fill = _count(fields["threads"]), _count(fields["stages"]), _count(fields["fill"], least=0)
         swept = Index(str(fields["swept"]), "") if fields["swept"] else None
-        return Schedule(
-            tiles, threads, str(fields["atom"]), stages, fill, swept, bool(fields["relayed"]), bool(fields["chained"])
-        )
+        switches = bool(fields["relayed"]), bool(fields["chained"])
+        return Schedule(tiles, threads, str(fields["atom"]), stages, fill, swept, *switches)
 
-    if data["format"] != FORMAT:
-        raise ValueError(f"it has format {data['format']!r}, and this version of fusec reads format {FORMAT}")
     detours = tuple(checked_detour(name, steps) for name, steps in data["paths"].items())
-    steps = tuple((name, step(fields)) for name, fields in data["stored"].items())
-    bounds = {size: _count(bound) for size, bound in data["bounds"].items()}
-    return Record(bounds, Blueprint(detours, steps), float(data["microseconds"]))
+    return Blueprint(detours, tuple((name, step(fields)) for name, fields in data["stored"].items()))
 
 
 def _count(value: Any, least: int = 1) -> int:

@@ -56,10 +56,9 @@ class Cost:
         self.traffic = Traffic(nest, self.layouts, self.trips, self.occupancy)
         self.warps = schedule.threads // target.warp
         self.pipelined = pipelined_loops(nest) if schedule.stages > 1 else set()
-        self.add_up()
 
     def add_up(self) -> None:
-        """What a block does once, and what it does in each trip of the loops that can be split."""
+        """What a block does once, and in each trip of the loops that can be split. `microseconds` needs it."""
         self.barrier = FITTED.barrier * (self.warps > 1)
         self.once = self._demand(FITTED.block_start).waiting(FITTED.block_launch)
         self.each_trip = dict.fromkeys(splittable_loops(self.nest), Demand())

@@ -22,6 +22,8 @@ _NEGLIGIBLE_US = 0.4
 _WORTH_FLATTENING_US = 3
 # A descent is given up when it is this many times slower than its rival, and a round gains less than that.
 _HOPELESS = 1.5
+# Of two ways to flatten a kernel, one that starts this many times slower than the other ended is not searched.
+_OUT_OF_REACH = 2
 _FEW_INDICES = 4
 
 
@@ -75,6 +77,8 @@ class Scheduler:
         found: list[tuple[Space, Choice]] = []
         for space in sorted(spaces, key=_best_start):
             rival_us = min([rival_us, *(each.microseconds for _, each in found if each.excess <= 1)])
+            if found and _best_start(space) > (1, _OUT_OF_REACH * rival_us):
+                break
             found.append((space, descend_from_starts(space, rival_us)))
         return min(found, key=lambda each: _rank(each[1]))
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Hashable, Iterator
 from functools import partial
-from math import prod
+from math import inf, prod
 from typing import NamedTuple
 
 from fusec.ir.graph import Index, Read, accesses, indices_in
@@ -83,9 +83,11 @@ class Space:
     def _choice(self, schedule: Schedule, fills: Collection[int]) -> Choice:
         cost = self.cost(schedule)
         self.work_done += len(cost.layouts.operations)
-        fills = {fill if fill and cost.each_trip and cost.shares(fill) else 0 for fill in fills}
-        _, time, fill = min((us / WORTHWHILE**fill, us, fill) for fill in fills for us in [cost.microseconds(fill)])
-        fit = cost.occupancy
+        fit, time, fill = cost.occupancy, inf, 0
+        if fit.excess <= 1:
+            cost.add_up()
+            fills = {fill if fill and cost.each_trip and cost.shares(fill) else 0 for fill in fills}
+            _, time, fill = min((us / WORTHWHILE**n, us, n) for n in fills for us in [cost.microseconds(n)])
         choice = Choice(schedule._replace(fill=fill), time, fit.resident, fit.excess, fit.scarcest)
         if any(each._replace(fill=schedule.fill, stages=schedule.stages) == schedule for each in self.spilled):
             return choice._replace(excess=max(choice.excess, 1.01), scarcest="registers")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import cached_property
 from math import ceil, prod
 from typing import NamedTuple
 
@@ -30,14 +31,15 @@ class Transfer(NamedTuple):
 
 class _Stream(NamedTuple):
     access: Read
-    loops: list[Index]
-    """Those around it, outermost first."""
+    levels: tuple[Index, ...]
+    """The indices of the grid and of the loops around it, slowest first."""
 
 
 class Traffic:
     def __init__(self, nest: Nest, layouts: Layouts, trips: Mapping[Index, int], occupancy: Occupancy) -> None:
         self.nest, self.layouts, self.facts, self.target = nest, layouts, layouts.facts, layouts.target
         self.trips, self.occupancy = trips, occupancy
+        self._footprints: dict[tuple[Index, ...], float] = {}
 
     def transfer(self, access: Read, operation: Map | Reduce) -> Transfer:
         target, whole = self.target, self.layouts.of[operation]
@@ -71,51 +73,60 @@ class Traffic:
 
     def memory_cycles(self) -> float:
         """For the whole kernel. Whatever is wanted again is still cached if little enough was touched in between."""
-        streams = {
-            (access.tensor, *[at.offset for at in access.subscripts], *self.facts.order(access)): _Stream(
-                access, [loop.index for loop in loops]
-            )
+        total = sum({access.tensor: self.facts.size(access) for access, _ in self._streams}.values())
+        missed: dict[object, float] = {}
+        for access, levels in self._streams:
+            key = access.tensor, *[at.offset for at in access.subscripts]
+            missed[key] = max(missed.get(key, 0), self._missed(access, levels))
+        return sum(missed.values()) * self._evicted(total) / self.target.memory_rate
+
+    @cached_property
+    def _streams(self) -> list[_Stream]:
+        return [
+            _Stream(access, (*reversed(self.nest.grid), *[loop.index for loop in loops]))
             for operation, loops in operations(self.nest.body)
             if not isinstance(operation, Contract)
             for access in self.layouts.memory_accesses(operation)
-        }
-        missed: dict[object, float] = {}
-        total = sum({access.tensor: self.facts.size(access) for access, _ in streams.values()}.values())
-        if total > self.target.cache_bytes / 4:
-            for access, loops in streams.values():
-                key = access.tensor, *[at.offset for at in access.subscripts]
-                missed[key] = max(missed.get(key, 0), self._missed(access, loops, list(streams.values())))
-        return sum(missed.values()) * self._evicted(total) / self.target.memory_rate
+        ]
 
-    def _missed(self, access: Read, loops: list[Index], streams: list[_Stream]) -> float:
-        order, levels = self.facts.order(access), [*reversed(self.nest.grid), *loops]
+    def _missed(self, access: Read, levels: tuple[Index, ...]) -> float:
+        order, is_store = self.facts.order(access), access.tensor == self.nest.result.tensor
         run, cut = run_length(self.facts.axes(access), self.nest.tiles)
-        run *= access.dtype.itemsize
-        times, is_store = 1.0, access.tensor == self.nest.result.tensor
+        run, times = run * access.dtype.itemsize, FITTED.written if is_store else 1
         for depth, index in enumerate(levels, 1):
-            if index not in order:
-                times *= 1 + self._evicted(self._footprint(levels[:depth], streams)) * (self.trips[index] - 1)
-            elif index == cut:
+            if index in order and index != cut:
+                continue
+            together = min(self.trips[index], self._together(index))
+            rounds = self.trips[index] / together
+            evicted = self._evicted(self._footprint(levels[:depth]) * together) if rounds > 1 else 0
+            if index == cut:
                 # The ends of a run are fetched again for its neighbour, unless that comes soon.
-                wasted = (FITTED.store_waste if is_store else FITTED.load_waste) / run
-                times *= 1 + wasted * self._evicted(self._footprint(levels[:depth], streams))
-                times *= 1 + FITTED.page / (run * self.trips[index] if depth == len(self.nest.grid) else run)
-        return self.facts.size(access) * times * (FITTED.written if is_store else 1)
+                wasted = evicted * (FITTED.store_waste if is_store else FITTED.load_waste) + FITTED.page
+                times *= 1 + wasted / (run * together)
+            else:
+                times *= 1 + evicted * (rounds - 1)
+        return self.facts.size(access) * times
 
-    def _footprint(self, fixed: list[Index], streams: list[_Stream]) -> float:
-        """The bytes touched in one step of the last of these indices, which also counts the other running blocks."""
-        grid, total = self.nest.grid, 0.0
-        running = self.target.units * self.occupancy.resident / prod([self.trips[i] for i in grid if i not in fixed])
-        for access, loops in streams:
-            if fixed[-1] in grid or fixed[-1] in loops:
-                order = self.facts.order(access)
-                blocks, steps = (
-                    prod([self.trips[i] for i in fixed if i in order and (i in grid) == in_grid])
-                    for in_grid in (True, False)
-                )
-                together = 1 if fixed[-1] in grid else running
-                total += self.facts.size(access) * min(1, together / blocks) / steps
-        return total
+    def _together(self, index: Index) -> float:
+        """How many tiles along an index are worked on at once."""
+        if index not in self.nest.grid:
+            return 1
+        faster = self.nest.grid[: self.nest.grid.index(index)]
+        return max(1, self.target.units * self.occupancy.resident / prod([self.trips[each] for each in faster]))
+
+    def _footprint(self, fixed: tuple[Index, ...]) -> float:
+        """The bytes touched in one step of the last of these indices. A loop's step is taken by all running blocks."""
+        if fixed not in self._footprints:
+            grid, sizes = self.nest.grid, {}
+            running = 1 if fixed[-1] in grid else self.target.units * self.occupancy.resident
+            for access, levels in self._streams:
+                if fixed[-1] in levels:
+                    own = [index for index in self.facts.order(access) if index in fixed]
+                    blocks = prod([self.trips[index] for index in own if index in grid])
+                    parts = prod([self.trips[index] for index in own]) / min(running, blocks)
+                    sizes[access.tensor] = self.facts.size(access) / parts
+            self._footprints[fixed] = sum(sizes.values())
+        return self._footprints[fixed]
 
     def _evicted(self, footprint: float) -> float:
         return min(1, footprint * FITTED.crowding / self.target.cache_bytes) ** 2
