@@ -16,13 +16,15 @@ from fusec.ir.target import Target
 LARGEST_EXACT = 32
 # With fewer multiply-adds than this, a graph does not repay a compilation for its own extents or alignment.
 _WORTH_SPECIALISING = 1 << 20
+# With more indices in one Op, the slack of their size classes multiplies to too much for estimates to be made on bounds.
+_FEW_INDICES = 3
 # Leaves room for the offsets of masked elements past a tensor's end.
 NARROW_SPAN = 1 << 30
 
 
 class Extent(NamedTuple):
     bound: int
-    """The extent is at most this, and schedules are chosen as if it were this."""
+    """The extent is at most this."""
     multiple: int = 1
     """The extent is a multiple of this."""
 
@@ -38,7 +40,8 @@ class Axis(NamedTuple):
     """An index, or a piece of a joint, as one read meets it."""
 
     index: Index  # type: ignore[assignment]
-    bound: int
+    extent: int
+    """The likely one."""
     step: int = 1
     """How far the joint counts before this piece moves."""
 
@@ -67,6 +70,8 @@ class Facts:
     arrays: tuple[tuple[Tensor, Memory], ...]
     is_wide: bool
     """Whether an offset into an input or output may need 64 bits."""
+    met: Mapping[Size, int] = field(default_factory=dict, compare=False)
+    """Extents to choose schedules for, in place of their bounds. Nothing but speed may depend on them."""
     _reads: dict[int, tuple[_Reading, Read]] = field(default_factory=dict, init=False, compare=False, repr=False)
 
     def __hash__(self) -> int:
@@ -82,6 +87,13 @@ class Facts:
 
     def bound(self, index: Index) -> int:
         return self.extents[index.size].bound
+
+    @cached_property
+    def likely_extents(self) -> Extents[int]:
+        return Extents({size: self.met.get(size, extent.bound) for size, extent in self.sizes})
+
+    def likely(self, index: Index) -> int:
+        return self.likely_extents[index.size]
 
     def elements(self, tensor: Tensor) -> int:
         return prod(self.extents[size].bound for size in tensor.shape)
@@ -125,7 +137,7 @@ class Facts:
             axes = self._axes(read)
             least = {axis.index: axis for axis in sorted(axes, key=lambda axis: -axis.step)}
             order = [axis.index for axis in axes if least[axis.index] is axis]
-            size = min(prod([axis.bound for axis in axes]), self.elements(read.tensor)) * read.dtype.itemsize
+            size = min(prod([axis.extent for axis in axes]), self.elements(read.tensor)) * read.dtype.itemsize
             self._reads[id(read)] = _Reading(axes, order, size, self._contiguous_run(read)), read
         return self._reads[id(read)][0]
 
@@ -135,8 +147,8 @@ class Facts:
             for index, _ in sorted(read.subscripts[number].terms, key=lambda term: abs(term[1])):
                 sizes = [piece.size for piece in index.pieces]
                 place = sizes.index(read.tensor.shape[number]) if len(sizes) > 1 else 0
-                bounds = [self.extents[size].bound for size in sizes]
-                axes.append(Axis(index, bounds[place], prod(bounds[:place])))
+                extents = [self.likely_extents[size] for size in sizes]
+                axes.append(Axis(index, extents[place], prod(extents[:place])))
         return list(dict.fromkeys(axes))
 
     def _contiguous_run(self, read: Read) -> tuple[Index | None, int]:
@@ -171,7 +183,7 @@ class Facts:
 
 def coverage(axis: Axis, counts: Mapping[Index, int]) -> float:
     """How many of an axis's values are among so many adjacent values of each index."""
-    return min(axis.bound, max(1, counts.get(axis.index, 1) / axis.step))
+    return min(axis.extent, max(1, counts.get(axis.index, 1) / axis.step))
 
 
 def run_length(axes: Sequence[Axis], counts: Mapping[Index, int]) -> tuple[float, Index | None]:
@@ -179,7 +191,7 @@ def run_length(axes: Sequence[Axis], counts: Mapping[Index, int]) -> tuple[float
     run = 1.0
     for axis in axes:
         run *= (covered := coverage(axis, counts))
-        if covered < axis.bound:
+        if covered < axis.extent:
             return run, axis.index
     return run, None
 
@@ -188,6 +200,10 @@ def facts_of(graph: Graph, target: Target) -> Facts:
     work = sum(prod([graph.extents[index.size] for index in op.free + op.summed]) for op in graph.ops)
     specialise = work >= _WORTH_SPECIALISING
     arrays = graph.arrays
+
+    def long_indices(op: Op) -> int:
+        return sum([graph.extents[index.size] > 2 for index in op.free + op.summed])
+
     widest = max((target.vector_bytes // tensor.dtype.itemsize for tensor in arrays), default=1)
     widest = widest if specialise and not target.is_simd else 1
     spans = [_span(graph.shape(tensor), graph.views[tensor.name]) // tensor.dtype.itemsize for tensor in arrays]
@@ -197,6 +213,7 @@ def facts_of(graph: Graph, target: Target) -> Facts:
         tuple([(size, _classify(extent, specialise, widest)) for size, extent in graph.extents.items()]),
         tuple([(tensor, _describe(graph.views[tensor.name], tensor.dtype.itemsize, widest)) for tensor in arrays]),
         max([0, *spans, *graph.extents.values()]) > NARROW_SPAN,
+        graph.extents if specialise and max(map(long_indices, graph.ops)) > _FEW_INDICES else {},
     )
 
 

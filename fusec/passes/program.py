@@ -95,7 +95,7 @@ class Program:
             extents.update(self._shares(kernel, extents))
         numbers, flops = _Numbers(graph, extents, self.facts), 0
         launches: list[Launch | LibraryCall] = []
-        for step, estimated in zip(self.steps, self._flops_at_bounds):
+        for step, estimated in zip(self.steps, self._likely_flops):
             flops += (own := _flops(step, extents))
             if isinstance(step, Routed):
                 launches.append(numbers.library_call(step))
@@ -119,10 +119,9 @@ class Program:
         return "\n".join([*lines, *filter(None, [self.note])])
 
     @cached_property
-    def _flops_at_bounds(self) -> list[int]:
+    def _likely_flops(self) -> list[int]:
         """What each step's estimate was made for."""
-        bounds = Extents({size: known.bound for size, known in self.facts.sizes})
-        return [_flops(step, bounds) for step in self.steps]
+        return [_flops(step, self.facts.likely_extents) for step in self.steps]
 
     def _shares(self, step: Step, extents: Mapping[Size, int]) -> Iterator[tuple[Size, int]]:
         """As many as suit these extents, but no more than the kernel that adds them was made for."""

@@ -24,7 +24,7 @@ def splittable_loops(nest: Nest) -> list[Loop]:
 
 
 def share_counts(nest: Nest, wanted_blocks: int, trips: Callable[[Index], int]) -> list[int]:
-    """How many ways each splittable loop is split, as far as any is."""
+    """How many ways each splittable loop is split."""
     counts, indices = list[int](), [loop.index for loop in splittable_loops(nest)]
     room = wanted_blocks // nest.blocks(trips)
     if _sums_a_square(nest) and (side := min(trips(indices[0]), (isqrt(8 * room + 1) - 1) // 2)):

@@ -179,6 +179,13 @@ class Addressing:
         inside = [ints.less(self.steps(layout, index), room[index]) for index in ragged]
         return ints.all_of(self.in_tile(layout, indices), *inside)
 
+    def has_edge(self, layout: Layout, indices: Sequence[Index]) -> Expr:
+        """True in all threads, if any of them may be out of bounds."""
+        if self.in_tile(layout, indices) != TRUE:
+            return TRUE
+        ends = [ints.less(ints.add(self.origin(i), self.tiles[i] - 1), self.extent(i.size)) for i in indices]
+        return apply("invert", ints.all_of(*ends))
+
     def owns(self, layout: Layout) -> Expr:
         """True in exactly one of the threads that hold each element."""
         busy = count(layout.threads)

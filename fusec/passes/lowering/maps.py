@@ -9,7 +9,7 @@ from fusec.ir import integers as ints
 from fusec.ir.dtypes import DType
 from fusec.ir.expr import TRUE, Apply, Const, Expr, Var, apply, transform
 from fusec.ir.graph import Gather, Index, Position, Read, indices_in
-from fusec.ir.lanes import Body, Let, Load, Loop, Pace, Scope, Statement, when
+from fusec.ir.lanes import Body, Let, Load, Loop, Pace, Scope, Statement, Store, when
 from fusec.ir.layout import count
 from fusec.ir.nest import Map, Reduce, Tile, TileRead
 from fusec.passes.lowering.moves import Mover
@@ -27,8 +27,15 @@ class Evaluated(NamedTuple):
 def compute(operation: Map, target: Tile | Read, move: Mover, negated: Expr | None = None) -> Statement:
     signed = either(negated, apply("negative", operation.value), operation.value) if negated else operation.value
     loads, lets, value = evaluate(operation, move, {}, signed)
-    store = move.store(target, move.layouts.of[operation], lets, _zeroed(operation, value, move))
-    return Scope("map", each_vector(operation, loads + store, move))
+    layout, address = move.layouts.of[operation], move.address
+    if not (isinstance(target, Tile) and target.staged and target in move.in_registers):
+        store = move.store(target, layout, lets, _zeroed(operation, value, move))
+        return Scope("map", each_vector(operation, loads + store, move))
+    # Masks would cost as much as the Map itself, so only a tile that has an edge gets them, afterwards.
+    body = each_vector(operation, loads + move.store(target, layout, lets, value), move)
+    held = address.slot(move.in_registers[target], layout)
+    zeroing = address.each_slot(layout, (Store(held, _zeroed(operation, Load(held), move)),))
+    return Scope("map", (*body, when(address.has_edge(layout, _unmasked_sums(operation, move)), zeroing)))
 
 
 def fetch(operation: Map, move: Mover) -> Fetch:
@@ -112,6 +119,11 @@ def either(condition: Expr, value: Expr, otherwise: Expr) -> Expr:
 
 
 def _zeroed(operation: Map, value: Expr, move: Mover) -> Expr:
+    inside = move.address.in_bounds(move.layouts.of[operation], _unmasked_sums(operation, move))
+    return either(inside, value, Const(0, value.dtype))
+
+
+def _unmasked_sums(operation: Map, move: Mover) -> list[Index]:
     """A staged tile must be 0 past the extents that are summed, and `exp(0)` or `0 * inf` is not."""
     summed = [
         own
@@ -121,9 +133,7 @@ def _zeroed(operation: Map, value: Expr, move: Mover) -> Expr:
         for own, given in zip(read.tile.indices, read.subscripts)
         if given in contract.summed and not _vanishes_outside(operation.value, own)
     ]
-    return either(
-        move.address.in_bounds(move.layouts.of[operation], dict.fromkeys(summed)), value, Const(0, value.dtype)
-    )
+    return list(dict.fromkeys(summed))
 
 
 def _vanishes_outside(expr: Expr, index: Index) -> bool:

@@ -48,12 +48,12 @@ class Cost:
     """The cost of a Nest before its outer loops are shared out, for any such split."""
 
     def __init__(self, nest: Nest, schedule: Schedule, facts: Facts, target: Target) -> None:
-        self.nest, self.stages, self.facts, self.target = nest, schedule.stages, facts, target
+        self.nest, self.schedule, self.facts, self.target = nest, schedule, facts, target
         self.layouts = Layouts(nest, schedule, facts, target)
-        self.trips = {index: ceil_div(facts.bound(index), tile) for index, tile in nest.tiles.items()}
+        self.trips = {index: ceil_div(facts.likely(index), tile) for index, tile in nest.tiles.items()}
         self.blocks = nest.blocks(self.trips.__getitem__)
-        self.occupancy = occupancy(nest, self.layouts, self.blocks, schedule.stages, target)
-        self.traffic = Traffic(nest, self.layouts, self.trips, self.occupancy)
+        self.occupancy = occupancy(nest, self.layouts, schedule.stages, target)
+        self.traffic = Traffic(nest, self.layouts, self.trips, self.occupancy, schedule.swept)
         self.warps = schedule.threads // target.warp
         self.pipelined = pipelined_loops(nest) if schedule.stages > 1 else set()
 
@@ -70,7 +70,10 @@ class Cost:
 
     def shares(self, fill: int) -> list[int]:
         """How many ways each of the outer loops is split."""
-        return [each for each in share_counts(self.nest, fill * self.target.units, self.trips.__getitem__) if each > 1]
+        counts = share_counts(self.nest, fill * self.target.units, self.trips.__getitem__)
+        while counts and counts[-1] == 1:
+            counts.pop()
+        return counts
 
     def microseconds(self, fill: int) -> float:
         """With a split sum, this includes the kernel that adds the shares."""
@@ -113,7 +116,7 @@ class Cost:
         if not loops or loops[-1] not in self.pipelined:
             return work.plus(fetches).waiting(self.target.latency + 2 * self.barrier)
         self.once = self.once.waiting(arrival)
-        alone = overlapped(work.alone, max(fetches.alone, arrival / (self.stages - 1))) + self.barrier
+        alone = overlapped(work.alone, max(fetches.alone, arrival / (self.schedule.stages - 1))) + self.barrier
         return work.plus(fetches)._replace(alone=alone)
 
     def _demand(self, instructions: float, shared_bytes: float = 0, arithmetic: float = 0, fetch: float = 0) -> Demand:

@@ -29,7 +29,7 @@ class _Step(NamedTuple):
 
 def floor_us(facts: Facts, target: Target) -> float:
     """No plan on the same path is much faster."""
-    products = sum(prod(map(facts.bound, op.free + op.summed)) for op in facts.ops if op.summed)
+    products = sum(prod(map(facts.likely, op.free + op.summed)) for op in facts.ops if op.summed)
     moved = sum(facts.elements(tensor) * tensor.dtype.itemsize for tensor, _ in facts.arrays)
     return max(products / _rate(facts, target), moved / target.memory_rate) / target.cycles_per_us
 

@@ -39,7 +39,7 @@ def pipelined_loops(nest: Nest) -> set[Loop]:
     return {path[-1] for path in paths} - {loop for path in paths for loop in path[:-1]}
 
 
-def occupancy(nest: Nest, layouts: Layouts, blocks: int, stages: int, target: Target) -> Occupancy:
+def occupancy(nest: Nest, layouts: Layouts, stages: int, target: Target) -> Occupancy:
     placed = list(operations(nest.body))
     pipelined = pipelined_loops(nest)
     shared = relay = 0
@@ -56,7 +56,7 @@ def occupancy(nest: Nest, layouts: Layouts, blocks: int, stages: int, target: Ta
             rounds = layouts.of[operation].exchanges(operation.summed, target.warp)[1]
             shared += len(rounds) * _held_bytes(operation, layouts) * layouts.threads
     shared = max(shared, relay)
-    grid = blocks / _MOST_BLOCKS, "blocks"
+    grid = nest.blocks(lambda index: ceil_div(layouts.facts.bound(index), nest.tiles[index])) / _MOST_BLOCKS, "blocks"
     if target.is_simd:
         shared += sum(_held_bytes(operation, layouts) for operation, _ in placed)
         return Occupancy(1, shared, *max(grid, (shared / target.shared_bytes, "cache")))

@@ -63,7 +63,7 @@ def _as_gemm(product: Pairwise, facts: Facts) -> Gemm | None:
     if len(roles["k"]) != 1 or not roles["m"] or not roles["n"] or len(result) > 3:
         return None
     m, k = result[0], roles["k"][0]
-    n = b[0] if b[0] in roles["n"] else max(roles["n"], key=facts.bound)
+    n = b[0] if b[0] in roles["n"] else max(roles["n"], key=facts.likely)
     transposed = a[0] != m, b[0] != k
     # There is no conjugation without a transposition.
     can_conjugate = all(is_turned or not each.conjugated for each, is_turned in zip(product.operands, transposed))
@@ -94,4 +94,4 @@ def route(library: str, product: Pairwise, fused: tuple[Tensor, ...], facts: Fac
 
 
 def _padded(indices: Sequence[Index], tile: int, facts: Facts) -> int:
-    return ceil_div(prod(map(facts.bound, indices)), tile) * tile
+    return ceil_div(prod(map(facts.likely, indices)), tile) * tile

@@ -8,6 +8,7 @@ from math import inf, prod
 from typing import NamedTuple
 
 from fusec.ir.graph import Index, Read, accesses, indices_in
+from fusec.ir.integers import ceil_div
 from fusec.ir.nest import Body, Schedule
 from fusec.ir.target import Target
 from fusec.passes.atoms import atoms_for
@@ -19,6 +20,7 @@ from fusec.passes.tiling import looped_indices, nest_around, statements_of
 _TILE_SIZES = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 512, 1024, 2048, 4096, 8192)
 # With this many multiply-adds, a tile may fit a size class exactly, though then fewer extents share the kernel.
 _WORTH_A_SNUG_TILE = 1 << 30
+_MOST_EVEN_PARTS = 4
 _STAGES = (2, 3, 4)
 FILLS = (1, 2, 3, 4, 6, 8, 16)
 # A move, or a further block on each unit, must gain this much, so that near ties fall the same way for nearby extents.
@@ -105,7 +107,9 @@ class Space:
         """Each list has the ways to change one thing."""
         for index, menu in self.menus.items():
             if len(menu) > 1:
-                yield [partial(self._resized, index=index, factor=factor) for factor in (0.25, 0.5, 0.75, 1.5, 2, 4)]
+                yield [
+                    partial(self._resized, index=index, factor=factor) for factor in (0.25, 0.5, 0.7, 0.85, 1.4, 2, 4)
+                ]
         yield [partial(Schedule._replace, threads=threads) for threads in self.target.block_sizes]
         yield [partial(Schedule._replace, stages=stages) for stages in self.stages]
         yield [partial(Schedule._replace, atom=atom) for atom in self.atoms]
@@ -157,7 +161,10 @@ class Space:
         smaller = [size for size in _TILE_SIZES if size < extent.bound]
         work = max(prod(map(self.facts.bound, op.free + op.summed)) for op in self.group.ops)
         is_snug = extent.is_exact or (extent.bound <= 256 and work >= _WORTH_A_SNUG_TILE)
-        return [*smaller, *([extent.bound] if is_snug else _TILE_SIZES[len(smaller) : len(smaller) + 1])]
+        whole = [extent.bound] if is_snug else _TILE_SIZES[len(smaller) : len(smaller) + 1]
+        parts = range(1, _MOST_EVEN_PARTS + 1) if self.facts.met and work >= _WORTH_A_SNUG_TILE else ()
+        even = [ceil_div(self.facts.likely(index), 8 * count) * 8 for count in parts]
+        return sorted({*smaller, *whole, *(size for size in even if 32 < size <= min(256, extent.bound))})
 
     def _loop_order(self) -> list[Index]:
         """Outermost are the loops that on-chip tiles depend on, so as not to compute those again; then the longest.

@@ -36,9 +36,13 @@ class _Stream(NamedTuple):
 
 
 class Traffic:
-    def __init__(self, nest: Nest, layouts: Layouts, trips: Mapping[Index, int], occupancy: Occupancy) -> None:
+    def __init__(
+        self, nest: Nest, layouts: Layouts, trips: Mapping[Index, int], occupancy: Occupancy, swept: Index | None
+    ) -> None:
         self.nest, self.layouts, self.facts, self.target = nest, layouts, layouts.facts, layouts.target
         self.trips, self.occupancy = trips, occupancy
+        # Blocks that sweep are spread along that index, as those of a grid are.
+        self._grid = (*nest.grid, swept) if swept else nest.grid
         self._footprints: dict[tuple[Index, ...], float] = {}
 
     def transfer(self, access: Read, operation: Map | Reduce) -> Transfer:
@@ -83,7 +87,7 @@ class Traffic:
     @cached_property
     def _streams(self) -> list[_Stream]:
         return [
-            _Stream(access, (*reversed(self.nest.grid), *[loop.index for loop in loops]))
+            _Stream(access, (*reversed(self._grid), *[loop.index for loop in loops if loop.index not in self._grid]))
             for operation, loops in operations(self.nest.body)
             if not isinstance(operation, Contract)
             for access in self.layouts.memory_accesses(operation)
@@ -109,15 +113,15 @@ class Traffic:
 
     def _together(self, index: Index) -> float:
         """How many tiles along an index are worked on at once."""
-        if index not in self.nest.grid:
+        if index not in self._grid:
             return 1
-        faster = self.nest.grid[: self.nest.grid.index(index)]
+        faster = self._grid[: self._grid.index(index)]
         return max(1, self.target.units * self.occupancy.resident / prod([self.trips[each] for each in faster]))
 
     def _footprint(self, fixed: tuple[Index, ...]) -> float:
         """The bytes touched in one step of the last of these indices. A loop's step is taken by all running blocks."""
         if fixed not in self._footprints:
-            grid, sizes = self.nest.grid, {}
+            grid, sizes = self._grid, {}
             running = 1 if fixed[-1] in grid else self.target.units * self.occupancy.resident
             for access, levels in self._streams:
                 if fixed[-1] in levels:
