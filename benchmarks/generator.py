@@ -7,7 +7,7 @@ from functools import partial
 from string import ascii_lowercase
 
 from benchmarks.paths import survey
-from benchmarks.workloads import CASES, Case
+from benchmarks.workloads import CASES, Case, one_einsum
 
 # Below this floor, a call's time is mostly the host's.
 _LEAST_FLOOR_US = 30
@@ -41,10 +41,6 @@ def pairs(seed, count=40):
     chooser = random.Random(seed)
     for number in range(count):
         yield _drawn(f"pair-{number}", *chooser.choices(list(_DTYPES), list(_DTYPES.values())), _pair, chooser)
-
-
-def one_einsum(subscripts, einsum, *operands):
-    return einsum(subscripts, *operands)
 
 
 def squared_on_the_way(first, second, einsum, a, b, *others):

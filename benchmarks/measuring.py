@@ -68,7 +68,8 @@ class Race:
         release_memory(xp)
         packages = [peers.PEERS[name].package for name in names if peers.PEERS[name].package in sys.modules]
         self.row = {"name": case.name, "dtype": case.dtype, "einsums": list(cost.paths), "extents": case.extents}
-        self.row |= {"layouts": case.layouts, "flops": cost.flops, "errors": errors, "failures": failures}
+        self.row |= {"layouts": case.layouts, "flops": cost.flops, "floor_us": cost.floor_us}
+        self.row |= {"errors": errors, "failures": failures}
         self.row["versions"] = {package: sys.modules[package].__version__ for package in packages}
 
     def finish(self):

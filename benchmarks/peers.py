@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from benchmarks.generator import one_einsum
 from benchmarks.paths import Step, along_paths, stepwise
 from benchmarks.timing import Contender
+from benchmarks.workloads import one_einsum
 
 
 def on_current_stream(call, operands):

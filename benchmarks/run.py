@@ -17,12 +17,13 @@ from pathlib import Path
 from benchmarks import generator, peers
 from benchmarks.measuring import measure
 from benchmarks.paths import shrunk
-from benchmarks.workloads import CASES, ODD_AND_EVEN
+from benchmarks.workloads import CASES, ODD_AND_EVEN, STREAMS
 
 FORMAT = 1
 SUITES = {
     "standard": lambda seed: CASES,
     "odd-even": lambda seed: ODD_AND_EVEN,
+    "streams": lambda seed: STREAMS,
     "unseen": lambda seed: [*generator.variants(seed), *generator.chains(seed)],
     "pairs": lambda seed: list(generator.pairs(seed)),
 }
@@ -43,7 +44,7 @@ def print_row(row, names):
     cells = [texts.get(name, "-") for name in (*names, "fusec")]
     cells.append(f"{ratio:.2f}" if (ratio := speedup(row)) else "")
     if "device_us" in row:
-        cells += [f"{value:.1f}" for value in (row["device_us"], row["host_us"], row["flops"] / row["device_us"] / 1e6)]
+        cells += [f"{value:.1f}" for value in (row["device_us"], row["host_us"], row["floor_us"])]
     print(table_line(row["name"], cells), flush=True)
     for name, reason in row["failures"].items():
         print(f"  {name}: {reason.strip().splitlines()[0][:200]}", flush=True)
@@ -103,7 +104,7 @@ def main(argv=None):
     device, names, report_rows = arguments.device, arguments.peers, []
     report = {"format": FORMAT, "device": device, "machine": machine_name(device), "versions": {}, "cases": report_rows}
     print(f"{report['machine']}: microseconds a call")
-    print(table_line("case", [*names, "fusec", "speed-up", *(["device", "host", "TFLOP/s"] * (device == "cuda"))]))
+    print(table_line("case", [*names, "fusec", "speed-up", *(["device", "host", "floor"] * (device == "cuda"))]))
     suites = [suite for suite, cases in arguments.suites.items() for _ in cases]
     cases = [shrunk(case) if device == "cpu" else case for cases in arguments.suites.values() for case in cases]
     for row, suite in zip(measure(cases, names, device, arguments.jobs), suites):

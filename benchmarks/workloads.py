@@ -6,6 +6,7 @@ A case names the chain, the dtype, each operand's indices (C order) and the exte
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,10 @@ class Case:
 def sized(**groups):
     """sized(ij=4, g=9) gives {"i": 4, "j": 4, "g": 9}."""
     return {index: extent for group, extent in groups.items() for index in group}
+
+
+def one_einsum(subscripts, einsum, *operands):
+    return einsum(subscripts, *operands)
 
 
 def density(einsum, a, c, b):
@@ -149,4 +154,21 @@ ODD_AND_EVEN = [
     Case(f"{chain.__name__}-{kind}", chain, "float64", operands, sized(ij=n, g=g))
     for chain, operands in ((density, "ig,ij,jg"), (potential, "g,ig,jg"))
     for kind, n, g in (("odd", 497, 4091), ("even", 512, 4096))
+]
+
+# Only memory limits these. The peers answer a permutation with a view, so the floor is what to compare with.
+STREAMS = [
+    Case(name, partial(one_einsum, subscripts), dtype, subscripts.split("->")[0], extents)
+    for name, subscripts, dtype, extents in [
+        ("transpose", "ij->ji", "float64", sized(ij=5000)),
+        ("transpose-odd", "ij->ji", "float32", sized(i=7001, j=6007)),
+        ("transpose-half", "bij->bji", "float16", sized(b=64, ij=1024)),
+        ("permute-4", "abcd->dbac", "float64", sized(ab=60, cd=90)),
+        ("permute-6", "abcdef->fdbeca", "float32", sized(abe=20, cdf=18)),
+        ("outer", "i,j->ij", "float64", sized(ij=6000)),
+        ("outer-4", "ia,jb->ijab", "float64", sized(ij=30, ab=201)),
+        ("column-sums", "ij->j", "float64", sized(i=30000, j=1001)),
+        ("middle-sums", "ijk->ik", "float32", sized(i=300, j=4000, k=50)),
+        ("dot", "ij,ji->", "float64", sized(ij=4000)),
+    ]
 ]

@@ -19,6 +19,9 @@ from cuda.bindings import driver as real_driver
 from fusec.codegen import cuda as printer
 from fusec.codegen import emulator, nvrtc
 from fusec.ir.lanes import Buffer
+from fusec.runtime import cuda as runtime_cuda
+from fusec.runtime.vendors import cublas, cutensor
+from tests import fake_vendors
 
 Status = enum.IntEnum("Status", "CUDA_SUCCESS CUDA_ERROR_INVALID_CONTEXT CUDA_ERROR_INVALID_VALUE", start=0)
 OK = Status.CUDA_SUCCESS
@@ -178,6 +181,8 @@ def pytest_configure():
         return cubin
 
     printer.source, nvrtc.compile = source, compile
+    cublas.load, cutensor.load = lambda: fake_vendors.cublas, lambda: fake_vendors.cutensor
+    runtime_cuda.find_spec = bool
     cuda.bindings.driver = SimpleNamespace(
         CUdevice_attribute=real_driver.CUdevice_attribute,
         CUfunction_attribute=real_driver.CUfunction_attribute,

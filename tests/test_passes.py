@@ -139,3 +139,23 @@ def test_a_long_chain_that_fans_out_is_not_computed_again_and_again():
     plan = fusec.compile(text).plan(x)
     assert plan.flops < 10 * 40 * x.size
     np.testing.assert_allclose(plan(x), x - x.mean(axis=1, keepdims=True), atol=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("subscripts", "shapes"),
+    [
+        ("ig,ij,jg->g", lambda g: [(128, g), (128, 128), (128, g)]),
+        ("g,ig,jg->ij", lambda g: [(g,), (128, g), (128, g)]),
+    ],
+)
+def test_temporary_memory_does_not_grow_with_the_long_index(subscripts, shapes):
+    sizes = [plan_for(subscripts, *shapes(g)).workspace_bytes for g in (1 << 17, 1 << 20, 1 << 23)]
+    assert sizes[0] == sizes[1] == sizes[2] < 128 * 8 << 16
+
+
+def test_a_path_with_more_flops_is_taken_where_it_is_faster():
+    shapes = SHAPES
+    cheapest = plan_for("SUB", *shapes, optimize="optimal")
+    ranked = plan_for("SUB", *shapes)
+    estimates = [each._stages[0].outcome.compiled.program.microseconds for each in (ranked, cheapest)]
+    assert ranked.flops > cheapest.flops and estimates[0] < 0.9 * estimates[1]

@@ -269,3 +269,20 @@ fusec.einsum("i->", numpy.ones(3))
 print(*sorted({"cupy", "torch", "cuda", "scipy", "lark", "llvmlite"} & set(sys.modules)))
 """
     assert run_python("-c", script).strip() == ";llvmlite"
+
+
+def test_a_repeated_call_still_notices_every_change(device):
+    scaled = fusec.fuse(lambda a, b, factor: factor * (a @ b.T))
+    a, b = whole(6, 8), whole(6, 8, seed=1)
+    x, y = device.put(a), device.put(b)
+    others = [a[:5], a[:, ::-1], a.astype("float32"), whole(49)[1:].reshape(6, 8)]
+    changes = [((device.put(other), y, 2.0), 2 * other @ b.T) for other in others]
+    for arguments, expected in [
+        *changes,
+        ((x, x, 2.0), 2 * a @ a.T),
+        ((x, y, 3.0), 3 * a @ b.T),
+        ((x, y, 1j), 1j * a @ b.T),
+    ]:
+        for _ in range(3):
+            assert_same(device.get(scaled(x, y, 2.0)), 2 * a @ b.T)
+        assert_same(device.get(scaled(*arguments)), expected)

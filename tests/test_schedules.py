@@ -28,8 +28,12 @@ def runs(launch, counts, marks=()):
 
 
 def check(graph, arguments, launch, target, seed, **choices):
-    outputs, rewritten = empty_outputs(graph), rewrite(graph)
-    program = random_program(rewritten, target, seed, **choices)
+    rewritten = rewrite(graph)
+    check_program(random_program(rewritten, target, seed, **choices), graph, rewritten, arguments, launch)
+
+
+def check_program(program, graph, rewritten, arguments, launch):
+    outputs = empty_outputs(graph)
     inputs = rebound_inputs(graph, rewritten, arguments)
     run(program, rewritten, inputs, rebound_outputs(graph, rewritten, outputs), launch)
     for got, expected in zip(outputs, evaluate(graph, arguments), strict=True):
@@ -89,6 +93,13 @@ CHAINS = {
     "centred": (centred_rows, "float64", "ik,jk", {"i": 40, "j": 13, "k": 9}),
     "squared": (squared_twice, "float32", "bii", {"b": 2, "i": 40}),
     "half": (product, "bfloat16", "ki,jk", {"i": 40, "j": 48, "k": 72}),
+    "periodic": (workloads.periodic_exchange, "complex128", "kpqP,kqo", {"k": 2, "p": 20, "q": 20, "P": 5, "o": 3}),
+    "network": (
+        workloads.network,
+        "float32",
+        "abcdef,bgheij,magfik,lchdjm",
+        dict.fromkeys("abcdefghijklm", 2) | {"h": 3},
+    ),
 }
 
 
@@ -100,12 +111,16 @@ CHAINS = {
     + runs(on_gpu, {"sm_90": 8, "sm_80": 2, "tf32": 2}, pytest.mark.gpu),
 )
 def test_ragged_chains(name, launch, target, seed):
-    chain, dtype, operands, extents = CHAINS[name]
+    check(*traced(*CHAINS[name], seed), launch, target, seed, fusing=1, largest_tile=[32, 128][seed % 2])
+
+
+def traced(chain, dtype, operands, extents, seed):
+    """A chain's graph, and operands of -1, 0 and 1 for it."""
     values = np.random.default_rng(seed)
     shapes = [tuple(extents[index] for index in operand) for operand in operands.split(",")]
-    arrays = [values.integers(-1, 2, shape).astype(BY_NAME[dtype].numpy) for shape in shapes]
+    parts = [values.integers(-1, 2, (2, *shape)) for shape in shapes]
+    arrays = [(re + 1j * im if "complex" in dtype else re).astype(BY_NAME[dtype].numpy) for re, im in parts]
     source = TracedFunction(lambda *arrays: chain(np.einsum, *arrays))
     arguments = source.arguments(tuple(arrays), {})
     types = [ArrayType(BY_NAME[dtype], each.shape) if isinstance(each, np.ndarray) else each for each in arguments]
-    graph = with_views(source.trace(types, None).graph, arrays)
-    check(graph, arrays, launch, target, seed, fusing=1, largest_tile=[32, 128][seed % 2])
+    return with_views(source.trace(types, None).graph, arrays), arrays

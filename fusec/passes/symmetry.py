@@ -20,27 +20,26 @@ _SHORTEST = 16
 def find_symmetry(op: Op, free: Sequence[Index], summed: Sequence[Index], facts: Facts) -> Symmetry | None:
     """Of the result, or else of the terms of its sum. The candidates may be joints of `op`'s indices."""
     expander = Expander({each.out: each for each in facts.ops}, facts)
-    parts = [index for index in op.free if facts.bound(index) == 2]
+    # The real and the imaginary part may differ in sign.
+    part = next((index for index in reversed(op.free) if facts.bound(index) == 2), None)
+    points = [{part: Affine.of(value)} for value in (0, 1)] if part else [{}]
 
-    def signs(swap: dict[Index, Affine], point: dict[Index, Affine]) -> set[int]:
-        plain, swapped = expander.terms(op, point), expander.terms(op, swap | point)
-        return {sign for sign, image in ((1, plain), (-1, negated(plain))) if swapped == image}
-
-    def negations(swap: dict[Index, Affine]) -> list[Expr | None]:
-        if found := signs(swap, {}):
-            return [None if 1 in found else TRUE]
-        return [
-            apply("equal", Position(Affine.of(part)), Const(1, DType.INT64))
-            for part in parts
-            if part not in swap and 1 in signs(swap, {part: Affine.of(0)}) and -1 in signs(swap, {part: Affine.of(1)})
-        ]
+    def sign(swap: dict[Index, Affine], point: dict[Index, Affine]) -> int | None:
+        plain, swapped = expander.terms(op, point), expander.terms(op, point | swap)
+        return 1 if swapped == plain else -1 if swapped == negated(plain) else None
 
     with suppress(TooLarge):
         for left, right in (*combinations(free, 2), *combinations(summed, 2)):
             if left.size == right.size and facts.bound(left) > _SHORTEST:
                 swap = dict(zip(left.pieces + right.pieces, map(Affine.of, right.pieces + left.pieces)))
+                signs = [sign(swap, point) for point in ([{}] if part in swap else points)]
                 may_negate = left in free and op.reducer == "add" and op.out.dtype.kind == "f"
-                for negation in negations(swap):
-                    if negation is None or may_negate:
-                        return Symmetry((left, right), negation)
+                if set(signs) == {1}:
+                    return Symmetry((left, right))
+                if may_negate and None not in signs:
+                    return Symmetry((left, right), _is_at(part, signs.index(-1)) if part and 1 in signs else TRUE)
     return None
+
+
+def _is_at(index: Index, value: int) -> Expr:
+    return apply("equal", Position(Affine.of(index)), Const(value, DType.INT64))

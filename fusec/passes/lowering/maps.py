@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from fusec.ir import integers as ints
 from fusec.ir.dtypes import DType
-from fusec.ir.expr import TRUE, Apply, Const, Expr, Var, apply, transform
+from fusec.ir.expr import TRUE, Apply, Const, Expr, Var, apply, cast, transform
 from fusec.ir.graph import Gather, Index, Position, Read, indices_in
 from fusec.ir.lanes import Body, Let, Load, Loop, Pace, Scope, Statement, Store, when
 from fusec.ir.layout import count
@@ -32,7 +32,7 @@ def compute(operation: Map, target: Tile | Read, move: Mover, negated: Expr | No
         store = move.store(target, layout, lets, _zeroed(operation, value, move))
         return Scope("map", each_vector(operation, loads + store, move))
     # Masks would cost as much as the Map itself, so only a tile that has an edge gets them, afterwards.
-    body = each_vector(operation, loads + move.store(target, layout, lets, value), move)
+    body = each_vector(operation, loads + move.store(target, layout, lets, _unrounded(value)), move)
     held = address.slot(move.in_registers[target], layout)
     zeroing = address.each_slot(layout, (Store(held, _zeroed(operation, Load(held), move)),))
     return Scope("map", (*body, when(address.has_edge(layout, _unmasked_sums(operation, move)), zeroing)))
@@ -116,6 +116,14 @@ def each_vector(operation: Map | Reduce, body: Body, move: Mover) -> Body:
 
 def either(condition: Expr, value: Expr, otherwise: Expr) -> Expr:
     return value if condition == TRUE else apply("select", condition, value, otherwise)
+
+
+def _unrounded(value: Expr) -> Expr:
+    """Halves are rounded only as an atom takes them, two with one instruction."""
+    match value:
+        case Apply("cast", (source,), dtype) if dtype.is_half and source.dtype is dtype.arithmetic:
+            return source
+    return cast(value, value.dtype.arithmetic)
 
 
 def _zeroed(operation: Map, value: Expr, move: Mover) -> Expr:

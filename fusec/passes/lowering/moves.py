@@ -26,7 +26,9 @@ class Mover:
             for tile, addresses in layouts.in_shared.items()
         }
         self.in_registers: Mapping[Tile, Buffer] = {
-            tile: self.allocate("held", tile.dtype, Space.PRIVATE, layout.slots)
+            tile: self.allocate(
+                "held", tile.dtype.arithmetic if tile.staged else tile.dtype, Space.PRIVATE, layout.slots
+            )
             for tile, layout in layouts.in_registers.items()
         }
 
@@ -59,7 +61,8 @@ class Mover:
         registers = self.allocate("fragment", dtype, Space.PRIVATE, layout.slots)
         own = self.address.slot(registers, layout)
         if read.tile in self.in_registers:
-            source = Load(self.address.slot_as(self.in_registers[read.tile], self.layouts.as_read(read), layout))
+            held = self.address.slot_as(self.in_registers[read.tile], self.layouts.as_read(read), layout)
+            source = cast(Load(held), read.dtype)
         elif matrices := self.layouts.matrices.get((read, layout)):
             rows, digits, transposed = matrices
             start = self.address.slot(registers, layout, only=rows.registers)

@@ -21,6 +21,7 @@ _TILE_SIZES = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 512, 1024, 2048, 4
 # With this many multiply-adds, a tile may fit a size class exactly, though then fewer extents share the kernel.
 _WORTH_A_SNUG_TILE = 1 << 30
 _MOST_EVEN_PARTS = 4
+_CROSSING_RUN = 64
 _STAGES = (2, 3, 4)
 FILLS = (1, 2, 3, 4, 6, 8, 16)
 # A move, or a further block on each unit, must gain this much, so that near ties fall the same way for nearby extents.
@@ -96,12 +97,15 @@ class Space:
         return choice
 
     def starts(self) -> Iterator[Schedule]:
-        """Small tiles for few threads on the plainest atom, then small and large tiles on the fastest."""
+        """Small tiles for few threads on the plainest atom, then small and large tiles on the fastest.
+        A permutation also starts from a square that passes through shared memory."""
         few, many = (self.target.block_sizes[len(self.target.block_sizes) // part] for part in (4, 2))
         kinds = [(self.atoms[-1], few, 32), (self.atoms[0], few, 32), (self.atoms[0], many, 128)]
         for atom, threads, side in dict.fromkeys(kinds):
             tiles = self._starting_tiles(side, threads)
             yield Schedule(tuple(tiles.items()), threads, atom, self.stages[len(self.stages) // 2])
+        if not self.target.is_simd and self.atoms == ["none"] and (tiles := self._crossing_tiles()):
+            yield Schedule(tuple(tiles.items()), many, "none", 1, relayed=True)
 
     def single_moves(self) -> Iterator[list[Move]]:
         """Each list has the ways to change one thing."""
@@ -197,6 +201,20 @@ class Space:
             for index in dict.fromkeys([*(self.facts.order(main) if main else ()), *op.free, *op.summed]):
                 volume /= tiles.setdefault(index, self._nearest(index, max(1, volume)))
         return {index: tiles[index] for index in self.menus}
+
+    def _crossing_tiles(self) -> dict[Index, int]:
+        """Long runs for the result and for the largest read, if those run along different indices."""
+        reads = [access for access in accesses(self.group.root.body) if isinstance(access, Read)]
+        orders = [self.facts.order(each) for each in (self.group.result, *sorted(reads, key=self.facts.size)[-1:])]
+        if self.group.root.summed or len({tuple(order[:1]) for order in orders}) < 2:
+            return {}
+        tiles: dict[Index, int] = {}
+        for order in orders:
+            run: float = _CROSSING_RUN
+            for index in order:
+                tiles[index] = max(tiles.get(index, 1), self._nearest(index, max(1, run)))
+                run /= tiles[index]
+        return {index: tiles.get(index, menu[0]) for index, menu in self.menus.items()}
 
 
 def _both(first: Move, second: Move) -> Move:
