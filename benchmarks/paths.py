@@ -64,18 +64,22 @@ def shrunk(case, most_flops=10e9, most_bytes=300e6):
 
 def stepwise(paths, prepare):
     """An einsum that follows `paths`. `prepare(subscripts)` gives the function for one step."""
-    steps = {whole: [(step.positions, prepare(step.subscripts)) for step in path] for whole, path in paths.items()}
+    steps = {
+        whole: [(_in_turn(step.positions), prepare(step.subscripts)) for step in path] for whole, path in paths.items()
+    }
 
     def einsum(subscripts, *operands):
         operands = list(operands)
         for positions, contract in steps[subscripts]:
-            taken = [operands[position] for position in positions]
-            for position in sorted(positions, reverse=True):
-                del operands[position]
-            operands.append(contract(*taken))
+            operands.append(contract(*map(operands.pop, positions)))
         return operands[0]
 
     return einsum
+
+
+def _in_turn(positions):
+    """Where each operand is, once those before it have been taken."""
+    return [position - sum(taken < position for taken in positions[:n]) for n, position in enumerate(positions)]
 
 
 def along_paths(xp, paths):

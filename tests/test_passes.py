@@ -108,9 +108,7 @@ def test_equal_layers_are_searched_once(monkeypatch):
         return x
 
     searches = []
-    monkeypatch.setattr(
-        search, "descend_from_starts", lambda *each, real=search.descend_from_starts: searches.append(1) or real(*each)
-    )
+    monkeypatch.setattr(search, "best_of", lambda *each, real=search.best_of: searches.append(1) or real(*each))
     x, w = whole(4, 3) / 4, whole(3, 3) / 4
     np.testing.assert_allclose(fusec.fuse(layers)(x, w), layers(x, w), atol=1e-9)
     assert 0 < len(searches) < 60

@@ -186,13 +186,13 @@ def coverage(axis: Axis, counts: Mapping[Index, int]) -> float:
     return min(axis.extent, max(1, counts.get(axis.index, 1) / axis.step))
 
 
-def run_length(axes: Sequence[Axis], counts: Mapping[Index, int]) -> tuple[float, Index | None]:
-    """How many of those elements are adjacent in a dense array, and the index that ends the run."""
+def run_length(axes: Sequence[Axis], counts: Mapping[Index, int]) -> tuple[float, Axis | None]:
+    """How many of those elements are adjacent in a dense array, and the axis that ends the run."""
     run = 1.0
     for axis in axes:
         run *= (covered := coverage(axis, counts))
         if covered < axis.extent:
-            return run, axis.index
+            return run, axis
     return run, None
 
 

@@ -52,7 +52,7 @@ def _reuse(index: Index, arrays: list[Read], tiles: dict[Index, int], facts: Fac
             run, cut = run_length(facts.axes(array), tiles)
             if index not in facts.order(array):
                 wanted += size
-            elif cut == index:
+            elif cut and cut.index == index:
                 wanted += size * min(1, target.line_bytes / (run * array.dtype.itemsize)) / 2
     return wanted
 

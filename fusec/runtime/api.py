@@ -15,7 +15,6 @@ from fusec.runtime.function import Function
 from fusec.runtime.options import Options, frozen
 
 _einsums: BoundedCache[Any, Function] = BoundedCache(4096)
-_NO_SCALING: dict[str, Any] = {}
 _ONE, _ZERO, _ABSENT = 1.0, 0.0, object()
 
 
@@ -29,8 +28,9 @@ def einsum(
     if type(subscripts) is not str:
         subscripts, operands = split_call(() if subscripts is _ABSENT else (subscripts, *operands))
     function = (not settings and _einsums.get(subscripts)) or _einsum_function(subscripts, settings)
-    scaling = _NO_SCALING if alpha is _ONE and beta is _ZERO else {"alpha": alpha, "beta": beta}
-    return function._run(operands, scaling, out)
+    if alpha is _ONE and beta is _ZERO:
+        return function(*operands) if out is None else function(*operands, out=out)
+    return function(*operands, out=out, alpha=alpha, beta=beta)
 
 
 def contract(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from copy import copy
 from dataclasses import replace
 from types import MethodType
@@ -41,9 +41,6 @@ class _Callable:
         self._pinned: tuple[int, ...] = ()
 
     def __call__(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
-        return self._run(args, kwargs, out)
-
-    def _run(self, args: tuple[Any, ...], kwargs: Mapping[str, Any], out: Any) -> Any:
         arguments = self.source.arguments(args, kwargs)
         if out is None:
             if (shortcut := self._shortcuts.get(self._token)) and (result := shortcut(arguments)) is not None:

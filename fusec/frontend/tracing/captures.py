@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import lru_cache, partial
-from operator import call, getitem
+from operator import call, getitem, is_
 from types import BuiltinMethodType, CodeType, FunctionType, MappingProxyType, MethodType, MethodWrapperType, ModuleType
 from typing import Any
 
@@ -117,33 +117,35 @@ def _attribute(value: Any, name: str) -> Any:
         return ABSENT
 
 
-def _contents(cell: Any) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return ABSENT
+def _getter(value: Any, name: str, found: Any) -> Getter:
+    """An attribute that is there now is read without a Python frame, since each call reads it again."""
+    return partial(_attribute if found is ABSENT else getattr, value, name)
 
 
 class Watch:
     """The result of a scan, and a quick test of whether it still holds."""
 
     def __init__(self) -> None:
-        self.expected: list[tuple[Getter, Any]] = []
+        self.probes: list[Getter] = []
+        self.expected: list[Any] = []
         self.getters: list[Getter] = []
         self.kinds: list[type] = []
         self.recipe: Recipe
 
     def expect(self, get: Getter, value: Any) -> None:
-        self.expected.append((get, value))
+        self.probes.append(get)
+        self.expected.append(value)
 
     def captured(self) -> list[Any] | None:
         """The captured leaves and then the Recipe, or None if something else has changed."""
-        for get, value in self.expected:
-            if get() is not value:
+        try:
+            if not all(map(is_, map(call, self.probes), self.expected)):
                 return None
-        if not self.getters:
-            return [self.recipe]
-        leaves = [*map(call, self.getters)]
+            if not self.getters:
+                return [self.recipe]
+            leaves = [*map(call, self.getters)]
+        except Exception:  # what could be read before is gone
+            return None
         return [*leaves, self.recipe] if [*map(type, leaves)] == self.kinds else None
 
 
@@ -259,7 +261,8 @@ class Scan:
         self._strings |= strings
         self._depth = 0
         names = [(name, self._follow(partial(function.__globals__.get, name, ABSENT))) for name in sorted(scope)]
-        cells = [self._follow(partial(_contents, cell)) for cell in function.__closure__ or ()]
+        contents = [(cell, _attribute(cell, "cell_contents")) for cell in function.__closure__ or ()]
+        cells = [self._follow(_getter(cell, "cell_contents", found), found) for cell, found in contents]
         self.watch.expect(partial(getattr, function, "__code__"), function.__code__)
         defaults, keyword_defaults = (
             self._follow(partial(getattr, function, name)) if getattr(function, name) else self._number(None)
@@ -305,7 +308,7 @@ class Scan:
                     if each.contents is None:  # else the copy of the contents has this method
                         each.attributes[name] = self._number(found)
                 elif found is not ABSENT or name in self._strings:
-                    each.attributes[name] = self._follow(partial(_attribute, each.value, name), found)
+                    each.attributes[name] = self._follow(_getter(each.value, name, found), found)
         return bool(self._pending)
 
 

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 
 from fusec.ir import integers as ints
 from fusec.ir import nest as tiled
-from fusec.ir.dtypes import DType
 from fusec.ir.expr import apply, cast
 from fusec.ir.graph import Affine, Read, substitute
 from fusec.ir.lanes import BLOCK, Body, Let, Loop, Scope, Statement, when
@@ -47,10 +46,16 @@ def _loop(loop: tiled.Loop, body: Body, address: Addressing) -> Loop:
     number = address.tile_number(loop.index)
     bounds: list[ints.Int] = [0, address.tile_count(loop.index)]
     if loop.share:
-        trips, share = cast(ints.integer(bounds[1]), DType.INT64), address.tile_number(loop.share)
-        ends = [ints.multiply(trips, ints.add(share, end)) for end in (0, 1)]
-        bounds = [ints.binary("quotient", end, address.extent(loop.share.size)) for end in ends]
-        bounds = [address.named("bound", cast(ints.integer(bound), number.dtype)) for bound in bounds]
+        # The first shares take one trip more than the others.
+        trips, ways = bounds[1], address.extent(loop.share.size)
+        each = address.named("each", ints.quotient(trips, ways))
+        spare, shares = (
+            ints.subtract(trips, ints.multiply(each, ways)),
+            [ints.add(address.tile_number(loop.share), n) for n in (0, 1)],
+        )
+        bounds = [
+            address.named("bound", ints.add(ints.multiply(n, each), ints.binary("minimum", n, spare))) for n in shares
+        ]
     start, stop = (ints.integer(bound, number.dtype) for bound in bounds)
     return Loop(number, start, stop, body)
 

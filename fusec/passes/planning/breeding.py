@@ -15,7 +15,7 @@ from fusec.passes.planner import assemble, choice_of
 from fusec.passes.planning.assigning import Assigned, Assigner
 from fusec.passes.planning.grouping import Grouping
 from fusec.passes.planning.policy import Blueprint, Policy
-from fusec.passes.planning.search import Scheduled, descend_from_starts
+from fusec.passes.planning.search import Scheduled, best_of
 from fusec.passes.program import Program
 from fusec.passes.rewrites.paths import Detours
 
@@ -104,7 +104,7 @@ class Breeder:
         group = fuse(grouping.ops_for(step.space.group.result.tensor, set(step.fused)), grouping.facts)
         joints = self._random.choice([(), *ways_to_join(group, grouping.facts)])
         space = grouping.assigner.scheduler.space(group, [each for each in joints if self._random.random() < 0.8])
-        return _with(parent, name, descend_from_starts(space).schedule)
+        return _with(parent, name, best_of([space])[1].schedule)
 
     def _rerouted(self, parent: Blueprint, _: Blueprint) -> Blueprint:
         (name, step), grouping = self._some_step(parent), self._grouping(parent.detours)

@@ -93,6 +93,7 @@ class Cost:
     def _body(self, body: Body, loops: tuple[Loop, ...]) -> Demand:
         """One trip. Its fetches wait together, or run beside all the rest if the loop is pipelined."""
         work = fetches = Demand()
+        ahead, producing = self.schedule.stages - 1, 0.0
         for statement in body:
             match statement:
                 case Loop():
@@ -106,17 +107,23 @@ class Cost:
                 case Contract():
                     work = work.plus(self._contract(statement))
                 case Map() if statement.is_fetch:
-                    fetches = fetches.plus(self._pointwise(statement, loops))
+                    fetches = fetches.plus(fetch := self._pointwise(statement, loops))
+                    if statement.value != self.layouts.copied_ahead(statement):
+                        # Registers hold only one step's loads, and all warps finish the tile just before the barrier.
+                        ahead, producing = 1, producing + FITTED.producing * overlapped(fetch.issue, fetch.shared)
                 case Map() | Reduce():
                     waits = self.layouts.batches(statement)[1] if statement.reads or statement.gathers else 0
-                    work = work.plus(self._pointwise(statement, loops)).waiting(waits * self.target.latency)
+                    work = work.plus(self._pointwise(statement, loops)).waiting(
+                        waits * self.target.latency * FITTED.wait
+                    )
         if not fetches.alone:
             return work
-        arrival = self.target.latency + fetches.alone
+        latency = self.target.latency * FITTED.copy_wait
+        arrival = latency + fetches.alone
         if not loops or loops[-1] not in self.pipelined:
-            return work.plus(fetches).waiting(self.target.latency + 2 * self.barrier)
+            return work.plus(fetches).waiting(latency + 2 * self.barrier)
         self.once = self.once.waiting(arrival)
-        alone = overlapped(work.alone, max(fetches.alone, arrival / (self.schedule.stages - 1))) + self.barrier
+        alone = overlapped(work.alone, max(fetches.alone, arrival / ahead)) + producing + self.barrier
         return work.plus(fetches)._replace(alone=alone)
 
     def _demand(self, instructions: float, shared_bytes: float = 0, arithmetic: float = 0, fetch: float = 0) -> Demand:
@@ -125,6 +132,7 @@ class Cost:
         issue, shared = self.warps * instructions / target.issue_rate, self.warps * shared_bytes / target.shared_rate
         if target.is_simd:
             return Demand(arithmetic, issue, shared, fetch, overlapped(arithmetic, issue, shared, fetch))
+        issue, shared, fetch = issue * FITTED.issue, shared * FITTED.shared, fetch * FITTED.fetch
         needs = (FITTED.warps_for_arithmetic, FITTED.warps_for_issue, FITTED.warps_for_shared)
         starved = [cycles * max(1, warps / self.warps) for cycles, warps in zip((arithmetic, issue, shared), needs)]
         return Demand(arithmetic, issue, shared, fetch, overlapped(*starved, fetch))
@@ -139,9 +147,13 @@ class Cost:
         covering, target = self.layouts.coverings[contract], self.target
         atom = contract.atom
         products = prod([size for _, size in atom.digits]) * (1 if atom.instruction else target.warp)
-        arithmetic = self.warps * covering.instructions * products / atom.rate * FITTED.arithmetic
+        arithmetic = self.warps * covering.instructions * products / atom.rate
         if target.is_simd:
             arithmetic *= max(1, CHAINS_IN_FLIGHT / count(covering.repeats))
+        elif atom.instruction:
+            arithmetic *= FITTED.half_arithmetic if atom.operands.itemsize < 8 else FITTED.arithmetic
+        else:
+            arithmetic *= FITTED.scalar_arithmetic
         loads = moved = 0.0
         for operand, layout in zip(covering.operands, (covering.a, covering.b)):
             loads += layout.slots * FITTED.widening * (operand.dtype is not atom.operands)
@@ -178,10 +190,13 @@ class Cost:
         shared_bytes, fetch = sum([self._shared_bytes(*each) for each in on_chip]), 0.0
         for access in layouts.memory_accesses(operation):
             transfer = self.traffic.transfer(access, operation)
-            instructions += transfer.instructions * (2 if target.is_simd else FITTED.address)
+            address = FITTED.store_address if access == operation.target else FITTED.address
+            instructions += transfer.instructions * (2 if target.is_simd else address)
             instructions += self._decodes(access, layout, [loop.index for loop in loops]) * FITTED.decode
             shared_bytes += transfer.lines * BANK_BYTES
             fetch += transfer.cycles
+        if not target.is_simd:
+            instructions *= 1 + instructions / FITTED.long_code
         demand = self._demand(instructions, shared_bytes, fetch=fetch)
         return demand.waiting(self.barrier) if on_chip and operation.tile_reads else demand
 

@@ -20,10 +20,8 @@ _MOST_WORK = 3000
 _WORK_A_US = 800
 _NEGLIGIBLE_US = 0.4
 _WORTH_FLATTENING_US = 3
-# A descent is given up when it is this many times slower than its rival, and a round gains less than that.
-_HOPELESS = 1.5
-# Of two ways to flatten a kernel, one that starts this many times slower than the other ended is not searched.
-_OUT_OF_REACH = 2
+# A descent is given up when it is heading for this many times its rival's time.
+_HOPELESS = 1.15
 _FEW_INDICES = 4
 
 
@@ -74,13 +72,7 @@ class Scheduler:
         is_brief = _best_start(plain) < (1, self.target.launch_us + _WORTH_FLATTENING_US)
         if not is_brief and not self.target.is_simd:
             spaces += [self.space(group, joints, bool(plain.fills)) for joints in ways_to_join(group, self.facts)]
-        found: list[tuple[Space, Choice]] = []
-        for space in sorted(spaces, key=_best_start):
-            rival_us = min([rival_us, *(each.microseconds for _, each in found if each.excess <= 1)])
-            if found and _best_start(space) > (1, _OUT_OF_REACH * rival_us):
-                break
-            found.append((space, descend_from_starts(space, rival_us)))
-        return min(found, key=lambda each: _rank(each[1]))
+        return best_of(spaces, rival_us)
 
     def _form(self, group: Group) -> Hashable:
         """Groups that agree in this, such as the layers of a network, are searched once."""
@@ -96,38 +88,45 @@ def _best_start(space: Space) -> tuple[float, float]:
     return min(_rank(space.evaluate(start)) for start in space.starts())
 
 
-def descend_from_starts(space: Space, rival_us: float = inf) -> Choice:
-    best, *others = sorted(map(space.evaluate, space.starts()), key=_rank)
-    for start in (best, *others):
-        rival = min(rival_us, best.microseconds if best.excess <= 1 else inf)
-        best = min(best, _descend(space, start, rival), key=_rank)
-    return best
-
-
-def _descend(space: Space, best: Choice, rival_us: float) -> Choice:
-    """Moves of two things at once are many, so they are tried only where single ones lead nowhere."""
-    kinds = [space.single_moves, space.double_moves]
-    kind = 0
-    while kind < len(kinds):
-        before = best
-        lists = list(kinds[kind]())
-        # The steepest move leads to better places than the first that gains, but only few indices can afford it.
-        for moves in [list(chain(*lists))] if len(space.menus) <= _FEW_INDICES else lists:
-            at_stake = best.microseconds - space.target.launch_us - _NEGLIGIBLE_US
-            # A single Op has no other way to run, so its search goes on until it fits.
-            if space.work_done > min(_MOST_WORK, at_stake * _WORK_A_US) and (best.excess <= 1 or _is_spent(space)):
-                return best
-            found = min((space.evaluate(move(best.schedule)) for move in moves), key=_rank, default=best)
-            if _rank(found) < (max(1, best.excess), best.microseconds * WORTHWHILE):
-                best = found
-        if best.excess <= 1 and best.microseconds > max(_HOPELESS * rival_us, before.microseconds / _HOPELESS):
+def best_of(spaces: Sequence[Space], rival_us: float = inf) -> tuple[Space, Choice]:
+    """Every start takes a first round of moves. Only those that are then close to the best go on."""
+    descents = [_Descent(space, space.evaluate(start)) for space in spaces for start in space.starts()]
+    while waiting := [each for each in descents if not each.is_over]:
+        leader = min(each.rank for each in descents)
+        rival = min(rival_us, leader[1]) if leader[0] == 1 else rival_us
+        at_stake = leader[1] - spaces[0].target.launch_us - _NEGLIGIBLE_US
+        # A single Op has no other way to run, so its search goes on until it fits.
+        must_fit = leader[0] > 1 and len(spaces[0].group.ops) == 1
+        if sum(space.work_done for space in spaces) > min(_MOST_WORK, at_stake * _WORK_A_US) and not must_fit:
             break
-        kind = kind + 1 if best is before else 0
-    return best
+        min(waiting, key=lambda each: (min(each.rounds, 1), each.rank)).step(rival)
+    best = min(descents, key=lambda each: each.rank)
+    return best.space, best.choice
 
 
-def _is_spent(space: Space) -> bool:
-    return len(space.group.ops) > 1 and space.work_done > _MOST_WORK
+class _Descent:
+    def __init__(self, space: Space, start: Choice) -> None:
+        self.space, self.choice, self.rounds, self.is_over = space, start, 0, False
+        self._is_stuck = False
+
+    @property
+    def rank(self) -> tuple[float, float]:
+        return _rank(self.choice)
+
+    def step(self, rival_us: float) -> None:
+        """Moves of two things at once are many, so they are tried only where single ones lead nowhere."""
+        space, before = self.space, self.choice
+        lists = list(space.double_moves() if self._is_stuck else space.single_moves())
+        # The steepest move leads to better places than the first that gains, but only few indices can afford it.
+        for moves in [list(chain(*lists))] if len(space.menus) <= _FEW_INDICES and self.rounds else lists:
+            found = min((space.evaluate(move(self.choice.schedule)) for move in moves), key=_rank, default=before)
+            if _rank(found) < (self.rank[0], self.choice.microseconds * WORTHWHILE):
+                self.choice = found
+        has_moved, time = self.choice is not before, self.choice.microseconds
+        # At the rate of this round's gain, it would have to catch up with its rival soon.
+        is_hopeless = self.rank[0] == 1 and time * (time / before.microseconds) ** 2 > _HOPELESS * rival_us
+        self.is_over = is_hopeless or (self._is_stuck and not has_moved)
+        self._is_stuck, self.rounds = not has_moved, self.rounds + 1
 
 
 def _rank(choice: Choice) -> tuple[float, float]:

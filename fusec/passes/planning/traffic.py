@@ -10,7 +10,7 @@ from typing import NamedTuple
 from fusec.ir.graph import Index, Read
 from fusec.ir.layout import Layout, count
 from fusec.ir.nest import Contract, Map, Nest, Reduce, operations
-from fusec.passes.facts import coverage, run_length
+from fusec.passes.facts import Axis, coverage, run_length
 from fusec.passes.layouts import Layouts
 from fusec.passes.planning.constants import FITTED
 from fusec.passes.planning.occupancy import Occupancy
@@ -43,6 +43,7 @@ class Traffic:
         self.trips, self.occupancy = trips, occupancy
         # Blocks that sweep are spread along that index, as those of a grid are.
         self._grid = (*nest.grid, swept) if swept else nest.grid
+        self._swept = swept
         self._footprints: dict[tuple[Index, ...], float] = {}
 
     def transfer(self, access: Read, operation: Map | Reduce) -> Transfer:
@@ -95,21 +96,33 @@ class Traffic:
 
     def _missed(self, access: Read, levels: tuple[Index, ...]) -> float:
         order, is_store = self.facts.order(access), access.tensor == self.nest.result.tensor
-        run, cut = run_length(self.facts.axes(access), self.nest.tiles)
-        run, times = run * access.dtype.itemsize, FITTED.written if is_store else 1
+        times = FITTED.written if is_store else 1
         for depth, index in enumerate(levels, 1):
-            if index in order and index != cut:
-                continue
-            together = min(self.trips[index], self._together(index))
-            rounds = self.trips[index] / together
-            evicted = self._evicted(self._footprint(levels[:depth]) * together) if rounds > 1 else 0
-            if index == cut:
-                # The ends of a run are fetched again for its neighbour, unless that comes soon.
-                wasted = evicted * (FITTED.store_waste if is_store else FITTED.load_waste) + FITTED.page
-                times *= 1 + wasted / (run * together)
-            else:
-                times *= 1 + evicted * (rounds - 1)
+            if index not in order and (together := self._together(index)) < self.trips[index]:
+                evicted = self._evicted(self._footprint(levels[:depth]) * together)
+                times *= 1 + evicted * (self.trips[index] / together - 1)
+        run, cut = run_length(self.facts.axes(access), self.nest.tiles)
+        if cut:
+            times *= 1 + self._waste(access, run * access.dtype.itemsize, cut, levels, is_store)
         return self.facts.size(access) * times
+
+    def _waste(self, access: Read, run: float, cut: Axis, levels: tuple[Index, ...], is_store: bool) -> float:
+        """A short run costs more than its bytes, unless the runs beside it are moved at the same time."""
+        index, together, evicted = cut.index, 1.0, 1.0
+        if index in levels:
+            apart = max(1, cut.step / self.nest.tiles[index])
+            if index in self.nest.grid:
+                power = FITTED.sweeping_togetherness if self._swept else FITTED.togetherness
+                together = max(1, min(self.trips[index], self._together(index)) / apart) ** power
+            elif index == self._swept:
+                together = FITTED.swept_store if is_store else FITTED.swept_load
+            evicted = self._evicted(self._footprint(levels[: levels.index(index) + 1]) * apart)
+        is_ragged = self._padded(access, run, _SECTOR_BYTES) > run
+        if is_store:
+            return (FITTED.store_page + is_ragged * FITTED.ragged_page + evicted * FITTED.store_waste) / (
+                run * together
+            )
+        return (FITTED.load_page + evicted * FITTED.load_waste) / (run * together)
 
     def _together(self, index: Index) -> float:
         """How many tiles along an index are worked on at once."""
