@@ -213,7 +213,7 @@ def test_a_schedule_must_be_a_plan_for_the_same_arrays():
     with pytest.raises(TypeError, match="schedule must be a Plan, not str"):
         fusec.einsum(PRODUCT, A, B, schedule="fast")
     with pytest.raises(
-        ValueError, match="schedule= is a plan for float64 of rank 2, .* but this call has float64 of rank 1"
+        ValueError, match=r"schedule= is a plan for float64 of rank 2, .* but this call has float64 of rank 1"
     ):
         fusec.einsum("k,kj->j", A[0], B, schedule=plan)
     row = fusec.compile(PRODUCT, schedule=plan).plan(A[:1], B)

@@ -101,6 +101,10 @@ def cast(value: Expr, dtype: DType) -> Expr:
     return value if value.dtype is dtype else Apply("cast", (value,), dtype)
 
 
+def bitcast(value: Expr, dtype: DType) -> Expr:
+    return value if value.dtype is dtype else Apply("bitcast", (value,), dtype)
+
+
 def product(factors: list[Expr]) -> Expr:
     return reduce(lambda left, right: apply("multiply", left, right), factors)
 

@@ -85,6 +85,18 @@ class TileRead(Expr):
         return f"{self.tile.name}[{','.join(map(str, self.subscripts))}]"
 
 
+@dataclass(frozen=True)
+class CrossRead(TileRead):
+    """A tile of complex numbers as 2 x 2 real matrices. It has one subscript more than the tile: of the last two, the
+    row and the column, it takes the real part where they are equal, and else the imaginary part."""
+
+    negated: tuple[bool, ...]
+    """For each element of the matrix, row by row."""
+
+    def __str__(self) -> str:
+        return f"matrix({super().__str__()})"
+
+
 class _Computation:
     """What Map and Reduce have in common: a `value` for every point of a `domain`."""
 

@@ -128,14 +128,15 @@ class _Cover(Dealer):
         atom, sizes = contract.atom, dict(contract.atom.digits)
         held_together = atom.c.vector if operands[0].tile in chain.computed and not atom.a.vector else ()
         self.first_slices = tuple([self._least_padded(self.roles["k"], sizes[name]) for name in held_together])
-        self.named = {name: self._least_padded(self.roles[name[0]], size) for name, size in atom.digits}
+        in_lanes = {*atom.a.lanes, *atom.b.lanes, *atom.c.lanes} - {*atom.a.vector, *atom.b.vector, *atom.c.vector}
+        self.named = {name: self._spanning(self.roles[name[0]], size, name in in_lanes) for name, size in atom.digits}
 
     def atoms(self) -> int:
         return prod(self.left.values())
 
     def finish(self, threads: int, target: Target) -> Covering:
         atom, roles = self.contract.atom, self.roles
-        workers = self._spread(threads // prod([self.named[name].size for name in atom.c.lanes]))
+        workers = self._spread(threads // prod([count(self.named[name]) for name in atom.c.lanes]))
         if target.is_simd:
             repeats = self._register_block(target.register_bytes // target.vector_bytes)
             passes = self.rest(roles["m"] + roles["n"] + roles["b"])
@@ -144,7 +145,7 @@ class _Cover(Dealer):
         slices = self.first_slices + self.rest(roles["k"])
 
         def layout(fragment: Fragment, registers: Digits, outer: Digits) -> Layout:
-            lanes, vector, own = (tuple([self.named[name] for name in names]) for names in fragment)
+            lanes, vector, own = (tuple([digit for name in names for digit in self.named[name]]) for names in fragment)
             return Layout(vector, own + registers, lanes + workers, outer)
 
         a, b = (
@@ -155,6 +156,13 @@ class _Cover(Dealer):
             self.contract, self.operands, a, b, layout(atom.c, repeats + passes, ()), passes, slices, repeats
         )
 
+    def _spanning(self, indices: list[Index], size: int, may_span: bool) -> Digits:
+        """Lanes run through a short first index, such as a complex number's two parts, and on into another."""
+        short = self.left[indices[0]]
+        if may_span and len(indices) > 1 and 1 < short < size and size % short == 0:
+            return *self.deal({indices[0]: short}), self._least_padded(indices, size // short)
+        return (self._least_padded(indices, size),)
+
     def _least_padded(self, indices: list[Index], size: int) -> Digit:
         return self.deal({min(indices, key=lambda i: ceil_div(self.left[i], size) / self.left[i]): size})[0]
 
@@ -163,7 +171,7 @@ class _Cover(Dealer):
         shares, left = dict.fromkeys(self.left, 1), dict(self.left)
 
         def side(role: str) -> int:
-            own = [digit.size for name, digit in self.named.items() if name[0] == role]
+            own = [count(digits) for name, digits in self.named.items() if name[0] == role]
             return prod(own) * prod([left[index] for index in self.roles[role]])
 
         while workers > 1:

@@ -16,7 +16,7 @@ from fusec.ir.target import Target
 LARGEST_EXACT = 32
 # With fewer multiply-adds than this, a graph does not repay a compilation for its own extents or alignment.
 _WORTH_SPECIALISING = 1 << 20
-# With more indices in one Op, the slack of their size classes multiplies to too much for estimates to be made on bounds.
+# With more indices in one Op, the slack of their size classes multiplies, and spoils estimates made on bounds.
 _FEW_INDICES = 3
 # Leaves room for the offsets of masked elements past a tensor's end.
 NARROW_SPAN = 1 << 30

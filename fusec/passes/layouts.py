@@ -125,7 +125,7 @@ class Layouts:
         covering = self.coverings[contract] = cover(contract, order, self.tiles, self.threads, self._chain, self.target)
         self.in_registers[contract.target] = self._writers[contract.target] = covering.c
         for operand, layout in zip(covering.operands, (covering.a, covering.b)):
-            matrix_dtype = contract.atom.operands if contract.atom.instruction else None
+            matrix_dtype = contract.atom.operands if contract.atom.instruction and type(operand) is TileRead else None
             self._uses[operand.tile].append(_Use(operand.subscripts, layout, matrix_dtype))
             if self.target.is_simd and layout.vector and (index := layout.vector[0].index):
                 self._fastest[operand.tile] = [operand.tile.indices[operand.subscripts.index(index)]]

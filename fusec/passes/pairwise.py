@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import suppress
-from itertools import product
 from typing import NamedTuple
 
 from fusec.ir.dtypes import BY_NAME, DType
 from fusec.ir.expr import Apply, Expr
-from fusec.ir.graph import Affine, Index, Op, Read, accesses, indices_in, read
+from fusec.ir.graph import Affine, Index, Op, Read, indices_in, read
+from fusec.passes.complex_matrices import complex_matrix
 from fusec.passes.facts import Facts
-from fusec.passes.polynomials import Expander, TooLarge, polynomial
 
 
 class Operand(NamedTuple):
@@ -86,26 +84,23 @@ def _unwidened(factor: Expr) -> Expr:
 
 
 def _complex(op: Op, result: Read, facts: Facts) -> Pairwise | None:
-    """Each array's last axis has the two parts. Multiplied out, the body tells which operands are conjugated."""
-    left, right = op.body.children
-    reads = [left, next(accesses(right), None), result]
-    if not all(isinstance(each, Read) and _is_interleaved(each, facts) for each in reads) or result.tensor != op.out:
+    """Each array's last axis has the two parts. The signs in the matrix tell which operands are conjugated."""
+    a, right = op.body.children
+    if (matrix := complex_matrix(right, facts)) is None or not isinstance(a, Read) or result.tensor != op.out:
         return None
-    (ar, ai), (br, bi), (real, _) = (_parts(each) for each in reads if isinstance(each, Read))
-    with suppress(TooLarge):
-        only_parts = Op(op.out, op.free, op.body, op.summed[-1:])
-        found = [Expander({}, facts).terms(only_parts, {op.free[-1]: Affine.of(part)}) for part in (0, 1)]
-        for s, t in product((1, -1), repeat=2):
-            if found == [polynomial([([ar, br], 1), ([ai, bi], -s * t)]), polynomial([([ar, bi], t), ([ai, br], s)])]:
-                dtype = BY_NAME[f"complex{16 * result.dtype.itemsize}"]
-                return Pairwise(dtype, Operand(ar, s < 0), Operand(br, t < 0), Operand(real))
-    return None
+    reads, parts = (a, matrix.number, result), (matrix.row, matrix.row, matrix.column)
+    if not all(
+        each.subscripts[-1:] == (Affine.of(part),) and _is_interleaved(each, facts) for each, part in zip(reads, parts)
+    ):
+        return None
+    _, b_conjugated, _, a_conjugated = matrix.negated
+    if matrix.negated != (False, b_conjugated, a_conjugated == b_conjugated, a_conjugated):
+        return None
+    real_parts = (read(each.tensor, *each.subscripts[:-1], 0) for each in reads)
+    operands = map(Operand, real_parts, (a_conjugated, b_conjugated, False))
+    return Pairwise(BY_NAME[f"complex{16 * result.dtype.itemsize}"], *operands)
 
 
 def _is_interleaved(access: Read, facts: Facts) -> bool:
     shape, memory = access.tensor.shape, facts.memory(access.tensor)
     return memory.is_contiguous and memory.order[0] == len(shape) - 1 and facts.extents[shape[-1]].bound == 2
-
-
-def _parts(access: Read) -> list[Read]:
-    return [read(access.tensor, *access.subscripts[:-1], part) for part in (0, 1)]

@@ -23,7 +23,7 @@ class TooLarge(Exception):
     pass
 
 
-def polynomial(terms: Iterable[tuple[Iterable[Hashable], int]]) -> Polynomial:
+def _polynomial(terms: Iterable[tuple[Iterable[Hashable], int]]) -> Polynomial:
     """From the factors and the coefficient of each term."""
     return _sum((frozenset(Counter(factors).items()), coefficient) for factors, coefficient in terms)
 
@@ -53,7 +53,7 @@ class Expander:
                 return self._apply(operator, dtype, [self._expand(argument, depth) for argument in arguments])
             case Read(tensor, subscripts) if tensor in self.definitions and depth < _DEEPEST:
                 return self._element(self.definitions[tensor], subscripts, depth + 1)
-        return polynomial([([expr], 1)])
+        return _polynomial([([expr], 1)])
 
     def _apply(self, operator: str, dtype: Hashable, arguments: list[Polynomial]) -> Polynomial:
         match operator, arguments:
@@ -66,7 +66,7 @@ class Expander:
             case "multiply", [left, right]:
                 self._spend(len(left) * len(right))
                 return _sum((_sum([*a, *b]), m * n) for a, m in left for b, n in right)
-        return polynomial([([(operator, dtype, *arguments)], 1)])
+        return _polynomial([([(operator, dtype, *arguments)], 1)])
 
     def _element(self, op: Op, subscripts: tuple[Affine, ...], depth: int) -> Polynomial:
         bound = [Index(f"{place} at depth {depth}", index.size) for place, index in enumerate(op.summed)]
@@ -74,8 +74,8 @@ class Expander:
         if not op.summed:
             return terms
         if op.reducer == "add":
-            return polynomial(([(*bound, monomial)], coefficient) for monomial, coefficient in terms)
-        return polynomial([([(op.reducer, *bound, terms)], 1)])
+            return _polynomial(([(*bound, monomial)], coefficient) for monomial, coefficient in terms)
+        return _polynomial([([(op.reducer, *bound, terms)], 1)])
 
     def _spend(self, steps: int) -> None:
         self.steps += steps

@@ -7,9 +7,24 @@ from math import prod
 from fusec.ir.dtypes import DType
 from fusec.ir.expr import Expr, cast, transform, walk
 from fusec.ir.graph import Affine, Index, Op, Read, indices_in, substitute
-from fusec.ir.nest import Body, Contract, Fold, Loop, Map, Nest, Operation, Reduce, Schedule, Tile, TileRead, operations
+from fusec.ir.nest import (
+    Body,
+    Contract,
+    CrossRead,
+    Fold,
+    Loop,
+    Map,
+    Nest,
+    Operation,
+    Reduce,
+    Schedule,
+    Tile,
+    TileRead,
+    operations,
+)
 from fusec.ir.target import Target
 from fusec.passes.atoms import atoms_for, operands_for
+from fusec.passes.complex_matrices import ComplexMatrix, complex_matrix
 from fusec.passes.facts import Facts, run_length
 from fusec.passes.fusion import Group
 
@@ -118,6 +133,9 @@ class _Tiler:
 
     def stage(self, operand: Expr, scopes: _Scopes) -> TileRead:
         """An operand of a Contract. Operands that differ only in the names of whole indices share a tile."""
+        if matrix := self.as_complex_matrix(operand):
+            plain = self.stage(matrix.number, scopes)
+            return CrossRead(plain.tile, (*plain.subscripts, matrix.column), matrix.negated)
         indices = tuple(indices_in(operand))
         anonymous = {index: Index(f"{axis} of {self.sizes[index]}", index.size) for axis, index in enumerate(indices)}
         key = substitute(operand, {index: Affine.of(anonymous[index]) for index in indices if index not in self.looped})
@@ -127,6 +145,13 @@ class _Tiler:
             self.staged[key] = Tile(f"s{len(self.staged)}", operand.dtype, indices, staged=True)
             scopes[-1][1].append(Map(self.staged[key], value))
         return TileRead(self.staged[key], indices)
+
+    def as_complex_matrix(self, operand: Expr) -> ComplexMatrix | None:
+        """If it only arranges the parts of a stored array, a GPU copies those, and arranges them as it reads."""
+        matrix = None if self.target.is_simd or operand.dtype.kind != "f" else complex_matrix(operand, self.facts)
+        if matrix is None or matrix.number.tensor in self.tiles or {matrix.row, matrix.column} & set(self.looped):
+            return None
+        return matrix
 
 
 def _with_each_joint_once(subscripts: list[Index | int]) -> tuple[Index | int, ...]:

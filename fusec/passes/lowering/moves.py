@@ -6,11 +6,11 @@ from collections.abc import Mapping
 
 from fusec.ir import integers as ints
 from fusec.ir.dtypes import DType
-from fusec.ir.expr import Expr, cast
+from fusec.ir.expr import Const, Expr, apply, bitcast, cast
 from fusec.ir.graph import Read, indices_in
 from fusec.ir.lanes import Body, Buffer, Copy, Load, MatrixLoad, Pace, Ref, Space, Store
 from fusec.ir.layout import Layout, count
-from fusec.ir.nest import Tile, TileRead
+from fusec.ir.nest import CrossRead, Tile, TileRead
 from fusec.passes.layouts import Layouts
 from fusec.passes.lowering.addressing import Addressing
 
@@ -63,6 +63,8 @@ class Mover:
         if read.tile in self.in_registers:
             held = self.address.slot_as(self.in_registers[read.tile], self.layouts.as_read(read), layout)
             source = cast(Load(held), read.dtype)
+        elif isinstance(read, CrossRead):
+            source = self._crossed(read, layout)
         elif matrices := self.layouts.matrices.get((read, layout)):
             rows, digits, transposed = matrices
             start = self.address.slot(registers, layout, only=rows.registers)
@@ -104,6 +106,21 @@ class Mover:
         vector = self.allocate("written", target.dtype, Space.PRIVATE, count(layout.vector))
         fill = self.lanewise(layout, (*prelude, Store(self.address.slot(vector, Layout(layout.vector)), value)))
         return (*fill, Copy(place.source, Ref(vector, ints.integer(0)), vector.length, mask))
+
+    def _crossed(self, read: CrossRead, layout: Layout) -> Expr:
+        row, column = (self.address.coordinate(layout, index) for index in read.indices[-2:])
+        real = self._shared(TileRead(read.tile, (*read.subscripts[:-2], 0)), layout)
+        part = ints.multiply(ints.modulo(ints.add(row, column), 2), self.layouts.in_shared[read.tile].strides[-1])
+        place = Ref(real.buffer, ints.integer(ints.add(real.offset, part)))
+        value = Load(place, self.address.in_tile(layout, read.indices))
+        element = ints.add(ints.multiply(row, 2), column)
+        signs = [
+            ints.binary("not_equal", element, number) for number, is_negated in enumerate(read.negated) if is_negated
+        ]
+        # Floating-point arithmetic between the matrix instructions would slow them, so the sign bit is flipped.
+        word = read.dtype.unsigned
+        flip = apply("select", ints.all_of(*signs), Const(0, word), Const(1 << 8 * word.itemsize - 1, word))
+        return bitcast(apply("bitwise_xor", bitcast(value, word), flip), read.dtype)
 
     def _shared(self, read: TileRead, layout: Layout) -> Ref:
         strides = self.layouts.in_shared[read.tile].strides

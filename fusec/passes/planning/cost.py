@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from itertools import chain, repeat
 from math import prod
 from typing import NamedTuple
@@ -10,7 +11,7 @@ from fusec.ir.expr import Apply
 from fusec.ir.graph import Index, Read
 from fusec.ir.integers import ceil_div
 from fusec.ir.layout import Layout, count
-from fusec.ir.nest import Body, Contract, Fold, Loop, Map, Nest, Reduce, Schedule, Tile
+from fusec.ir.nest import Body, Contract, CrossRead, Fold, Loop, Map, Nest, Reduce, Schedule, Tile
 from fusec.ir.operators import FLOATING
 from fusec.ir.target import Target
 from fusec.passes.atoms import CHAINS_IN_FLIGHT
@@ -42,6 +43,10 @@ class Demand(NamedTuple):
 def overlapped(*cycles: float, norm: float | None = None) -> float:
     norm = norm or FITTED.overlap
     return sum([each**norm for each in cycles]) ** (1 / norm)
+
+
+def _beside_fetches(own: Sequence[float], fetch: float) -> float:
+    return overlapped(overlapped(*own), fetch, norm=FITTED.fetch_overlap)
 
 
 class Cost:
@@ -135,7 +140,7 @@ class Cost:
         issue, shared, fetch = issue * FITTED.issue, shared * FITTED.shared, fetch * FITTED.fetch
         needs = (FITTED.warps_for_arithmetic, FITTED.warps_for_issue, FITTED.warps_for_shared)
         starved = [cycles * max(1, warps / self.warps) for cycles, warps in zip((arithmetic, issue, shared), needs)]
-        return Demand(arithmetic, issue, shared, fetch, overlapped(*starved, fetch))
+        return Demand(arithmetic, issue, shared, fetch, _beside_fetches(starved, fetch))
 
     def _shared_bytes(self, tile: Tile, layout: Layout) -> float:
         """What a warp's part of a tile takes of the shared memory's rate."""
@@ -156,7 +161,9 @@ class Cost:
             arithmetic *= FITTED.scalar_arithmetic
         loads = moved = 0.0
         for operand, layout in zip(covering.operands, (covering.a, covering.b)):
-            loads += layout.slots * FITTED.widening * (operand.dtype is not atom.operands)
+            loads += (
+                layout.slots * FITTED.widening * ((operand.dtype is not atom.operands) + isinstance(operand, CrossRead))
+            )
             if operand.tile in self.layouts.in_shared:
                 matrices = self.layouts.matrices.get((operand, layout))
                 loads += count((matrices.rows if matrices else layout).registers)
@@ -228,4 +235,6 @@ class Cost:
 def _wave(block: Demand, together: int) -> float:
     """Blocks on one unit fill each other's waits, until some resource is always busy."""
     norm = FITTED.block_overlap
-    return overlapped(block.alone, (together**norm - 1) ** (1 / norm) * overlapped(*block[:-1]), norm=norm)
+    return overlapped(
+        block.alone, (together**norm - 1) ** (1 / norm) * _beside_fetches(block[:3], block.fetch), norm=norm
+    )

@@ -50,10 +50,10 @@ class Grouping:
         return [self.assigner.assign(self.ops_for(root, fused), given=given.get(root.name)) for root in roots]
 
     def _fuse_for_libraries(self) -> None:
-        """Only what a library does itself in the same call."""
+        """Only what a library would do itself in the same call."""
         for tensor in self.open_tensors:
             reader, *others = self.readers[tensor]
-            if not others and self.assigner.routes([self.definitions[tensor], self.definitions[reader]])[0]:
+            if not others and any(self.assigner.routes([self.definitions[tensor], self.definitions[reader]])):
                 self.fused.add(tensor)
 
     def _improve(self) -> None:

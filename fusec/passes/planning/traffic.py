@@ -104,7 +104,18 @@ class Traffic:
         run, cut = run_length(self.facts.axes(access), self.nest.tiles)
         if cut:
             times *= 1 + self._waste(access, run * access.dtype.itemsize, cut, levels, is_store)
+        if is_store and not self.target.is_simd:
+            times += self._torn_sectors(access) * FITTED.torn
         return self.facts.size(access) * times
+
+    def _torn_sectors(self, result: Read) -> float:
+        """For each byte, the sectors that are evicted half written, and so must be read back, which is very slow."""
+        layout = self.layouts.of[self.nest.store].along(self.facts.order(result))
+        run = self._runs(result, self._spans(layout, self.layouts.moves_whole_vectors(result, layout)))[1]
+        if self._padded(result, run, _SECTOR_BYTES) == run:
+            return 0
+        open_bytes = prod(self._runs(result, self.nest.tiles)) * self.target.units * self.occupancy.resident
+        return min(1, open_bytes * FITTED.open_crowding / self.target.cache_bytes) ** 2 / run
 
     def _waste(self, access: Read, run: float, cut: Axis, levels: tuple[Index, ...], is_store: bool) -> float:
         """A short run costs more than its bytes, unless the runs beside it are moved at the same time."""

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial, reduce
 
 from fusec.ir.dtypes import DType
-from fusec.ir.expr import Apply, Const, Expr, apply, cast, transform
+from fusec.ir.expr import Const, Expr, apply, bitcast, cast, transform
 from fusec.ir.graph import Affine, Gather, Graph, Op, Position, Read, Tensor, View
 from fusec.passes.rewrites.draft import Draft
 
@@ -47,10 +47,6 @@ def _is_awkward(dtype: DType, view: View) -> bool:
     return view.swapped or any(step % dtype.itemsize for step in (view.alignment, *view.strides))
 
 
-def _bitcast(value: Expr, dtype: DType) -> Expr:
-    return value if value.dtype is dtype else Apply("bitcast", (value,), dtype)
-
-
 def _significance(byte: Affine, dtype: DType, swapped: bool) -> Affine:
     """The lowest bit of an element that its `byte` in memory holds. Every target is little-endian."""
     return (byte * -1 + (dtype.itemsize - 1) if swapped else byte) * 8
@@ -58,7 +54,7 @@ def _significance(byte: Affine, dtype: DType, swapped: bool) -> Affine:
 
 def _byte_of(value: Expr, bit: Affine) -> Expr:
     word = value.dtype.unsigned
-    return cast(apply("right_shift", _bitcast(value, word), cast(Position(bit), word)), DType.UINT8)
+    return cast(apply("right_shift", bitcast(value, word), cast(Position(bit), word)), DType.UINT8)
 
 
 def _assemble(access: Read | Gather, raw: Tensor, swapped: bool) -> Expr:
@@ -73,4 +69,4 @@ def _assemble(access: Read | Gather, raw: Tensor, swapped: bool) -> Expr:
         bit = _significance(Affine.of(byte), access.dtype, swapped).offset
         return apply("left_shift", cast(value, word), Const(bit, word))
 
-    return _bitcast(reduce(partial(apply, "bitwise_or"), map(shifted, range(word.itemsize))), access.dtype)
+    return bitcast(reduce(partial(apply, "bitwise_or"), map(shifted, range(word.itemsize))), access.dtype)
