@@ -88,8 +88,11 @@ class Cost:
             block = block.plus(trip, trips)
         blocks, resident = self.blocks * block_count(self.nest, counts), self.occupancy.resident
         waves, rest = divmod(ceil_div(blocks, target.units), resident)
-        cycles = waves * _wave(block, resident) + (_wave(block, rest) if rest else 0)
-        cycles, launches = overlapped(cycles, self.memory_cycles, norm=FITTED.memory_overlap), 1
+        # The last wave may be too thin to keep main memory busy.
+        in_full = min(1, waves * resident * target.units / blocks)
+        parts = [(waves * _wave(block, resident), in_full), (_wave(block, rest) if rest else 0, 1 - in_full)]
+        cycles = sum([overlapped(own, share * self.memory_cycles, norm=FITTED.memory_overlap) for own, share in parts])
+        launches = 1
         if counts and not isinstance(self.nest.body[-1], Loop):
             moved = (prod(counts) + 1) * self.facts.size(self.nest.result)
             cycles, launches = cycles + moved / target.memory_rate + target.latency, 2
@@ -98,7 +101,7 @@ class Cost:
     def _body(self, body: Body, loops: tuple[Loop, ...]) -> Demand:
         """One trip. Its fetches wait together, or run beside all the rest if the loop is pipelined."""
         work = fetches = Demand()
-        ahead, producing = self.schedule.stages - 1, 0.0
+        ahead, exposed = self.schedule.stages - 1, 0.0
         for statement in body:
             match statement:
                 case Loop():
@@ -113,9 +116,13 @@ class Cost:
                     work = work.plus(self._contract(statement))
                 case Map() if statement.is_fetch:
                     fetches = fetches.plus(fetch := self._pointwise(statement, loops))
-                    if statement.value != self.layouts.copied_ahead(statement):
-                        # Registers hold only one step's loads, and all warps finish the tile just before the barrier.
-                        ahead, producing = 1, producing + FITTED.producing * overlapped(fetch.issue, fetch.shared)
+                    if statement.value != (copied := self.layouts.copied_ahead(statement)):
+                        # All warps finish the tile just before the barrier, and registers hold only one step's loads.
+                        exposed += FITTED.producing * overlapped(fetch.issue, fetch.shared)
+                        loaded = [read for read in statement.reads if read != copied]
+                        ahead = (
+                            1 if any(len(self.facts.order(read)) == len(statement.domain) for read in loaded) else ahead
+                        )
                 case Map() | Reduce():
                     waits = self.layouts.batches(statement)[1] if statement.reads or statement.gathers else 0
                     work = work.plus(self._pointwise(statement, loops)).waiting(
@@ -128,7 +135,8 @@ class Cost:
         if not loops or loops[-1] not in self.pipelined:
             return work.plus(fetches).waiting(latency + 2 * self.barrier)
         self.once = self.once.waiting(arrival)
-        alone = overlapped(work.alone, max(fetches.alone, arrival / ahead)) + producing + self.barrier
+        exposed += FITTED.two_stages * arrival * (self.schedule.stages == 2)
+        alone = overlapped(work.alone, max(fetches.alone, arrival / ahead)) + exposed + self.barrier
         return work.plus(fetches)._replace(alone=alone)
 
     def _demand(self, instructions: float, shared_bytes: float = 0, arithmetic: float = 0, fetch: float = 0) -> Demand:
@@ -176,7 +184,14 @@ class Cost:
         if target.is_simd:
             loads, moved = loads + 2 * count(covering.c.registers), moved + 2 * covering.c.slots * atom.dtype.itemsize
         issued = covering.instructions * (FITTED.matrix if atom.instruction else 1)
-        return self._demand(issued + loads, moved, arithmetic)
+        demand = self._demand(issued + loads, moved, arithmetic)
+        if target.is_simd:
+            return demand
+        # Each slice's sums wait for the last one's. Unless slices are unrolled in pairs, their reads are waited for too.
+        slices = count(covering.slices)
+        reading = FITTED.shared_wait * (slices if not covering.is_unrolled else slices % 2)
+        chained = slices * (FITTED.matrix_wait if atom.instruction else 0)
+        return demand._replace(alone=overlapped(demand.alone, chained, norm=FITTED.memory_overlap) + reading)
 
     def _pointwise(self, operation: Map | Reduce, loops: tuple[Loop, ...]) -> Demand:
         layouts, target = self.layouts, self.target

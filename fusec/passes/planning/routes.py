@@ -20,16 +20,23 @@ class _Habits(NamedTuple):
     """From timings on Hopper."""
 
     call_us: float
-    arithmetic: float
-    """The share of the target's library rate that it reaches on whole tiles."""
+    real: float
+    complex: float
+    """The shares of the target's library rate that it reaches on whole tiles."""
     memory: float
     """The share of the memory's rate."""
 
 
-_HABITS = {CUBLAS: _Habits(8, 1, 0.85), CUTENSOR: _Habits(12, 0.85, 0.6)}
-_TILE = {"m": 64, "n": 64, "k": 16, "b": 1}
-# The fastest kernels for half types need rows that are aligned to a whole vector.
-_UNALIGNED_HALVES = 0.25
+# By library, and whether the product is a GEMM. On others cuTENSOR varies widely, so it is taken at its slower side.
+_HABITS = {
+    (CUBLAS, True): _Habits(6, 1, 0.95, 0.92),
+    (CUTENSOR, True): _Habits(8, 1, 1.05, 0.9),
+    (CUTENSOR, False): _Habits(10, 0.7, 0.7, 0.4),
+}
+_TILE = {"m": 32, "n": 32, "k": 8, "b": 1}
+# The fastest GEMMs for half types need rows that are aligned to a whole vector.
+_UNALIGNED_HALVES = 0.2
+_OVERLAP = 3
 
 
 class Gemm(NamedTuple):
@@ -75,21 +82,23 @@ def _as_gemm(product: Pairwise, facts: Facts) -> Gemm | None:
 
 def route(library: str, product: Pairwise, fused: tuple[Tensor, ...], facts: Facts, target: Target) -> Routed | str:
     """Or why the library cannot take the product."""
-    gemm = None
-    roles, habits, rates = product.roles, _HABITS[library], dict(target.library_rates)
+    gemm, rates, is_complex = _as_gemm(product, facts), dict(target.library_rates), product.dtype.kind == "c"
     if product.dtype.real not in rates:
         return f"it has no {product.dtype} products for {target.name}"
-    if library == CUBLAS:
-        if (gemm := _as_gemm(product, facts)) is None:
-            return "it is not a strided batched GEMM"
-        roles = {"b": [gemm.batch] if gemm.batch else [], "m": [gemm.m], "n": [gemm.n], "k": [gemm.k]}
-    parts, rate = 1 + (product.dtype.kind == "c"), rates[product.dtype.real] * habits.arithmetic
+    if (habits := _HABITS.get((library, gemm is not None))) is None:
+        return "it is not a strided batched GEMM"
+    roles = (
+        {"b": [gemm.batch] if gemm.batch else [], "m": [gemm.m], "n": [gemm.n], "k": [gemm.k]}
+        if gemm
+        else product.roles
+    )
+    rate = rates[product.dtype.real] * (habits.complex / 4 if is_complex else habits.real)
     alignment = min(facts.memory(each.read.tensor).alignment for each in product.operands) * product.dtype.itemsize
-    if product.dtype.is_half and alignment < target.vector_bytes:
+    if gemm and product.dtype.is_half and alignment < target.vector_bytes:
         rate *= _UNALIGNED_HALVES
-    products = prod(_padded(indices, _TILE[role], facts) for role, indices in roles.items()) * parts**2
-    moved = sum(facts.size(each.read) for each in product.operands) * parts
-    cycles = overlapped(products / rate / target.units, moved / target.memory_rate / habits.memory)
+    products = prod(_padded(indices, _TILE[role], facts) for role, indices in roles.items())
+    moved = sum(facts.size(each.read) for each in product.operands) * (1 + is_complex)
+    cycles = overlapped(products / rate / target.units, moved / target.memory_rate / habits.memory, norm=_OVERLAP)
     return Routed(library, product, gemm, habits.call_us + cycles / target.cycles_per_us, fused)
 
 
