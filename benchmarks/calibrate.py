@@ -29,7 +29,9 @@ from fusec.runtime.libraries import NUMPY
 
 FORMAT = 1
 # How strongly each constant is held to its present value.
-_INERTIA = 0.35
+_INERTIA = 0.3
+# A plan counts as chosen in proportion to its estimated speed to this power, which makes the choice smooth.
+_DECISIVENESS, _CHOICE_WEIGHT = 50, 5
 
 
 def fused(case, **options):
@@ -125,11 +127,12 @@ def estimates(plans):
 
 
 def misfit(plans):
-    """Errors within a case count most, and most of all for the plans that are fast or are thought to be."""
+    """The errors within a case, most of all for plans that are fast or are thought to be; and what the choice loses."""
     measured, estimated = np.array([time for time, _ in plans]), estimates(plans)
     errors, weights = np.log(estimated / measured), np.maximum(measured.min() / measured, estimated.min() / estimated)
     offset = np.average(errors, weights=weights)
-    return [*(weights**2 * (errors - offset)), offset * len(plans) ** 0.5 / 2]
+    loss = np.average(np.log(measured / measured.min()), weights=(estimated.min() / estimated) ** _DECISIVENESS)
+    return [*(weights**2 * (errors - offset)), offset * len(plans) ** 0.5 / 2, *[_CHOICE_WEIGHT * loss] * 2]
 
 
 def fit(arguments):

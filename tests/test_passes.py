@@ -151,9 +151,10 @@ def test_temporary_memory_does_not_grow_with_the_long_index(subscripts, shapes):
     assert sizes[0] == sizes[1] == sizes[2] < 128 * 8 << 16
 
 
-def test_a_path_with_more_flops_is_taken_where_it_is_faster():
-    shapes = SHAPES
-    cheapest = plan_for("SUB", *shapes, optimize="optimal")
-    ranked = plan_for("SUB", *shapes)
-    estimates = [each._stages[0].outcome.compiled.program.microseconds for each in (ranked, cheapest)]
-    assert ranked.flops > cheapest.flops and estimates[0] < 0.9 * estimates[1]
+def test_of_several_paths_the_one_that_fuses_best_is_taken(device):
+    chain, shapes = "ijk,jr,kr->ir", [(256, 256, 256), (256, 32), (256, 32)]
+    ranked, cheapest = (plan_for(chain, *shapes, optimize=each)._stages[0].outcome for each in (None, "optimal"))
+    assert ranked.blueprint.detours and not cheapest.blueprint.detours
+    assert ranked.compiled.program.microseconds < 0.95 * cheapest.compiled.program.microseconds
+    operands = [whole(*shape, seed=seed) for seed, shape in enumerate(shapes)]
+    assert_same(device.get(fusec.einsum(chain, *map(device.put, operands))), np.einsum(chain, *operands, optimize=True))

@@ -22,7 +22,7 @@ from fusec.passes.facts import Facts
 from fusec.passes.matrix_loads import ROW_BYTES, Matrices, as_matrices
 
 # What one thread may have in flight from main memory.
-_BATCH_BYTES = 256
+BATCH_BYTES = 256
 
 
 class Addresses(NamedTuple):
@@ -103,10 +103,10 @@ class Layouts:
         layout = self.of[operation]
         loaded = sum([layout.along(self.facts.order(read)).slots * read.dtype.itemsize for read in operation.reads])
         may_skip = isinstance(operation, Reduce) or isinstance(operation.target, Read)
-        if may_skip and not self.target.is_simd and loaded > _BATCH_BYTES:
+        if may_skip and not self.target.is_simd and loaded > BATCH_BYTES:
             for digit in reversed(layout.registers):
                 if digit.index and not self.facts.extents[digit.index.size].is_exact:
-                    wanted = min(digit.size, ceil_div(loaded, _BATCH_BYTES))
+                    wanted = min(digit.size, ceil_div(loaded, BATCH_BYTES))
                     return digit, next(n for n in range(wanted, digit.size + 1) if digit.size % n == 0)
         return None, 1
 

@@ -14,7 +14,7 @@ from fusec.errors import CompilerFault, FusecValueError
 from fusec.ir.graph import Graph
 from fusec.passes.facts import Facts, facts_of
 from fusec.passes.planner import make_program
-from fusec.passes.planning.detours import Detour, detours, floor_us
+from fusec.passes.planning.detours import Detour, detours, worth_planning
 from fusec.passes.planning.policy import Blueprint, Excuse, Policy
 from fusec.passes.program import Program
 from fusec.passes.rewrites import paths, rewrite
@@ -26,10 +26,9 @@ from fusec.runtime.records import Subject, nearest_record
 
 T = TypeVar("T")
 
-# Other paths are planned only where so much is to be won, and taken only if they win enough.
-_WORTH_A_DETOUR_US, _WORTH_A_DETOUR_RATIO = 40, 1.4
-_CLEARLY_BETTER = 0.92
-_MOST_DETOURS = 2
+# Another path is taken only if it wins by more than the model's error.
+_CLEARLY_BETTER = 0.95
+_ATTEMPTS_WITHOUT_SPILLS, _WORTH_AN_ATTEMPT_US = 2, 20
 
 _known: BoundedCache[tuple[Any, ...], Any] = BoundedCache(2048)
 
@@ -133,11 +132,8 @@ class Compilation:
 
     def _best_detours(self, policy: Policy) -> paths.Detours:
         time = self._plan(self.facts, policy).microseconds
-        floor = floor_us(self.facts, self.target) if self._taken else time
-        if time < max(floor + _WORTH_A_DETOUR_US, floor * _WORTH_A_DETOUR_RATIO):
-            return ()
-        hopeful = [each.detours for each in self.detours() if each.arithmetic_us < time / _WORTH_A_DETOUR_RATIO]
-        times = {each: self._plan(self.along(each)[1], policy).microseconds for each in hopeful[:_MOST_DETOURS]}
+        hopeful = worth_planning(self._taken, time, self.facts, self.target)
+        times = {each: self._plan(self.along(each)[1], policy).microseconds for each in hopeful}
         times = {(): time * _CLEARLY_BETTER, **times}
         return min(times, key=times.__getitem__)
 
@@ -147,8 +143,14 @@ class Compilation:
         return self._plans[facts, policy]
 
     def _compile(self, facts: Facts, policy: Policy) -> Compiled:
-        while spilled := (compiled := compile_program(self._plan(facts, policy), self.machine, self._dump)).spilled:
-            if spilled & policy.spilled:
+        """Spills are slow, and among matrix instructions they have been seen to give wrong values."""
+        for attempt in count():
+            compiled = compile_program(self._plan(facts, policy), self.machine, self._dump)
+            is_fussy = attempt < _ATTEMPTS_WITHOUT_SPILLS and compiled.program.microseconds > _WORTH_AN_ATTEMPT_US
+            spilled = {step.schedule for step in compiled.spilled if is_fussy or step.kernel.uses_matrix_units}
+            if not spilled:
+                break
+            if spilled <= policy.spilled and not is_fussy:
                 raise CompilerFault("the planner chose a schedule again that had been refused for spilling registers")
             policy = policy._replace(spilled=policy.spilled | spilled)
         return compiled

@@ -10,10 +10,9 @@ from functools import cache, partial
 from typing import NamedTuple
 
 from fusec.errors import FusecValueError
-from fusec.ir.nest import Schedule
 from fusec.ir.print_lanes import show
 from fusec.ir.verify_lanes import verify
-from fusec.passes.program import Program
+from fusec.passes.program import Program, Step
 from fusec.runtime.caches import BoundedCache, MachineCode, digest, load_code, store_code
 from fusec.runtime.machine import Machine
 from fusec.runtime.options import named_target
@@ -30,10 +29,9 @@ class Compiled(NamedTuple):
     codes: list[MachineCode]
 
     @property
-    def spilled(self) -> set[Schedule]:
-        """Matrix instructions on spilled registers are slow, and have been seen to give wrong values."""
-        steps = zip(self.program.kernels, self.codes)
-        return {step.schedule for step, code in steps if code.spill_bytes and step.kernel.uses_matrix_units}
+    def spilled(self) -> list[Step]:
+        """The kernels that have too few registers."""
+        return [step for step, code in zip(self.program.kernels, self.codes) if code.spill_bytes]
 
 
 class CacheInfo(NamedTuple):

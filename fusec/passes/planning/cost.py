@@ -187,7 +187,7 @@ class Cost:
         demand = self._demand(issued + loads, moved, arithmetic)
         if target.is_simd:
             return demand
-        # Each slice's sums wait for the last one's. Unless slices are unrolled in pairs, their reads are waited for too.
+        # Each slice's sums wait for the last one's. Unless slices are unrolled in pairs, so do their reads.
         slices = count(covering.slices)
         reading = FITTED.shared_wait * (slices if not covering.is_unrolled else slices % 2)
         chained = slices * (FITTED.matrix_wait if atom.instruction else 0)

@@ -11,6 +11,11 @@ from fusec.ir.target import Target
 from fusec.passes.facts import Facts
 from fusec.passes.rewrites.paths import Detours, Network, Path
 
+_FAR = 1.15
+# Planning takes longer with each Op, so more must be at stake.
+_WORTH_AN_OP_US = 4
+_MOST_PLANNED = 2
+
 
 class Detour(NamedTuple):
     stepwise_us: float
@@ -27,10 +32,21 @@ class _Step(NamedTuple):
     elements: int
 
 
-def floor_us(facts: Facts, target: Target) -> float:
-    """No plan on the same path is much faster."""
+def worth_planning(taken: Mapping[Network, Path], microseconds: float, facts: Facts, target: Target) -> list[Detours]:
+    """Few, and none if the cheapest path's plan is near its floor. Where arithmetic is the limit, that path is best."""
+    if not taken or microseconds < _FAR * (floor := _floor_us(facts, target)):
+        return []
+    if microseconds - floor < _WORTH_AN_OP_US * len(facts.ops):
+        return []
+    hopeful = [each for each in detours(taken, facts, target) if each.arithmetic_us < microseconds / 2]
+    return [each.detours for each in hopeful[:_MOST_PLANNED] if each.stepwise_us < microseconds]
+
+
+def _floor_us(facts: Facts, target: Target) -> float:
     products = sum(prod(map(facts.likely, op.free + op.summed)) for op in facts.ops if op.summed)
-    moved = sum(facts.elements(tensor) * tensor.dtype.itemsize for tensor, _ in facts.arrays)
+    moved = sum(
+        prod(facts.likely_extents[size] for size in each.shape) * each.dtype.itemsize for each, _ in facts.arrays
+    )
     return max(products / _rate(facts, target), moved / target.memory_rate) / target.cycles_per_us
 
 

@@ -9,7 +9,7 @@ from fusec.ir.integers import ceil_div
 from fusec.ir.layout import count
 from fusec.ir.nest import Contract, Loop, Map, Nest, Operation, Reduce, Tile, operations
 from fusec.ir.target import Target
-from fusec.passes.layouts import Layouts
+from fusec.passes.layouts import BATCH_BYTES, Layouts
 from fusec.passes.sharing import aligned_bytes
 
 _BOOKKEEPING_BYTES = 36 * 4
@@ -134,7 +134,8 @@ def _passing_bytes(operation: Operation, layouts: Layouts) -> int:
     if isinstance(operation, Map) and operation.is_fetch:
         return 0
     loaded = layouts.of[operation].slots * sum(max(4, read.dtype.itemsize) for read in operation.reads)
-    return min(loaded, _FEWEST_LOADS_IN_FLIGHT_BYTES)
+    # A kernel without products lives on its loads, and would wait twice if it had no room for a whole batch.
+    return min(loaded, _FEWEST_LOADS_IN_FLIGHT_BYTES if layouts.coverings else BATCH_BYTES)
 
 
 def _fetch_bytes(fetch: Map, layouts: Layouts) -> int:
