@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from fusec.ir.dtypes import DType
 from fusec.ir.graph import Graph
+
+Check = Callable[[], Any]
+ALWAYS: Check = True.__bool__
 
 
 class ArrayType(NamedTuple):
@@ -33,6 +36,10 @@ class Source(Protocol):
 
     def arguments(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Sequence[Any]:
         """One call's arguments as a flat sequence. It runs on every call, so it must be quick."""
+
+    def steadiness(self, args: tuple[Any, ...]) -> Check | None:
+        """A test that calls with positional arguments of these types still add nothing that changes to them, so that
+        `arguments` can be skipped. None if they do."""
 
     def trace(self, arguments: Sequence[Any], outs: Sequence[ArrayType] | None) -> Traced:
         """The graph for these arguments, in which each array has been replaced by its ArrayType.

@@ -124,4 +124,4 @@ class _Unchosen:
             f"the program has the defs {', '.join(self._names)}: call one, as program[{self._names[0]!r}]"
         )
 
-    trace = arguments
+    steadiness = trace = arguments

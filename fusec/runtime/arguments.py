@@ -57,9 +57,9 @@ def _signer(kinds: tuple[type, ...]) -> Callable[..., Any]:
     return script.function(f"return (owner, outs, {script.name(kinds)}, {parts}), ({_listed('v', kinds)})")
 
 
-def guard(script: Script, key: tuple[Any, ...]) -> None:
-    """Adds lines that give None unless the script's `arguments` have this signature, and else name their values."""
-    _owner, _outs, kinds, *expected = key
+def guard(script: Script, examples: Sequence[Any]) -> None:
+    """Adds lines that give None unless the script's `arguments` are like the examples, and else name their values."""
+    _owner, _outs, kinds, *expected = signature(examples)[0]
     checks = [f"type(a{position}) is not {script.name(kind)}" for position, kind in enumerate(kinds)]
     script.lines += [f"if len(arguments) != {len(kinds)}: return", f"[{_listed('a', kinds)}] = arguments"]
     script.lines.append(f"if {' or '.join(checks) or False}: return")

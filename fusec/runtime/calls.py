@@ -10,7 +10,7 @@ from typing import Any
 
 from fusec.errors import FusecTypeError, FusecValueError
 from fusec.frontend.casting import can_cast, convert
-from fusec.frontend.source import Traced
+from fusec.frontend.source import Check, Traced
 from fusec.ir.builder import GraphBuilder
 from fusec.ir.graph import Graph, Index, Op, Tensor, accesses, read
 from fusec.runtime.arguments import guard
@@ -38,17 +38,18 @@ class FreshCall:
             f"return ({''.join(f'{x}, ' for x in results)})" if traced.returns_tuple else f"return {results[0]}"
         )
         self._run = launches.script.function(self._last_line)
-        self._shortcut: Shortcut | None = None
+        self._shortcut: tuple[Check, Shortcut] | None = None
 
     def run(self, values: Sequence[Any], outs: Sequence[Any]) -> Any:
         return self._run(*values)
 
-    def shortcut(self, key: tuple[Any, ...]) -> Shortcut:
-        if self._shortcut is None:
+    def shortcut(self, args: tuple[Any, ...], check: Check) -> Shortcut:
+        if self._shortcut is None or self._shortcut[0] != check:
             script = Script(["arguments"], self._launches.script.objects)
-            guard(script, key)
-            self._shortcut = script.function(*self._launches.script.lines, self._last_line)
-        return self._shortcut
+            script.lines.append(f"if not {script.name(check)}(): return")
+            guard(script, args)
+            self._shortcut = check, script.function(*self._launches.script.lines, self._last_line)
+        return self._shortcut[1]
 
 
 class CallInto:

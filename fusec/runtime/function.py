@@ -41,14 +41,19 @@ class _Callable:
         self._pinned: tuple[int, ...] = ()
 
     def __call__(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
+        shortcut = self._shortcuts.get(self._token)
+        if shortcut and out is None and not kwargs and (result := shortcut(args)) is not None:
+            return result
         arguments = self.source.arguments(args, kwargs)
         if out is None:
-            if (shortcut := self._shortcuts.get(self._token)) and (result := shortcut(arguments)) is not None:
-                return result
             key, values = signature(arguments, self._pinned, self._token)
             if call := self._calls.get(key):
-                if not self._pinned and isinstance(call, FreshCall):
-                    self._shortcuts.remember(self._token, call.shortcut(key))
+                if (
+                    not (kwargs or self._pinned)
+                    and isinstance(call, FreshCall)
+                    and (check := self.source.steadiness(args))
+                ):
+                    self._shortcuts.remember(self._token, call.shortcut(args, check))
                 return call.run(values, ())
         else:
             outs = _as_sequence(out)
