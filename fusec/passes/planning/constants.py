@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from fusec.ir.target import Target
+
 
 @dataclass
 class Constants:
@@ -101,3 +103,21 @@ class Constants:
 
 
 FITTED = Constants()
+# A CPU has no use for most of them, and these are estimates.
+_ON_A_CPU = Constants(
+    **dict.fromkeys(("overlap", "fetch_overlap", "memory_overlap"), 2.6),
+    address=6,
+    function_call=25,
+    widening=6,
+    loop_step=24,
+    block_start=45,
+    operation=1,
+    mirror=2,
+    load_waste=32,
+    store_waste=32,
+    crowding=1,
+)
+
+
+def constants_for(target: Target) -> Constants:
+    return _ON_A_CPU if target.is_simd else FITTED

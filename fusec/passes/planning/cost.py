@@ -18,7 +18,7 @@ from fusec.passes.atoms import CHAINS_IN_FLIGHT
 from fusec.passes.banks import BANK_BYTES
 from fusec.passes.facts import Facts
 from fusec.passes.layouts import Layouts
-from fusec.passes.planning.constants import FITTED
+from fusec.passes.planning.constants import constants_for
 from fusec.passes.planning.occupancy import occupancy, pipelined_loops
 from fusec.passes.planning.traffic import Traffic
 from fusec.passes.splitting import block_count, share_counts, splittable_loops
@@ -40,13 +40,8 @@ class Demand(NamedTuple):
         return Demand(*self[:-1], self.alone + cycles)
 
 
-def overlapped(*cycles: float, norm: float | None = None) -> float:
-    norm = norm or FITTED.overlap
+def overlapped(*cycles: float, norm: float) -> float:
     return sum([each**norm for each in cycles]) ** (1 / norm)
-
-
-def _beside_fetches(own: Sequence[float], fetch: float) -> float:
-    return overlapped(overlapped(*own), fetch, norm=FITTED.fetch_overlap)
 
 
 class Cost:
@@ -54,6 +49,7 @@ class Cost:
 
     def __init__(self, nest: Nest, schedule: Schedule, facts: Facts, target: Target) -> None:
         self.nest, self.schedule, self.facts, self.target = nest, schedule, facts, target
+        self.constants = constants_for(target)
         self.layouts = Layouts(nest, schedule, facts, target)
         self.trips = {index: ceil_div(facts.likely(index), tile) for index, tile in nest.tiles.items()}
         self.blocks = nest.blocks(self.trips.__getitem__)
@@ -64,13 +60,13 @@ class Cost:
 
     def add_up(self) -> None:
         """What a block does once, and in each trip of the loops that can be split. `microseconds` needs it."""
-        self.barrier = FITTED.barrier * (self.warps > 1)
-        self.once = self._demand(FITTED.block_start).waiting(FITTED.block_launch)
+        self.barrier = self.constants.barrier * (self.warps > 1)
+        self.once = self._demand(self.constants.block_start).waiting(self.constants.block_launch)
         self.each_trip = dict.fromkeys(splittable_loops(self.nest), Demand())
         body = self._body(self.nest.body, ())
         self.once = self.once.plus(body)
         if self.nest.mirrored:
-            self.once = self.once.plus(self._pointwise(self.nest.store, ()), FITTED.mirror)
+            self.once = self.once.plus(self._pointwise(self.nest.store, ()), self.constants.mirror)
         self.memory_cycles = self.traffic.memory_cycles()
 
     def shares(self, fill: int) -> list[int]:
@@ -90,8 +86,10 @@ class Cost:
         waves, rest = divmod(ceil_div(blocks, target.units), resident)
         # The last wave may be too thin to keep main memory busy.
         in_full = min(1, waves * resident * target.units / blocks)
-        parts = [(waves * _wave(block, resident), in_full), (_wave(block, rest) if rest else 0, 1 - in_full)]
-        cycles = sum([overlapped(own, share * self.memory_cycles, norm=FITTED.memory_overlap) for own, share in parts])
+        parts = [(waves * self._wave(block, resident), in_full), (self._wave(block, rest) if rest else 0, 1 - in_full)]
+        cycles = sum(
+            [overlapped(own, share * self.memory_cycles, norm=self.constants.memory_overlap) for own, share in parts]
+        )
         launches = 1
         if counts and not isinstance(self.nest.body[-1], Loop):
             moved = (prod(counts) + 1) * self.facts.size(self.nest.result)
@@ -105,7 +103,7 @@ class Cost:
         for statement in body:
             match statement:
                 case Loop():
-                    trip = self._body(statement.body, (*loops, statement)).plus(self._demand(FITTED.loop_step))
+                    trip = self._body(statement.body, (*loops, statement)).plus(self._demand(self.constants.loop_step))
                     if statement in self.each_trip:
                         self.each_trip[statement] = trip
                     else:
@@ -118,7 +116,7 @@ class Cost:
                     fetches = fetches.plus(fetch := self._pointwise(statement, loops))
                     if statement.value != (copied := self.layouts.copied_ahead(statement)):
                         # All warps finish the tile just before the barrier, and registers hold only one step's loads.
-                        exposed += FITTED.producing * overlapped(fetch.issue, fetch.shared)
+                        exposed += self.constants.producing * self._overlapped(fetch.issue, fetch.shared)
                         loaded = [read for read in statement.reads if read != copied]
                         ahead = (
                             1 if any(len(self.facts.order(read)) == len(statement.domain) for read in loaded) else ahead
@@ -126,17 +124,17 @@ class Cost:
                 case Map() | Reduce():
                     waits = self.layouts.batches(statement)[1] if statement.reads or statement.gathers else 0
                     work = work.plus(self._pointwise(statement, loops)).waiting(
-                        waits * self.target.latency * FITTED.wait
+                        waits * self.target.latency * self.constants.wait
                     )
         if not fetches.alone:
             return work
-        latency = self.target.latency * FITTED.copy_wait
+        latency = self.target.latency * self.constants.copy_wait
         arrival = latency + fetches.alone
         if not loops or loops[-1] not in self.pipelined:
             return work.plus(fetches).waiting(latency + 2 * self.barrier)
         self.once = self.once.waiting(arrival)
-        exposed += FITTED.two_stages * arrival * (self.schedule.stages == 2)
-        alone = overlapped(work.alone, max(fetches.alone, arrival / ahead)) + exposed + self.barrier
+        exposed += self.constants.two_stages * arrival * (self.schedule.stages == 2)
+        alone = self._overlapped(work.alone, max(fetches.alone, arrival / ahead)) + exposed + self.barrier
         return work.plus(fetches)._replace(alone=alone)
 
     def _demand(self, instructions: float, shared_bytes: float = 0, arithmetic: float = 0, fetch: float = 0) -> Demand:
@@ -144,11 +142,15 @@ class Cost:
         target = self.target
         issue, shared = self.warps * instructions / target.issue_rate, self.warps * shared_bytes / target.shared_rate
         if target.is_simd:
-            return Demand(arithmetic, issue, shared, fetch, overlapped(arithmetic, issue, shared, fetch))
-        issue, shared, fetch = issue * FITTED.issue, shared * FITTED.shared, fetch * FITTED.fetch
-        needs = (FITTED.warps_for_arithmetic, FITTED.warps_for_issue, FITTED.warps_for_shared)
+            return Demand(arithmetic, issue, shared, fetch, self._busy((arithmetic, issue, shared), fetch))
+        issue, shared, fetch = (
+            issue * self.constants.issue,
+            shared * self.constants.shared,
+            fetch * self.constants.fetch,
+        )
+        needs = (self.constants.warps_for_arithmetic, self.constants.warps_for_issue, self.constants.warps_for_shared)
         starved = [cycles * max(1, warps / self.warps) for cycles, warps in zip((arithmetic, issue, shared), needs)]
-        return Demand(arithmetic, issue, shared, fetch, _beside_fetches(starved, fetch))
+        return Demand(arithmetic, issue, shared, fetch, self._busy(starved, fetch))
 
     def _shared_bytes(self, tile: Tile, layout: Layout) -> float:
         """What a warp's part of a tile takes of the shared memory's rate."""
@@ -164,13 +166,15 @@ class Cost:
         if target.is_simd:
             arithmetic *= max(1, CHAINS_IN_FLIGHT / count(covering.repeats))
         elif atom.instruction:
-            arithmetic *= FITTED.half_arithmetic if atom.operands.itemsize < 8 else FITTED.arithmetic
+            arithmetic *= self.constants.half_arithmetic if atom.operands.itemsize < 8 else self.constants.arithmetic
         else:
-            arithmetic *= FITTED.scalar_arithmetic
+            arithmetic *= self.constants.scalar_arithmetic
         loads = moved = 0.0
         for operand, layout in zip(covering.operands, (covering.a, covering.b)):
             loads += (
-                layout.slots * FITTED.widening * ((operand.dtype is not atom.operands) + isinstance(operand, CrossRead))
+                layout.slots
+                * self.constants.widening
+                * ((operand.dtype is not atom.operands) + isinstance(operand, CrossRead))
             )
             if operand.tile in self.layouts.in_shared:
                 matrices = self.layouts.matrices.get((operand, layout))
@@ -183,15 +187,15 @@ class Cost:
         loads *= count(covering.passes + covering.slices)
         if target.is_simd:
             loads, moved = loads + 2 * count(covering.c.registers), moved + 2 * covering.c.slots * atom.dtype.itemsize
-        issued = covering.instructions * (FITTED.matrix if atom.instruction else 1)
+        issued = covering.instructions * (self.constants.matrix if atom.instruction else 1)
         demand = self._demand(issued + loads, moved, arithmetic)
         if target.is_simd:
             return demand
         # Each slice's sums wait for the last one's. Unless slices are unrolled in pairs, so do their reads.
         slices = count(covering.slices)
-        reading = FITTED.shared_wait * (slices if not covering.is_unrolled else slices % 2)
-        chained = slices * (FITTED.matrix_wait if atom.instruction else 0)
-        return demand._replace(alone=overlapped(demand.alone, chained, norm=FITTED.memory_overlap) + reading)
+        reading = self.constants.shared_wait * (slices if not covering.is_unrolled else slices % 2)
+        chained = slices * (self.constants.matrix_wait if atom.instruction else 0)
+        return demand._replace(alone=overlapped(demand.alone, chained, norm=self.constants.memory_overlap) + reading)
 
     def _pointwise(self, operation: Map | Reduce, loops: tuple[Loop, ...]) -> Demand:
         layouts, target = self.layouts, self.target
@@ -199,9 +203,9 @@ class Cost:
         vectors, lanes = (count(layout.registers), count(layout.vector)) if target.is_simd else (layout.slots, 1)
         operators = [node.operator for node in operation.nodes if isinstance(node, Apply)]
         calls = sum([name in FLOATING and name != "fma" and not (name == "divide" and lanes > 1) for name in operators])
-        slow = lanes * (calls * FITTED.function_call + len(operation.gathers) * FITTED.address)
+        slow = lanes * (calls * self.constants.function_call + len(operation.gathers) * self.constants.address)
         is_only_copied = operation.value == layouts.copied_ahead(operation)
-        instructions = 0 if is_only_copied else vectors * (FITTED.operation + len(operators) + slow)
+        instructions = 0 if is_only_copied else vectors * (self.constants.operation + len(operators) + slow)
 
         reads = [read for read in operation.tile_reads if not layouts.is_in_registers(read, layout)]
         on_chip = [(read.tile, layout.along(read.subscripts)) for read in reads]
@@ -212,13 +216,13 @@ class Cost:
         shared_bytes, fetch = sum([self._shared_bytes(*each) for each in on_chip]), 0.0
         for access in layouts.memory_accesses(operation):
             transfer = self.traffic.transfer(access, operation)
-            address = FITTED.store_address if access == operation.target else FITTED.address
+            address = self.constants.store_address if access == operation.target else self.constants.address
             instructions += transfer.instructions * (2 if target.is_simd else address)
-            instructions += self._decodes(access, layout, [loop.index for loop in loops]) * FITTED.decode
+            instructions += self._decodes(access, layout, [loop.index for loop in loops]) * self.constants.decode
             shared_bytes += transfer.lines * BANK_BYTES
             fetch += transfer.cycles
         if not target.is_simd:
-            instructions *= 1 + instructions / FITTED.long_code
+            instructions *= 1 + instructions / self.constants.long_code
         demand = self._demand(instructions, shared_bytes, fetch=fetch)
         return demand.waiting(self.barrier) if on_chip and operation.tile_reads else demand
 
@@ -241,15 +245,19 @@ class Cost:
             shuffles, rounds = self.layouts.of[step].exchanges(step.summed, self.target.warp)
             lanes = count(self.layouts.of[step].vector) // count(layout.vector)
             moves = layout.slots * (lanes - 1 + len(shuffles) + sum([size + 1 for _, size in rounds]))
-            waits = len(shuffles) * FITTED.shuffle + len(rounds) * FITTED.barrier
+            waits = len(shuffles) * self.constants.shuffle + len(rounds) * self.constants.barrier
         start = count(layout.registers) if self.target.is_simd else layout.slots
         moved = moves * self.target.warp * step.target.dtype.itemsize + stored
         return self._demand(start + 2 * (moves + stores), moved).waiting(waits)
 
+    def _wave(self, block: Demand, together: int) -> float:
+        """Blocks on one unit fill each other's waits, until some resource is always busy."""
+        norm = self.constants.block_overlap
+        others = (together**norm - 1) ** (1 / norm) * self._busy(block[:3], block.fetch)
+        return overlapped(block.alone, others, norm=norm)
 
-def _wave(block: Demand, together: int) -> float:
-    """Blocks on one unit fill each other's waits, until some resource is always busy."""
-    norm = FITTED.block_overlap
-    return overlapped(
-        block.alone, (together**norm - 1) ** (1 / norm) * _beside_fetches(block[:3], block.fetch), norm=norm
-    )
+    def _busy(self, own: Sequence[float], fetch: float) -> float:
+        return overlapped(self._overlapped(*own), fetch, norm=self.constants.fetch_overlap)
+
+    def _overlapped(self, *cycles: float) -> float:
+        return overlapped(*cycles, norm=self.constants.overlap)
