@@ -56,7 +56,12 @@ def random_program(graph, target, seed, fusing=0.8, largest_tile=32):
             kernels[pending[0]] = Scheduled(space, choice, fused) if choice else assigner.assign(ops)
         except Declined:
             stored.add(chooser.choice(ops[:-1]).out)
-    return assemble([kernels[tensor] for tensor in definitions if tensor in kernels], assigner, {}, "by chance")
+    program = assemble([kernels[tensor] for tensor in definitions if tensor in kernels], assigner, {}, "by chance")
+    for step in program.kernels:
+        planned = kernels.get(step.unsplit.result.tensor)
+        if planned and planned.choice.schedule is step.schedule:
+            assert step.kernel.shared_bytes <= planned.space.cost(step.schedule).occupancy.shared_bytes, step.nest
+    return program
 
 
 def random_choice(space, chooser, largest_tile):

@@ -47,7 +47,7 @@ COMPLEX = {**_ufuncs("real imag conjugate"), "complex": lambda re, im: _join(re,
 # divisor <= 0; only an access that is masked off may have an undefined offset.
 ADDRESSING = {
     **{"plus": np.add, "minus": np.subtract, "times": np.multiply},
-    **{"quotient": np.floor_divide, "modulo": np.remainder},
+    **{"quotient": np.floor_divide, "modulo": np.remainder, "shift_down": np.right_shift},
 }
 
 OPERATORS: dict[str, Callable[..., Any]] = {

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import gcd, prod
 from typing import NamedTuple
@@ -72,6 +72,8 @@ class Facts:
     """Whether an offset into an input or output may need 64 bits."""
     met: Mapping[Size, int] = field(default_factory=dict, compare=False)
     """Extents to choose schedules for, in place of their bounds. Nothing but speed may depend on them."""
+    orders: tuple[tuple[Tensor, tuple[int, ...]], ...] = ()
+    """The axes of those temporaries that must lie in a certain way, fastest first."""
     _reads: dict[int, tuple[_Reading, Read]] = field(default_factory=dict, init=False, compare=False, repr=False)
 
     def __hash__(self) -> int:
@@ -108,8 +110,16 @@ class Facts:
         """A temporary is dense, and runs fastest along what runs fastest in the arrays that it meets."""
         if tensor in self._given:
             return self._given[tensor]
-        order = sorted(range(len(tensor.shape)), key=lambda axis: (-self._locality[tensor.shape[axis]], -axis))
+        axes = range(len(tensor.shape))
+        order = dict(self.orders).get(tensor) or sorted(axes, key=lambda a: (-self._locality[tensor.shape[a]], -a))
         return Memory(tuple(order), bool(order), self.extents[tensor.shape[order[0]]].multiple if order else 1)
+
+    def with_shares(self, counts: Mapping[Size, int], partial: Tensor, whole: Tensor) -> Facts:
+        """Each share of a split sum lies as the whole does, which its kernel was scheduled for."""
+        own = [axis + len(counts) for axis in self.memory(whole).order]
+        orders = ((partial, (*own, *reversed(range(len(counts))))),) if partial != whole else ()
+        sizes = tuple((size, Extent(count)) for size, count in counts.items())
+        return replace(self, sizes=self.sizes + sizes, orders=self.orders + orders)
 
     def axes(self, read: Read) -> list[Axis]:
         """Fastest first."""

@@ -12,7 +12,7 @@ from fusec.ir.graph import Index, Op, Tensor
 from fusec.ir.lanes import Kernel, Space, references
 from fusec.ir.nest import Contract, Nest, Schedule, operations
 from fusec.ir.target import Target
-from fusec.passes.facts import Extent, Facts
+from fusec.passes.facts import Facts
 from fusec.passes.fusion import Declined
 from fusec.passes.layouts import Layouts
 from fusec.passes.lowering import lower
@@ -56,8 +56,8 @@ def assemble(assigned: list[Assigned], assigner: Assigner, reasons: Mapping[Tens
         if schedule.fill:
             counts = kernel.space.cost(schedule).shares(schedule.fill)
             shares = [Index(f"share{n}", f"{out.name}_shares{n}") for n in range(len(counts))]
-            facts = replace(facts, sizes=(*facts.sizes, *((i.size, Extent(n)) for i, n in zip(shares, counts))))
             nest, total = split(nest, shares)
+            facts = facts.with_shares({share.size: n for share, n in zip(shares, counts)}, nest.result.tensor, out)
         if total:
             pending = _with_total(total, pending, Scheduler(facts, target), assigner.policy.backend != "library")
         else:

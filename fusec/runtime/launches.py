@@ -85,7 +85,7 @@ class Launches:
             script.lines.append(f"v{position} = {script.name(address_of)}(owner{position})")
         spell = _Speller(script, wiring, outcome.graph, binding)
         arguments = [", ".join(map(spell, launch.arguments)) for launch in binding.launches]
-        script.lines.append(f"stream = {script.name(library.stream)}()")
+        script.lines.append(f"stream = {library.spell_stream(script)}")
         code_of = dict(zip(program.kernels, codes))
         for (step, launch), spelled in zip(steps, arguments):
             if isinstance(step, Routed):

@@ -133,8 +133,9 @@ class Library:
     def select_card(self) -> AbstractContextManager[Any]:
         return nullcontext()
 
-    def stream(self) -> int:
-        return 0
+    def spell_stream(self, script: Script) -> str:
+        """An expression for the handle of the current stream."""
+        return "0"
 
     def synchronize(self) -> None:
         """Wait for the current stream."""
@@ -184,8 +185,8 @@ class CuPy(Library):
     def select_card(self) -> AbstractContextManager[Any]:
         return self._cupy.cuda.Device(self.card)
 
-    def stream(self) -> int:
-        return self._current_stream(self.card).ptr
+    def spell_stream(self, script: Script) -> str:
+        return f"{script.name(self._current_stream)}({self.card}).ptr"
 
     def synchronize(self) -> None:
         self._current_stream(self.card).synchronize()
@@ -208,9 +209,8 @@ class PyTorch(Library):
         self.card, self._torch, self._device = card, torch, torch.device("cpu" if card is None else f"cuda:{card}")
         self.memory_errors = MemoryError, torch.cuda.OutOfMemoryError
         if card is not None:
-            # The public spellings of these two take longer than a launch.
+            # The public spellings of this and of the current stream take longer than a launch.
             self.current_card = torch._C._cuda_getDevice  # type: ignore[method-assign]
-            self.stream = partial(torch._C._cuda_getCurrentRawStream, card)  # type: ignore[method-assign]
 
     @staticmethod
     def read(script: Script, array: str, address: str) -> str:
@@ -244,6 +244,9 @@ class PyTorch(Library):
         kind = getattr(self._torch, dense.dtype.label)
         empty = partial(self._torch.empty_strided, dense.shape, strides, dtype=kind, device=self._device)
         return empty, self._torch.Tensor.data_ptr
+
+    def spell_stream(self, script: Script) -> str:
+        return "0" if self.card is None else f"{script.name(self._torch._C._cuda_getCurrentRawStream)}({self.card})"
 
     def select_card(self) -> AbstractContextManager[Any]:
         return nullcontext() if self.card is None else self._torch.cuda.device(self.card)

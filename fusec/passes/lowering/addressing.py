@@ -121,9 +121,9 @@ class Addressing:
             else:
                 multiplier = self.variable(MultiplierOf(size, tile), "multiplier", DType.UINT32)
                 wide = [cast(each, DType.UINT64) for each in (cast(ints.integer(value), DType.UINT32), multiplier)]
-                high = cast(apply("right_shift", apply("multiply", *wide), Const(31, DType.UINT64)), DType.UINT32)
+                high = cast(apply("shift_down", apply("multiply", *wide), Const(31, DType.UINT64)), DType.UINT32)
                 shift = self.variable(ShiftOf(size, tile), "shift", DType.UINT32)
-                rest = cast(apply("right_shift", high, shift), DType.INT32)
+                rest = cast(apply("shift_down", high, shift), DType.INT32)
             digits.append(ints.subtract(value, ints.multiply(rest, radix)))
             value = rest
         return [*digits, value]

@@ -139,13 +139,13 @@ def _unmasked_sums(operation: Map, move: Mover) -> list[Index]:
         for read in contract.tile_reads
         if read.tile == operation.target
         for own, given in zip(read.tile.indices, read.subscripts)
-        if given in contract.summed and not _vanishes_outside(operation.value, own)
+        if given in contract.summed and not vanishes_outside(operation.value, own)
     ]
     return list(dict.fromkeys(summed))
 
 
-def _vanishes_outside(expr: Expr, index: Index) -> bool:
+def vanishes_outside(expr: Expr, index: Index) -> bool:
     """Whether `expr` is sure to be 0 where the loads along `index` are masked off."""
     if isinstance(expr, Apply) and expr.operator in ("add", "subtract", "multiply", "negative", "cast"):
-        return all(_vanishes_outside(argument, index) for argument in expr.arguments)
+        return all(vanishes_outside(argument, index) for argument in expr.arguments)
     return isinstance(expr, Read) and index in indices_in(expr)

@@ -29,7 +29,9 @@ def start(step: Contract | Reduce, move: Mover) -> Statement:
 def add(step: Reduce, move: Mover) -> Statement:
     layout, total = move.layouts.of[step], Load(move.address.slot(*_partial_sums(step, move)))
     loads, lets, value = maps.evaluate(step, move, {})
-    updated = maps.either(move.address.in_bounds(layout, step.summed), apply(step.reducer, total, value), total)
+    # Needless masks are left out: the compiler turns them into branches, behind which loads wait for each other.
+    masked = [index for index in step.summed if step.reducer != "add" or not maps.vanishes_outside(step.value, index)]
+    updated = maps.either(move.address.in_bounds(layout, masked), apply(step.reducer, total, value), total)
     body = loads + move.lanewise(layout, (*lets, Store(total.source, updated)))
     return Scope("reduce", maps.each_vector(step, body, move))
 

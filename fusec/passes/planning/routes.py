@@ -20,6 +20,7 @@ class _Habits(NamedTuple):
     """From timings on Hopper."""
 
     call_us: float
+    """With the start and the end of a product that is only a few waves long."""
     real: float
     complex: float
     """The shares of the target's library rate that it reaches on whole tiles."""
@@ -29,9 +30,9 @@ class _Habits(NamedTuple):
 
 # By library, and whether the product is a GEMM. On others cuTENSOR varies widely, so it is taken at its slower side.
 _HABITS = {
-    (CUBLAS, True): _Habits(6, 1, 0.95, 0.92),
-    (CUTENSOR, True): _Habits(8, 1, 1.05, 0.9),
-    (CUTENSOR, False): _Habits(10, 0.7, 0.7, 0.4),
+    (CUBLAS, True): _Habits(20, 1.02, 0.95, 0.92),
+    (CUTENSOR, True): _Habits(22, 1.02, 1.08, 0.9),
+    (CUTENSOR, False): _Habits(25, 0.7, 0.7, 0.4),
 }
 _TILE = {"m": 32, "n": 32, "k": 8, "b": 1}
 # The fastest GEMMs for half types need rows that are aligned to a whole vector.
