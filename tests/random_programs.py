@@ -136,5 +136,6 @@ def on_gpu(kernel, blocks, arguments):
 def _launch(card, kernel, blocks, values):
     machine = machine_for(card, None)
     script = Script(["values", "stream"])
-    machine.launch(script, machine.compile(machine.source(kernel)), kernel, Launch(blocks, (), 0), "*values")
+    spelled = [f"values[{position}]" for position in range(len(values))]
+    machine.launch(script, machine.compile(machine.source(kernel)), kernel, Launch(blocks, (), 0), spelled)
     script.function()(values, 0)

@@ -19,7 +19,7 @@ from fusec.passes.program import Launch, LibraryCall
 from fusec.runtime.caches import MachineCode
 from fusec.runtime.machine import module_digest
 from fusec.runtime.options import named_target
-from fusec.runtime.parameters import layout_of
+from fusec.runtime.parameters import packing
 from fusec.runtime.scripts import Script
 from fusec.runtime.vendors import Missing, Prepared
 
@@ -45,9 +45,10 @@ class Cpu:
     def compile(self, source: str) -> MachineCode:
         return MachineCode(native.compile(source))
 
-    def launch(self, script: Script, code: MachineCode, kernel: Kernel, launch: Launch, arguments: str) -> None:
+    def launch(self, script: Script, code: MachineCode, kernel: Kernel, launch: Launch, spelled: Sequence[str]) -> None:
         loaded, blocks = _load(code.image), launch.blocks
-        parameters = f"{script.name(layout_of(kernel).pack)}({arguments})"  # ctypes passes bytes as their address
+        layout, arguments = packing(script, kernel, launch, spelled)
+        parameters = f"{script.name(layout.pack)}({arguments})"  # ctypes passes bytes as their address
         cores = min(self.target.units, blocks)
         threads = min(cores, int(cores * launch.microseconds / _MICROSECONDS_A_THREAD))
         if threads > 1:

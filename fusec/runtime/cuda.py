@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
 from importlib.util import find_spec
@@ -20,7 +20,7 @@ from fusec.passes.program import Launch, LibraryCall
 from fusec.runtime.caches import BoundedCache, MachineCode
 from fusec.runtime.machine import module_digest
 from fusec.runtime.options import named_target
-from fusec.runtime.parameters import layout_of
+from fusec.runtime.parameters import packing
 from fusec.runtime.scripts import Script
 from fusec.runtime.vendors import Missing, Prepared, Vendor
 from fusec.runtime.vendors.cublas import Cublas
@@ -56,15 +56,16 @@ class Gpu:
         cubin = nvrtc.compile(source, self._architecture)
         return MachineCode(cubin.image, cubin.log, cubin.spill_bytes)
 
-    def launch(self, script: Script, code: MachineCode, kernel: Kernel, launch: Launch, arguments: str) -> None:
+    def launch(self, script: Script, code: MachineCode, kernel: Kernel, launch: Launch, spelled: Sequence[str]) -> None:
         if self._card is None:
             script.lines.append(f"{script.name(self._refuse)}()")
             return
         function = script.name(self._card.function(code.image, kernel.shared_bytes))
         configuration = f"{script.name(_Configurations(kernel, launch.blocks, self._card.attributes))}[stream]"
+        layout, arguments = packing(script, kernel, launch, spelled)
         script.lines += [
             f"buffer, address = {script.name(self._card.per_thread)}.parameters",
-            f"{script.name(layout_of(kernel).pack_into)}(buffer, {_POINTER_BYTES}, {arguments})",
+            f"{script.name(layout.pack_into)}(buffer, {_POINTER_BYTES}, {arguments})",
             f"status, = {script.name(_driver().cuLaunchKernelEx)}({configuration}, {function}, address, 0)",
             f"if status: raise {script.name(_refusal)}('cuLaunchKernelEx', status)",
         ]

@@ -84,13 +84,13 @@ class Launches:
             script.lines.append(f"owner{position} = {script.name(allocate)}()")
             script.lines.append(f"v{position} = {script.name(address_of)}(owner{position})")
         spell = _Speller(script, wiring, outcome.graph, binding)
-        arguments = [", ".join(map(spell, launch.arguments)) for launch in binding.launches]
+        arguments = [list(map(spell, launch.arguments)) for launch in binding.launches]
         script.lines.append(f"stream = {library.spell_stream(script)}")
         code_of = dict(zip(program.kernels, codes))
         for (step, launch), spelled in zip(steps, arguments):
             if isinstance(step, Routed):
                 workspace = f"v{wiring.count} + {script.name(scratch)}"
-                script.lines.append(f"{script.name(prepared[step].run)}({spelled}, {workspace}, stream)")
+                script.lines.append(f"{script.name(prepared[step].run)}({', '.join(spelled)}, {workspace}, stream)")
             elif isinstance(launch, Launch):
                 machine.launch(script, code_of[step], step.kernel, launch, spelled)
         self.results = [f"owner{position}" for position in range(given, wiring.count)]

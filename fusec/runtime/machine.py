@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from types import ModuleType
@@ -31,8 +32,8 @@ class Machine(Protocol):
 
     def compile(self, source: str) -> MachineCode: ...
 
-    def launch(self, script: Script, code: MachineCode, kernel: Kernel, launch: Launch, arguments: str) -> None:
-        """Adds the lines that start a kernel on its spelled `arguments`, on the script's `stream`."""
+    def launch(self, script: Script, code: MachineCode, kernel: Kernel, launch: Launch, spelled: Sequence[str]) -> None:
+        """Adds the lines that start a kernel on its `spelled` arguments, on the script's `stream`."""
 
     def prepare(self, step: Routed, call: LibraryCall, may_round: bool) -> Prepared:
         """Raises a Refusal if the library cannot take the call."""

@@ -20,6 +20,7 @@ from fusec.passes.program import Program
 from fusec.passes.rewrites.paths import Detours
 
 # A child that the cost model thinks this many times slower than its parent is not worth a compilation.
+# Libraries need none, and their times are hard to foresee.
 _HOPELESS = 2
 _TRIES = 200
 _MOST_DETOURS = 4
@@ -49,7 +50,8 @@ class Breeder:
             with suppress(Declined):
                 steps = self._assigned(draft := change(parent, other))
                 child = Blueprint(draft.detours, tuple(map(choice_of, steps)))
-                if child not in self._seen and _time(steps) < _HOPELESS * _time(self._assigned(parent)):
+                is_hopeful = change == self._rerouted or _time(steps) < _HOPELESS * _time(self._assigned(parent))
+                if is_hopeful and child not in self._seen:
                     self._steps[child] = steps
                     self._seen.add(child)
                     return child

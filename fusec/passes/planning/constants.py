@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from math import inf
 
 from fusec.ir.target import Target
 
@@ -10,30 +11,24 @@ from fusec.ir.target import Target
 @dataclass
 class Constants:
     # Instructions.
-    address: float = 6.04
-    """For an access to main memory."""
+    load: float = 6.04
+    store: float = 1.47
+    """An access to main memory, with its address and mask."""
+    gather: float = 6.04
     decode: float = 10.4
-    """For each piece of a joint in an address."""
-    store_address: float = 1.47
+    """Each piece of a joint in an address."""
     function_call: float = 28.2
-    widening: float = 5.51
+    conversion: float = 5.51
+    """Of an atom's operand, as it is read."""
+    operation: float = 1.14
+    """Each element of a Map or Reduce, beside its operators."""
+    matrix: float = 0.395
     loop_step: float = 36
     block_start: float = 11.7
-    operation: float = 1.14
-    """For each element of a Map or Reduce, beside its operators."""
-    matrix: float = 0.395
-    """A matrix instruction."""
-    mirror: float = 0.56
-    """A tile's mirror image, in stores of the tile."""
-
     long_code: float = 553
     """A Map or Reduce of this many instructions takes twice as long for each."""
 
     # Cycles.
-    wait: float = 0.816
-    """For a load from main memory, in the target's latencies."""
-    copy_wait: float = 0.571
-    """For a staged tile."""
     shared_wait: float = 44.4
     matrix_wait: float = 28.9
     barrier: float = 76
@@ -50,65 +45,75 @@ class Constants:
 
     # Norms in which simultaneous things add up: 1 would be no overlap at all, and infinity a perfect one.
     overlap: float = 1.99
+    """Of a unit's own resources."""
     fetch_overlap: float = 2.96
-    """Of the last cache's work with a unit's own."""
+    """Of those with the last cache."""
     block_overlap: float = 1.71
     """Of the blocks on one unit."""
     memory_overlap: float = 3.13
-    """Of the units' work with main memory's."""
+    """Of all the units with main memory."""
 
-    # The bytes that each separate run of memory costs beyond its own.
+    # The bytes that each separate run of memory costs beyond its own, on the way to the last cache.
     load_run: float = 72.8
     store_run: float = 6.2
     ragged: float = 23.2
-    """If a store leaves part of a sector."""
-    load_waste: float = 7.76
-    store_waste: float = 12.3
-    """In main memory, if its neighbours come too late to find it cached."""
+    """A store that leaves part of a sector."""
+
+    # The same in main memory.
     load_page: float = 14.4
     store_page: float = 25
     ragged_page: float = 121
-    """In main memory, unless its neighbours come at the same time."""
+    load_waste: float = 7.76
+    store_waste: float = 12.3
+    """A run whose neighbours come too late to find it cached."""
     torn: float = 145
-    """In main memory, if it is evicted before its sectors are whole."""
+    """A run that is evicted before its sectors are whole."""
+
+    # What divides those bytes.
     togetherness: float = 0.221
     sweeping_togetherness: float = 0.132
-    """The power of the number of such neighbours that divides it. Blocks that sweep drift apart."""
+    """The neighbours that are moved at the same time, to this power. Blocks that sweep drift apart."""
     swept_load: float = 0.273
     swept_store: float = 0.409
-    """What divides it, if the next trip of a sweep has the neighbour."""
+    """If the neighbour is the next trip of a sweep."""
 
-    # Shares.
-    store: float = 2.53
+    # Factors on the rates and the latency in the target's table.
+    arithmetic: float = 0.863
+    half_arithmetic: float = 0.932
+    scalar_arithmetic: float = 0.831
+    issue: float = 1.04
+    shared: float = 0.678
+    fetch: float = 0.703
+    wait: float = 0.816
+    copy_wait: float = 0.571
+    sent: float = 2.53
     written: float = 0.981
     """A stored byte's time over a loaded one's, on the way to the last cache and in main memory."""
+
+    # Other factors.
+    mirror: float = 0.56
+    """A tile's mirror image, in stores of the tile."""
     producing: float = 0.646
     """Of the work on a staged tile that is not just copied, what no product hides."""
     two_stages: float = 0.231
     """Of the wait for a tile, what a ring of only two stages leaves exposed."""
     in_flight: float = 0.339
-    """Of the first-level cache, that can wait for loads."""
+    """Of the first-level cache, what can wait for loads."""
     straddling: float = 3.21
-    """Of the runs that could cross a line's end, those that do."""
-    open_crowding: float = 0.992
+    """The cost of a run's being out of step with the cache's lines, in the bytes that it could waste."""
     crowding: float = 0.904
-    """The room that data takes in the last cache, over its size."""
-    fetch: float = 0.703
-    issue: float = 1.04
-    shared: float = 0.678
-    half_arithmetic: float = 0.932
-    scalar_arithmetic: float = 0.831
-    arithmetic: float = 0.863
-    """An atom's time over its row's."""
+    open_crowding: float = 0.992
+    """The room in the last cache, over their size, of data in general and of tiles that are being written."""
 
 
 FITTED = Constants()
 # A CPU has no use for most of them, and these are estimates.
 _ON_A_CPU = Constants(
     **dict.fromkeys(("overlap", "fetch_overlap", "memory_overlap"), 2.6),
-    address=6,
+    load=2,
+    store=2,
+    long_code=inf,
     function_call=25,
-    widening=6,
     loop_step=24,
     block_start=45,
     operation=1,

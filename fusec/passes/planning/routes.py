@@ -11,7 +11,7 @@ from fusec.ir.integers import ceil_div
 from fusec.ir.target import Target
 from fusec.passes.facts import Facts
 from fusec.passes.pairwise import Pairwise
-from fusec.passes.planning.cost import overlapped
+from fusec.passes.planning.demands import overlapped
 
 CUBLAS, CUTENSOR = LIBRARIES = "cuBLAS", "cuTENSOR"
 
@@ -30,13 +30,13 @@ class _Habits(NamedTuple):
 
 # By library, and whether the product is a GEMM. On others cuTENSOR varies widely, so it is taken at its slower side.
 _HABITS = {
-    (CUBLAS, True): _Habits(20, 1.02, 0.95, 0.92),
-    (CUTENSOR, True): _Habits(22, 1.02, 1.08, 0.9),
-    (CUTENSOR, False): _Habits(25, 0.7, 0.7, 0.4),
+    (CUBLAS, True): _Habits(18, 1.02, 1.03, 0.92),
+    (CUTENSOR, True): _Habits(20, 1.02, 1.13, 0.9),
+    (CUTENSOR, False): _Habits(25, 0.5, 0.5, 0.25),
 }
 _TILE = {"m": 32, "n": 32, "k": 8, "b": 1}
 # The fastest GEMMs for half types need rows that are aligned to a whole vector.
-_UNALIGNED_HALVES = 0.2
+_UNALIGNED_HALVES = 0.24
 _OVERLAP = 3
 
 

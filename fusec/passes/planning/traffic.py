@@ -72,7 +72,7 @@ class Traffic:
                 + ragged * self.constants.ragged
             )
             return Transfer(
-                instructions, lines * self.constants.stored_line, moved * self.constants.store / target.fetch_rate
+                instructions, lines * self.constants.stored_line, moved * self.constants.sent / target.fetch_rate
             )
         rate = target.fetch_rate
         if not (is_wide and access == self.layouts.copied_ahead(operation)):
