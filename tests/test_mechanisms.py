@@ -17,7 +17,8 @@ from fusec.passes.planning.assigning import Assigner
 from fusec.passes.planning.policy import Policy
 from fusec.passes.planning.search import Scheduled
 from fusec.passes.rewrites import rewrite
-from tests.random_programs import emulated, facts_for, on_cpu, on_gpu
+from fusec.passes.rewrites.repacking import REPACKED
+from tests.random_programs import emulated, facts_for, on_cpu, on_gpu, random_program
 from tests.test_schedules import TARGETS, check_program, traced
 
 GPUS = [
@@ -169,3 +170,15 @@ def test_padding_frees_rows_and_columns_of_bank_conflicts(itemsize, sizes):
     strides = padded_strides(sizes, patterns, itemsize)
     assert [passes(pattern, strides, itemsize) for pattern in patterns] == [itemsize // 4] * 2
     assert strides[-1] < 1.1 * np.prod(sizes)
+
+
+@pytest.mark.parametrize(("launch", "target"), GPUS)
+@pytest.mark.parametrize("dtype", ["float64", "complex64", "float16"])
+@pytest.mark.parametrize("seed", range(2))
+def test_copies_take_the_batch_index_out_of_the_way(launch, target, dtype, seed):
+    graph, arrays = traced(einsum_of("ikb,bkj->ijb"), dtype, "ikb,bkj", {"b": 5, "i": 19, "j": 12, "k": 9}, seed)
+    rewritten = rewrite(graph, detours=REPACKED)
+    program = random_program(rewritten, target, seed, fusing=seed / 2)
+    check_program(program, graph, rewritten, arrays, launch)
+    packed = [op.out for op in rewritten.ops if op.out.name.startswith("packed")]
+    assert [rewritten.shape(each)[program.facts.memory(each).order[-1]] for each in packed] == [5, 5]

@@ -158,3 +158,8 @@ def test_of_several_paths_the_one_that_fuses_best_is_taken(device):
     assert ranked.compiled.program.microseconds < 0.95 * cheapest.compiled.program.microseconds
     operands = [whole(*shape, seed=seed) for seed, shape in enumerate(shapes)]
     assert_same(device.get(fusec.einsum(chain, *map(device.put, operands))), np.einsum(chain, *operands, optimize=True))
+
+
+def test_an_array_is_copied_only_where_that_is_faster():
+    assert "packed_x0" in plan_for("ikb,jkb->bij", *[(1024, 512, 64)] * 2, dtype=np.float16).explain()
+    assert "packed" not in plan_for("ikb,jkb->ijb", *[(16, 16, 50_000)] * 2, dtype=np.float32).explain()

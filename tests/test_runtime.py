@@ -286,3 +286,12 @@ def test_a_repeated_call_still_notices_every_change(device):
         for _ in range(3):
             assert_same(device.get(scaled(x, y, 2.0)), 2 * a @ b.T)
         assert_same(device.get(scaled(*arguments)), expected)
+
+
+def test_a_repeated_call_still_notices_a_changed_closure():
+    step = np.negative
+    stepped, x = fusec.fuse(lambda array: step(array)), whole(5)
+    for _ in range(3):
+        assert_same(stepped(x), -x)
+    step = np.square
+    assert_same(stepped(x), x * x)

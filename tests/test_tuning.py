@@ -228,7 +228,7 @@ def test_children_differ_in_schedule_grouping_route_and_path():
         (stage := fusec.compile("ij,jk,kl->il", target="sm_90").plan(*examples)._stages[0]).outcome,
         stage.wiring.compilation,
     )
-    detours = [each.detours for each in compiling.detours()]
+    detours = compiling.detours()
     breeder = Breeder(lambda each: compiling.along(each)[1], detours, cuda_target("sm_90"), Policy("auto"))
     children = [breeder.child([outcome.blueprint]) for _ in range(80)]
     assert len(set(children)) == 80

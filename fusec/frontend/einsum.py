@@ -19,7 +19,7 @@ from fusec.frontend.casting import (
     widened,
 )
 from fusec.frontend.operands import Operand, long_product
-from fusec.frontend.source import ALWAYS, ArrayType, Check, Traced
+from fusec.frontend.source import ArrayType, Probes, Traced
 from fusec.frontend.subscripts import Matched, Subscripts, match, parse, split_call
 from fusec.ir.builder import GraphBuilder
 from fusec.ir.dtypes import DType, promote
@@ -73,8 +73,8 @@ class EinsumSource:
         alpha, beta = effective(alpha, 1), effective(beta, 0)
         return args if alpha is None and beta is None else (*args, _Marker.SCALING, alpha, beta)
 
-    def steadiness(self, args: tuple[Any, ...]) -> Check | None:
-        return ALWAYS
+    def steadiness(self, args: tuple[Any, ...]) -> Probes | None:
+        return ()
 
     def trace(self, arguments: Sequence[Any], outs: Sequence[ArrayType] | None) -> Traced:
         if outs is not None and len(outs) != 1:

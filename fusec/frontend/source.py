@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, Protocol
 from fusec.ir.dtypes import DType
 from fusec.ir.graph import Graph
 
-Check = Callable[[], Any]
-ALWAYS: Check = True.__bool__
+Probes = Sequence[tuple[Callable[[], Any], Any]]
+"""Each function must give that very object."""
 
 
 class ArrayType(NamedTuple):
@@ -37,9 +37,9 @@ class Source(Protocol):
     def arguments(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Sequence[Any]:
         """One call's arguments as a flat sequence. It runs on every call, so it must be quick."""
 
-    def steadiness(self, args: tuple[Any, ...]) -> Check | None:
-        """A test that calls with positional arguments of these types still add nothing that changes to them, so that
-        `arguments` can be skipped. None if they do."""
+    def steadiness(self, args: tuple[Any, ...]) -> Probes | None:
+        """What must hold for `arguments` to be skipped, in a call with positional arguments of these types.
+        None if it adds anything to them that can change."""
 
     def trace(self, arguments: Sequence[Any], outs: Sequence[ArrayType] | None) -> Traced:
         """The graph for these arguments, in which each array has been replaced by its ArrayType.

@@ -187,6 +187,8 @@ class Graph:
     """Scalars that are known now but are not to be compiled in, such as the divisor of a mean."""
     views: Mapping[str, View] = field(default_factory=dict)
     """By tensor name, for inputs and outputs. Front ends leave it empty."""
+    slow_sizes: frozenset[Size] = frozenset()
+    """Temporaries run slowest along these, however the arrays lie."""
 
     @property
     def arrays(self) -> list[Tensor]:

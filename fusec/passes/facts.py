@@ -70,6 +70,7 @@ class Facts:
     arrays: tuple[tuple[Tensor, Memory], ...]
     is_wide: bool
     """Whether an offset into an input or output may need 64 bits."""
+    slow_sizes: frozenset[Size] = frozenset()
     met: Mapping[Size, int] = field(default_factory=dict, compare=False)
     """Extents to choose schedules for, in place of their bounds. Nothing but speed may depend on them."""
     orders: tuple[tuple[Tensor, tuple[int, ...]], ...] = ()
@@ -182,7 +183,7 @@ class Facts:
         for tensor, memory in self.arrays:
             weight = self.elements(tensor)
             for axis in memory.order:
-                weights[tensor.shape[axis]] += weight
+                weights[tensor.shape[axis]] += -1 if tensor.shape[axis] in self.slow_sizes else weight
                 weight //= self.extents[tensor.shape[axis]].bound
         return weights
 
@@ -223,6 +224,7 @@ def facts_of(graph: Graph, target: Target) -> Facts:
         tuple([(size, _classify(extent, specialise, widest)) for size, extent in graph.extents.items()]),
         tuple([(tensor, _describe(graph.views[tensor.name], tensor.dtype.itemsize, widest)) for tensor in arrays]),
         max([0, *spans, *graph.extents.values()]) > NARROW_SPAN,
+        graph.slow_sizes,
         graph.extents if specialise and max(map(long_indices, graph.ops)) > _FEW_INDICES else {},
     )
 

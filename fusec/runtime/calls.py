@@ -10,7 +10,7 @@ from typing import Any
 
 from fusec.errors import FusecTypeError, FusecValueError
 from fusec.frontend.casting import can_cast, convert
-from fusec.frontend.source import Check, Traced
+from fusec.frontend.source import Probes, Traced
 from fusec.ir.builder import GraphBuilder
 from fusec.ir.graph import Graph, Index, Op, Tensor, accesses, read
 from fusec.runtime.arguments import guard
@@ -21,7 +21,7 @@ from fusec.runtime.overlap import hazards, require_disjoint, require_distinct_el
 from fusec.runtime.scripts import Script
 
 Shortcut = Callable[[Sequence[Any]], Any]
-"""Checks the arguments, allocates and launches, all in one function. It gives None for any other signature."""
+"""Probess the arguments, allocates and launches, all in one function. It gives None for any other signature."""
 
 
 class FreshCall:
@@ -38,17 +38,18 @@ class FreshCall:
             f"return ({''.join(f'{x}, ' for x in results)})" if traced.returns_tuple else f"return {results[0]}"
         )
         self._run = launches.script.function(self._last_line)
-        self._shortcut: tuple[Check, Shortcut] | None = None
+        self._shortcut: tuple[Probes, Shortcut] | None = None
 
     def run(self, values: Sequence[Any], outs: Sequence[Any]) -> Any:
         return self._run(*values)
 
-    def shortcut(self, args: tuple[Any, ...], check: Check) -> Shortcut:
-        if self._shortcut is None or self._shortcut[0] != check:
+    def shortcut(self, args: tuple[Any, ...], probes: Probes) -> Shortcut:
+        if self._shortcut is None or self._shortcut[0] is not probes:
             script = Script(["arguments"], self._launches.script.objects)
-            script.lines.append(f"if not {script.name(check)}(): return")
+            if changes := [f"{script.name(get)}() is not {script.name(value)}" for get, value in probes]:
+                script.lines += ["try:", f"    if {' or '.join(changes)}: return", "except Exception: return"]
             guard(script, args)
-            self._shortcut = check, script.function(*self._launches.script.lines, self._last_line)
+            self._shortcut = probes, script.function(*self._launches.script.lines, self._last_line)
         return self._shortcut[1]
 
 

@@ -14,7 +14,7 @@ from fusec.errors import CompilerFault, FusecValueError
 from fusec.ir.graph import Graph
 from fusec.passes.facts import Facts, facts_of
 from fusec.passes.planner import make_program
-from fusec.passes.planning.detours import Detour, detours, worth_planning
+from fusec.passes.planning.detours import all_detours, worth_planning
 from fusec.passes.planning.policy import Blueprint, Excuse, Policy
 from fusec.passes.program import Program
 from fusec.passes.rewrites import paths, rewrite
@@ -76,8 +76,8 @@ class Compilation:
             self._graphs[detours] = graph, facts_of(graph, self.target)
         return self._graphs[detours]
 
-    def detours(self) -> list[Detour]:
-        return detours(self._taken, self.facts, self.target)
+    def detours(self) -> list[paths.Detours]:
+        return all_detours(self.graph, self._taken, self.facts, self.target)
 
     def policy(self, excuses: frozenset[Excuse] = frozenset()) -> Policy:
         return Policy(self.options.backend, excuses=excuses | self.machine.excuses)
@@ -132,7 +132,7 @@ class Compilation:
 
     def _best_detours(self, policy: Policy) -> paths.Detours:
         time = self._plan(self.facts, policy).microseconds
-        hopeful = worth_planning(self._taken, time, self.facts, self.target)
+        hopeful = worth_planning(self.graph, self._taken, time, self.facts, self.target)
         times = {each: self._plan(self.along(each)[1], policy).microseconds for each in hopeful}
         times = {(): time * _CLEARLY_BETTER, **times}
         return min(times, key=times.__getitem__)

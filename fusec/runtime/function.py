@@ -48,12 +48,9 @@ class _Callable:
         if out is None:
             key, values = signature(arguments, self._pinned, self._token)
             if call := self._calls.get(key):
-                if (
-                    not (kwargs or self._pinned)
-                    and isinstance(call, FreshCall)
-                    and (check := self.source.steadiness(args))
-                ):
-                    self._shortcuts.remember(self._token, call.shortcut(args, check))
+                probes = None if kwargs or self._pinned else self.source.steadiness(args)
+                if probes is not None and isinstance(call, FreshCall):
+                    self._shortcuts.remember(self._token, call.shortcut(args, probes))
                 return call.run(values, ())
         else:
             outs = _as_sequence(out)

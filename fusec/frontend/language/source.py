@@ -15,7 +15,7 @@ from fusec.frontend.language.syntax import Scalar
 from fusec.frontend.language.text import Mistake, counted, pointing_into
 from fusec.frontend.language.translate import Translation
 from fusec.frontend.language.types import Type, Types, fits
-from fusec.frontend.source import ALWAYS, ArrayType, Check, Traced
+from fusec.frontend.source import ArrayType, Probes, Traced
 from fusec.ir.dtypes import BY_NAME, DType
 
 _PYTHON_NUMBERS = {
@@ -68,8 +68,8 @@ class LanguageSource:
                 args = (*args[:place], int(args[place]), *args[place + 1 :])
         return args
 
-    def steadiness(self, args: tuple[Any, ...]) -> Check | None:
-        return None if self._shaping else ALWAYS
+    def steadiness(self, args: tuple[Any, ...]) -> Probes | None:
+        return None if self._shaping else ()
 
     def _bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
         names, given = list(self.definition.inputs), dict(enumerate(args))

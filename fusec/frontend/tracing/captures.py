@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import lru_cache, partial
-from operator import call, getitem, is_
+from operator import call, getitem
 from types import BuiltinMethodType, CodeType, FunctionType, MappingProxyType, MethodType, MethodWrapperType, ModuleType
 from typing import Any
 
@@ -126,21 +126,20 @@ class Watch:
     """The result of a scan, and a quick test of whether it still holds."""
 
     def __init__(self) -> None:
-        self.probes: list[Getter] = []
-        self.expected: list[Any] = []
+        self.expected: list[tuple[Getter, Any]] = []
         self.getters: list[Getter] = []
         self.kinds: list[type] = []
         self.recipe: Recipe
 
     def expect(self, get: Getter, value: Any) -> None:
-        self.probes.append(get)
-        self.expected.append(value)
+        self.expected.append((get, value))
 
     def captured(self) -> list[Any] | None:
         """The captured leaves and then the Recipe, or None if something else has changed."""
         try:
-            if not all(map(is_, map(call, self.probes), self.expected)):
-                return None
+            for get, value in self.expected:
+                if get() is not value:
+                    return None
             if not self.getters:
                 return [self.recipe]
             leaves = [*map(call, self.getters)]

@@ -14,7 +14,7 @@ import numpy as np
 from fusec.errors import FusecError, FusecTypeError, FusecValueError
 from fusec.frontend.casting import convert, is_scalar
 from fusec.frontend.operands import Operand
-from fusec.frontend.source import ArrayType, Check, Traced
+from fusec.frontend.source import ArrayType, Probes, Traced
 from fusec.frontend.tracing.captures import Scan, Watch, outline
 from fusec.frontend.tracing.inlining import OPERANDS_ARE_FIXED, check_outs, results_of
 from fusec.frontend.tracing.libraries import BUILTINS
@@ -49,9 +49,9 @@ class TracedFunction:
             self._watches[key] = scan.watch
         return (*scan.leaves, scan.watch.recipe)
 
-    def steadiness(self, args: tuple[Any, ...]) -> Check | None:
+    def steadiness(self, args: tuple[Any, ...]) -> Probes | None:
         watch = self._watches.get((*map(type, args),))
-        return watch.captured if watch and not watch.getters else None
+        return watch.expected if watch and not watch.getters else None
 
     def trace(self, arguments: Sequence[Any], outs: Sequence[ArrayType] | None) -> Traced:
         *leaves, recipe = arguments

@@ -1,4 +1,4 @@
-"""Other paths that are worth planning, since the one with the fewest flops is not always the fastest once fused."""
+"""Other ways through a chain, since the fewest flops and no copies are not always the fastest once fused."""
 
 from __future__ import annotations
 
@@ -7,17 +7,19 @@ from itertools import combinations
 from math import prod
 from typing import NamedTuple
 
+from fusec.ir.graph import Graph
 from fusec.ir.target import Target
 from fusec.passes.facts import Facts
 from fusec.passes.rewrites.paths import Detours, Network, Path
+from fusec.passes.rewrites.repacking import REPACKED, awkward_arrays
 
-_FAR = 1.15
+_FAR, _FAR_ENOUGH_TO_COPY = 1.15, 1.5
 # Planning takes longer with each Op, so more must be at stake.
 _WORTH_AN_OP_US = 4
 _MOST_PLANNED = 2
 
 
-class Detour(NamedTuple):
+class _Detour(NamedTuple):
     stepwise_us: float
     """What it adds to the time, if each step were at its own floor."""
     arithmetic_us: float
@@ -32,14 +34,28 @@ class _Step(NamedTuple):
     elements: int
 
 
-def worth_planning(taken: Mapping[Network, Path], microseconds: float, facts: Facts, target: Target) -> list[Detours]:
+def worth_planning(
+    graph: Graph, taken: Mapping[Network, Path], microseconds: float, facts: Facts, target: Target
+) -> list[Detours]:
     """Few, and none if the cheapest path's plan is near its floor. Where arithmetic is the limit, that path is best."""
-    if not taken or microseconds < _FAR * (floor := _floor_us(facts, target)):
+    if microseconds < _WORTH_AN_OP_US * len(facts.ops) or not facts.ops:
         return []
-    if microseconds - floor < _WORTH_AN_OP_US * len(facts.ops):
+    floor = _floor_us(facts, target)
+    if microseconds < max(_FAR * floor, floor + _WORTH_AN_OP_US * len(facts.ops)):
         return []
-    hopeful = [each for each in detours(taken, facts, target) if each.arithmetic_us < microseconds / 2]
-    return [each.detours for each in hopeful[:_MOST_PLANNED] if each.stepwise_us < microseconds]
+    hopeful = [each for each in _other_paths(taken, facts, target) if each.arithmetic_us < microseconds / 2]
+    paths = [each.detours for each in hopeful[:_MOST_PLANNED] if each.stepwise_us < microseconds]
+    return paths + (_copies(graph, target) if microseconds > _FAR_ENOUGH_TO_COPY * floor else [])
+
+
+def all_detours(graph: Graph, taken: Mapping[Network, Path], facts: Facts, target: Target) -> list[Detours]:
+    """The most promising come first."""
+    return _copies(graph, target) + [each.detours for each in _other_paths(taken, facts, target)]
+
+
+def _copies(graph: Graph, target: Target) -> list[Detours]:
+    """A CPU's vectors can run along a batch index."""
+    return [REPACKED] if not target.is_simd and awkward_arrays(graph) else []
 
 
 def _floor_us(facts: Facts, target: Target) -> float:
@@ -50,8 +66,10 @@ def _floor_us(facts: Facts, target: Target) -> float:
     return max(products / _rate(facts, target), moved / target.memory_rate) / target.cycles_per_us
 
 
-def detours(taken: Mapping[Network, Path], facts: Facts, target: Target) -> list[Detour]:
-    """Each changes the path of one product. The most promising come first."""
+def _other_paths(taken: Mapping[Network, Path], facts: Facts, target: Target) -> list[_Detour]:
+    """Each changes the path of one product."""
+    if not taken:
+        return []
     rate, itemsize = _rate(facts, target), max(tensor.dtype.itemsize for tensor, _ in facts.arrays)
 
     def microseconds(steps: list[_Step]) -> tuple[float, float]:
@@ -66,7 +84,7 @@ def detours(taken: Mapping[Network, Path], facts: Facts, target: Target) -> list
             if (tree := frozenset(steps := _steps(network, other))) not in seen:
                 seen.add(tree)
                 stepwise, arithmetic = microseconds(steps)
-                found.append(Detour(stepwise - microseconds(own)[0], arithmetic, ((network.name, other),)))
+                found.append(_Detour(stepwise - microseconds(own)[0], arithmetic, ((network.name, other),)))
     return sorted(found)
 
 

@@ -16,6 +16,7 @@ from fusec.passes.rewrites.merging import merge_axes
 from fusec.passes.rewrites.paths import Detours, Network, Path, strategy_for
 from fusec.passes.rewrites.products import order_products
 from fusec.passes.rewrites.raw_bytes import expose_bytes
+from fusec.passes.rewrites.repacking import REPACKED, repack
 from fusec.passes.rewrites.simplify import simplify
 from fusec.passes.rewrites.splitting import split_axes
 
@@ -40,6 +41,8 @@ def rewrite(
         "merge": merge_axes,
         "canonical": canonicalize,
     }
+    if detours == REPACKED:
+        passes["repack"] = repack
     for name, run in passes.items():
         graph = run(graph)
         if observe:

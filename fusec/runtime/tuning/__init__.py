@@ -95,7 +95,7 @@ class _Search:
         bench.expect(launches)
         self.untuned = _Entrant(bench.microseconds(launches), launches.outcome.blueprint, launches)
         self.ranking, self.valid, self.failed = [self.untuned], 1, 0
-        detours = [each.detours for each in compilation.detours()]
+        detours = compilation.detours()
         self.breeder = Breeder(
             lambda each: compilation.along(each)[1], detours, compilation.target, compilation.policy()
         )
