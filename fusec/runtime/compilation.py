@@ -131,6 +131,8 @@ class Compilation:
         return Blueprint(self._best_detours(policy)), ""
 
     def _best_detours(self, policy: Policy) -> paths.Detours:
+        if policy.backend == "library":  # detours are for the sake of generated kernels
+            return ()
         time = self._plan(self.facts, policy).microseconds
         hopeful = worth_planning(self.graph, self._taken, time, self.facts, self.target)
         times = {each: self._plan(self.along(each)[1], policy).microseconds for each in hopeful}
