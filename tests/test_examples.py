@@ -11,6 +11,7 @@ from benchmarks import generator, measuring, peers, run, timing
 from benchmarks.paths import along_paths, shrunk, stepwise, survey
 from benchmarks.workloads import CASES, ODD_AND_EVEN
 from examples import demo
+from tests.runtime_kit import run_python
 
 BY_NAME = {case.name: case for case in CASES + ODD_AND_EVEN}
 
@@ -83,3 +84,17 @@ def test_the_generator_repeats_itself_and_keeps_its_promises():
 def test_cases_prepared_in_other_processes_are_reported_in_order(capsys):
     assert run.main(["--device", "cpu", "--cases", "tensordot", "density-32", "--peers", "numpy", "--jobs", "2"]) == 0
     assert [line.split()[0] for line in capsys.readouterr().out.splitlines()[2:4]] == ["density-32", "tensordot"]
+
+
+def test_fitting_the_cost_model_learns_from_measured_plans(tmp_path):
+    pytest.importorskip("cuda.bindings")
+
+    def plan(stages, device_us):
+        schedule = {"tiles": {"i0": 64, "i1": 128, "i2": 16}, "threads": 128, "atom": "m16n8k4_f64", "stages": stages}
+        schedule |= {"fill": 0, "swept": None, "relayed": False, "chained": False}
+        return {"device_us": device_us, "paths": {}, "stored": {"t0": schedule}}
+
+    case = {"suite": "standard", "seed": 0, "name": "density-128", "plans": [plan(2, 15.0), plan(3, 18.0)]}
+    (path := tmp_path / "plans.json").write_text(json.dumps({"format": 1, "cases": [case]}))
+    report = run_python("-m", "benchmarks.calibrate", "fit", str(path))
+    assert "is 0.0% slower than the fastest plan; before the fit, 20.0%" in report

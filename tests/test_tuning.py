@@ -76,8 +76,8 @@ def test_later_calls_and_processes_use_the_record_on_nearby_extents(later_is_fas
     for _ in range(3):
         product(A, B)
     tuned = product.tune(A, B, **BRIEFLY)
-    assert sources(tuned) == later_is_faster[-1].outcome.compiled.sources != sources(untuned)
-    assert sources(product.plan(A, B)) == sources(tuned)
+    assert tuned._example.blueprint == later_is_faster[-1].outcome.blueprint != untuned._example.blueprint
+    assert schedules(product.plan(A, B)) == schedules(tuned)
     assert_same(product(A, B), A @ B)
     script = """if True:
         import numpy as np, fusec
@@ -149,7 +149,7 @@ def test_a_candidate_that_writes_nothing_never_wins(device, dtype, monkeypatch):
     a, b = A.astype(dtype), B.astype(dtype)
     with pytest.warns(RuntimeWarning, match="gave another result"):
         plan = fusec.compile(PRODUCT).tune(device.put(a), device.put(b), **BRIEFLY)
-    assert plan.tuning.failed >= 1 and sources(plan) != made[2].outcome.compiled.sources
+    assert plan.tuning.failed >= 1 and plan._example.blueprint != made[2].outcome.blueprint
     assert_same(device.get(plan(device.put(a), device.put(b))), a @ b)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import time
 import warnings
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count, islice
@@ -27,6 +27,7 @@ from fusec.runtime.tuning.trials import Bench
 from fusec.runtime.vendors import Refusal
 
 _FINALISTS = 3
+_COMPILING_SHARE = 0.6
 # A plan must beat the cost model's by more than the noise of a timing.
 _CLEARLY_BETTER = 0.99
 
@@ -72,7 +73,7 @@ def tune(bench: Bench, settings: Settings) -> tuple[Blueprint, Tuning]:
     from tqdm.auto import tqdm  # slow to import
 
     search = _Search(bench, settings)
-    pool = ThreadPoolExecutor(settings.threads or os.cpu_count())
+    pool = ThreadPoolExecutor(search.threads)
     shape = "tuning {percentage:3.0f}%|{bar}| {elapsed}{postfix}"
     with tqdm(total=1, bar_format=shape, disable=not settings.progress) as bar, suppress(KeyboardInterrupt):
         try:
@@ -89,7 +90,7 @@ def tune(bench: Bench, settings: Settings) -> tuple[Blueprint, Tuning]:
 
 class _Search:
     def __init__(self, bench: Bench, settings: Settings) -> None:
-        self.bench, self.settings, self.started = bench, settings, time.monotonic()
+        self.bench, self.settings = bench, settings
         self.compilation = compilation = bench.wiring.compilation
         launches = bench.wiring.launches(tuned=False)
         bench.expect(launches)
@@ -101,6 +102,7 @@ class _Search:
         )
         self.breeder.program(self.untuned.blueprint)
         self.codes: dict[str, Future[MachineCode]] = {}
+        self.threads, self.started = settings.threads or os.cpu_count() or 1, time.monotonic()
 
     def evolve(self, pool: ThreadPoolExecutor, bar: Any) -> None:
         """Nothing is compiled while anything is timed."""
@@ -108,16 +110,8 @@ class _Search:
         seeds = [record.blueprint] if record else []
         for generation in islice(count(), self.settings.generations):
             parents = [each.blueprint for each in self.ranking[: self.settings.elites]]
-            drafts = []
-            for _ in range(self.settings.population):
-                if self.spent >= 1 or not (blueprint := seeds.pop() if seeds else self.breeder.child(parents)):
-                    break
-                drafts.append((blueprint, self._start(blueprint, pool)))
-            if not drafts:
+            if not (built := self._generation(seeds, parents, pool)):
                 return
-            built = [
-                (blueprint, self._built(draft)) for blueprint, draft in drafts if self.spent < 1 or _is_done(draft)
-            ]
             for number, (blueprint, compiled) in enumerate(built, 1):
                 self._try(blueprint, compiled)
                 self.show(bar, (generation + number / len(built)) / (self.settings.generations or inf))
@@ -140,6 +134,20 @@ class _Search:
         best, untuned = self.ranking[0].microseconds, self.untuned.microseconds
         bar.set_postfix_str(f"{self.valid} plans, {self.failed} failed, {untuned:.1f} -> {best:.1f} us", refresh=False)
         bar.update(min(1, max(done, self.spent)) - bar.n)
+
+    def _generation(
+        self, seeds: list[Blueprint], parents: list[Blueprint], pool: ThreadPoolExecutor
+    ) -> list[tuple[Blueprint, Compiled | None]]:
+        """It ends early where it would leave too little of the budget for its own timing."""
+        drafts: list[tuple[Blueprint, _Draft | None]] = []
+        limit = self.spent + _COMPILING_SHARE * (1 - self.spent)
+        while len(drafts) < self.settings.population and self.spent < min(limit, 1):
+            if not (blueprint := seeds.pop() if seeds else self.breeder.child(parents)):
+                break
+            drafts.append((blueprint, self._start(blueprint, pool)))
+            while len(pending := [code for code in self.codes.values() if not code.done()]) > self.threads:
+                wait(pending, return_when=FIRST_COMPLETED)
+        return [(blueprint, self._built(draft)) for blueprint, draft in drafts]
 
     def _start(self, blueprint: Blueprint, pool: ThreadPoolExecutor) -> _Draft | None:
         machine = self.compilation.machine
@@ -184,10 +192,6 @@ class _Draft(NamedTuple):
     program: Program
     sources: list[str]
     codes: list[Future[MachineCode]]
-
-
-def _is_done(draft: _Draft | None) -> bool:
-    return not draft or all(code.done() for code in draft.codes)
 
 
 def _time(entrant: _Entrant) -> float:
