@@ -21,7 +21,7 @@ from fusec.runtime.overlap import hazards, require_disjoint, require_distinct_el
 from fusec.runtime.scripts import Script
 
 Shortcut = Callable[[Sequence[Any]], Any]
-"""Probess the arguments, allocates and launches, all in one function. It gives None for any other signature."""
+"""Checks the arguments, allocates and launches, all in one function. It gives None for any other signature."""
 
 
 class FreshCall:
