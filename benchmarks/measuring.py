@@ -3,7 +3,7 @@
 import gc
 import sys
 from concurrent.futures import ProcessPoolExecutor, wait
-from importlib import import_module
+from importlib import import_module, metadata
 from multiprocessing import get_context
 
 import numpy as np
@@ -35,6 +35,10 @@ def checked_error(contender, expected, dtype, xp):
     if not error <= TOLERANCES[dtype]:
         raise ValueError(f"the result is wrong: its relative error is {error:.1e}")
     return error
+
+
+def version_of(package):
+    return getattr(sys.modules[package], "__version__", None) or metadata.version(package)
 
 
 def release_memory(xp):
@@ -70,7 +74,7 @@ class Race:
         self.row = {"name": case.name, "dtype": case.dtype, "einsums": list(cost.paths), "extents": case.extents}
         self.row |= {"layouts": case.layouts, "flops": cost.flops, "floor_us": cost.floor_us}
         self.row |= {"errors": errors, "failures": failures}
-        self.row["versions"] = {package: sys.modules[package].__version__ for package in packages}
+        self.row["versions"] = {package: version_of(package) for package in packages}
 
     def finish(self):
         """One row of the report."""

@@ -72,6 +72,15 @@ def _jax(chain, paths, operands):
     return Contender(partial(jax.jit(partial(chain, einsum)), *arrays), jax.block_until_ready)
 
 
+def _tblis(chain, paths, operands):
+    import pytblis
+
+    einsum = stepwise(paths, lambda subscripts: partial(pytblis.einsum, subscripts))
+    if operands[0].dtype == np.float16:
+        return None
+    return Contender(partial(chain, einsum, *operands))
+
+
 def _cutensor(chain, paths, operands):
     from benchmarks.cutensor import PlannedStep
 
@@ -106,6 +115,7 @@ PEERS = {
     "torch": Peer(_torch, "torch"),
     "torch.compile": Peer(partial(_torch, compiled=True), "torch"),
     "jax": Peer(_jax, "jax"),
+    "tblis": Peer(_tblis, "pytblis", ("cpu",)),
     "cutensor": Peer(_cutensor, "nvmath", ("cuda",)),
     "ternary": Peer(_cutensor_ternary, "nvmath", ("cuda",)),
 }
