@@ -5,14 +5,12 @@ No formula branches or traps. `shift_up` and `shift_down` are the machine's shif
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cache
 
+from fusec.codegen.terms import Formula, Term, call
 from fusec.ir.dtypes import DType
-from fusec.ir.expr import Apply, Const, Expr, Var, apply, cast
-from fusec.ir.lanes import Let
+from fusec.ir.expr import Var
 from fusec.ir.operators import FLOATING
 
 # The float operators that are left to the target's library, by their names in C.
@@ -22,96 +20,45 @@ C_NAMES = {
 }
 
 
-@dataclass(frozen=True)
-class Formula:
-    name: str
-    parameters: tuple[Var, ...]
-    steps: tuple[Let, ...]
-    result: Expr
+def _magnitude(a: Term) -> Term:
+    return abs(a).bits
 
 
-def _binary(operator: str, swapped: bool = False) -> Callable[[_Term, _Term | float], _Term]:
-    return lambda left, right: _call(operator, *((right, left) if swapped else (left, right)))
+def _divisor(b: Term) -> Term:
+    return call("maximum", _magnitude(b), 1)
 
 
-@dataclass(frozen=True, eq=False)
-class _Term:
-    """An expression with Python's operators. `//`, `%`, `<<` and `>>` are the machine's own."""
-
-    expr: Expr
-
-    __add__, __sub__, __mul__, __truediv__ = map(_binary, ("add", "subtract", "multiply", "divide"))
-    __floordiv__, __mod__, __lshift__, __rshift__ = map(_binary, ("quotient", "modulo", "shift_up", "shift_down"))
-    __and__, __or__, __xor__ = map(_binary, ("bitwise_and", "bitwise_or", "bitwise_xor"))
-    __lt__, __gt__ = _binary("less"), _binary("less", swapped=True)
-    equals, differs = _binary("equal"), _binary("not_equal")
-
-    @property
-    def dtype(self) -> DType:
-        return self.expr.dtype
-
-    @property
-    def bits(self) -> _Term:
-        return self.view(self.dtype.unsigned)
-
-    def to(self, dtype: DType) -> _Term:
-        return _Term(cast(self.expr, dtype))
-
-    def view(self, dtype: DType) -> _Term:
-        return self if dtype is self.dtype else _Term(Apply("bitcast", (self.expr,), dtype))
-
-    def where(self, condition: _Term, otherwise: _Term | float) -> _Term:
-        return _Term(apply("select", condition.expr, *_expressions(self, otherwise)))
-
-
-def _expressions(*values: _Term | float) -> list[Expr]:
-    dtype = next(value.dtype for value in values if isinstance(value, _Term))
-    return [value.expr if isinstance(value, _Term) else Const(value, dtype) for value in values]
-
-
-def _call(operator: str, *values: _Term | float) -> _Term:
-    return _Term(apply(operator, *_expressions(*values)))
-
-
-def _magnitude(a: _Term) -> _Term:
-    return _call("absolute", a).bits
-
-
-def _divisor(b: _Term) -> _Term:
-    return _call("maximum", _magnitude(b), 1)
-
-
-def _rounds_up(rest: _Term, b: _Term) -> _Term:
+def _rounds_up(rest: Term, b: Term) -> Term:
     """Whether the division that left `rest` was truncated upwards."""
     return rest.differs(0) & ((rest < 0) ^ (b < 0))
 
 
-def _integer_fmod(a: _Term, b: _Term) -> _Term:
+def _integer_fmod(a: Term, b: Term) -> Term:
     rest = (_magnitude(a) % _divisor(b)).view(a.dtype)
-    return _call("negative", rest).where(a < 0, rest)
+    return (-rest).where(a < 0, rest)
 
 
-def _integer_floor_divide(a: _Term, b: _Term) -> _Term:
+def _integer_floor_divide(a: Term, b: Term) -> Term:
     whole = (_magnitude(a) // _divisor(b)).view(a.dtype)
-    truncated = _call("negative", whole).where((a < 0) ^ (b < 0), whole)
-    return (truncated - _rounds_up(_call("fmod", a, b), b).to(a.dtype)).where(b.differs(0), 0)
+    truncated = (-whole).where((a < 0) ^ (b < 0), whole)
+    return (truncated - _rounds_up(call("fmod", a, b), b).to(a.dtype)).where(b.differs(0), 0)
 
 
-def _float_floor_divide(a: _Term, b: _Term) -> _Term:
-    rest = _call("fmod", a, b)
+def _float_floor_divide(a: Term, b: Term) -> Term:
+    rest = call("fmod", a, b)
     nearly = (a - rest) / b - _rounds_up(rest, b).to(a.dtype)
-    below, ratio = _call("floor", nearly), a / b
+    below, ratio = call("floor", nearly), a / b
     whole = (below + 1).where(nearly - below > 0.5, below)
-    return whole.where(nearly.differs(0), _call("copysign", 0, ratio)).where(b.differs(0), ratio)
+    return whole.where(nearly.differs(0), call("copysign", 0, ratio)).where(b.differs(0), ratio)
 
 
-def _remainder(a: _Term, b: _Term) -> _Term:
-    rest = _call("fmod", a, b)
+def _remainder(a: Term, b: Term) -> Term:
+    rest = call("fmod", a, b)
     result = (rest + b).where(_rounds_up(rest, b), rest)
-    return _call("copysign", result, b) if a.dtype.kind == "f" else result
+    return call("copysign", result, b) if a.dtype.kind == "f" else result
 
 
-def _integer_power(a: _Term, b: _Term) -> _Term:
+def _integer_power(a: Term, b: Term) -> Term:
     result, square = a.where((b & 1).differs(0), 1), a
     for bit in range(1, 8 * a.dtype.itemsize):
         square = square * square
@@ -119,28 +66,28 @@ def _integer_power(a: _Term, b: _Term) -> _Term:
     return result.where((b > 0) | b.equals(0) | _magnitude(a).equals(1), 0)
 
 
-def _left_shift(a: _Term, b: _Term) -> _Term:
+def _left_shift(a: Term, b: Term) -> Term:
     width = 8 * a.dtype.itemsize
     return (a.bits << (b.bits & width - 1)).where(b.bits < width, 0).view(a.dtype)
 
 
-def _right_shift(a: _Term, b: _Term) -> _Term:
+def _right_shift(a: Term, b: Term) -> Term:
     width = 8 * a.dtype.itemsize
-    shifted = a >> _call("minimum", b.bits, width - 1).view(a.dtype)
+    shifted = a >> call("minimum", b.bits, width - 1).view(a.dtype)
     return shifted if a.dtype.kind == "i" else shifted.where(b < width, 0)
 
 
-def _in_int8(operator: str) -> Callable[..., _Term]:
-    return lambda *values: _call(operator, *(value.to(DType.INT8) for value in values)).differs(0)
+def _in_int8(operator: str) -> Callable[..., Term]:
+    return lambda *values: call(operator, *(value.to(DType.INT8) for value in values)).differs(0)
 
 
 # By the kinds of dtype that they serve.
-_DEFINITIONS: dict[str, dict[str, Callable[..., _Term]]] = {
+_DEFINITIONS: dict[str, dict[str, Callable[..., Term]]] = {
     "add": {"b": lambda a, b: a | b},
     "multiply": {"b": lambda a, b: a & b},
     "fma": {"biu": lambda a, b, c: a * b + c},
-    "negative": {"iu": lambda a: _call("subtract", 0, a)},
-    "absolute": {"bu": lambda a: a, "i": lambda a: _call("negative", a).where(a < 0, a)},
+    "negative": {"iu": lambda a: call("subtract", 0, a)},
+    "absolute": {"bu": lambda a: a, "i": lambda a: (-a).where(a < 0, a)},
     "invert": {"bi": lambda a: a ^ -1, "u": lambda a: a ^ 256**a.dtype.itemsize - 1},
     "signbit": {"biu": lambda a: a < 0, "f": lambda a: (a.bits >> 8 * a.dtype.itemsize - 1).differs(0)},
     "minimum": {"biu": lambda a, b: a.where(a < b, b), "f": lambda a, b: a.where((a < b) | a.differs(a), b)},
@@ -154,7 +101,7 @@ _DEFINITIONS: dict[str, dict[str, Callable[..., _Term]]] = {
 }
 
 
-def _from_float16(a: _Term) -> _Term:
+def _from_float16(a: Term) -> Term:
     bits = a.bits.to(DType.UINT32)
     size = bits & 0x7FFF
     normal = ((size << 13) + (112 << 23)).where(size < 0x7C00, size << 13 | 0x7F800000)
@@ -162,27 +109,27 @@ def _from_float16(a: _Term) -> _Term:
     return (tiny.bits.where(size < 0x400, normal) | (bits & 0x8000) << 16).view(DType.FLOAT32)
 
 
-def _to_float16(a: _Term) -> _Term:
+def _to_float16(a: Term) -> Term:
     size = a.bits & 0x7FFFFFFF
-    normal = _call("minimum", _without_bits(size - (112 << 23), 13), 0x7C00)
+    normal = call("minimum", _without_bits(size - (112 << 23), 13), 0x7C00)
     tiny = (size.view(DType.FLOAT32) + 0.5).bits & 0xFFFF  # the last place of 0.5 is that of a subnormal half
     bits = tiny.where(size < 113 << 23, normal).where(a.equals(a), 0x7E00) | a.bits >> 16 & 0x8000
     return bits.to(DType.UINT16).view(DType.FLOAT16)
 
 
-def _without_bits(bits: _Term, count: int) -> _Term:
+def _without_bits(bits: Term, count: int) -> Term:
     """Rounds to nearest, ties to even."""
     return bits + (2 ** (count - 1) - 1) + (bits >> count & 1) >> count
 
 
-def _rounded_to_odd(a: _Term) -> _Term:
+def _rounded_to_odd(a: Term) -> Term:
     """The float32 that a second rounding takes where a single one would have taken `a`."""
     near = a.to(DType.FLOAT32)
-    too_far = _call("absolute", near.to(a.dtype)) > _call("absolute", a)
+    too_far = abs(near.to(a.dtype)) > abs(a)
     return (near.bits - too_far.to(DType.UINT32) | near.to(a.dtype).differs(a).to(DType.UINT32)).view(DType.FLOAT32)
 
 
-def _conversion(a: _Term, dtype: DType) -> _Term | None:
+def _conversion(a: Term, dtype: DType) -> Term | None:
     match a.dtype, dtype:
         case DType.FLOAT16, DType.FLOAT32:
             return _from_float16(a)
@@ -211,30 +158,10 @@ def _conversion(a: _Term, dtype: DType) -> _Term | None:
 def formula_for(operator: str, dtypes: tuple[DType, ...], dtype: DType) -> Formula | None:
     """For arguments of `dtypes` and a result of `dtype`. None if every target has the operator itself."""
     parameters = tuple(map(Var, "abc", dtypes))
-    terms, source = [_Term(parameter) for parameter in parameters], dtypes[-1]
+    terms, source = [Term(parameter) for parameter in parameters], dtypes[-1]
     if operator == "cast":
         name, result = f"{source}_to_{dtype}", _conversion(terms[0], dtype)
     else:
         found = [define for kinds, define in _DEFINITIONS.get(operator, {}).items() if source.kind in kinds]
         name, result = f"{operator}_{source}", found[0](*terms) if found else None
-    return Formula(name, parameters, *_name_repeats(result.expr)) if result else None
-
-
-def _name_repeats(root: Expr) -> tuple[tuple[Let, ...], Expr]:
-    """Gives each node that has several parents a variable."""
-    parents, pending = Counter[int](), [root]
-    while pending:
-        parents[id(node := pending.pop())] += 1
-        pending.extend(node.children if parents[id(node)] == 1 else ())
-    steps: dict[int, Let] = {}
-
-    def rebuild(node: Expr) -> Expr:
-        if id(node) not in steps:
-            value = node.with_children(tuple(map(rebuild, node.children)))
-            if parents[id(node)] == 1 or not node.children:
-                return value
-            steps[id(node)] = Let(Var(f"t{len(steps)}", node.dtype), value)
-        return steps[id(node)].var
-
-    result = rebuild(root)
-    return tuple(steps.values()), result
+    return Formula.of(name, parameters, result) if result else None

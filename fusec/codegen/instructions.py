@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NamedTuple
 
-from fusec.codegen.formulas import C_NAMES, Formula, formula_for
+from fusec.codegen import elementary
+from fusec.codegen.formulas import C_NAMES, formula_for
 from fusec.codegen.representation import bits_of, rounded
+from fusec.codegen.terms import Formula
 from fusec.ir.dtypes import DType
 from fusec.ir.expr import Apply, Const, Expr
 
@@ -18,6 +21,8 @@ _INTRINSICS = {
     **{"absolute": "fabs", "fma": "fmuladd"},
 }
 _DOUBLE_ONLY = {*SCIPY_FUNCTIONS, "j0", "j1", "y0", "y1"}
+# Instructions. A longer function gains little from inlining, and its copies in an unrolled loop are slow to compile.
+_MOST_INLINED = 28
 
 # For floats, signed integers and the rest.
 _INSTRUCTIONS = {
@@ -81,7 +86,9 @@ def constant(const: Const) -> Value:
 class Function:
     """The lines of one function's body, and what the module must declare for them."""
 
-    def __init__(self) -> None:
+    def __init__(self, contracts: bool = True) -> None:
+        self.contracts = contracts
+        """Whether LLVM may fuse a product and a sum, which it does in some places and not in others."""
         self.lines: list[str] = []
         self.declarations: dict[str, str] = {}
         self.block = ""
@@ -140,9 +147,13 @@ class Function:
             name = self.emit(f"select {', '.join(map(str, arguments))}")
         elif operator in _INSTRUCTIONS:
             instruction = _INSTRUCTIONS[operator][{"f": 0, "i": 1}.get(first.dtype.kind, 2)]
+            instruction = instruction if self.contracts else instruction.removesuffix(" contract")
             name = self.emit(f"{instruction} {first.type} {', '.join(each.name for each in arguments)}")
         elif operator in _INTRINSICS:
             name = self.call(first.type, f"llvm.{_INTRINSICS[operator]}.{first.suffix}", *map(str, arguments))
+        elif operator in elementary.FUNCTIONS:
+            inlining = "alwaysinline" if elementary.instructions(operator, dtype) <= _MOST_INLINED else "noinline"
+            return self._call_internal(operator, inlining, Function._elementary, operator, arguments)
         else:
             return self._from_library(operator, arguments)
         return Value(name, dtype, width)
@@ -175,11 +186,8 @@ class Function:
 
     def _from_library(self, operator: str, arguments: list[Value]) -> Value:
         first = arguments[0]
-        if first.width:
-            function = f"{operator}.{first.suffix}"
-            if function not in self.declarations:
-                self._define_lane_by_lane(function, operator, arguments)
-            return first._replace(name=self.call(first.type, function, *map(str, arguments)))
+        if first.width:  # out of line: a call for each lane of each unrolled vector would take long to compile
+            return self._call_internal(f"{operator}.lanes", "noinline", Function._lane_by_lane, operator, arguments)
         if operator in _DOUBLE_ONLY and first.dtype is DType.FLOAT32:
             return self.cast(self._from_library(operator, [self.cast(first, DType.FLOAT64)]), first.dtype)
         if operator in SCIPY_FUNCTIONS:  # with Cython's flag for skipping dispatch
@@ -187,14 +195,41 @@ class Function:
         function = C_NAMES[operator] + "f" * (first.dtype is DType.FLOAT32)
         return first._replace(name=self.call(first.type, function, *map(str, arguments)))
 
-    def _define_lane_by_lane(self, function: str, operator: str, arguments: list[Value]) -> None:
-        """Out of line: a call for each lane of each unrolled vector would take long to compile."""
-        inner, kind = Function(), arguments[0].type
-        inner.declarations = self.declarations
-        parameters = [argument._replace(name=f"%x{number}") for number, argument in enumerate(arguments)]
-        result = "poison"
-        for lane in range(arguments[0].width):
-            value = inner._from_library(operator, [inner.lane(parameter, str(lane)) for parameter in parameters])
-            result = inner.emit(f"insertelement {kind} {result}, {value}, i32 {lane}")
-        head = f"define internal {kind} @{function}({', '.join(map(str, parameters))}) noinline nounwind {{"
-        self.declarations[function] = "\n".join([head, *inner.lines, f"  ret {kind} {result}", "}"])
+    def _lane_by_lane(self, operator: str, arguments: list[Value]) -> Value:
+        result = arguments[0]._replace(name="poison")
+        for lane in range(result.width):
+            value = self._from_library(operator, [self.lane(argument, str(lane)) for argument in arguments])
+            result = result._replace(name=self.emit(f"insertelement {result}, {value}, i32 {lane}"))
+        return result
+
+    def _elementary(self, operator: str, arguments: list[Value]) -> Value:
+        first = arguments[0]
+        result = self._inline(elementary.formula_for(operator, first.dtype), arguments)
+        if operator not in elementary.REACH:
+            return result
+        reach = constant(Const(elementary.REACH[operator], first.dtype))
+        is_far = self.apply("less", [reach, self.apply("absolute", [first], first.dtype)], DType.BOOL)
+        any_far = self.call("i1", f"llvm.vector.reduce.or.{is_far.suffix}", str(is_far)) if first.width else is_far.name
+        rarely = '!prof !{!"branch_weights", i32 1, i32 2000}'
+        self.lines += [f"  br i1 {any_far}, label %far, label %near, {rarely}", "near:", f"  ret {result}", "far:"]
+        return self.apply("select", [is_far, self._from_library(operator, arguments), result], first.dtype)
+
+    def _call_internal(
+        self,
+        name: str,
+        inlining: str,
+        body: Callable[[Function, str, list[Value]], Value],
+        operator: str,
+        arguments: list[Value],
+    ) -> Value:
+        """Calls a function of the module's own, which `body` writes once for each type."""
+        first = arguments[0]
+        function = f"{name}.{first.suffix}"
+        if function not in self.declarations:
+            inner = Function(contracts=False)
+            inner.declarations = self.declarations
+            parameters = [argument._replace(name=f"%x{number}") for number, argument in enumerate(arguments)]
+            result = body(inner, operator, parameters)
+            head = f"define internal {first.type} @{function}({', '.join(map(str, parameters))}) {inlining} nounwind {{"
+            self.declarations[function] = "\n".join([head, *inner.lines, f"  ret {result}", "}"])
+        return first._replace(name=self.call(first.type, function, *map(str, arguments)))
