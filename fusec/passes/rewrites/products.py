@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from itertools import chain
 from typing import NamedTuple
 
 from fusec.ir.expr import Expr, factors_of, product
@@ -18,10 +20,13 @@ _LONG = 16  # factors
 class _Term(NamedTuple):
     value: Expr
     indices: list[Index]
+    factors: list[Expr]
+    """It is the product of these factors of the written Op, summed over `summed`."""
+    summed: frozenset[Index] = frozenset()
 
 
 def _terms(factors: list[Expr]) -> list[_Term]:
-    return [_Term(factor, indices_in(factor)) for factor in factors]
+    return [_Term(factor, indices_in(factor), [factor]) for factor in factors]
 
 
 def _shallow_product(factors: list[Expr]) -> Expr:
@@ -34,16 +39,17 @@ def _shallow_product(factors: list[Expr]) -> Expr:
 def order_products(graph: Graph, strategy: Strategy) -> Graph:
     """Leaves behind the elementwise Ops whose factors it took, for `simplify` to drop."""
     draft, producers = Draft(graph, "order"), _products_read_once(graph)
+    orderer = _Orderer(draft)
     for op in graph.ops:
         factors = factors_of(op.body)
         if not op.summed or op.reducer != "add":
             draft.ops.append(op)
         elif strategy.path and operand_count(strategy.path) == len(factors):
-            _order(op, _terms(factors), [], strategy.path, strategy, draft)
+            orderer.add(op, _terms(factors), [], strategy.path, strategy)
         else:
             terms = _terms(_expand(factors, producers))
             scalars = [term.value for term in terms if not term.indices]
-            _order(op, [term for term in terms if term.indices], scalars, None, strategy, draft)
+            orderer.add(op, [term for term in terms if term.indices], scalars, None, strategy)
     return draft.finish()
 
 
@@ -69,41 +75,79 @@ def _expand(factors: list[Expr], producers: Mapping[Tensor, Op]) -> list[Expr]:
     return done
 
 
-def _order(op: Op, terms: list[_Term], scalars: list[Expr], path: Path | None, by: Strategy, draft: Draft) -> None:
-    """The scalars, and the indices that no factor uses, are left to a last Op."""
-    if not terms:
-        draft.ops.append(op)
-        return
-    used = {index for term in terms for index in term.indices}
-    before = len(draft.ops)
-    result = _contract(terms, [index for index in op.free if index in used], path, by, draft)
-    idle = [index for index in op.free + op.summed if index not in used]
-    if scalars or idle or len(draft.ops) == before:
-        body = _shallow_product([result.value, *scalars])
-        draft.ops.append(Op(op.out, op.free, body, tuple(index for index in op.summed if index not in used)))
-    else:
-        draft.ops[-1] = replace(draft.ops[-1], out=op.out, free=op.free)
+class _Orderer:
+    def __init__(self, draft: Draft) -> None:
+        self._draft = draft
+        self._known: dict[Expr, list[_Term]] = defaultdict(list)  # the temporaries so far, by a factor of theirs
 
+    def add(self, op: Op, terms: list[_Term], scalars: list[Expr], path: Path | None, by: Strategy) -> None:
+        """The scalars, and the indices that no factor uses, are left to a last Op."""
+        ops = self._draft.ops
+        if not terms:
+            ops.append(op)
+            return
+        used = {index for term in terms for index in term.indices}
+        free, before = [index for index in op.free if index in used], len(ops)
+        result = self._contract(terms if path else self._reusing(terms, free, by), free, path, by)
+        idle = [index for index in op.free + op.summed if index not in used]
+        if scalars or idle or len(ops) == before:
+            body = _shallow_product([result.value, *scalars])
+            ops.append(Op(op.out, op.free, body, tuple(index for index in op.summed if index not in used)))
+        else:
+            ops[-1] = replace(ops[-1], out=op.out, free=op.free)
+            self._known[result.factors[0]].pop()
 
-def _contract(terms: list[_Term], free: Sequence[Index], path: Path | None, by: Strategy, draft: Draft) -> _Term:
-    """The product of `terms`, summed over all but `free`."""
-    users = Counter([*free, *(index for term in terms for index in term.indices)])
+    def _reusing(self, terms: list[_Term], free: Sequence[Index], by: Strategy) -> list[_Term]:
+        """With temporaries of earlier products in place of their factors, if that saves arithmetic.
 
-    def join(group: list[_Term]) -> _Term:
-        inside = Counter([index for term in group for index in term.indices])
-        kept = [index for index, uses in inside.items() if users[index] > uses]
-        users.subtract(inside)
-        users.update(kept)
-        if len(group) == 1 and len(kept) == len(inside):
-            return group[0]
-        # A search leaves several factors in one step only to stay under a memory limit.
-        if len(group) > 2 and by.memory_limit is None:
-            return _contract(group, kept, None, Strategy(), draft)
-        body = _shallow_product([term.value for term in group])
-        return _Term(draft.define(kept, body, [index for index in inside if index not in kept]), kept)
+        Only products over the very same indices match, as do the gradients of one product.
+        """
+        found = [each for value in dict.fromkeys(term.value for term in terms) for each in self._known.get(value, ())]
+        if not found or len(terms) <= 2 or callable(by.method):
+            return terms
+        fewer = terms
+        for known in sorted(found, key=lambda each: -len(each.factors)):
+            rest = list(fewer)
+            with suppress(ValueError):
+                for factor in _terms(known.factors):
+                    rest.remove(factor)
+                if known.summed.isdisjoint([*free, *(index for term in rest for index in term.indices)]):
+                    fewer = [known, *rest]
+        return min(fewer, terms, key=lambda each: self._arithmetic(each, free, by))
 
-    terms = [join([term]) if any(users[index] == 1 for index in term.indices) else term for term in terms]
-    for step in path or find_path([term.indices for term in terms], free, draft.extents, by):
-        group = [terms.pop(place) for place in sorted(step, reverse=True)]
-        terms.append(join(group[::-1]))
-    return terms[0]
+    def _arithmetic(self, terms: list[_Term], free: Sequence[Index], by: Strategy) -> int:
+        operands, total = [term.indices for term in terms], 0
+        for step in find_path(operands, free, self._draft.extents, Strategy(by.method, by.memory_limit)):
+            involved = {index for place in sorted(step, reverse=True) for index in operands.pop(place)}
+            operands.append([*involved.intersection(chain(free, *operands))])
+            total += self._draft.volume(involved)
+        return total
+
+    def _contract(self, terms: list[_Term], free: Sequence[Index], path: Path | None, by: Strategy) -> _Term:
+        """The product of `terms`, summed over all but `free`."""
+        users = Counter([*free, *(index for term in terms for index in term.indices)])
+
+        def join(group: list[_Term]) -> _Term:
+            inside = Counter([index for term in group for index in term.indices])
+            kept = [index for index, uses in inside.items() if users[index] > uses]
+            users.subtract(inside)
+            users.update(kept)
+            if len(group) == 1 and len(kept) == len(inside):
+                return group[0]
+            # A search leaves several factors in one step only to stay under a memory limit.
+            if len(group) > 2 and by.memory_limit is None:
+                return self._contract(group, kept, None, Strategy())
+            return self._define(group, kept, [index for index in inside if index not in kept])
+
+        terms = [join([term]) if any(users[index] == 1 for index in term.indices) else term for term in terms]
+        for step in path or find_path([term.indices for term in terms], free, self._draft.extents, by):
+            group = [terms.pop(place) for place in sorted(step, reverse=True)]
+            terms.append(join(group[::-1]))
+        return terms[0]
+
+    def _define(self, group: list[_Term], kept: list[Index], summed: list[Index]) -> _Term:
+        value = self._draft.define(kept, _shallow_product([term.value for term in group]), summed)
+        factors = [factor for term in group for factor in term.factors]
+        term = _Term(value, kept, factors, frozenset(summed).union(*(term.summed for term in group)))
+        self._known[factors[0]].append(term)
+        return term
