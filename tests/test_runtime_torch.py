@@ -38,12 +38,14 @@ def test_lazy_conjugates_and_negations_are_resolved(put):
         fusec.einsum("i->i", z, out=z.clone().conj())
 
 
-def test_gradients_are_refused_unless_they_are_switched_off(put):
-    a, b = torch.nn.Parameter(put(A)), put(B)
+def test_out_is_refused_unless_gradients_are_switched_off(put):
+    a, b, out = torch.nn.Parameter(put(A)), put(B), put(A @ B * 0)
+    for operand, target in ((a, out), (put(A), out.clone().requires_grad_())):
+        with pytest.raises(ValueError, match="out= cannot be used with tensors that require gradients"):
+            fusec.einsum(PRODUCT, operand, b, out=target)
+    assert not out.any()
     with torch.no_grad():
-        assert torch.equal(fusec.einsum(PRODUCT, a, b), a @ b)
-    with pytest.raises(TypeError, match="computes no gradients"):
-        fusec.einsum(PRODUCT, a, b)
+        assert torch.equal(fusec.einsum(PRODUCT, a, b, out=out), a @ b)
 
 
 def test_autograd_notices_a_write_to_out(put):

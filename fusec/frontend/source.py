@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from fusec.ir.dtypes import DType
-from fusec.ir.graph import Graph
+from fusec.ir.graph import Graph, Tensor
 
 Probes = Sequence[tuple[Callable[[], Any], Any]]
 """Each function must give that very object."""
@@ -29,6 +29,8 @@ class Traced:
     pinned: tuple[int, ...] = ()
     """The positions of the scalar arguments whose values shaped the graph: another value needs another trace."""
     returns_tuple: bool = False
+    detached: frozenset[Tensor] = frozenset()
+    """No gradient passes through these."""
 
 
 class Source(Protocol):

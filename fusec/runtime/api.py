@@ -1,17 +1,16 @@
-"""The three ways in."""
+"""The three ways in, and gradients."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
-from functools import update_wrapper
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, overload
 
 from fusec.errors import FusecTypeError, FusecValueError
 from fusec.frontend.einsum import EinsumSource, split_call
 from fusec.frontend.source import Source
-from fusec.frontend.tracing import TracedFunction
+from fusec.frontend.tracing import Pullback, TracedFunction
 from fusec.runtime.caches import BoundedCache
-from fusec.runtime.function import Function
+from fusec.runtime.function import Function, is_torch_compiling, pullback_of
 from fusec.runtime.options import Options, frozen
 
 _einsums: BoundedCache[Any, Function] = BoundedCache(4096)
@@ -25,6 +24,10 @@ def einsum(
 
     The other keywords are NumPy's `dtype`, `order`, `casting` and `optimize`, and fusec's options.
     """
+    if is_torch_compiling():
+        from fusec.runtime import dynamo
+
+        return dynamo.einsum((subscripts, *operands), {"alpha": alpha, "beta": beta}, settings, out)
     if type(subscripts) is not str:
         subscripts, operands = split_call(() if subscripts is _ABSENT else (subscripts, *operands))
     function = (not settings and _einsums.get(subscripts)) or _einsum_function(subscripts, settings)
@@ -73,9 +76,7 @@ def fuse(function: Any = None, /, **options: Any) -> Any:
             return function.with_options(**options)
         if not callable(function):
             raise FusecTypeError(f"fuse takes a function, not {type(function).__name__}; text is for fusec.compile")
-        fused = Function(TracedFunction(function), chosen)
-        update_wrapper(fused, function, updated=())
-        return fused
+        return Function(TracedFunction(function), chosen)
 
     return decorate if function is None else decorate(function)
 
@@ -87,6 +88,16 @@ def compile(text: str, /, **options: Any) -> Program:
     if not isinstance(text, str):
         raise FusecTypeError(f"compile takes a string, not {type(text).__name__}; functions are for fusec.fuse")
     return Program(parse(text) if is_program(text) else {"": EinsumSource(text)}, Options().updated(options))
+
+
+def vjp(function: Callable[..., Any], /, wrt: int | Sequence[int] | None = None) -> Function:
+    """A Function of `(*arguments, *cotangents)`, with one cotangent for each result, that gives the gradients.
+
+    They are those of the positional arguments `wrt`; by default, of all that are floating-point or complex arrays.
+    """
+    if not callable(function):
+        raise FusecTypeError(f"vjp takes a function, not {type(function).__name__}; compile text with fusec.compile")
+    return pullback_of(function, Pullback.checked(wrt))
 
 
 class UnknownDef(FusecValueError, KeyError):
@@ -103,6 +114,9 @@ class Program(Function):
 
     def with_options(self, **options: Any) -> Program:
         return Program(self._sources, self._options.updated(options))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Program, (self._sources, self._options)
 
     def __getitem__(self, name: str) -> Function:
         if name not in list(self):

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from copy import copy
+import sys
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cache, cached_property, partial, update_wrapper
+from importlib import import_module
 from types import MethodType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
-from fusec.errors import FusecValueError
+from fusec.errors import FusecTypeError, FusecValueError
 from fusec.frontend.source import ArrayType, Source, Traced
-from fusec.frontend.tracing import TracedArray, TracedFunction, inline
+from fusec.frontend.tracing import Pullback, TracedArray, TracedFunction, holder_of_name, inline
 from fusec.ir.expr import Expr, transform
 from fusec.ir.graph import Read, Tensor
 from fusec.passes.planning.routes import Routed
@@ -27,7 +29,7 @@ if TYPE_CHECKING:
 Call = FreshCall | CallInto
 
 
-class _Callable:
+class Caller:
     """Finds the Call for its arguments in `_calls`, or else asks `_bind`."""
 
     # One for all, so that the bound holds however many Functions there are.
@@ -41,6 +43,10 @@ class _Callable:
         self._pinned: tuple[int, ...] = ()
 
     def __call__(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
+        if is_torch_compiling():
+            from fusec.runtime import dynamo
+
+            return dynamo.call(self, args, kwargs, out)
         shortcut = self._shortcuts.get(self._token)
         if shortcut and out is None and not kwargs and (result := shortcut(args)) is not None:
             return result
@@ -60,7 +66,24 @@ class _Callable:
                 return out
         if any(isinstance(each, TracedArray) for each in (*arguments, *_as_sequence(out))):
             return inline(self.source, args, kwargs, out)
+        if _require_gradients([*arguments, *_as_sequence(out)]):
+            if out is not None:
+                raise FusecValueError(
+                    "out= cannot be used with tensors that require gradients: use the result that is returned, "
+                    "or call under torch.no_grad()"
+                )
+            return _autograd().Node.apply(self, *arguments)
         return self._run_settled(arguments, out)
+
+    @cached_property
+    def _backwards(self) -> BoundedCache[tuple[Any, ...], Function]:
+        """The gradients that autograd has asked for."""
+        return BoundedCache(64)
+
+    def _run(self, arguments: Sequence[Any]) -> Any:
+        key, values = signature(arguments, self._pinned, self._token)
+        call = self._calls.get(key)
+        return call.run(values, ()) if call else self._run_settled(arguments, None)
 
     def _run_settled(self, arguments: Sequence[Any], out: Any) -> Any:
         settled, count, library = self._settle(arguments, out)
@@ -78,6 +101,10 @@ class _Callable:
         settled, library = settle(arguments, _as_sequence(out), self._options.device)
         return settled, None if out is None else len(settled) - len(arguments), library
 
+    def _examples(self, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any) -> tuple[list[Any], Any, Library]:
+        arguments = self.source.arguments(args, kwargs)
+        return self._settle([each.detach() if _require_gradients([each]) else each for each in arguments], out)
+
     def _find(self, arguments: list[Any], outs: int | None, library: Library) -> Call:
         """The last `outs` of the arguments are the arrays of `out`."""
         return self._calls.get(self._key(arguments, outs)) or self._bind(arguments, outs, library)
@@ -89,22 +116,22 @@ class _Callable:
         raise NotImplementedError
 
 
-class Function(_Callable):
+class Function(Caller):
     """A chain that is compiled for each new kind of arguments. `fusec.fuse` and `fusec.compile` make these."""
 
     def __init__(self, source: Source, options: Options, order: str = "C") -> None:
         super().__init__(source, options)
         self._order = order
+        if isinstance(source, TracedFunction):
+            update_wrapper(self, source.function, updated=())
 
     def with_options(self, **options: Any) -> Function:
         """The same function under other options."""
-        other = copy(self)
-        _Callable.__init__(other, self.source, self._options.updated(options))
-        return other
+        return Function(self.source, self._options.updated(options), self._order)
 
     def plan(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Plan:
         """Compiles for these arguments, and runs nothing."""
-        return Plan(self, *self._settle(self.source.arguments(args, kwargs), out))
+        return Plan(self, *self._examples(args, kwargs, out))
 
     def tune(
         self,
@@ -128,7 +155,7 @@ class Function(_Callable):
         from fusec.runtime import tuning  # most programs never need it
 
         settings = tuning.Settings(seconds, population, generations, elites, threads, progress)
-        arguments, outs, library = self._settle(self.source.arguments(args, kwargs), out)
+        arguments, outs, library = self._examples(args, kwargs, out)
         described = list(map(describe, arguments))
         order = _result_order(self._order, described)
         bench = tuning.Bench(self._trace(described, outs), arguments, library, self._options, order)
@@ -141,6 +168,12 @@ class Function(_Callable):
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         is_method = instance is not None and isinstance(self.source, TracedFunction)
         return MethodType(self, instance) if is_method else self
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """By name if it has one, as a function is. Nothing that has been compiled goes along."""
+        if holder_of_name(self) is self:
+            return self.__qualname__  # type: ignore[attr-defined]
+        return Function, (self.source, self._options, self._order)
 
     def __repr__(self) -> str:
         return f"<fusec.Function {getattr(self, '__name__', '')}".rstrip() + ">"
@@ -167,7 +200,7 @@ class GeneratedKernel(NamedTuple):
     """CUDA C++ or LLVM IR."""
 
 
-class Plan(_Callable):
+class Plan(Caller):
     """A Function compiled for one exact kind of arrays. `Function.plan` makes these."""
 
     def __init__(
@@ -199,6 +232,11 @@ class Plan(_Callable):
         head = "\n".join(filter(None, [self._summary(), str(self.tuning or self._stages[0].outcome.origin)]))
         return "\n\n".join([head, "\n\nand then, to copy the results into out:\n\n".join(programs)])
 
+    def __reduce__(self) -> NoReturn:
+        raise FusecTypeError(
+            "a Plan belongs to its process, and cannot be pickled: send function.with_options(schedule=plan) instead"
+        )
+
     def __repr__(self) -> str:
         return f"<fusec.Plan {self._summary()}>"
 
@@ -219,6 +257,35 @@ class Plan(_Callable):
         call = self._function._find(arguments, outs, library)
         self._pinned = self._function._pinned
         return self._calls.remember(self._key(arguments, outs), call)
+
+
+def pullback_of(function: Callable[..., Any], pullback: Pullback) -> Function:
+    """Under the function's own options, but for those that fit only its own steps."""
+    options = getattr(function, "_options", Options())
+    match options.optimize:
+        case str() | (str(), int() | float()):
+            options = replace(options, schedule=None)
+        case _:
+            options = replace(options, schedule=None, optimize=None)
+    gradients = partial(pullback, function)
+    gradients.__name__ = f"vjp({getattr(function, '__name__', '')})"  # type: ignore[attr-defined]
+    return Function(TracedFunction(gradients), options)
+
+
+def is_torch_compiling() -> bool:
+    """Whether `torch.compile` is tracing the caller."""
+    return "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling()
+
+
+def _require_gradients(values: Sequence[Any]) -> bool:
+    if not (torch := sys.modules.get("torch")) or not torch.is_grad_enabled():
+        return False
+    return any(isinstance(each, torch.Tensor) and each.requires_grad for each in values)
+
+
+@cache
+def _autograd() -> Any:
+    return import_module("fusec.runtime.autograd")
 
 
 def _counted(number: int, noun: str) -> str:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fusec.frontend.activations import relu, sigmoid
 from fusec.frontend.casting import for_kinds
 from fusec.frontend.operands import long_product
 from fusec.ir.dtypes import BY_NAME, DType
@@ -146,8 +147,8 @@ BUILT_INS = {
     "real": Function(1, Rule.PART, for_kinds("c", "real", lambda x: x), takes_complex=True),
     "imag": Function(1, Rule.PART, for_kinds("c", "imag", lambda x: Const(0, x.dtype)), takes_complex=True),
     "conj": Function(1, Rule.SAME, for_kinds("c", "conjugate", lambda x: x), takes_complex=True),
-    "relu": Function(1, Rule.SAME, lambda x: _ir("maximum", x, 0)),
-    "sigmoid": _floating(1, lambda x: _divide(1, _add(1, _ir("exp", _ir("negative", x))))),
+    "relu": Function(1, Rule.SAME, relu, repeats=True),
+    "sigmoid": _floating(1, sigmoid, repeats=True),
     "exp10": _floating(1, partial(_ir, "power", 10)),
     "normcdfinv": _floating(1, lambda x: _multiply(_ir("erfcinv", _multiply(x, 2)), -math.sqrt(2))),
     "rsqrt": _floating(1, _reciprocal(partial(apply, "sqrt"))),

@@ -15,7 +15,7 @@ from fusec.frontend.language.syntax import Scalar
 from fusec.frontend.language.text import Mistake, counted, pointing_into
 from fusec.frontend.language.translate import Translation
 from fusec.frontend.language.types import Type, Types, fits
-from fusec.frontend.source import ArrayType, Probes, Traced
+from fusec.frontend.source import ArrayType, Probes, Source, Traced
 from fusec.ir.dtypes import BY_NAME, DType
 
 _PYTHON_NUMBERS = {
@@ -48,6 +48,12 @@ def _type_of(parameter: Parameter, argument: Any) -> Type:
     return Type(declared) if declared else given
 
 
+def _reread(text: str, name: str) -> Source:
+    from fusec.frontend.language import parse  # which makes these Sources
+
+    return parse(text)[name]
+
+
 class LanguageSource:
     def __init__(self, text: str, definition: Definition) -> None:
         self.text, self.definition = text, definition
@@ -58,6 +64,10 @@ class LanguageSource:
         self._continued = {step.target.name: step for step in steps if step.continues_out}
         if definition.is_typed:  # mistakes in types show already
             Types(definition, {name: Type(each.dtype) for name, each in inputs.items() if each.dtype}, {})
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """As text, since pickle would recurse through a deep expression."""
+        return _reread, (self.text, self.definition.name)
 
     def arguments(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Sequence[Any]:
         if kwargs or len(args) != len(self.definition.inputs):

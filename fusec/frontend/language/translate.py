@@ -209,7 +209,9 @@ class _StepTranslation:
         return Affine(position.terms, position.offset - subscript.allowed.start)
 
     def _computed(self, subscript: Subscript) -> Expr:
-        if isinstance(subscript.node, Dots):
+        # The scalars in an affine subscript are pinned, and a gradient needs their values to invert it.
+        has_scalars = any(isinstance(node, Scalar) for node in postorder([subscript.node]))
+        if isinstance(subscript.node, Dots) or (subscript.form is not None and has_scalars):
             return Position(self._affine(subscript))
         value, start = _convert(self._operand(subscript.node), DType.INT64), subscript.allowed.start
         return apply("subtract", value, Const(start, DType.INT64)) if start else value

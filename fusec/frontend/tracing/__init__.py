@@ -1,7 +1,9 @@
 """The tracer behind `@fuse`: it runs a Python function on stand-ins for its arrays and records a Graph."""
 
-from fusec.frontend.tracing.function import TracedFunction
+from fusec.frontend.tracing.captures import is_leaf
+from fusec.frontend.tracing.function import TracedFunction, holder_of_name
 from fusec.frontend.tracing.inlining import inline
+from fusec.frontend.tracing.pullbacks import Pullback
 from fusec.frontend.tracing.values import TracedArray
 
-__all__ = ["TracedArray", "TracedFunction", "inline"]
+__all__ = ["Pullback", "TracedArray", "TracedFunction", "holder_of_name", "inline", "is_leaf"]

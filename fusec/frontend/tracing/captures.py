@@ -61,6 +61,12 @@ def _array_type(leaves: Iterable[Any]) -> type:
     return next((cls for leaf in leaves for cls in classes if cls and isinstance(leaf, cls)), np.ndarray)
 
 
+def is_leaf(value: Any) -> bool:
+    """Whether it is an array or a number."""
+    kind: type = type(value)
+    return _is_leaf(kind)
+
+
 @lru_cache(maxsize=1024)
 def _is_leaf(kind: type) -> bool:
     is_array = any(hasattr(kind, name) for name in ("__array__", "__cuda_array_interface__", "__dlpack__"))

@@ -112,6 +112,11 @@ def asarray(
     return a if order in (None, "K", "A") else TracedArray.of(a.operand, a.buffer.memory)
 
 
+def detach(a: TracedArray) -> TracedArray:
+    with (record := recording()).without_gradients():
+        return TracedArray.of(record.operand(record.copied(a.operand)), a.buffer.memory)
+
+
 def full(shape: Any, fill_value: Any, dtype: Any = None, order: str = "C", *, device: Any = None) -> TracedArray:
     shape, fill = whole_numbers(shape), operand_of(fill_value)
     if min(shape, default=0) < 0 or np.broadcast_shapes(fill.shape, shape) != shape:

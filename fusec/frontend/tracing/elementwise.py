@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from fusec.errors import FusecTypeError, FusecValueError
+from fusec.frontend import activations
 from fusec.frontend.casting import as_dtype, convert, for_kinds, is_scalar, promote_weakly, scalar_dtype, widened
 from fusec.frontend.operands import Operand
 from fusec.frontend.tracing.creation import array_of, operand_of
@@ -85,7 +86,7 @@ FORMULAS: dict[str, Callable[..., Expr]] = {
     **dict.fromkeys(("rad2deg", "degrees"), lambda x: product([x, _like(180 / math.pi, x)])),
     "heaviside": lambda x, y: apply("select", _truth(x), apply("maximum", _sign(x), _like(0, x)), y),
     "logaddexp": _logaddexp,
-    "expit": lambda x: _reciprocal(apply("add", _like(1, x), apply("exp", apply("negative", x)))),
+    "expit": activations.sigmoid,
 }
 
 _ON_COMPLEX = {
@@ -228,6 +229,12 @@ def where(condition: Any, x: Any, y: Any) -> TracedArray:
         return cast(apply("select", truth, *(widened(branch, dtype) for branch in branches)), dtype)
 
     return _broadcast([operand_of(condition), *(_in_dtype(each, dtype) for each in prepared)], element)
+
+
+def relu(a: TracedArray) -> TracedArray:
+    if (dtype := a.operand.dtype).kind == "c":
+        raise FusecTypeError(f"relu is not defined for {dtype}")
+    return _broadcast([a.operand], lambda x: cast(activations.relu(widened(x, dtype)), dtype))
 
 
 def clip(a: Any, min: Any = None, max: Any = None) -> TracedArray:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dis
 import linecache
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from itertools import islice
 from types import TracebackType
@@ -30,6 +31,13 @@ class TracedFunction:
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
         self._watches: dict[tuple[Any, ...], Watch] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A decorated function has lost its name to its Function, so it is found through that."""
+        holder = holder_of_name(self.function)
+        if getattr(getattr(holder, "source", None), "function", None) is self.function:
+            return getattr, (holder, "source")
+        return TracedFunction, (self.function,)
 
     def arguments(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Sequence[Any]:
         """The call's arrays and numbers, then those that the function captures, then a Recipe for all the rest."""
@@ -66,7 +74,16 @@ class TracedFunction:
         finally:
             RECORDING.reset(token)
         graph = record.builder.finish(_outputs(record, results, outs))
-        return Traced(graph, tuple(record.feeds), tuple(sorted(record.pinned)), isinstance(returned, tuple | list))
+        feeds, pinned = tuple(record.feeds), tuple(sorted(record.pinned))
+        return Traced(graph, feeds, pinned, isinstance(returned, tuple | list), frozenset(record.detached))
+
+
+def holder_of_name(function: Any) -> Any:
+    """What the name of a function stands for in its module now, or None."""
+    found = sys.modules.get(getattr(function, "__module__", ""))
+    for name in getattr(function, "__qualname__", "").split("."):
+        found = getattr(found, name, None)
+    return found
 
 
 def _traced(record: Recording, position: int, value: Any) -> Any:

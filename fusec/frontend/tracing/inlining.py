@@ -9,14 +9,14 @@ from fusec.errors import FusecTypeError, FusecValueError
 from fusec.frontend.casting import can_cast, convert, is_scalar
 from fusec.frontend.einsum import EinsumSource, check_keywords
 from fusec.frontend.operands import Operand
-from fusec.frontend.source import ArrayType, Source
+from fusec.frontend.source import ArrayType, Source, Traced
 from fusec.frontend.tracing.contractions import contract
 from fusec.frontend.tracing.creation import array_of, operand_of
 from fusec.frontend.tracing.indexing import write
 from fusec.frontend.tracing.recording import recording
 from fusec.frontend.tracing.values import Memory, TracedArray, is_number, is_traced_scalar, pinned
 from fusec.ir.expr import Expr, Var, transform
-from fusec.ir.graph import Affine, Gather, Graph, Read, Tensor, substitute
+from fusec.ir.graph import Affine, Gather, Read, Tensor, substitute
 
 OPERANDS_ARE_FIXED = "a fused function never changes its arguments, or arrays from an enclosing scope"
 
@@ -34,7 +34,7 @@ def inline(source: Source, args: tuple[Any, ...], kwargs: Mapping[str, Any], out
     traced = source.trace([*map(_description, arguments)], [*map(_description, outs)] if outs else None)
     pinned([arguments[position] for position in traced.pinned])
     supplied = [[*arguments, *(outs or ())][position] for position in traced.feeds]
-    return deliver([*map(TracedArray.of, _splice(traced.graph, supplied))], traced.returns_tuple, out)
+    return deliver([*map(TracedArray.of, _splice(traced, supplied))], traced.returns_tuple, out)
 
 
 def call_nested(function: Callable[..., Any], /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
@@ -94,9 +94,9 @@ def _description(value: Any) -> Any:
     return value.value if is_traced_scalar(value) else value
 
 
-def _splice(graph: Graph, supplied: Sequence[Any]) -> list[Operand]:
+def _splice(traced: Traced, supplied: Sequence[Any]) -> list[Operand]:
     """Add the Ops of another graph, under new names."""
-    record = recording()
+    record, graph = recording(), traced.graph
     scalars: dict[Expr, Expr] = {
         each: record.builder.number(value, each.dtype) for each, value in graph.numbers.items()
     }
@@ -119,5 +119,8 @@ def _splice(graph: Graph, supplied: Sequence[Any]) -> list[Operand]:
         fresh = {index: record.builder.index(graph.extents[index.size]) for index in op.free + op.summed}
         body = transform(substitute(op.body, {old: Affine.of(new) for old, new in fresh.items()}), renamed)
         free, summed = ([fresh[index] for index in indices] for indices in (op.free, op.summed))
-        arrays[op.out] = record.operand(record.builder.define(free, body, summed, op.reducer))
+        tensor = record.builder.define(free, body, summed, op.reducer)
+        arrays[op.out] = record.operand(tensor)
+        if op.out in traced.detached:
+            record.detached.add(tensor)
     return [arrays[tensor] for tensor in graph.outputs]

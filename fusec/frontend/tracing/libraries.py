@@ -102,6 +102,8 @@ def adapted(value: Any) -> Any:
         return _from_cupy(re.sub(r"^cupyx?_(scipy_)?(special_)?", "", name))
     if (library, name) == ("torch", "is_tensor"):
         return lambda each: recording().is_torch if isinstance(each, TracedArray) else value(each)
+    if library == "torch" and name in ("no_grad", "inference_mode"):
+        return recording().without_gradients
     if library in ("numpy", "torch") and name in ("arange", "linspace"):
         return partial(_evenly_spaced, value)
     if (library, name) == ("torch", "as_tensor"):

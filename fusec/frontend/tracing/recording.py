@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 
 import numpy as np
@@ -29,6 +30,7 @@ class Recording:
         self.builder = GraphBuilder()
         self.feeds: list[int] = []
         self.pinned: set[int] = set()
+        self.detached: set[Tensor] = set()
         self._scalars: dict[int, Var] = {}
 
     def array_input(self, position: int, dtype: DType, shape: Sequence[int]) -> Operand:
@@ -76,6 +78,12 @@ class Recording:
             case Read(tensor, at) if at == axes(len(operand.shape)) and self.builder.shape(tensor) == operand.shape:
                 return tensor
         return self.copied(operand)
+
+    @contextmanager
+    def without_gradients(self) -> Iterator[None]:
+        start = len(self.builder.ops)
+        yield
+        self.detached.update(op.out for op in self.builder.ops[start:])
 
 
 RECORDING: ContextVar[Recording] = ContextVar("recording")

@@ -78,20 +78,25 @@ def _in_float32(function: Function) -> Function:
     return rounded_once
 
 
+def _shift(a: TracedArray, axis: Any) -> TracedArray:
+    """Keeps exponentials in range. It cancels, so its gradient would be wasted work."""
+    return creation.detach(contractions.extreme("maximum", a, axis, keepdims=True))
+
+
 def _log_softmax(a: Any, axis: int, _stacklevel: int = 0) -> TracedArray:
-    shifted = a - contractions.extreme("maximum", a, axis, keepdims=True)
+    shifted = a - _shift(a, axis)
     return shifted - on_arrays("log", contractions.accumulate("add", on_arrays("exp", shifted), axis, keepdims=True))
 
 
 def _logsumexp(a: Any, axis: Any, keepdims: bool = False) -> TracedArray:
-    top: Any = contractions.extreme("maximum", a, axis, keepdims=True)
+    top: Any = _shift(a, axis)
     top = elementwise.where(top.isinf(), 0, top)
     total = (a - top).exp().sum(axis, True).log() + top
     return total if keepdims else views.squeeze(total, axis)
 
 
 def _softmax(a: Any, axis: int, _stacklevel: int = 0) -> TracedArray:
-    weights: Any = on_arrays("exp", a - contractions.extreme("maximum", a, axis, keepdims=True))
+    weights: Any = on_arrays("exp", a - _shift(a, axis))
     return weights / contractions.accumulate("add", weights, axis, keepdims=True)
 
 
@@ -213,7 +218,7 @@ _OWN: dict[str, Function] = {
     **{"max": partial(_extreme, "maximum"), "min": partial(_extreme, "minimum"), "var": _var},
     "std": lambda *args, **kwargs: on_arrays("sqrt", _var(*args, **kwargs)),
     **{"softmax": _in_float32(_softmax), "log_softmax": _in_float32(_log_softmax), "gelu": _in_float32(_gelu)},
-    "relu": _activation(lambda a: on_arrays("maximum", a, 0)),
+    "relu": _activation(elementwise.relu),
     "silu": _activation(_in_float32(lambda a: a * on_arrays("expit", a))),
     "rsqrt": lambda a: a**-0.5,
     "conj": contractions.conjugate,
@@ -232,7 +237,7 @@ _OWN: dict[str, Function] = {
     "split": _split,
     "chunk": lambda a, chunks, axis=0: _split(a, -(-a.shape[axis] // chunks), axis),
     "unbind": lambda a, axis=0: tuple(views.moveaxis(a, axis, 0)),
-    "detach": lambda a: a,
+    "detach": creation.detach,
     "index_select": lambda a, axis, index: indexing.take(a, index, axis),
     "clone": lambda a: TracedArray.of(a.operand),
     "contiguous": partial(creation.asarray, order="C"),

@@ -4,36 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from functools import partialmethod
 from typing import NamedTuple
 
-from fusec.ir.expr import Const, Expr, apply
-
-
-class Real:
-    """A real or bool expression with Python's operators. Each result passes through `share`, to keep it small."""
-
-    def __init__(self, expr: Expr, share: Callable[[Expr], Expr]) -> None:
-        self.expr, self._share = share(expr), share
-
-    def constant(self, value: float) -> Real:
-        return Real(Const(value, self.expr.dtype), self._share)
-
-    def call(self, operator: str, *others: Real | float) -> Real:
-        like = next((other for other in others if isinstance(other, Real)), self)
-        rest = [(other if isinstance(other, Real) else like.constant(other)).expr for other in others]
-        return Real(apply(operator, self.expr, *rest), self._share)
-
-    __add__, __sub__ = partialmethod(call, "add"), partialmethod(call, "subtract")
-    __mul__, __truediv__ = partialmethod(call, "multiply"), partialmethod(call, "divide")
-    __neg__, __abs__ = partialmethod(call, "negative"), partialmethod(call, "absolute")
-    __lt__, equals = partialmethod(call, "less"), partialmethod(call, "equal")
-    select = partialmethod(call, "select")
+from fusec.ir.expr import Const
+from fusec.ir.formulas import Value
 
 
 class Complex(NamedTuple):
-    re: Real
-    im: Real
+    re: Value
+    im: Value
 
     def scaled(self, factor: float) -> Complex:
         return Complex(self.re * factor, self.im * factor)
@@ -54,15 +33,15 @@ def divide(z: Complex, w: Complex) -> Complex:
     return Complex((first + second * ratio) / scale, is_steep.select(-im, im))
 
 
-def absolute(z: Complex) -> Real:
+def absolute(z: Complex) -> Value:
     return z.re.call("hypot", z.im)
 
 
-def equal(z: Complex, w: Complex) -> Real:
+def equal(z: Complex, w: Complex) -> Value:
     return z.re.equals(w.re) * z.im.equals(w.im)
 
 
-def not_equal(z: Complex, w: Complex) -> Real:
+def not_equal(z: Complex, w: Complex) -> Value:
     return z.re.call("not_equal", w.re) + z.im.call("not_equal", w.im)
 
 
@@ -129,7 +108,7 @@ def _over_i(z: Complex) -> Complex:
     return Complex(z.im, -z.re)
 
 
-FORMULAS: dict[str, Callable[..., Complex | Real]] = {
+FORMULAS: dict[str, Callable[..., Complex | Value]] = {
     **{formula.__name__: formula for formula in (multiply, divide, absolute, equal, not_equal, power)},
     **{formula.__name__: formula for formula in (exp, expm1, log, sqrt, sinh, cosh, tanh)},
     "exp2": lambda z: exp(z.scaled(math.log(2))),

@@ -11,8 +11,9 @@ from dataclasses import replace
 from fusec.errors import FusecTypeError
 from fusec.ir.dtypes import DType
 from fusec.ir.expr import Apply, Const, Expr, Var, apply, cast, has_more_nodes, transform, walk
+from fusec.ir.formulas import Value
 from fusec.ir.graph import Affine, Gather, Graph, Index, Op, Position, Read, Tensor, indices_in, read, substitute
-from fusec.passes.rewrites.complex_functions import FORMULAS, Complex, Real
+from fusec.passes.rewrites.complex_functions import FORMULAS, Complex
 from fusec.passes.rewrites.draft import Draft
 
 _LARGEST_REPEATED = 16  # nodes; a formula's larger subexpressions get Ops of their own
@@ -186,9 +187,9 @@ class _Splitter:
                 return apply(operator, first, real)
         if operator not in FORMULAS:
             raise FusecTypeError(f"{operator} is not supported on complex numbers")
-        pairs = [Complex(*(Real(self._at(each, part), self._shared) for part in (0, 1))) for each in arguments]
+        pairs = [Complex(*(Value(self._at(each, part), self._shared) for part in (0, 1))) for each in arguments]
         result = FORMULAS[operator](*pairs)
-        return result.expr if isinstance(result, Real) else self._join(result.re.expr, result.im.expr)
+        return result.expr if isinstance(result, Value) else self._join(result.re.expr, result.im.expr)
 
     def _cast(self, value: Expr, source: DType, target: DType) -> Expr:
         real = self._if_real(value) if source.kind == "c" else value

@@ -1,0 +1,10 @@
+"""Reverse-mode differentiation of a Graph. It adds ordinary Ops, so gradients are fused like any other chain.
+
+reverse       visits the Ops and their expressions, last first
+derivatives   passes a cotangent through one elementwise operator
+scattering    passes it through a read: `inversion` solves the subscripts, and `keyed_sums` serves those made of data
+"""
+
+from fusec.frontend.gradients.reverse import pull_back
+
+__all__ = ["pull_back"]

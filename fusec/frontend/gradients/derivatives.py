@@ -1,0 +1,152 @@
+"""The derivatives of the elementwise operators. Complex numbers and kinks follow PyTorch's conventions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from functools import reduce
+
+from fusec.frontend.casting import convert
+from fusec.ir.expr import Apply, Const, Expr, apply, cast
+from fusec.ir.formulas import Value
+
+STEPWISE = frozenset(["floor", "ceil", "trunc", "rint", "floor_divide", "bitcast"])
+"""These pass no gradient on."""
+
+_ERF_SLOPE = 2 / math.sqrt(math.pi)
+# Of the asymptotic series of digamma, B(2n) / 2n. From `_DIGAMMA_SHIFT` on, they reach float64's precision.
+_DIGAMMA_TERMS = (1 / 12, -1 / 120, 1 / 252, -1 / 240, 1 / 132, -691 / 32760, 1 / 12)
+_DIGAMMA_SHIFT = 10
+
+
+def conjugate(value: Expr) -> Expr:
+    if isinstance(value, Apply) and value.operator == "conjugate":
+        return value.arguments[0]
+    return apply("conjugate", value) if value.dtype.kind == "c" else value
+
+
+def argument_cotangents(node: Apply, result: Expr, cotangent: Expr, share: Callable[[Expr], Expr]) -> list[Expr]:
+    """One for each argument of `node`, which is not a product. `result` has the node's value."""
+    first, zero = node.arguments[0], Const(0, cotangent.dtype)
+    match node.operator:
+        case "add":
+            return [cotangent, cotangent]
+        case "subtract":
+            return [cotangent, apply("negative", cotangent)]
+        case "negative":
+            return [apply("negative", cotangent)]
+        case "cast" | "real":
+            return [convert(cotangent, first.dtype.arithmetic)]
+        case "imag":
+            return [apply("complex", zero, cotangent)]
+        case "conjugate":
+            return [conjugate(cotangent)]
+        case "complex":
+            return [apply("real", cotangent), apply("imag", cotangent)]
+        case "select":
+            return [zero, apply("select", first, cotangent, zero), apply("select", first, zero, cotangent)]
+        case "absolute" if first.dtype.kind == "c":
+            direction = _ratio(Value(first, share), Value(cast(result, first.dtype), share), at_zero=0)
+            return [apply("multiply", cast(cotangent, first.dtype), direction.expr)]
+    arguments = [Value(argument, share) for argument in node.arguments]
+    if choose := _CHOICES.get(node.operator):
+        return [each.expr for each in choose(Value(cotangent, share), *arguments)]
+    slopes = _SLOPES[node.operator](Value(result, share), *arguments)
+    slopes = [slopes] if isinstance(slopes, Value) else slopes
+    return [apply("multiply", cotangent, conjugate(slope.expr)) for slope in slopes]
+
+
+def _ratio(x: Value, y: Value, at_zero: float) -> Value:
+    """Nothing is divided by 0, or the next derivative would be NaN."""
+    return y.equals(0).select(at_zero, x / y.equals(0).select(1, y))
+
+
+def _sign(x: Value) -> Value:
+    return x.equals(0).select(0, x.constant(1).call("copysign", x))
+
+
+def _power(result: Value, x: Value, y: Value) -> tuple[Value, Value]:
+    if isinstance(y.expr, Const) and y.expr.value:
+        lowered = y.constant(y.expr.value - 1)  # type: ignore[arg-type]
+    else:
+        lowered = (x.equals(0) * y.equals(0)).select(0, y - 1)
+    return y * x.call("power", lowered), result * x.equals(0).select(1, x).call("log")
+
+
+def _digamma(x: Value) -> Value:
+    """Reflected to the right of 1/2, then shifted to where the asymptotic series holds."""
+    is_left = x < 0.5
+    y = is_left.select(1 - x, x)
+    far = y + _DIGAMMA_SHIFT
+    step = 1 / (far * far)
+    series = reduce(lambda total, term: (total + term) * step, _DIGAMMA_TERMS[::-1], x.constant(0))
+    near = reduce(lambda total, shift: total - 1 / (y + shift), range(_DIGAMMA_SHIFT), far.call("log") - 0.5 / far)
+    angle = is_left.select(x - x.call("rint"), 0.25) * math.pi
+    return near - series - is_left.select(math.pi / angle.call("tan"), 0)
+
+
+_SLOPES: dict[str, Callable[..., Value | Sequence[Value]]] = {
+    "absolute": lambda r, x: _sign(x),
+    "divide": lambda r, x, y: (1 / y, -r / y),
+    "power": _power,
+    "remainder": lambda r, x, y: (x.constant(1), -x.call("floor_divide", y)),
+    "fmod": lambda r, x, y: (x.constant(1), ((r - x) / y).call("rint")),
+    "fma": lambda r, x, y, z: (y, x, z.constant(1)),
+    "copysign": lambda r, x, y: (_sign(x) * _sign(r), y.constant(0)),
+    "nextafter": lambda r, x, y: (x.constant(1), y.constant(0)),
+    "hypot": lambda r, x, y: (_ratio(x, r, at_zero=0), _ratio(y, r, at_zero=0)),
+    "sqrt": lambda r, x: 0.5 / r,
+    "cbrt": lambda r, x: 1 / (r * r * 3),
+    "exp": lambda r, x: r,
+    "exp2": lambda r, x: r * math.log(2),
+    "expm1": lambda r, x: x.call("exp"),
+    "log": lambda r, x: 1 / x,
+    "log2": lambda r, x: math.log2(math.e) / x,
+    "log10": lambda r, x: math.log10(math.e) / x,
+    "log1p": lambda r, x: 1 / (x + 1),
+    "sin": lambda r, x: x.call("cos"),
+    "cos": lambda r, x: -x.call("sin"),
+    "tan": lambda r, x: r * r + 1,
+    "sinh": lambda r, x: x.call("cosh"),
+    "cosh": lambda r, x: x.call("sinh"),
+    "tanh": lambda r, x: 1 - r * r,
+    "arcsin": lambda r, x: 1 / ((1 - x) * (x + 1)).call("sqrt"),
+    "arccos": lambda r, x: -1 / ((1 - x) * (x + 1)).call("sqrt"),
+    "arctan": lambda r, x: 1 / (x * x + 1),
+    "arctan2": lambda r, y, x: (_ratio(x, x * x + y * y, at_zero=0), _ratio(-y, x * x + y * y, at_zero=0)),
+    "arcsinh": lambda r, x: 1 / x.call("hypot", 1),
+    "arccosh": lambda r, x: 1 / ((x - 1) * (x + 1)).call("sqrt"),
+    "arctanh": lambda r, x: 1 / ((1 - x) * (x + 1)),
+    "erf": lambda r, x: (-x * x).call("exp") * _ERF_SLOPE,
+    "erfc": lambda r, x: (-x * x).call("exp") * -_ERF_SLOPE,
+    "erfcx": lambda r, x: x * r * 2 - _ERF_SLOPE,
+    "erfinv": lambda r, x: (r * r).call("exp") / _ERF_SLOPE,
+    "erfcinv": lambda r, x: (r * r).call("exp") / -_ERF_SLOPE,
+    "gamma": lambda r, x: r * _digamma(x),
+    "gammaln": lambda r, x: _digamma(x),
+    "j0": lambda r, x: -x.call("j1"),
+    "j1": lambda r, x: x.call("j0") - _ratio(r, x, at_zero=0.5),
+    "y0": lambda r, x: -x.call("y1"),
+    "y1": lambda r, x: x.call("y0") - r / x,
+    "i0": lambda r, x: x.call("i1"),
+    "i1": lambda r, x: x.call("i0") - _ratio(r, x, at_zero=0.5),
+}
+"""The derivative by each argument, given the result and the arguments."""
+
+
+def _to_larger(cotangent: Value, x: Value, y: Value) -> tuple[Value, Value]:
+    share = x.equals(y).select(cotangent * 0.5, cotangent)
+    return (x < y).select(0, share), (y < x).select(0, share)
+
+
+def _to_one(cotangent: Value, is_first: Value) -> tuple[Value, Value]:
+    return is_first.select(cotangent, 0), is_first.select(0, cotangent)
+
+
+_CHOICES: dict[str, Callable[..., Sequence[Value]]] = {
+    "maximum": _to_larger,
+    "minimum": lambda cotangent, x, y: _to_larger(cotangent, y, x),
+    "fmax": lambda cotangent, x, y: _to_one(cotangent, y.call("less_equal", x) + y.call("not_equal", y)),
+    "fmin": lambda cotangent, x, y: _to_one(cotangent, x.call("less_equal", y) + y.call("not_equal", y)),
+}
+"""The cotangent of each argument. The one that is not chosen gets 0, even of an infinite cotangent."""

@@ -1,0 +1,146 @@
+"""Carries cotangents backwards through Ops, and through the expression of each."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from functools import cached_property, partial, reduce
+
+from fusec.frontend.gradients.derivatives import STEPWISE, argument_cotangents, conjugate
+from fusec.frontend.gradients.inversion import element, volume
+from fusec.frontend.gradients.scattering import scatter
+from fusec.frontend.operands import long_product
+from fusec.ir.builder import GraphBuilder
+from fusec.ir.dtypes import DType
+from fusec.ir.expr import Apply, Const, Expr, apply, cast, factors_of, has_more_nodes, walk
+from fusec.ir.formulas import Value
+from fusec.ir.graph import Affine, Gather, Index, Op, Position, Read, Tensor, indices_in, read
+from fusec.ir.operators import PREDICATES
+
+_LARGEST_REPEATED = 40  # nodes; a larger subexpression gets an Op of its own
+_LONGEST_SUM = 16  # terms in one Op
+# No compiler contracts or approximates these, so they give the same bits in every kernel.
+_REPEATABLE = {"cast", "add", "subtract", "negative", "absolute", "minimum", "maximum", "select", *PREDICATES}
+
+
+def pull_back(
+    builder: GraphBuilder,
+    seeds: Iterable[tuple[Tensor, Tensor]],
+    wanted: Sequence[Tensor],
+    detached: Collection[Tensor],
+) -> list[Tensor | None]:
+    """Defines the gradient of each wanted tensor, from results that are each paired with a cotangent of their type.
+
+    It is None where no result depends on the tensor. The `detached` tensors count as constants.
+    """
+    return _Reversal(builder, wanted, detached).run(seeds)
+
+
+class _Reversal:
+    def __init__(self, builder: GraphBuilder, wanted: Sequence[Tensor], detached: Collection[Tensor]) -> None:
+        self._builder, self._wanted = builder, wanted
+        self._varying, self._ops = set(wanted), list[Op]()
+        for op in builder.ops:
+            if op.out not in detached and volume(builder, op.free + op.summed) and self._varies(op.body):
+                self._varying.add(op.out)
+                self._ops.append(op)
+        self._parts: dict[Tensor, list[Tensor]] = defaultdict(list)  # of each tensor's cotangent
+
+    def run(self, seeds: Iterable[tuple[Tensor, Tensor]]) -> list[Tensor | None]:
+        for output, given in seeds:
+            self._parts[output].append(given)
+        for op in reversed(self._ops):
+            if total := self._total(op.out):
+                cotangent = cast(read(total, *op.free), total.dtype.arithmetic)
+                result = op.body if op.summed else read(op.out, *op.free)
+                self._visit(op.body, self._through_reducer(op, cotangent), op.free + op.summed, result)
+        return [self._total(tensor) for tensor in self._wanted]
+
+    def _varies(self, node: Expr) -> bool:
+        if isinstance(node, Read | Gather):
+            return node.tensor in self._varying
+        is_smooth = isinstance(node, Apply) and node.dtype.kind in "fc" and node.operator not in STEPWISE
+        return is_smooth and any(map(self._varies, node.children))
+
+    def _total(self, tensor: Tensor) -> Tensor | None:
+        """Its cotangent. That of a half is rounded too, so that its products can use the same instructions."""
+        if not (parts := self._parts[tensor]):
+            return None
+        free = [self._builder.index(extent) for extent in self._builder.shape(tensor)]
+        terms = [cast(read(part, *free), tensor.dtype.arithmetic) for part in parts]
+        add = partial(reduce, partial(apply, "add"))
+        while len(terms) > _LONGEST_SUM:
+            terms = [*terms[_LONGEST_SUM:], element(self._builder, free, add(terms[:_LONGEST_SUM]))]
+        return self._builder.define(free, cast(add(terms), tensor.dtype))
+
+    def _visit(self, node: Expr, cotangent: Expr, indices: Sequence[Index], result: Expr | None = None) -> None:
+        """The node's cotangent is `cotangent`, summed over those of `indices` that the node lacks."""
+        match node:
+            case Read(tensor) | Gather(tensor):
+                self._parts[tensor].append(scatter(self._builder, node, cotangent, indices))
+            case Apply("cast", (argument,)) if argument.dtype.arithmetic is node.dtype.arithmetic:
+                self._visit(argument, cotangent, indices)
+            case Apply("multiply"):  # stays one product, whose order is searched for later
+                factors = factors_of(node)
+                others = [*map(conjugate, factors)]
+                for place, factor in enumerate(factors):
+                    if self._varies(factor):
+                        self._visit(factor, long_product(*others[:place], cotangent, *others[place + 1 :]), indices)
+            case Apply(_, arguments):
+                own = indices_in(node)
+                if len(own) < len(indices) or has_more_nodes(cotangent, _LARGEST_REPEATED):
+                    cotangent = element(self._builder, own, cotangent, indices)
+                for argument, each in zip(arguments, argument_cotangents(node, result or node, cotangent, self._share)):
+                    if self._varies(argument):
+                        self._visit(argument, each, own)
+
+    def _share(self, value: Expr) -> Expr:
+        return element(self._builder, indices_in(value), value) if has_more_nodes(value, _LARGEST_REPEATED) else value
+
+    def _through_reducer(self, op: Op, cotangent: Expr) -> Expr:
+        """The cotangent of each term."""
+        if op.reducer == "add" or volume(self._builder, op.summed) == 1:
+            return cotangent
+
+        def reduced(reducer: str, body: Value) -> Value:
+            return Value(read(self._builder.define(op.free, body.expr, op.summed, reducer), *op.free), self._share)
+
+        term = Value(self._computed_once(op.body), self._share)
+        if op.reducer != "multiply":  # ties get equal shares
+            is_extreme = term.equals(reduced(op.reducer, term)).select(term.constant(1), 0)
+            share = element(self._builder, op.free, apply("divide", cotangent, reduced("add", is_extreme).expr))
+            return apply("multiply", share, is_extreme.expr)
+        # The other terms' product is that of the non-zero ones times that of the zeros. A lone zero is taken from
+        # the terms and not written as a constant, so that the second derivative is right too.
+        is_zero = term.equals(0)
+        nonzero, zero, count = is_zero.select(1, term), is_zero.select(term, 0), is_zero.select(term.constant(1), 0)
+        other_zeros = reduced("add", count) - count
+        zeros = other_zeros.equals(0).select(1, other_zeros.equals(1).select(reduced("add", zero) - zero, 0))
+        return apply("multiply", cotangent, conjugate((reduced("multiply", nonzero) / nonzero * zeros).expr))
+
+    def _computed_once(self, value: Expr) -> Expr:
+        """For tests of equality. Two kernels that each computed `value` could round it differently.
+
+        What is read at computed subscripts is never fused into its readers.
+        """
+        if self._is_repeatable(value, self._repeatable):
+            return value
+        indices = indices_in(value)
+        subscripts = [apply("add", Position(Affine.of(index)), Const(0, DType.INT64)) for index in indices]
+        return Gather(self._builder.define(indices, value), tuple(subscripts))
+
+    @cached_property
+    def _repeatable(self) -> set[Tensor]:
+        tensors = {each for each in self._builder.inputs if isinstance(each, Tensor)}
+        for op in self._builder.ops:
+            if not op.summed and self._is_repeatable(op.body, tensors):
+                tensors.add(op.out)
+        return tensors
+
+    @staticmethod
+    def _is_repeatable(value: Expr, tensors: Collection[Tensor]) -> bool:
+        return all(
+            node.operator in _REPEATABLE if isinstance(node, Apply) else node.tensor in tensors
+            for node in walk(value)
+            if isinstance(node, Apply | Read | Gather) and node.dtype.kind in "fc"
+        )

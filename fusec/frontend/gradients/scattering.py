@@ -1,0 +1,52 @@
+"""The transpose of a read. Each element of the gradient collects its own terms, so nothing needs an atomic."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from fusec.frontend.gradients.inversion import Forms, Solution, element, is_in_range, moved, volume
+from fusec.frontend.gradients.keyed_sums import sum_by_keys
+from fusec.frontend.operands import long_product
+from fusec.ir.builder import GraphBuilder
+from fusec.ir.expr import Const, Expr, apply, factors_of, product
+from fusec.ir.graph import Affine, Gather, Index, Read, Tensor, indices_in
+
+# How many times the forward step's work one Op may do, by also visiting points that lie outside its ranges.
+_MOST_WASTE = 4
+
+
+def scatter(builder: GraphBuilder, access: Read | Gather, terms: Expr, indices: Sequence[Index]) -> Tensor:
+    """Each element is the sum of `terms` over the values of `indices` at which `access` reads that element."""
+    forms, shape = Forms(builder), builder.shape(access.tensor)
+    found = [forms.of(subscript) for subscript in access.subscripts]
+    mentioned = (index for form in (*found, *forms.constraints) if form for index, _ in form.terms)
+    placing = [index for index in dict.fromkeys(mentioned) if index not in forms.made]
+    subscripts = [form or Affine.of(builder.index(extent)) for form, extent in zip(found, shape)]
+    if isinstance(access, Gather) and None in found:
+        keys = {at.terms[0][0]: key for at, key, form in zip(subscripts, access.subscripts, found) if form is None}
+        terms = sum_by_keys(builder, keys, terms, indices, placing)
+        indices = placing = [*keys, *placing]
+
+    solution = Solution(builder, subscripts, shape)
+    for constraint in forms.constraints:
+        solution.solve(constraint)
+    for index in forms.made:
+        solution.require_in_range(index)
+    others = [index for index in indices if index not in placing]
+    if not _fits_one_op(builder, solution, terms, placing):
+        terms, others = element(builder, placing, terms, others), []
+    body = long_product(*[moved(builder, factor, solution.values) for factor in factors_of(terms)])
+    if solution.conditions:
+        body = apply("select", product(solution.conditions), body, Const(0, body.dtype))
+    return builder.define(solution.free, body, [*solution.summed, *others])
+
+
+def _fits_one_op(builder: GraphBuilder, solution: Solution, terms: Expr, placing: Sequence[Index]) -> bool:
+    """Whether the terms can be summed where they are placed. Else they are summed first, and then moved.
+
+    Windows that overlap are worth reading out of range, since their terms outnumber the elements of any tensor.
+    """
+    outside = {index for index in placing if not is_in_range(builder, index, solution.values[index])}
+    if solution.conditions or (outside and not (solution.summed and outside <= set(indices_in(terms)))):
+        return False
+    return volume(builder, [*solution.free, *solution.summed]) <= _MOST_WASTE * volume(builder, placing)

@@ -1,0 +1,136 @@
+"""The gradients of a function, as one more function to trace."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import takewhile
+from typing import Any, NamedTuple
+
+from fusec.errors import FusecError, FusecTypeError, FusecValueError
+from fusec.frontend.casting import KIND_ORDER, convert
+from fusec.frontend.gradients import pull_back
+from fusec.frontend.operands import Operand
+from fusec.frontend.tracing.creation import full, operand_of
+from fusec.frontend.tracing.inlining import call_nested, results_of
+from fusec.frontend.tracing.recording import recording
+from fusec.frontend.tracing.values import TracedArray, is_number
+from fusec.ir.graph import Tensor
+
+
+class _Forward(NamedTuple):
+    variables: list[Tensor]
+    results: list[Operand]
+
+
+@dataclass(frozen=True)
+class Pullback:
+    """Takes a function, its arguments and a cotangent for each of its results. Gives the gradients."""
+
+    wrt: int | tuple[int, ...] | None
+    """Positions among the arguments. None stands for all floating-point arrays."""
+    marks_unused: bool = False
+    """Whether an argument that no result depends on gets an empty vector, in place of zeros."""
+
+    @staticmethod
+    def checked(wrt: Any) -> Pullback:
+        if wrt is None:
+            return Pullback(None)
+        is_several = isinstance(wrt, tuple | list | range)
+        given = wrt if is_several else [wrt]
+        if not all(hasattr(each, "__index__") and not isinstance(each, bool) for each in given):
+            raise FusecTypeError(f"wrt must be the position of an argument, or a tuple of positions, not {wrt!r}")
+        positions = tuple(map(operator.index, given))
+        if not positions or min(positions) < 0 or len(set(positions)) < len(positions):
+            raise FusecValueError(f"wrt must name at least one argument, each once and counted from 0, not {wrt!r}")
+        return Pullback(positions if is_several else positions[0])
+
+    def __call__(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        record, (variables, results) = recording(), self._forward(function, args, kwargs)
+        seeds = [
+            (record.stored(result), record.stored(_cotangent(number, given, result)))
+            for number, (result, given) in enumerate(zip(results, args[-len(results) :]))
+            if given is not None and result.dtype.kind in "fc"
+        ]
+        gradients = [
+            TracedArray.of(record.operand(gradient))
+            if gradient
+            else full((0,) if self.marks_unused else record.builder.shape(variable), 0, variable.dtype)
+            for variable, gradient in zip(variables, pull_back(record.builder, seeds, variables, record.detached))
+        ]
+        return gradients[0] if isinstance(self.wrt, int) else tuple(gradients)
+
+    @property
+    def _named(self) -> tuple[int, ...]:
+        return (self.wrt,) if isinstance(self.wrt, int) else self.wrt or ()
+
+    def _forward(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> _Forward:
+        """Only a trace tells how many results there are, so more and more arguments are tried as the cotangents."""
+        last = max(self._named, default=0)
+        if len(args) < last + 2:
+            raise FusecValueError(
+                f"wrt names argument {last}, and a cotangent for each result must follow the function's arguments, "
+                f"but the call has only {len(args)} positional argument(s)"
+            )
+        for position in self._named:
+            if not _is_differentiable(args[position]):
+                raise FusecTypeError(
+                    f"wrt names argument {position}, which is {_kind(args[position])}: "
+                    "only floating-point and complex arrays have gradients"
+                )
+        most = len([*takewhile(_may_be_cotangent, args[:last:-1])])
+        errors, expected = dict[int, Exception](), None
+        for count in (*range(1, most + 1), 0):  # with none, it is traced only to say how many are missing
+            try:
+                forward = self._trace(function, args[: len(args) - count], kwargs)
+            except Exception as error:
+                errors[count] = error
+                continue
+            if len(forward.results) == count:
+                return forward
+            expected = expected or len(forward.results)
+        if expected:
+            raise FusecValueError(
+                f"the function has {expected} result(s), so as many cotangents must follow its arguments"
+                + (f"; without the last {expected}, {errors[expected]}" if expected in errors else "")
+            )
+        count = next((count for count, error in errors.items() if count and not isinstance(error, TypeError)), None)
+        failure = errors[count or min(most, 1)]
+        if isinstance(failure, FusecError | TypeError):
+            failure.args = (f"{failure} (with the last {count or min(most, 1)} argument(s) taken as cotangents)",)
+        raise failure
+
+    def _trace(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> _Forward:
+        """Each variable is a copy, which tells it from other uses of the same array."""
+        record, args = recording(), list(args)
+        positions = self._named or [position for position, each in enumerate(args) if _is_differentiable(each)]
+        if not positions:
+            raise FusecTypeError("no argument is a floating-point or complex array, so there is no gradient")
+        variables = [record.copied(args[position].operand) for position in positions]
+        for position, variable in zip(positions, variables):
+            args[position] = TracedArray.of(record.operand(variable))
+        return _Forward(variables, results_of(call_nested(function, *args, **kwargs)))
+
+
+def _is_differentiable(value: Any) -> bool:
+    return isinstance(value, TracedArray) and value.operand.dtype.kind in "fc"
+
+
+def _may_be_cotangent(value: Any) -> bool:
+    return value is None or isinstance(value, TracedArray) or is_number(value)
+
+
+def _kind(value: Any) -> str:
+    if isinstance(value, TracedArray):
+        return f"an array of {value.operand.dtype}"
+    return "a number (an array of rank 0 would do)" if is_number(value) else "not an array"
+
+
+def _cotangent(number: int, given: Any, result: Operand) -> Operand:
+    cotangent = operand_of(given)
+    if cotangent.shape != result.shape:
+        raise FusecValueError(f"cotangent {number} has shape {cotangent.shape}, but its result has {result.shape}")
+    if KIND_ORDER[cotangent.dtype.kind] > KIND_ORDER[result.dtype.kind]:
+        raise FusecTypeError(f"cotangent {number} is {cotangent.dtype}, but its result is {result.dtype}")
+    return Operand(convert(cotangent.element, result.dtype), result.shape)
