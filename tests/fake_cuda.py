@@ -2,14 +2,17 @@
 
 NVRTC really compiles each kernel, and its launch runs in the emulator. Two cards have a context each, and the driver
 refuses what the real one does: no context, another card's function or stream, shared memory that was not asked for.
+Work runs at once, unless a RawKernel has stalled its stream. Then it runs only when the host waits for it, so that
+a missing wait gives a wrong result. Freed memory is used again on its stream, as in CuPy's pool.
 """
 
 import ctypes
-import enum
 import sys
 import threading
 import weakref
+from collections import defaultdict, deque
 from contextlib import contextmanager
+from itertools import count
 from types import SimpleNamespace
 
 import cuda.bindings
@@ -23,7 +26,7 @@ from fusec.runtime import cuda as runtime_cuda
 from fusec.runtime.vendors import cublas, cutensor
 from tests import fake_vendors
 
-Status = enum.IntEnum("Status", "CUDA_SUCCESS CUDA_ERROR_INVALID_CONTEXT CUDA_ERROR_INVALID_VALUE", start=0)
+Status = real_driver.CUresult
 OK = Status.CUDA_SUCCESS
 ATTRIBUTES = {
     "COMPUTE_CAPABILITY_MAJOR": 9,
@@ -33,26 +36,128 @@ ATTRIBUTES = {
 }
 
 
+MEMORY_BYTES = 1 << 32
+# The work that is stalled, by stream.
+queues = defaultdict(deque)
+
+
+def queue_of(stream):
+    return queues[int(stream) or 1]
+
+
+def submit(stream, work):
+    queue = queue_of(stream)
+    queue.append(work) if queue else work()
+
+
+def drain(stream, up_to=None):
+    queue = queue_of(stream)
+    while queue and (up_to is None or up_to in queue):
+        queue[0]()
+        queue.popleft()
+    return (OK,)
+
+
+def stall(*_):
+    queue_of(state.stream.ptr).append(lambda: None)
+
+
+class Event:
+    def record(self, stream):
+        self.stream, self.mark = stream, lambda: None
+        submit(stream, self.mark)
+        return (OK,)
+
+    def query(self):
+        return (Status.CUDA_ERROR_NOT_READY if self.mark in queue_of(self.stream) else OK,)
+
+
+def wait_for(stream, event, flags=0):
+    if event.query() != (OK,):
+        queue_of(stream).append(lambda: drain(event.stream, event.mark))
+    return (OK,)
+
+
+def copy_to_card(target, source, size, stream):
+    """A large source is taken to be pinned, and is read only when its turn comes."""
+    data = ctypes.string_at(source, size) if size <= 64 << 10 else source
+    submit(stream, lambda: ctypes.memmove(target, data, size))
+    return (OK,)
+
+
+def copy_from_card(target, source, size, stream):
+    submit(stream, lambda: ctypes.memmove(target, source, size))
+    return (OK,)
+
+
+def in_context(function):
+    return lambda *arguments: function(*arguments) if state.contexts[-1] else (Status.CUDA_ERROR_INVALID_CONTEXT,)
+
+
+class Stream:
+    numbers = count(1000)
+
+    def __init__(self, non_blocking=False, null=False):
+        self.ptr = 0 if null else next(self.numbers)
+
+    def __enter__(self):
+        self.before, state.stream = state.stream, self
+        return self
+
+    def __exit__(self, *_):
+        state.stream = self.before
+
+    @property
+    def done(self):
+        return not queue_of(self.ptr)
+
+    def synchronize(self):
+        drain(self.ptr)
+
+    def begin_capture(self):
+        captures[self.ptr] = []
+
+    def end_capture(self):
+        launches = captures.pop(self.ptr)
+        return SimpleNamespace(launch=lambda: [emulator.run(*launch) for launch in launches])
+
+
+NULL_STREAM = Stream.null = Stream(null=True)
+
+
 class ThreadState(threading.local):
     def __init__(self):
-        self.card, self.contexts, self.stream = 0, [0], SimpleNamespace(ptr=0)
+        self.card, self.contexts, self.stream = 0, [0], NULL_STREAM
 
 
 state = ThreadState()
 allocations = weakref.WeakValueDictionary()
-kernels, captures = {}, {}
+kernels, captures, pools = {}, {}, defaultdict(list)
 
 
 def context_of(card):
     return 100 + card
 
 
+class Block:
+    def __init__(self, size):
+        self.pool = pools[state.card, state.stream.ptr, size]
+        try:
+            self.memory = self.pool.pop()
+        except IndexError:
+            padded = np.empty(size + 512, np.uint8)
+            self.memory = padded[-padded.ctypes.data % 256 :][:size]
+
+    def __del__(self):
+        self.pool.append(self.memory)
+
+
 class MemoryPointer:
-    def __init__(self, memory, ptr, device_id):
-        self.memory, self.ptr, self.device_id = memory, ptr, device_id
+    def __init__(self, block, ptr, device_id):
+        self.block, self.memory, self.ptr, self.device_id = block, block.memory, ptr, device_id
 
     def __add__(self, offset):
-        return MemoryPointer(self.memory, self.ptr + offset, self.device_id)
+        return MemoryPointer(self.block, self.ptr + offset, self.device_id)
 
     def __sub__(self, offset):
         return self + -offset
@@ -63,13 +168,25 @@ class MemoryPointer:
     def copy_to_host(self, address, size):
         ctypes.memmove(address, self.ptr, size)
 
+    def copy_from_device_async(self, source, size):
+        copy_from_card(self.ptr, source.ptr, size, state.stream.ptr)
+
 
 def alloc(size):
-    padded = np.empty(size + 512, np.uint8)
-    memory = padded[-padded.ctypes.data % 256 :][:size]
-    memory[:] = 0xFF
+    if size > MEMORY_BYTES:
+        raise MemoryError(f"Out of memory allocating {size:,} bytes")
+    memory = (block := Block(size)).memory
+    submit(state.stream.ptr, lambda: memory.fill(0xFF))
     allocations[memory.ctypes.data, state.card] = memory
-    return MemoryPointer(memory, memory.ctypes.data, state.card)
+    return MemoryPointer(block, memory.ctypes.data, state.card)
+
+
+def pointer_attributes(address):
+    return SimpleNamespace(device=max(key for key in list(allocations) if key[0] <= address)[1])
+
+
+class Exported(np.ndarray):
+    """Has room for an owner."""
 
 
 class ndarray:
@@ -94,9 +211,27 @@ class ndarray:
         return ndarray(view.shape, view.dtype, self.data + (view.ctypes.data - self.data.ptr), view.strides)
 
     def get(self):
+        drain(state.stream.ptr)
         return self.host.copy()
 
+    def __dlpack_device__(self):
+        return 2, self.data.device_id
+
+    def __dlpack__(self, stream=None, max_version=None):
+        assert stream != 0
+        if (stream or 1) != (state.stream.ptr or 1):
+            (event := Event()).record(state.stream.ptr)
+            wait_for(stream or 1, event)
+        exported = self.host.view(Exported)
+        exported.owner = self
+        return exported.__dlpack__(max_version=max_version)
+
+    @property
+    def __cuda_array_interface__(self):
+        return self.host.__array_interface__ | {"stream": state.stream.ptr or 1}
+
     def set(self, array):
+        drain(state.stream.ptr)
         self.host[...] = array
 
 
@@ -112,25 +247,6 @@ def Device(card):
     state.card, state.contexts[-1] = card, context_of(card)
     yield
     state.card, state.contexts[-1] = before, context_of(before)
-
-
-class Stream:
-    def __init__(self, non_blocking=False):
-        self.ptr = id(self)
-
-    def __enter__(self):
-        self.before, state.stream = state.stream, self
-        return self
-
-    def __exit__(self, *_):
-        state.stream = self.before
-
-    def begin_capture(self):
-        captures[self.ptr] = []
-
-    def end_capture(self):
-        launches = captures.pop(self.ptr)
-        return SimpleNamespace(launch=lambda: [emulator.run(*launch) for launch in launches])
 
 
 def argument(parameter, slot, card):
@@ -154,7 +270,7 @@ def launch_kernel(config, function, parameters, extra):
     packed = ctypes.c_uint64.from_address(parameters).value
     slots = [ctypes.string_at(packed + 8 * number, 8) for number in range(len(kernel.parameters))]
     launch = kernel, blocks, [argument(*each, function.context - 100) for each in zip(kernel.parameters, slots)]
-    captures[stream].append(launch) if stream in captures else emulator.run(*launch)
+    captures[stream].append(launch) if stream in captures else submit(stream, lambda: emulator.run(*launch))
     return (OK,)
 
 
@@ -202,9 +318,28 @@ def pytest_configure():
         cuFuncSetAttribute=set_attribute,
         CUlaunchConfig=real_driver.CUlaunchConfig,
         cuLaunchKernelEx=launch_kernel,
+        CUresult=Status,
+        cuStreamCreate=in_context(lambda flags: (OK, Stream().ptr)),
+        cuStreamDestroy=lambda stream: (OK,),
+        cuStreamIsCapturing=in_context(lambda stream: (OK, stream in captures)),
+        cuStreamSynchronize=in_context(drain),
+        cuStreamWaitEvent=in_context(wait_for),
+        cuEventCreate=in_context(lambda flags: (OK, Event())),
+        cuEventRecord=in_context(Event.record),
+        cuEventQuery=Event.query,
+        cuEventDestroy=lambda event: (OK,),
+        cuMemcpyHtoDAsync=in_context(copy_to_card),
+        cuMemcpyDtoHAsync=in_context(copy_from_card),
     )
-    runtime = SimpleNamespace(getDevice=lambda: state.card, getDeviceCount=lambda: 2, deviceSynchronize=lambda: None)
+    runtime = SimpleNamespace(
+        getDevice=lambda: state.card,
+        getDeviceCount=lambda: 2,
+        deviceSynchronize=lambda: [drain(stream) for stream in list(queues)],
+        pointerGetAttributes=pointer_attributes,
+    )
     namespace = SimpleNamespace(
         runtime=runtime, alloc=alloc, Device=Device, Stream=Stream, get_current_stream=lambda card=-1: state.stream
     )
-    sys.modules["cupy"] = SimpleNamespace(ndarray=ndarray, empty=ndarray, asarray=asarray, cuda=namespace)
+    sys.modules["cupy"] = SimpleNamespace(
+        ndarray=ndarray, empty=ndarray, asarray=asarray, RawKernel=lambda source, name: stall, cuda=namespace
+    )

@@ -2,27 +2,22 @@
 
 from __future__ import annotations
 
-import sys
 from array import array as PackedList
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
 from fusec.errors import FusecTypeError, FusecValueError
 from fusec.runtime.caches import BoundedCache
-from fusec.runtime.libraries import NUMPY, CuPy, Library, PyTorch, Strided, current_cupy
+from fusec.runtime.libraries import NUMPY, Guest, Library, Strided, current_cupy, library_of
+from fusec.runtime.libraries.foreign import Loan
+from fusec.runtime.libraries.loans import borrow, is_foreign
 from fusec.runtime.scripts import Script
+from fusec.runtime.uploads import Upload
 
-_ARRAY_CLASSES = (("numpy", "ndarray", Library), ("cupy", "ndarray", CuPy), ("torch", "Tensor", PyTorch))
-_ARRAY_PROTOCOLS = ("__array__", "__array_interface__", "__array_struct__")
-
-
-def library_of(kind: type) -> type[Library] | None:
-    for module, name, library in _ARRAY_CLASSES:
-        if issubclass(kind, getattr(sys.modules.get(module), name, ())):
-            return library
-    return None
+_ARRAY_PROTOCOLS = ("__array__", "__array_interface__", "__array_struct__", "__dlpack__", "__cuda_array_interface__")
 
 
 def _is_number(kind: type) -> bool:
@@ -40,7 +35,7 @@ _signers: BoundedCache[tuple[type, ...], Callable[..., Any]] = BoundedCache(1024
 def signature(
     arguments: Sequence[Any], pinned: Sequence[int] = (), owner: object = None, outs: int | None = None
 ) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-    """What a bound call must have been made for, and the addresses and scalars that it is run on."""
+    """What a bound call must have been made for, and the addresses, Guests and scalars that it is run on."""
     kinds = (*map(type, arguments),)
     signed = (_signers.get(kinds) or _signers.remember(kinds, _signer(kinds)))(owner, outs, arguments)
     if not pinned:
@@ -80,7 +75,10 @@ def _read_arguments(script: Script, kinds: tuple[type, ...]) -> str:
             addresses.append(value)
             continue
         script.lines.append(f"{value} = {argument}")
-        if not (_is_number(kind) or _is_array_like(kind) or kind.__hash__ is None):
+        if issubclass(kind, Guest):
+            parts += f"{value}.kind", f"{value}.address & 15"
+            addresses.append(f"{value}.address")
+        elif not (_is_number(kind) or _is_array_like(kind) or kind.__hash__ is None):
             parts.append(argument)  # no call is bound to the other kinds: `settle` converts or refuses them
     if len(addresses) > 1:  # an operand that is given twice can make a result symmetric
         listed = ", ".join(addresses)
@@ -94,84 +92,92 @@ def _first_places(*addresses: int) -> tuple[int, ...]:
 
 def describe(value: Any) -> Any:
     """A Strided for an array; anything else as it is."""
-    library = library_of(type(value))
-    return library.describe(value) if library else value
+    if library := library_of(type(value)):
+        return library.describe(value)
+    if isinstance(value, Guest):
+        return value.strided
+    return borrow(value, "an array").strided if is_foreign(value) else value
 
 
 def settle(arguments: Sequence[Any], outs: Sequence[Any], device: str | None) -> tuple[list[Any], Library]:
     """The arguments, then the outs, with every array on one device; and the library that gives the results."""
-    settled = [_resolve(value, position) for position, value in enumerate(arguments)]
-    settled += map(_checked_out, outs)
     names = [f"argument {position}" for position in range(len(arguments))] + ["out"] * len(outs)
-    arrays = {position: describe(value) for position, value in enumerate(settled) if library_of(type(value))}
+    settled = [*map(_resolve, arguments, names), *map(_checked_out, outs)]
+    arrays = {at: array for at, array in enumerate(map(describe, settled)) if isinstance(array, Strided)}
 
     # Lists and rank-0 host arrays are as good as numbers, and go where the others are.
-    def may_move(position: int) -> bool:
-        is_light = position < len(arguments) and not (library_of(type(arguments[position])) and arrays[position].shape)
-        return arrays[position].library.card is None and (device == "cuda" or is_light)
+    def may_move(at: int) -> bool:
+        is_light = at < len(arguments) and (not arrays[at].shape or _was_converted(arguments[at], settled[at]))
+        return arrays[at].library.card is None and (device == "cuda" or is_light)
 
     library = _choose_library([(names[at], array.library) for at, array in arrays.items() if not may_move(at)], device)
-    if library is NUMPY:
-        library = next((array.library for array in arrays.values() if array.library is not NUMPY), NUMPY)
-    for position, array in arrays.items():
-        if library.card is not None and array.library.card is None:
-            settled[position] = _upload(array, library)
+    if library.card is None:
+        return settled, max([library, *(array.library for array in arrays.values())], key=attrgetter("precedence"))
+    library.begin()
+    uploads: dict[object, Upload] = {}
+    for at, array in arrays.items():
+        if array.library.card is None:
+            key = array if at < len(arguments) else at  # an operand that is given twice travels once
+            if key not in uploads:
+                uploads[key] = Upload(array, settled[at], library, names[at])
+            settled[at] = uploads[key]
     return settled, library
 
 
-def _resolve(value: Any, position: int) -> Any:
+def _was_converted(given: Any, settled: Any) -> bool:
+    return settled is not given and not isinstance(settled, Guest)
+
+
+def _resolve(value: Any, name: str) -> Any:
     kind = type(value)
     if library := library_of(kind):
-        return library.resolve(value)
-    if _is_array_like(kind):
+        library.check(value)
+    elif is_foreign(value):
+        return borrow(value, name)
+    elif _is_array_like(kind):
         try:
             return np.asarray(value)
         except (TypeError, ValueError, RuntimeError) as error:
-            raise FusecValueError(f"argument {position} cannot be made an array: {error}") from None
-    if kind.__hash__ is None:
-        raise FusecTypeError(f"argument {position} must be an array or a number, not {kind.__name__}")
+            raise FusecValueError(f"{name} cannot be made an array: {error}") from None
+    elif kind.__hash__ is None:
+        raise FusecTypeError(f"{name} must be an array or a number, not {kind.__name__}")
     return value
 
 
 def _checked_out(out: Any) -> Any:
-    library = library_of(type(out))
-    if library is None:
+    if not (library_of(type(out)) or is_foreign(out)):
         raise FusecTypeError(f"out must be an array, or a tuple of arrays, not {type(out).__name__}")
-    if library.resolve(out) is not out:
+    out = _resolve(out, "out")
+    if describe(out).pending:
         raise FusecValueError("out is a lazily conjugated or negated view, which cannot be written")
+    if isinstance(out, Loan) and not out.is_writable:
+        raise FusecValueError("out is immutable, or is not exported as writable: use the result that is returned")
     return out
 
 
 def _choose_library(owners: Sequence[tuple[str, Library]], device: str | None) -> Library:
     if not owners:
-        return current_cupy() if device == "cuda" else NUMPY
+        return current_cupy("device='cuda'") if device == "cuda" else NUMPY
     first_name, first = owners[0]
     for name, library in owners:
         if library.card != first.card:
             hint = ", or pass device='cuda' to upload host arrays" if None in (library.card, first.card) else ""
             raise FusecValueError(f"{first_name} is on {first.place} but {name} is on {library.place}: move one{hint}")
-        if library.card is not None and library is not first:
+    if first.card is None:
+        return NUMPY
+    if device == "cpu":
+        raise FusecValueError(f"device is 'cpu' but {first_name} is on {first.place}")
+    leader_name, leader = max(owners, key=lambda owner: owner[1].precedence)
+    for name, library in owners:
+        if library is not leader and (library.native is not leader.native or library.precedence == leader.precedence):
             raise FusecTypeError(
-                f"{first_name} is from {first.name} but {name} is from {library.name}, and each has its own stream: "
+                f"{leader_name} is from {leader.name} but {name} is from {library.name}, and each has its own stream: "
                 "convert one with from_dlpack"
             )
-    if device == "cpu" and first.card is not None:
-        raise FusecValueError(f"device is 'cpu' but {first_name} is on {first.place}")
-    return first
+    return leader
 
 
-def _reordered(dense: np.ndarray, array: Strided) -> np.ndarray:
-    """The bytes of dense elements, turned from `array`'s byte order to the machine's, or back."""
-    data = dense.reshape(-1).view(np.uint8)
-    return data.view(f"u{array.dtype.real.itemsize}").byteswap().view(np.uint8) if array.swapped else data
-
-
-def _upload(array: Strided, library: Library) -> Any:
-    return library.from_bytes(_reordered(np.ascontiguousarray(array.as_numpy()), array), array.dtype, array.shape)
-
-
-def download(uploaded: Any, library: Library, out: Strided) -> None:
-    """Copy back what `settle` uploaded."""
-    if all(out.shape):
-        host = out.as_numpy()
-        host[...] = _reordered(library.to_bytes(uploaded), out).view(host.dtype).reshape(out.shape)
+def download(settled: Guest, library: Library, out: Strided) -> None:
+    """Copy back an `out` that `settle` uploaded."""
+    if isinstance(settled, Upload):
+        settled.copy_back()

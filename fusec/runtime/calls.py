@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cached_property
 from itertools import combinations, product
 from typing import Any
 
@@ -14,90 +14,144 @@ from fusec.frontend.source import Probes, Traced
 from fusec.ir.builder import GraphBuilder
 from fusec.ir.graph import Graph, Index, Op, Tensor, accesses, read
 from fusec.runtime.arguments import guard
+from fusec.runtime.caches import BoundedCache
 from fusec.runtime.launches import Launches, Wiring
 from fusec.runtime.libraries import NUMPY, Library, Strided
+from fusec.runtime.libraries.base import Run
 from fusec.runtime.options import Options
-from fusec.runtime.overlap import hazards, require_disjoint, require_distinct_elements
+from fusec.runtime.overlap import hazards, require_distinct_elements
 from fusec.runtime.scripts import Script
 
 Shortcut = Callable[[Sequence[Any]], Any]
 """Checks the arguments, allocates and launches, all in one function. It gives None for any other signature."""
 
 
-class FreshCall:
+class _Call:
+    """Thousands are kept, so each keeps only what it runs, and what it takes to bind it again."""
+
+    # Their graphs and plans are large, and are wanted only for a Plan, which mostly follows at once.
+    _recent_stages: BoundedCache[_Call, list[Launches]] = BoundedCache(16)
+    run: Run
+    workspace_bytes: int
+
+    def __init__(self, traced: Traced, arguments: list[Any], library: Library, options: Options) -> None:
+        self._traced, self._arguments, self._library, self._options = _sharing(traced), arguments, library, options
+        self._recent_stages.remember(self, self._bind())
+
+    @property
+    def stages(self) -> list[Launches]:
+        return self._recent_stages.get(self) or self._recent_stages.remember(self, self._bind())
+
+    def _bind(self) -> list[Launches]:
+        """Sets `run` and `workspace_bytes`."""
+        raise NotImplementedError
+
+    def _wiring(self, library: Library, order: str | None = None) -> Wiring:
+        return Wiring(self._traced, self._arguments, library, self._options, order)
+
+
+class FreshCall(_Call):
     """Gives fresh arrays; as NumPy does, scalars in place of its arrays of rank 0."""
 
-    def __init__(self, traced: Traced, arguments: list[Any], library: Library, options: Options, order: str) -> None:
-        self._launches = launches = Wiring(traced, arguments, library, options, order).launches()
-        self.stages, self.workspace_bytes = [launches], launches.workspace_bytes
-        results = [
-            f"{result}[()]" if library is NUMPY and not tensor.shape else result
-            for result, tensor in zip(launches.results, traced.graph.outputs)
-        ]
-        self._last_line = (
-            f"return ({''.join(f'{x}, ' for x in results)})" if traced.returns_tuple else f"return {results[0]}"
-        )
-        self._run = launches.script.function(self._last_line)
-        self._shortcut: tuple[Probes, Shortcut] | None = None
+    _shortcut: tuple[Probes, Shortcut] | None
 
-    def run(self, values: Sequence[Any], outs: Sequence[Any]) -> Any:
-        return self._run(*values)
+    def __init__(self, traced: Traced, arguments: list[Any], library: Library, options: Options, order: str) -> None:
+        self._order = order
+        super().__init__(traced, arguments, library, options)
 
     def shortcut(self, args: tuple[Any, ...], probes: Probes) -> Shortcut:
-        if self._shortcut is None or self._shortcut[0] is not probes:
-            script = Script(["arguments"], self._launches.script.objects)
+        if (made := self._shortcut) is None or made[0] is not probes:
+            lines, objects = self._body
+            script = Script(["arguments"], objects)
             if changes := [f"{script.name(get)}() is not {script.name(value)}" for get, value in probes]:
                 script.lines += ["try:", f"    if {' or '.join(changes)}: return", "except Exception: return"]
             guard(script, args)
-            self._shortcut = probes, script.function(*self._launches.script.lines, self._last_line)
-        return self._shortcut[1]
+            self._shortcut = made = probes, script.function(*lines)
+        return made[1]
+
+    def _bind(self) -> list[Launches]:
+        launches = self._wiring(self._library, self._order).launches()
+        results = [
+            f"{result}[()]" if self._library is NUMPY and not tensor.shape else result
+            for result, tensor in zip(launches.results, self._traced.graph.outputs)
+        ]
+        returned = f"({''.join(f'{x}, ' for x in results)})" if self._traced.returns_tuple else results[0]
+        lines = tuple(map(sys.intern, [*launches.script.lines, f"return {returned}"]))
+        self._body = lines, tuple(launches.script.objects)
+        self._shortcut = None
+        self.run = self._library.finishing(_run_script(launches).function(*lines))
+        self.workspace_bytes = launches.workspace_bytes
+        return [launches]
 
 
-class CallInto:
+class CallInto(_Call):
     """Writes to its last arguments. Where that could change what is still to be read, it goes through fresh memory."""
 
     def __init__(self, traced: Traced, arguments: list[Any], library: Library, options: Options, outs: int) -> None:
-        self._written = written = range(len(arguments) - outs, len(arguments))
-        self._outs: list[Strided] = arguments[written.start :]
-        self._traced = replace(traced, graph=_fitted(traced.graph, self._outs))
-        self._arguments, self._library, self._options = arguments, library, options
-        operands = {at for at in traced.feeds if at not in written and isinstance(arguments[at], Strided)}
-        self._between_outs = hazards(list(combinations(written, 2)), arguments)
-        self._with_operands = hazards(list(product(operands, written)), arguments)
+        self._written = range(len(arguments) - outs, len(arguments))
+        self._outs: list[Strided] = arguments[self._written.start :]
+        self._detour: Callable[[Sequence[Any]], None] | None = None
+        super().__init__(replace(traced, graph=_fitted(traced.graph, self._outs)), arguments, library, options)
 
-        wiring = Wiring(self._traced, arguments, library, options)
-        self._direct = wiring.launches() if _updates_in_place(wiring) else None
-        self.stages = [self._direct] if self._direct else list(self._detour)
-        staged_bytes = 0 if self._direct else sum(out.nbytes for out in self._outs)
-        self.workspace_bytes = staged_bytes + sum(stage.workspace_bytes for stage in self.stages)
+    def _bind(self) -> list[Launches]:
+        wiring = self._wiring(self._library)
+        direct = wiring.launches() if _updates_in_place(wiring) else None
+        stages = [direct] if direct else self._bind_detour()
+        script, arguments = _run_script(stages[0]), self._arguments
+        script.lines += [f"{script.name(out.library.claim)}(outs[{number}])" for number, out in enumerate(self._outs)]
+        for hazard in hazards(list(combinations(self._written, 2)), arguments):
+            script.lines.append(f"if {hazard.spell(script)}: {hazard.spell_refusal(script)}")
+        detour = f"return {script.name(self._take_detour)}(values)"
+        operands = {at for at in self._traced.feeds if at not in self._written and isinstance(arguments[at], Strided)}
+        for hazard in hazards(list(product(operands, self._written)), arguments):
+            script.lines.append(f"if {hazard.spell(script)}: {detour}")
+        self.run = self._library.finishing(script.function(*(direct.script.lines if direct else [detour])))
+        staged_bytes = 0 if direct else sum(out.nbytes for out in self._outs)
+        self.workspace_bytes = staged_bytes + sum(stage.workspace_bytes for stage in stages)
+        return stages
 
-    def run(self, values: Sequence[Any], outs: Sequence[Any]) -> None:
-        for described, out in zip(self._outs, outs):
-            described.library.claim(out)
-        for first, second, low, high in self._between_outs:
-            if low < values[second] - values[first] < high:
-                require_disjoint(*[self._arguments[at]._replace(address=values[at]) for at in (first, second)])
-        direct = self._direct
-        for first, second, low, high in self._with_operands:
-            if low < values[second] - values[first] < high:
-                direct = None
-        if direct:
-            direct.run(*values)
-            return
-        compute, copy = self._detour
-        results = compute.run(*values)
-        copy.run(*[self._library.describe(result).address for result in results], *values[self._written.start :])
+    def _take_detour(self, values: Sequence[Any]) -> None:
+        if self._detour is None:
+            self._bind_detour()
+        assert self._detour
+        self._detour(values)
 
-    @cached_property
-    def _detour(self) -> tuple[Launches, Launches]:
-        compute = Wiring(self._traced, self._arguments, self._library, self._options, "C")
+    def _bind_detour(self) -> list[Launches]:
+        library, start = self._library.native, self._written.start
+        wiring = self._wiring(library, "C")
         builder, copies = GraphBuilder(), []
         for out in self._outs:
             source, free = builder.array(out.dtype, out.shape), [builder.index(extent) for extent in out.shape]
             copies.append(builder.define(free, read(source, *free)))
-        copy = Traced(builder.finish(copies), tuple(range(len(copies))))
+        copying = Traced(builder.finish(copies), tuple(range(len(copies))))
         options = replace(self._options, optimize=None, schedule=None)
-        return compute.launches(), Wiring(copy, compute.fresh + self._outs, self._library, options).launches()
+        stages = [wiring.launches(), Wiring(copying, wiring.fresh + self._outs, library, options).launches()]
+        compute, copy = (stage.run for stage in stages)
+
+        def detour(values: Sequence[Any]) -> None:
+            results = compute(*values)
+            copy(*[library.describe(result).address for result in results], *values[start:])
+
+        self._detour = detour
+        return stages
+
+
+def _run_script(launches: Launches) -> Script:
+    """The start of a Run that can go on with the launches' lines."""
+    script = Script(["values", "outs"], launches.script.objects)
+    script.lines.append(f"[{', '.join(launches.script.parameters)}] = values")
+    return script
+
+
+_structures: BoundedCache[tuple[Any, ...], tuple[Any, ...]] = BoundedCache(1024)
+
+
+def _sharing(traced: Traced) -> Traced:
+    """Calls that differ only in their extents keep one copy of the graph's nodes."""
+    graph = traced.graph
+    own = graph.inputs, graph.ops, graph.outputs
+    inputs, ops, outputs = _structures.get(own) or _structures.remember(own, own)
+    return replace(traced, graph=replace(graph, inputs=inputs, ops=ops, outputs=outputs))
 
 
 def _fitted(graph: Graph, outs: Sequence[Strided]) -> Graph:

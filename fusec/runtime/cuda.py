@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import ctypes
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cache
 from importlib.util import find_spec
 from typing import Any
@@ -17,6 +17,7 @@ from fusec.ir.target import Target
 from fusec.passes.planning.policy import Excuse
 from fusec.passes.planning.routes import CUBLAS, CUTENSOR, LIBRARIES, Routed
 from fusec.passes.program import Launch, LibraryCall
+from fusec.runtime import driver
 from fusec.runtime.caches import BoundedCache, MachineCode
 from fusec.runtime.machine import module_digest
 from fusec.runtime.options import named_target
@@ -66,8 +67,8 @@ class Gpu:
         script.lines += [
             f"buffer, address = {script.name(self._card.per_thread)}.parameters",
             f"{script.name(layout.pack_into)}(buffer, {_POINTER_BYTES}, {arguments})",
-            f"status, = {script.name(_driver().cuLaunchKernelEx)}({configuration}, {function}, address, 0)",
-            f"if status: raise {script.name(_refusal)}('cuLaunchKernelEx', status)",
+            f"status, = {script.name(driver.bindings().cuLaunchKernelEx)}({configuration}, {function}, address, 0)",
+            f"if status: raise {script.name(driver.refusal)}('cuLaunchKernelEx', status)",
         ]
 
     def prepare(self, step: Routed, call: LibraryCall, may_round: bool) -> Prepared:
@@ -93,7 +94,7 @@ class _Configurations(BoundedCache[int, Any]):
         self._sizes, self._attributes = (blocks, kernel.threads, kernel.shared_bytes), attributes
 
     def __missing__(self, stream: int) -> Any:
-        made = _driver().CUlaunchConfig()
+        made = driver.bindings().CUlaunchConfig()
         made.gridDimX, made.blockDimX, made.sharedMemBytes = self._sizes
         made.gridDimY = made.gridDimZ = made.blockDimY = made.blockDimZ = 1
         made.hStream, made.attrs, made.numAttrs = stream, self._attributes, len(self._attributes)
@@ -102,17 +103,14 @@ class _Configurations(BoundedCache[int, Any]):
 
 class _Card:
     def __init__(self, number: int) -> None:
-        _call("cuInit", 0)
-        self._device = _call("cuDeviceGet", number)
-        self._context = _call("cuDevicePrimaryCtxRetain", self._device)
-        self._capability = 10 * self._attribute("COMPUTE_CAPABILITY_MAJOR") + self._attribute(
-            "COMPUTE_CAPABILITY_MINOR"
-        )
+        self._number, self.per_thread = number, _PerThread(driver.context_of(number))
+        self._device = driver.call("cuDeviceGet", number)
+        major, minor = (self._attribute(f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
+        self._capability = 10 * major + minor
         self._functions: dict[bytes, Any] = {}
         self.architecture = f"sm_{self._capability}"
-        self.per_thread = _PerThread(self._context)
         self._vendors: dict[str, Vendor] = {}
-        can_overlap = self._capability >= 90 and _call("cuDriverGetVersion") >= _FIRST_TO_CAPTURE_OVERLAPS
+        can_overlap = self._capability >= 90 and driver.call("cuDriverGetVersion") >= _FIRST_TO_CAPTURE_OVERLAPS
         self.attributes = [_early_start()] if can_overlap else []
 
     def target(self, name: str | None) -> Target:
@@ -129,16 +127,16 @@ class _Card:
     def function(self, image: bytes, shared_bytes: int) -> Any:
         """Modules are never unloaded: a captured CUDA graph may launch them at any later time."""
         if image not in self._functions:
-            with self._current():
-                function = _call("cuModuleGetFunction", _call("cuModuleLoadData", image), b"fusec_kernel")
+            with driver.on_card(self._number):
+                function = driver.call("cuModuleGetFunction", driver.call("cuModuleLoadData", image), b"fusec_kernel")
                 if shared_bytes > _SHARED_BYTES_WITHOUT_ASKING:
-                    limit = _driver().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-                    _call("cuFuncSetAttribute", function, limit, shared_bytes)
+                    limit = driver.bindings().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+                    driver.call("cuFuncSetAttribute", function, limit, shared_bytes)
             self._functions[image] = function
         return self._functions[image]
 
     def prepare(self, step: Routed, call: LibraryCall, may_round: bool) -> Prepared:
-        with self._current():
+        with driver.on_card(self._number):
             if step.library not in self._vendors:
                 self._vendors[step.library] = _VENDORS[step.library]()
             run, workspace_bytes = self._vendors[step.library].prepare(step, call, may_round)
@@ -150,16 +148,8 @@ class _Card:
         return Prepared(run_in_context, workspace_bytes)
 
     def _attribute(self, name: str) -> int:
-        attribute = getattr(_driver().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
-        return _call("cuDeviceGetAttribute", attribute, self._device)
-
-    @contextmanager
-    def _current(self) -> Iterator[None]:
-        _call("cuCtxPushCurrent", self._context)
-        try:
-            yield
-        finally:
-            _call("cuCtxPopCurrent")
+        attribute = getattr(driver.bindings().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return driver.call("cuDeviceGetAttribute", attribute, self._device)
 
 
 class _PerThread(threading.local):
@@ -167,8 +157,8 @@ class _PerThread(threading.local):
 
     def __init__(self, context: Any) -> None:
         # A thread whose allocations all came from a pool has made no CUDA call that gives it a context.
-        if not int(_call("cuCtxGetCurrent")):
-            _call("cuCtxSetCurrent", context)
+        if not int(driver.call("cuCtxGetCurrent")):
+            driver.call("cuCtxSetCurrent", context)
         # The driver takes an array of pointers to parameters. There is one parameter, which follows its pointer.
         buffer = (ctypes.c_uint64 * (1 + _MOST_PARAMETER_BYTES // _POINTER_BYTES))()
         buffer[0] = ctypes.addressof(buffer) + _POINTER_BYTES
@@ -180,31 +170,7 @@ _card = cache(_Card)
 
 def _early_start() -> Any:
     """Lets a kernel be set up while the one before it ends. Its first instruction waits for that one's results."""
-    attribute = _driver().CUlaunchAttribute()
-    attribute.id = _driver().CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    attribute = driver.bindings().CUlaunchAttribute()
+    attribute.id = driver.bindings().CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
     attribute.value.programmaticStreamSerializationAllowed = 1
     return attribute
-
-
-@cache
-def _driver() -> Any:
-    try:
-        from cuda.bindings import driver
-    except ImportError as error:
-        raise DeviceError("GPU arrays need cuda-bindings: install fusec with its extra cuda13 or cuda12") from error
-    return driver
-
-
-def _call(name: str, *arguments: Any) -> Any:
-    function = getattr(_driver(), name)
-    try:
-        status, *results = function(*arguments)
-    except RuntimeError as error:
-        raise DeviceError(f"the NVIDIA driver could not be loaded: {error}") from error
-    if status:
-        raise _refusal(name, status)
-    return results[0] if results else None
-
-
-def _refusal(name: str, status: Any) -> DeviceError:
-    return DeviceError(f"the NVIDIA driver refused {name}: {status.name}")

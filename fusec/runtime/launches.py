@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 from fusec.frontend.source import Traced
-from fusec.ir.expr import Var
-from fusec.ir.graph import Graph, Tensor
+from fusec.ir.expr import Expr, Var, apply, transform
+from fusec.ir.graph import Graph, Read, Tensor
 from fusec.ir.integers import ceil_div
 from fusec.passes.planning.policy import Excuse
 from fusec.passes.planning.routes import Routed
@@ -36,13 +36,15 @@ class Wiring:
         self.library = library
         self.fresh = [Strided.dense(library, each.dtype, graph.shape(each), order) for each in graph.outputs if order]
         arguments = [*given, *self.fresh]
-        self.count = len(arguments)
+        self.arguments, self.count, self.feeds = arguments, len(arguments), traced.feeds
         positions = [*traced.feeds, *range(self.count - len(graph.outputs), self.count)]
         pairs = list(zip((*graph.inputs, *graph.outputs), positions, strict=True))
         self.arrays = {each.name: position for each, position in pairs if isinstance(each, Tensor)}
         self.scalars = {each: position for each, position in pairs if isinstance(each, Var)}
         views = {name: arguments[position].view for name, position in self.arrays.items()}
-        self.compilation = Compilation(replace(graph, views=views), machine_for(library.card, options.target), options)
+        inputs = {each: arguments[self.arrays[each.name]] for each in graph.inputs if isinstance(each, Tensor)}
+        graph = replace(_with_pending_operators(graph, inputs), views=views)
+        self.compilation = Compilation(graph, machine_for(library.card, options.target), options)
 
     def launches(self, tuned: bool = True) -> Launches:
         """What a library refuses, now that it sees the exact strides, is planned again without it."""
@@ -54,13 +56,29 @@ class Wiring:
                 excuses |= {refusal.excuse}
 
 
+def _with_pending_operators(graph: Graph, inputs: Mapping[Tensor, Strided]) -> Graph:
+    """Each read of a lazy view applies its operators, to the input that it is a view of if there is one."""
+    if not any(array.pending for array in inputs.values()):
+        return graph
+    firsts = {array._replace(pending=()): tensor for tensor, array in reversed(list(inputs.items()))}
+
+    def rule(node: Expr) -> Expr:
+        if isinstance(node, Read) and (array := inputs.get(node.tensor)):
+            node = replace(node, tensor=firsts[array._replace(pending=())])
+            for operator in array.pending:
+                node = apply(operator, node)
+        return node
+
+    return replace(graph, ops=tuple(replace(op, body=transform(op.body, rule)) for op in graph.ops))
+
+
 class _Refused(Refusal):
     def __init__(self, excuse: Excuse) -> None:
         self.excuse = excuse
 
 
 class Launches:
-    """`run` takes the address or value of each given argument, and gives the fresh arrays."""
+    """`run` takes the address, Guest or value of each given argument, and gives the fresh arrays."""
 
     def __init__(self, wiring: Wiring, outcome: Outcome) -> None:
         self.wiring, self.outcome = wiring, outcome
@@ -78,7 +96,7 @@ class Launches:
         if library.card is not None:
             again = f"{script.name(library.on_card)}(run, *given)"
             script.lines.append(f"if {script.name(library.current_card)}() != {library.card}: return {again}")
-        allocators = [library.allocator(array) for array in wiring.fresh]
+        allocators = [library.result_allocator(array) for array in wiring.fresh]
         allocators += [library.workspace_allocator(self.workspace_bytes)] if binding.temporaries or prepared else []
         for position, (allocate, address_of) in enumerate(allocators, given):
             script.lines.append(f"owner{position} = {script.name(allocate)}()")
@@ -87,7 +105,12 @@ class Launches:
         arguments = [list(map(spell, launch.arguments)) for launch in binding.launches]
         script.lines.append(f"stream = {library.spell_stream(script)}")
         code_of = dict(zip(program.kernels, codes))
+        absent = {at for at in wiring.arrays.values() if wiring.arguments[at].is_guest and at in wiring.feeds}
         for (step, launch), spelled in zip(steps, arguments):
+            if absent:
+                used = {wiring.arrays.get(each.tensor_name) for each in launch.arguments if isinstance(each, Pointer)}
+                script.lines += [f"v{position}.arrive()" for position in sorted(absent & used)]
+                absent -= used
             if isinstance(step, Routed):
                 workspace = f"v{wiring.count} + {script.name(scratch)}"
                 script.lines.append(f"{script.name(prepared[step].run)}({', '.join(spelled)}, {workspace}, stream)")
@@ -114,8 +137,8 @@ class _Speller:
 
     def __init__(self, script: Script, wiring: Wiring, graph: Graph, binding: Binding) -> None:
         self.script, self.numbers = script, graph.numbers
-        self.arrays = {name: (position, 0) for name, position in wiring.arrays.items()}
-        self.arrays |= {name: (wiring.count, start) for name, start in binding.temporaries.items()}
+        self.arrays = {name: (wiring.arguments[at].spell_address(f"v{at}"), 0) for name, at in wiring.arrays.items()}
+        self.arrays |= {name: (f"v{wiring.count}", start) for name, start in binding.temporaries.items()}
         self.scalars = {
             name: (converter(scalar.dtype, part), position)
             for scalar, position in wiring.scalars.items()
@@ -125,8 +148,8 @@ class _Speller:
     def __call__(self, argument: Argument) -> str:
         match argument:
             case Pointer(name, offset):
-                position, start = self.arrays[name]
-                return f"v{position} + {self.script.name(start + offset)}" if start + offset else f"v{position}"
+                address, start = self.arrays[name]
+                return f"{address} + {self.script.name(start + offset)}" if start + offset else address
             case Var(_, dtype) if argument in self.numbers:
                 return self.script.name(converter(dtype)(self.numbers[argument]))
             case Var(name):

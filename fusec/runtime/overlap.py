@@ -8,26 +8,39 @@ import numpy as np
 
 from fusec.errors import FusecValueError
 from fusec.runtime.libraries import Strided
+from fusec.runtime.scripts import Script
 
 _MOST_WORK = 1 << 20
 
 
 class Hazard(NamedTuple):
-    """Two arguments' bounds meet if the second's address less the first's is strictly between `low` and `high`."""
+    """Two arguments of a script, neither of them empty, that may share memory."""
 
-    first: int
-    second: int
-    low: int
-    high: int
+    positions: tuple[int, int]
+    first: Strided
+    second: Strided
+
+    def spell(self, script: Script) -> str:
+        """A condition that holds if their bounds meet."""
+        (first_low, first_high), (second_low, second_high) = self.first.bounds, self.second.bounds
+        first, second = self._addresses
+        return f"{script.name(first_low - second_high)} < {second} - {first} < {script.name(first_high - second_low)}"
+
+    def spell_refusal(self, script: Script) -> str:
+        """A call that raises if their elements meet too."""
+        return f"{script.name(self._require_disjoint)}({', '.join(self._addresses)})"
+
+    @property
+    def _addresses(self) -> list[str]:
+        return [array.spell_address(f"v{at}") for at, array in zip(self.positions, (self.first, self.second))]
+
+    def _require_disjoint(self, first: int, second: int) -> None:
+        if _share(self.first._replace(address=first).as_numpy(), self.second._replace(address=second).as_numpy()):
+            raise FusecValueError("two arrays of out share memory")
 
 
 def hazards(pairs: list[tuple[int, int]], arrays: list[Strided]) -> list[Hazard]:
-    bounds = {at: arrays[at].bounds for pair in pairs for at in pair if all(arrays[at].shape)}
-    return [
-        Hazard(first, second, bounds[first][0] - bounds[second][1], bounds[first][1] - bounds[second][0])
-        for first, second in pairs
-        if first in bounds and second in bounds
-    ]
+    return [Hazard(pair, arrays[pair[0]], arrays[pair[1]]) for pair in pairs if all(arrays[at].nbytes for at in pair)]
 
 
 def require_distinct_elements(out: Strided) -> None:
@@ -37,11 +50,6 @@ def require_distinct_elements(out: Strided) -> None:
         if _share(rest[:1], rest[1:]):
             raise FusecValueError(f"the elements of out overlap: it has shape {out.shape} and strides {out.strides}")
         rest = rest[0, ...]
-
-
-def require_disjoint(first: Strided, second: Strided) -> None:
-    if _share(first.as_numpy(), second.as_numpy()):
-        raise FusecValueError("two arrays of out share memory")
 
 
 def _share(first: np.ndarray, second: np.ndarray) -> bool:

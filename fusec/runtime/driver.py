@@ -1,0 +1,53 @@
+"""Calls of the NVIDIA driver, with its refusals as exceptions."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+from fusec.errors import DeviceError
+
+_ADVICE = "install an NVIDIA driver that is at least as new as the CUDA of fusec's extra, cuda13 or cuda12"
+
+
+@cache
+def bindings() -> Any:
+    try:
+        from cuda.bindings import driver
+    except ImportError as error:
+        raise DeviceError("GPU arrays need cuda-bindings: install fusec with its extra cuda13 or cuda12") from error
+    return driver
+
+
+def call(name: str, *arguments: Any) -> Any:
+    function = getattr(bindings(), name)
+    try:
+        status, *results = function(*arguments)
+    except RuntimeError as error:
+        raise DeviceError(f"the NVIDIA driver could not be loaded: {_ADVICE} ({error})") from error
+    if status:
+        raise refusal(name, status)
+    return results[0] if results else None
+
+
+def refusal(name: str, status: Any) -> DeviceError:
+    advice = f"; {_ADVICE}" if "DRIVER" in status.name or "STUB" in status.name else ""
+    return DeviceError(f"the NVIDIA driver refused {name}: {status.name}{advice}")
+
+
+@cache
+def context_of(card: int) -> Any:
+    """The primary context, which CuPy, PyTorch, JAX and Numba use too."""
+    call("cuInit", 0)
+    return call("cuDevicePrimaryCtxRetain", call("cuDeviceGet", card))
+
+
+@contextmanager
+def on_card(card: int) -> Iterator[None]:
+    call("cuCtxPushCurrent", context_of(card))
+    try:
+        yield
+    finally:
+        call("cuCtxPopCurrent")

@@ -1,0 +1,22 @@
+"""The array libraries, one adapter each. An adapter is made only when its library's arrays are met."""
+
+from __future__ import annotations
+
+import sys
+
+from fusec.runtime.libraries.base import NUMPY, Library
+from fusec.runtime.libraries.cupy import CuPy, current_cupy
+from fusec.runtime.libraries.pytorch import PyTorch
+from fusec.runtime.libraries.strided import Guest, Strided
+
+__all__ = ["NUMPY", "CuPy", "Guest", "Library", "PyTorch", "Strided", "current_cupy", "library_of"]
+
+_ARRAY_CLASSES = (("numpy", "ndarray", Library), ("cupy", "ndarray", CuPy), ("torch", "Tensor", PyTorch))
+
+
+def library_of(kind: type) -> type[Library] | None:
+    """For the arrays that are read natively."""
+    for module, name, library in _ARRAY_CLASSES:
+        if issubclass(kind, getattr(sys.modules.get(module), name, ())):
+            return library
+    return None

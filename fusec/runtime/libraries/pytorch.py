@@ -1,0 +1,85 @@
+"""PyTorch's tensors, allocator and streams, on the host or on a card."""
+
+from __future__ import annotations
+
+import sys
+from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import partial
+from typing import Any
+
+from fusec.errors import FusecTypeError
+from fusec.runtime.libraries.base import Allocator, Library, adapter, dtype_of
+from fusec.runtime.libraries.strided import Strided
+from fusec.runtime.scripts import Script
+
+
+class PyTorch(Library):
+    name = "PyTorch"
+    precedence = 2
+
+    def __init__(self, card: int | None) -> None:
+        import torch
+
+        self.card, self._torch, self._device = card, torch, torch.device("cpu" if card is None else f"cuda:{card}")
+        self.memory_errors = MemoryError, torch.cuda.OutOfMemoryError
+        # The public spellings of these three each take about as long as a launch. PyTorch's compiler uses them too.
+        self._quick_empty = getattr(torch._C._dynamo.guards, f"_empty_strided_{self._device.type}", None)
+        if card is not None:
+            self.current_card = torch._C._cuda_getDevice  # type: ignore[method-assign]
+            self._current_stream = torch._C._cuda_getCurrentRawStream
+
+    @staticmethod
+    def read(script: Script, array: str, address: str) -> str:
+        is_tracked = f"{array}.requires_grad and {script.name(sys.modules['torch'].is_grad_enabled)}()"
+        script.lines += [
+            f"try: {address}, {array}_strides, {array}_shape = {array}.data_ptr(), {array}.stride(), {array}.shape",
+            f"except RuntimeError: {address} = {array}_strides = {array}_shape = 0",
+        ]
+        layout = f"{array}.device, {array}.dtype, {array}_shape, {array}_strides"
+        return f"{layout}, {array}.is_conj(), {array}.is_neg(), not {address}, {is_tracked}"
+
+    @staticmethod
+    def describe(array: Any) -> Strided:
+        library, dtype = adapter(PyTorch, array.device.index if array.is_cuda else None), dtype_of(array.dtype)
+        strides = tuple([stride * dtype.itemsize for stride in array.stride()])
+        pending = ("conjugate",) * array.is_conj() + ("negative",) * array.is_neg()
+        return Strided(library, dtype, tuple(array.shape), strides, array.data_ptr(), pending=pending)
+
+    @staticmethod
+    def check(array: Any) -> None:
+        if array.requires_grad and sys.modules["torch"].is_grad_enabled():
+            raise FusecTypeError("fusec computes no gradients: detach the tensor, or call under torch.no_grad()")
+        if not _has_dense_data(array):
+            raise FusecTypeError(f"only dense tensors with data are supported, not {array.layout} on {array.device}")
+        if array.device.type not in ("cpu", "cuda"):
+            raise FusecTypeError(f"tensors on {array.device} are not supported, only those on cpu and cuda")
+
+    def claim(self, out: Any) -> None:
+        self._torch.autograd.graph.increment_version(out)  # so that a backward pass that saved `out` notices
+
+    def allocator(self, dense: Strided) -> Allocator:
+        shape, kind = tuple(map(int, dense.shape)), getattr(self._torch, dense.dtype.label)
+        strides = tuple([int(stride) // dense.dtype.itemsize for stride in dense.strides])
+        if self._quick_empty:
+            return partial(self._quick_empty, shape, strides, kind), self._torch.Tensor.data_ptr
+        empty = partial(self._torch.empty_strided, shape, strides, dtype=kind, device=self._device)
+        return empty, self._torch.Tensor.data_ptr
+
+    def select_card(self) -> AbstractContextManager[Any]:
+        return nullcontext() if self.card is None else self._torch.cuda.device(self.card)
+
+    def stream(self) -> int:
+        return 0 if self.card is None else self._current_stream(self.card)
+
+    def spell_stream(self, script: Script) -> str:
+        return "0" if self.card is None else f"{script.name(self._current_stream)}({self.card})"
+
+    def synchronize(self) -> None:
+        if self.card is not None:
+            self._torch.cuda.current_stream(self.card).synchronize()
+
+
+def _has_dense_data(tensor: Any) -> bool:
+    with suppress(RuntimeError):  # it has no strided storage
+        return len(tensor.stride()) == len(tensor.shape) and bool(tensor.data_ptr() or not tensor.numel())
+    return False
