@@ -1,3 +1,4 @@
+import functools
 import os
 import subprocess
 import sys
@@ -33,3 +34,24 @@ def run_python(*arguments, **environment):
     )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+_DELAY = 'extern "C" __global__ void delay() { for (long long end = clock64() + 400000000; clock64() < end;); }'
+
+
+@functools.cache
+def _delay_kernel():
+    import cupy
+
+    return cupy.RawKernel(_DELAY, "delay")
+
+
+def delay():
+    """Keeps CuPy's current stream busy for about a fifth of a second."""
+    _delay_kernel()((1,), (1,), ())
+
+
+def copy_late(target, source):
+    """Work that does not wait for CuPy's current stream comes before this copy."""
+    delay()
+    target.data.copy_from_device_async(source.data, source.nbytes)

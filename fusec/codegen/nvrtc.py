@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from functools import cache
 from typing import Any, NamedTuple
@@ -22,7 +23,7 @@ class Cubin(NamedTuple):
 def version() -> str:
     """Everything besides the source and the architecture that the machine code depends on."""
     major, minor = _call("nvrtcVersion")
-    return f"NVRTC {major}.{minor} {' '.join(_OPTIONS)}"
+    return f"NVRTC {major}.{minor} build {_build()} {' '.join(_OPTIONS)}"
 
 
 def compile(source: str, architecture: str) -> Cubin:
@@ -56,9 +57,16 @@ def _library() -> Any:
     except (ImportError, RuntimeError, OSError) as error:
         raise DeviceError(
             "compiling for a GPU needs cuda-bindings and NVRTC: "
-            "the extra cuda13 or cuda12 brings them, and so does the extra nvrtc, which needs no card"
+            "install fusec with its extra cuda13 or cuda12, or with the extra nvrtc, which needs no card"
         ) from error
     return nvrtc
+
+
+def _build() -> int:
+    """NVRTC does not report its patch level, so the size of its library stands for that."""
+    from cuda.pathfinder import load_nvidia_dynamic_lib
+
+    return os.path.getsize(load_nvidia_dynamic_lib("nvrtc").abs_path or "")
 
 
 def _call(function: str, *arguments: Any) -> list[Any]:

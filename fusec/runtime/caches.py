@@ -16,6 +16,7 @@ _Value = TypeVar("_Value")
 DISK_LIMIT = 256 << 20
 _SUFFIX = ".fusec"
 _CHECKSUM_BYTES = 32
+_BYTES_A_MARK = 256
 
 
 class BoundedCache(dict[_Key, _Value]):
@@ -69,19 +70,28 @@ def store_code(key: str, code: MachineCode) -> None:
     """Does nothing if the folder cannot be written. Of two processes that race, either may win."""
     payload = json.dumps(code[1:]).encode() + b"\n" + code.image
     with suppress(OSError):
+        _make_room(_CHECKSUM_BYTES + len(payload))
         publish(disk_folder() / (key + _SUFFIX), _checksum(key, payload) + payload)
-        _trim(disk_folder())
 
 
 def publish(path: Path, content: bytes) -> None:
     """Readers see the old file or the new one, and never a part."""
-    disk_folder().mkdir(0o700, parents=True, exist_ok=True)
+    folder = _made_folder()
     path.parent.mkdir(parents=True, exist_ok=True)
     # A draft that is left by a crash has the entries' suffix, so it is trimmed with them.
-    descriptor, draft = tempfile.mkstemp(_SUFFIX, "draft-", disk_folder())
-    with os.fdopen(descriptor, "wb") as file:
-        file.write(content)
-    os.replace(draft, path)
+    descriptor, draft = tempfile.mkstemp(_SUFFIX, "draft-", folder)
+    try:
+        with os.fdopen(descriptor, "wb") as file:
+            file.write(content)
+        os.replace(draft, path)
+    except BaseException:
+        Path(draft).unlink(missing_ok=True)
+        raise
+
+
+def _made_folder() -> Path:
+    (folder := disk_folder()).mkdir(0o700, parents=True, exist_ok=True)
+    return folder
 
 
 def _checksum(key: str, payload: bytes) -> bytes:
@@ -92,11 +102,32 @@ def _is_private(status: os.stat_result) -> bool:
     return not hasattr(os, "geteuid") or (status.st_uid == os.geteuid() and not status.st_mode & 0o022)
 
 
-def _trim(folder: Path) -> None:
-    with os.scandir(folder) as listing:
-        entries = [(entry.stat(), entry.path) for entry in listing if entry.name.endswith(_SUFFIX)]
-    total = 0
+def _make_room(size: int) -> None:
+    """The folder is scanned only when an eighth of its limit has been written since the last scan.
+
+    The length of a tally file says how much that is, for all processes: appending to it needs no lock.
+    """
+    folder, slack = _made_folder(), DISK_LIMIT // 8
+    user = os.geteuid() if hasattr(os, "geteuid") else 0
+    with open(folder / f"fusec-{user}.tally", "ab", buffering=0, opener=_open_private) as tally:
+        if tally.tell() * _BYTES_A_MARK + size > slack:
+            tally.truncate(0)
+            _trim(folder, DISK_LIMIT - max(slack, size))
+        tally.write(bytes(-(-size // _BYTES_A_MARK)))
+
+
+def _open_private(path: str, flags: int) -> int:
+    return os.open(path, flags | getattr(os, "O_NOFOLLOW", 0), 0o600)
+
+
+def _trim(folder: Path, room: int) -> None:
+    """Keeps the entries that were used last. Other processes may be trimming too."""
+    entries = []
+    for path in folder.glob(f"*{_SUFFIX}"):
+        with suppress(OSError):
+            entries.append((path.stat(), path))
     for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime_ns):
-        total += status.st_size
-        if total > DISK_LIMIT:
-            os.unlink(path)
+        room -= status.st_size
+        if room < 0:
+            with suppress(OSError):
+                path.unlink()
