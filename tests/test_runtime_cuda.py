@@ -201,12 +201,14 @@ def test_each_upload_comes_just_before_its_first_use_on_a_stream_of_its_own(card
 def test_an_upload_waits_for_the_kernels_that_still_use_the_pools_memory(card):
     with card.cupy.cuda.Stream(non_blocking=True):
         fusec.einsum("ij->ij", LARGE, device="cuda")
-        earlier, seen = card.put(LARGE + 1), card.put(0 * LARGE)
-        copy_late(seen, earlier)
-        del earlier
+        seen = [card.put(0 * LARGE) for _ in range(3)]
+        earlier = [fusec.einsum("ij->ij", LARGE + 1, device="cuda") for _ in seen]  # more than the pool holds
+        while earlier:
+            copy_late(seen[len(earlier) - 1], earlier.pop())
         result = fusec.einsum("ij->ij", host := LARGE.copy(), device="cuda")
         host[...] = 0
-    assert_same(card.get(seen), LARGE + 1)
+    for each in seen:
+        assert_same(card.get(each), LARGE + 1)
     assert_same(card.get(result), LARGE)
 
 
@@ -215,9 +217,10 @@ def test_an_upload_waits_for_the_kernels_that_still_use_the_pools_memory(card):
 def test_a_host_out_is_read_and_copied_back_when_the_stream_gets_there(card, order):
     a, late, out = card.put(0 * LARGE), card.put(LARGE), np.array(LARGE + 1, order=order)
     with card.cupy.cuda.Stream(non_blocking=True):
-        for want in (2 * LARGE + 2, 5 * LARGE + 4):
-            assert_same(fusec.einsum("ij->ij", a, beta=2.0, out=out, device="cuda"), want)
-            copy_late(a, late)
+        assert_same(fusec.einsum("ij->ij", a, beta=2.0, out=out, device="cuda"), 2 * LARGE + 2)
+        assert_same(fusec.einsum("ij->ij", a, out=out, device="cuda"), 0 * LARGE)
+        copy_late(a, late)
+        assert_same(fusec.einsum("ij->ij", a, out=out, device="cuda"), LARGE)
 
 
 @gpu

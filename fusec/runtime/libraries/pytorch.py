@@ -48,7 +48,7 @@ class PyTorch(Library):
     @staticmethod
     def check(array: Any) -> None:
         if array.requires_grad and sys.modules["torch"].is_grad_enabled():
-            raise FusecTypeError("fusec computes no gradients: detach the tensor, or call under torch.no_grad()")
+            raise FusecTypeError("this tensor must not require gradients: detach it, or call under torch.no_grad()")
         if not _has_dense_data(array):
             raise FusecTypeError(f"only dense tensors with data are supported, not {array.layout} on {array.device}")
         if array.device.type not in ("cpu", "cuda"):
