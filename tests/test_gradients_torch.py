@@ -37,9 +37,9 @@ def assert_like_torch(ours, theirs, *tensors):
 
 
 WAYS_IN = {
-    "einsum": (lambda a, b: fusec.contract(PRODUCT, a, b, 0.5), torch.complex128),
-    "fuse": (fusec.fuse(lambda a, b: (torch.tanh(a @ b), a.amax(1))), torch.float64),
-    "compile": (fusec.compile("O(i) +=! A(i, j) * conj(B(j, i)) * A(i, j)"), torch.complex128),
+    "einsum": (lambda a, b: fusec.contract("ij,ji->i", a, b, 0.5), torch.complex128),
+    "fuse": (fusec.fuse(lambda a, b: (torch.tanh(a * b.T), a.amax(1))), torch.float64),
+    "compile": (fusec.compile("O(i) *=! A(i, j) + B(j, i)"), torch.float64),
 }
 
 
@@ -48,7 +48,7 @@ def test_gradcheck_and_gradgradcheck(leaf, name):
     function, dtype = WAYS_IN[name]
     operands = leaf(2, 3, dtype=dtype), leaf(3, 2, dtype=dtype)
     assert torch.autograd.gradcheck(function, operands)
-    assert torch.autograd.gradgradcheck(function, operands, check_undefined_grad=False)
+    assert torch.autograd.gradgradcheck(function, operands, check_undefined_grad=name == "fuse")
 
 
 def without_gradient(x):
@@ -86,6 +86,10 @@ def test_lazy_conjugates_and_halves(leaf):
     )
     a, b = (torch.tensor(whole(*shape)).bfloat16().requires_grad_() for shape in ((2, 3), (3, 2)))
     assert_like_torch(lambda a, b: fusec.einsum(PRODUCT, a, b), torch.matmul, a, b)
+
+
+def test_an_empty_batch_gives_zeros(leaf):
+    assert_like_torch(lambda a, b: fusec.einsum(PRODUCT, a, b), torch.matmul, leaf(0, 3), leaf(3, 2))
 
 
 def test_numpy_arrays_and_lists_mix_with_tensors():
@@ -150,8 +154,11 @@ def pair(a, others, *, scale):
     return a @ others[0] * scale, a > 0
 
 
+PROGRAM = fusec.compile("def twice(A) -> (B) { B(i, j) = 2 * A(i, j) }\ndef total(A) -> (S) { S +=! A(i, j) }")
+
+
 def model(a, b, c, scale):
-    product, is_positive = pair(a + 1, [b], scale=scale)
+    product, is_positive = pair(PROGRAM["twice"](a + 1), [b], scale=scale)
     return fusec.einsum(PRODUCT, product.sin(), c, alpha=2.0, order="F") * is_positive
 
 

@@ -119,7 +119,7 @@ class Program(Function):
         return Program, (self._sources, self._options)
 
     def __getitem__(self, name: str) -> Function:
-        if name not in list(self):
+        if not name or name not in list(self._sources):
             raise UnknownDef(f"the program has no def {name!r}; it has {', '.join(self) or 'none'}")
         return self._functions.get(name, self)
 

@@ -10,9 +10,7 @@ from fusec.frontend.casting import convert
 from fusec.ir.expr import Apply, Const, Expr, apply, cast
 from fusec.ir.formulas import Value
 
-STEPWISE = frozenset(["floor", "ceil", "trunc", "rint", "floor_divide", "bitcast"])
-"""These pass no gradient on."""
-
+_STEPWISE = ("floor", "ceil", "trunc", "rint", "floor_divide")
 _ERF_SLOPE = 2 / math.sqrt(math.pi)
 # Of the asymptotic series of digamma, B(2n) / 2n. From `_DIGAMMA_SHIFT` on, they reach float64's precision.
 _DIGAMMA_TERMS = (1 / 12, -1 / 120, 1 / 252, -1 / 240, 1 / 132, -691 / 32760, 1 / 12)
@@ -33,6 +31,8 @@ def argument_cotangents(node: Apply, result: Expr, cotangent: Expr, share: Calla
             return [cotangent, cotangent]
         case "subtract":
             return [cotangent, apply("negative", cotangent)]
+        case operator if operator in _STEPWISE:
+            return [zero] * len(node.arguments)
         case "negative":
             return [apply("negative", cotangent)]
         case "cast" | "real":

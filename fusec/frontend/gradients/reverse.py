@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property, partial, reduce
 
-from fusec.frontend.gradients.derivatives import STEPWISE, argument_cotangents, conjugate
+from fusec.frontend.gradients.derivatives import argument_cotangents, conjugate
 from fusec.frontend.gradients.inversion import element, volume
 from fusec.frontend.gradients.scattering import scatter
 from fusec.frontend.operands import long_product
@@ -41,7 +41,7 @@ class _Reversal:
         self._builder, self._wanted = builder, wanted
         self._varying, self._ops = set(wanted), list[Op]()
         for op in builder.ops:
-            if op.out not in detached and volume(builder, op.free + op.summed) and self._varies(op.body):
+            if op.out not in detached and self._varies(op.body):
                 self._varying.add(op.out)
                 self._ops.append(op)
         self._parts: dict[Tensor, list[Tensor]] = defaultdict(list)  # of each tensor's cotangent
@@ -50,23 +50,31 @@ class _Reversal:
         for output, given in seeds:
             self._parts[output].append(given)
         for op in reversed(self._ops):
-            if total := self._total(op.out):
-                cotangent = cast(read(total, *op.free), total.dtype.arithmetic)
-                result = op.body if op.summed else read(op.out, *op.free)
-                self._visit(op.body, self._through_reducer(op, cotangent), op.free + op.summed, result)
+            if not (total := self._total(op.out)):
+                continue
+            if volume(self._builder, indices := op.free + op.summed):
+                cotangent = self._through_reducer(op, cast(read(total, *op.free), total.dtype.arithmetic))
+                self._visit(op.body, cotangent, indices, op.body if op.summed else read(op.out, *op.free))
+            else:
+                for tensor in filter(self._varying.__contains__, op.operands):
+                    self._parts[tensor].append(
+                        self._builder.define(self._axes(tensor), Const(0, tensor.dtype.arithmetic))
+                    )
         return [self._total(tensor) for tensor in self._wanted]
 
     def _varies(self, node: Expr) -> bool:
         if isinstance(node, Read | Gather):
             return node.tensor in self._varying
-        is_smooth = isinstance(node, Apply) and node.dtype.kind in "fc" and node.operator not in STEPWISE
-        return is_smooth and any(map(self._varies, node.children))
+        return node.dtype.kind in "fc" and any(map(self._varies, node.children))
+
+    def _axes(self, tensor: Tensor) -> list[Index]:
+        return [self._builder.index(extent) for extent in self._builder.shape(tensor)]
 
     def _total(self, tensor: Tensor) -> Tensor | None:
         """Its cotangent. That of a half is rounded too, so that its products can use the same instructions."""
         if not (parts := self._parts[tensor]):
             return None
-        free = [self._builder.index(extent) for extent in self._builder.shape(tensor)]
+        free = self._axes(tensor)
         terms = [cast(read(part, *free), tensor.dtype.arithmetic) for part in parts]
         add = partial(reduce, partial(apply, "add"))
         while len(terms) > _LONGEST_SUM:

@@ -104,6 +104,8 @@ def adapted(value: Any) -> Any:
         return lambda each: recording().is_torch if isinstance(each, TracedArray) else value(each)
     if library == "torch" and name in ("no_grad", "inference_mode"):
         return recording().without_gradients
+    if library == "torch" and name in ("set_grad_enabled", "enable_grad"):
+        raise FusecTypeError(f"torch.{name} cannot be traced: use torch.no_grad() or detach()")
     if library in ("numpy", "torch") and name in ("arange", "linspace"):
         return partial(_evenly_spaced, value)
     if (library, name) == ("torch", "as_tensor"):
