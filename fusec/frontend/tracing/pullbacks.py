@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 from fusec.errors import FusecError, FusecTypeError, FusecValueError
 from fusec.frontend.casting import KIND_ORDER, convert
-from fusec.frontend.gradients import pull_back
 from fusec.frontend.operands import Operand
 from fusec.frontend.tracing.creation import full, operand_of
 from fusec.frontend.tracing.inlining import call_nested, results_of
@@ -47,6 +46,8 @@ class Pullback:
         return Pullback(positions if is_several else positions[0])
 
     def __call__(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        from fusec.frontend.gradients import pull_back  # most programs never need it
+
         record, (variables, results) = recording(), self._forward(function, args, kwargs)
         seeds = [
             (record.stored(result), record.stored(_cotangent(number, given, result)))
