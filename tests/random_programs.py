@@ -72,19 +72,22 @@ def random_choice(space, chooser, largest_tile):
         }
         if space.symmetric and chooser.random() < 0.8:
             tiles |= dict.fromkeys(space.symmetric, tiles[space.symmetric[0]])
-        schedule = next(space.starts())._replace(
-            tiles=tuple(tiles.items()),
-            threads=chooser.choice(space.target.block_sizes),
-            atom=chooser.choice(space.atoms),
-            stages=chooser.choice([1, *space.stages]),
-        )
-        for switch in space.switches():
-            schedule = switch(schedule) if chooser.random() < 0.3 else schedule
+        schedule = with_random_choices(next(space.starts())._replace(tiles=tuple(tiles.items())), space, chooser)
         choice = space.evaluate(schedule)
         if choice.excess <= 1 and (cost := space.cost(choice.schedule)).blocks <= 64:
             fill = chooser.choice([0, 3, 40])
             return choice._replace(schedule=choice.schedule._replace(fill=fill if cost.shares(fill) else 0), resident=1)
     return None
+
+
+def with_random_choices(schedule, space, chooser):
+    if space.target.is_simd:
+        return schedule._replace(vectors=tuple(chooser.choice(op.free + op.summed) for op in space.group.products))
+    threads, atom, stages = map(chooser.choice, (space.target.block_sizes, space.atoms, [1, *space.stages]))
+    schedule = schedule._replace(threads=threads, atom=atom, stages=stages)
+    for switch in space.switches():
+        schedule = switch(schedule) if chooser.random() < 0.3 else schedule
+    return schedule
 
 
 def run(program, graph, arguments, outputs, launch):

@@ -5,6 +5,7 @@ Only loops branch: an access that a scalar mask turns off goes to a spare addres
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from fusec.codegen.instructions import Function, Value, constant, element_type, vector_type
@@ -15,9 +16,7 @@ from fusec.ir.dtypes import DType
 from fusec.ir.expr import TRUE, Apply, Const, Expr, Var, apply
 from fusec.ir.lanes import BLOCK, THREAD, Body, Buffer, Kernel, Pace, Ref, Space
 
-SCRATCH_BYTES = 1 << 20
-# Buffers up to this size may become registers. The others stay off the stack, which may be a small one.
-_MOST_STACK_BYTES = 2048
+SCRATCH_BYTES = 4 << 20
 _SPARE_BYTES = 1024  # more than any vector
 _LOOP_HINTS = {Pace.SERIAL: "llvm.loop.unroll.disable", Pace.UNROLLED: "llvm.loop.unroll.full"}
 
@@ -63,17 +62,12 @@ class _Printer:
         self.pointers: dict[str, str] = {}
         self.code.label("entry")
         self.sink = self.code.emit(f"alloca [{_SPARE_BYTES} x i8], align 64")
-        offsets, end = dict(kernel.shared), kernel.shared_bytes
         for buffer in kernel.private:
-            if (size := buffer.length * buffer.dtype.itemsize) <= _MOST_STACK_BYTES:
-                element = element_type(stored(buffer.dtype))
-                self.pointers[buffer.name] = self.code.emit(f"alloca [{buffer.length} x {element}], align 64")
-            else:
-                offsets[buffer] = end + -end % 64
-                end = offsets[buffer] + size
-        if end > SCRATCH_BYTES:
-            raise CompilerFault(f"a kernel needs {end} bytes of scratch, more than a thread has")
-        for buffer, start in offsets.items():
+            element = element_type(stored(buffer.dtype))
+            self.pointers[buffer.name] = self.code.emit(f"alloca [{buffer.length} x {element}], align 64")
+        if kernel.shared_bytes > SCRATCH_BYTES:
+            raise CompilerFault(f"a kernel needs {kernel.shared_bytes} bytes of scratch, more than a thread has")
+        for buffer, start in kernel.shared:
             self.pointers[buffer.name] = self.code.emit(f"getelementptr i8, ptr %scratch, i64 {start}")
         values = {THREAD.name: constant(Const(0, THREAD.dtype))}
         for number, parameter in enumerate(kernel.parameters):
@@ -101,6 +95,12 @@ class _Printer:
                 self.store(target, self.expr(expr, scope), mask, scope)
             case lanes.Copy():
                 self.copy(statement, scope)
+            case lanes.Transpose(target, rows):
+                self.transpose(target.buffer, rows)
+            case lanes.Prefetch(ref):  # for reading, into the second cache, as data
+                self.code.call(
+                    "void", "llvm.prefetch.p0", f"ptr {self.pointer(ref, scope)[0]}", "i32 0", "i32 2", "i32 1"
+                )
             case lanes.Commit() | lanes.Wait() | lanes.Barrier():
                 pass  # one thread, whose copies land at once
             case lanes.Loop(var, _, Const(int(width)), body, Pace.VECTOR):
@@ -121,6 +121,34 @@ class _Printer:
         reads = self.expr(apply("bitwise_and", copy.mask, copy.wanted), scope)
         value = self.read(self.either(reads, self.pointer(copy.source, scope)[0], "@zeros"), origin.dtype, copy.width)
         self.write(self.either(writes, self.pointer(copy.target, scope)[0], self.sink), value)
+
+    def transpose(self, buffer: Buffer, rows: int) -> None:
+        """Each round interleaves the two halves of the matrix, or does the reverse, whichever takes fewer rounds."""
+        columns = buffer.length // rows
+        few, width = sorted((rows, columns))
+
+        def places(length: int) -> list[str]:
+            starts = range(0, buffer.length, length)
+            return [self.pointer(Ref(buffer, Const(start, DType.INT32)), _Scope({}, {}))[0] for start in starts]
+
+        vectors = [self.read(place, buffer.dtype, columns) for place in places(columns)]
+        while len(vectors) > few:
+            vectors = [self.shuffle(a, b, range(2 * a.width)) for a, b in zip(vectors[::2], vectors[1::2])]
+        for _ in range(few.bit_length() - 1):
+            if rows <= columns:
+                order = [lane // 2 + lane % 2 * width for lane in range(2 * width)]
+                pairs = zip(vectors[: few // 2], vectors[few // 2 :])
+                vectors = [self.shuffle(*pair, half) for pair in pairs for half in (order[:width], order[width:])]
+            else:
+                pairs = zip(vectors[::2] * 2, vectors[1::2] * 2)
+                vectors = [self.shuffle(*pair, range(2 * n // few, 2 * width, 2)) for n, pair in enumerate(pairs)]
+        parts = [self.shuffle(each, each, range(at, at + rows)) for each in vectors for at in range(0, width, rows)]
+        for place, part in zip(places(rows), parts):
+            self.write(place, part)
+
+    def shuffle(self, first: Value, second: Value, picks: Sequence[int]) -> Value:
+        order = f"<{len(picks)} x i32> <{', '.join(f'i32 {pick}' for pick in picks)}>"
+        return Value(self.code.emit(f"shufflevector {first}, {second}, {order}"), first.dtype, len(picks))
 
     def loop(self, var: Var, start: Value, stop: Value, body: Body, pace: Pace, scope: _Scope) -> None:
         code, number, kind = self.code, len(self.loop_hints), element_type(var.dtype)

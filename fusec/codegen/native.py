@@ -5,15 +5,14 @@ from __future__ import annotations
 import ctypes
 import itertools
 import platform
+import re
 import threading
-from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
 
 from fusec.codegen.instructions import SCIPY_FUNCTIONS
 from fusec.errors import CompilerFault, DeviceError
 
-_SIGNATURE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
 _library_numbers = itertools.count()
 _linking = threading.Lock()
 
@@ -27,9 +26,7 @@ class Processor(NamedTuple):
 
 
 class Code(NamedTuple):
-    address: int
-    call: Callable[[int, int, int, int], None]
-    """Takes the arguments that `llvm.source` describes. It releases the GIL."""
+    addresses: tuple[int, ...]
     owner: object
     """The code is unloaded when this goes."""
 
@@ -68,8 +65,12 @@ def assembly(source: str, processor: Processor) -> str:
     return machine.emit_assembly(_optimized(source, machine))
 
 
-def load(image: bytes) -> Code:
-    builder = _binding().JITLibraryBuilder().add_object_img(image).add_current_process().export_symbol("fusec_kernel")
+def load(image: bytes, functions: tuple[str, ...] = ("fusec_kernel",)) -> Code:
+    builder = _binding().JITLibraryBuilder().add_object_img(image).add_current_process()
+    for name in functions:
+        builder.export_symbol(name)
+    for symbol in set(re.findall(rb"Py(?:Thread|Mem)_\w+", image)):
+        builder.import_symbol(name := symbol.decode(), ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value)
     for operator, symbol in SCIPY_FUNCTIONS.items():
         if symbol.encode() in image:
             builder.import_symbol(symbol, _scipy_address(operator))
@@ -78,7 +79,7 @@ def load(image: bytes) -> Code:
             owner = builder.link(_linker(), f"kernel{next(_library_numbers)}")
     except RuntimeError as error:
         raise CompilerFault(f"a generated kernel could not be linked: {error}") from error
-    return Code(owner["fusec_kernel"], _SIGNATURE(owner["fusec_kernel"]), owner)
+    return Code(tuple(owner[name] for name in functions), (owner, _linker()))
 
 
 @cache

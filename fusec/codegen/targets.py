@@ -58,13 +58,14 @@ def _scalar_fma(single_rate: float, other_rate: float) -> tuple[Atom, ...]:
 
 
 def _vector_fma(vector_bytes: int) -> tuple[Atom, ...]:
-    """For each dtype, vectors along the columns with `a` broadcast, and vectors along a batch index."""
+    """For each dtype: vectors along the columns with `a` broadcast, along a batch index, and along the sum."""
     atoms = []
-    columns, batch = Fragment(vector=("n0",)), Fragment(vector=("b0",))
+    columns, batch, terms = (Fragment(vector=(name,)) for name in ("n0", "b0", "k0"))
     for dtype in _ARITHMETIC_TYPES:
         width = vector_bytes // max(dtype.itemsize, 4)
         atoms.append(Atom("vector-fma", dtype, dtype, (("n0", width),), Fragment(), columns, columns, 2 * width))
         atoms.append(Atom("batch-fma", dtype, dtype, (("b0", width),), batch, batch, batch, 2 * width))
+        atoms.append(Atom("dot-fma", dtype, dtype, (("k0", width),), terms, terms, terms, 2 * width))
     return tuple(atoms)
 
 
@@ -135,7 +136,8 @@ SM_75 = replace(
 _CUDA_FAMILIES = {75: SM_75, 80: SM_80, 90: SM_90, 100: SM_90}
 _CUDA_GRAPHICS = (86, 87, 89, 103, 110, 120, 121)
 
-_CPU_REGISTERS = {"avx512": (32, 64), "avx2": (16, 32), "neon": (32, 16), "sse2": (16, 16)}
+# The number of vector registers, their bytes, and the KiB in a typical core's second cache.
+_CPU_REGISTERS = {"avx512": (32, 64, 1024), "avx2": (16, 32, 512), "neon": (32, 16, 1024), "sse2": (16, 16, 256)}
 
 
 def cuda_target(name: str, multiprocessors: int | None = None) -> Target:
@@ -148,7 +150,7 @@ def cuda_target(name: str, multiprocessors: int | None = None) -> Target:
 def cpu_target(name: str, cores: int) -> Target:
     if name not in _CPU_REGISTERS:
         raise FusecValueError(f"unknown target {name!r}: the CPU targets are {', '.join(_CPU_REGISTERS)}")
-    registers, vector_bytes = _CPU_REGISTERS[name]
+    registers, vector_bytes, cache = _CPU_REGISTERS[name]
     return Target(
         name=name,
         device="cpu",
@@ -159,8 +161,8 @@ def cpu_target(name: str, cores: int) -> Target:
         vector_bytes=vector_bytes,
         register_bytes=registers * vector_bytes,
         register_file_bytes=registers * vector_bytes,
-        shared_bytes=512 << 10,
-        on_chip_bytes=1 << 20,
+        shared_bytes=2 * cache << 10,
+        on_chip_bytes=cache << 10,
         asynchronous_copies=False,
         matrix_loads=False,
         atoms=_vector_fma(vector_bytes),

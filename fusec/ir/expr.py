@@ -105,6 +105,10 @@ def bitcast(value: Expr, dtype: DType) -> Expr:
     return value if value.dtype is dtype else Apply("bitcast", (value,), dtype)
 
 
+def either(condition: Expr, value: Expr, otherwise: Expr) -> Expr:
+    return value if condition == TRUE else apply("select", condition, value, otherwise)
+
+
 def product(factors: list[Expr]) -> Expr:
     return reduce(lambda left, right: apply("multiply", left, right), factors)
 

@@ -23,9 +23,9 @@ class Space(Enum):
     GLOBAL = "global"
     """Main memory, through a pointer parameter. A kernel either reads a buffer or writes it."""
     SHARED = "shared"
-    """On chip, seen by the whole block."""
+    """On chip, seen by the whole block: shared memory, or a core's cache."""
     PRIVATE = "private"
-    """One thread's own for the whole kernel: registers, or on a CPU its cache if they are too few."""
+    """One thread's own for the whole kernel: registers."""
 
 
 class Buffer(NamedTuple):
@@ -173,6 +173,21 @@ class MatrixLoad(Statement):
     source: Ref
     matrices: int
     transposed: bool
+
+
+@dataclass(frozen=True)
+class Transpose(Statement):
+    """Of the matrix that fills a private buffer, row after row. Its sides are powers of two."""
+
+    target: Ref
+    rows: int
+
+
+@dataclass(frozen=True)
+class Prefetch(Statement):
+    """A hint that a line of main memory will be wanted. It may lie outside the array."""
+
+    source: Ref
 
 
 class Pace(Enum):

@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 from fusec.errors import CompilerFault
 from fusec.ir.dtypes import DType
-from fusec.ir.expr import Expr, walk
-from fusec.ir.graph import Gather, Index, Read, indices_in
+from fusec.ir.expr import Expr, apply, either, walk
+from fusec.ir.graph import Affine, Gather, Index, Read, indices_in, substitute
 from fusec.ir.target import Atom
 
 
@@ -36,17 +36,20 @@ class Schedule(NamedTuple):
     """Whether the result passes through shared memory, to be stored in its own order."""
     chained: bool = False
     """Whether each warp keeps to its own rows, so that one product's sums feed the next from registers."""
+    vectors: tuple[Index, ...] = ()
+    """On a CPU, the index that each product's vectors run along."""
 
     def __str__(self) -> str:
         tiles = " ".join(f"{index}={size}" for index, size in self.tiles)
         extras = {
+            f"{self.threads} threads, atom {self.atom}, {self.stages} stages": self.threads > 1,
+            f"vectors along {','.join(map(str, self.vectors))}": self.vectors,
             f"sweeping {self.swept}": self.swept,
             f"shared out to {self.fill} blocks a unit": self.fill,
             "stored through shared memory": self.relayed,
             "chained in registers": self.chained,
         }
-        basics = f"tiles {tiles or 'none'}, {self.threads} threads, atom {self.atom}, {self.stages} stages"
-        return ", ".join([basics, *(text for text, is_on in extras.items() if is_on)])
+        return ", ".join([f"tiles {tiles or 'none'}", *(text for text, is_on in extras.items() if is_on)])
 
 
 class Symmetry(NamedTuple):
@@ -161,6 +164,8 @@ class Contract:
     left: TileRead
     right: TileRead
     atom: Atom
+    place: int = 0
+    """Among the kernel's products, in the order of `Schedule.vectors`."""
 
     @property
     def domain(self) -> tuple[Index, ...]:
@@ -213,6 +218,16 @@ class Nest:
     def mirrored(self) -> tuple[Index, ...]:
         """The symmetric indices, if they are the grid's: then a block stores its tile's mirror image too."""
         return self.symmetry.pair if self.symmetry and self.symmetry.pair[0] in self.grid else ()
+
+    @cached_property
+    def mirror(self) -> Map | None:
+        """The store of that image."""
+        if not (self.symmetry and self.mirrored):
+            return None
+        (left, right), negated = self.symmetry
+        image, value = substitute(self.result, {left: Affine.of(right), right: Affine.of(left)}), self.store.value
+        assert isinstance(image, Read)
+        return Map(image, either(negated, apply("negative", value), value) if negated else value)
 
     @property
     def looped(self) -> set[Index]:

@@ -40,6 +40,10 @@ def headline(statement: lanes.Statement) -> str:
             return f"{c} += {atom.name}({a}, {b})"
         case lanes.MatrixLoad(target, source, matrices, transposed):
             return f"load {matrices} {'transposed ' * transposed}matrices to {target} from {source}"
+        case lanes.Transpose(target, rows):
+            return f"transpose the {rows} rows of {target.buffer.name}"
+        case lanes.Prefetch(source):
+            return f"prefetch {source}"
         case lanes.Loop(var, start, stop, _, pace):
             return f"for {var} in {start}..{stop}{'' if pace is Pace.SERIAL else f', {pace.value}'}:"
         case lanes.Scope(label):

@@ -110,6 +110,12 @@ def _check_statement(statement: lanes.Statement, scope: _Scope) -> None:
             _check_mma(statement, scope)
         case lanes.MatrixLoad():
             _check_matrix_load(statement, scope)
+        case lanes.Transpose(target, rows):
+            _check_ref(target, scope)
+            _require(target.buffer.space is Space.PRIVATE, "{} is not private", target.buffer.name)
+            _require(target.buffer.length.bit_count() == 1 == rows.bit_count(), "the sides must be powers of two")
+        case lanes.Prefetch(source):
+            _check_ref(source, scope)
         case lanes.Loop():
             _check_loop(statement, scope)
         case lanes.Scope(_, body):

@@ -3,40 +3,31 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from itertools import product
 from math import prod
 from typing import NamedTuple
 
 from fusec.ir.dtypes import DType
 from fusec.ir.expr import Apply, Expr
-from fusec.ir.graph import Index, Op, indices_in
+from fusec.ir.graph import Index, Op
 from fusec.ir.integers import ceil_div
 from fusec.ir.layout import Dealer, Digit, Digits, Layout, count
 from fusec.ir.nest import Contract, Tile, TileRead
 from fusec.ir.target import Atom, Fragment, Target
 from fusec.passes.fusion import factors
 
-# Independent multiply-adds that keep a core's units busy.
-CHAINS_IN_FLIGHT = 8
 _MOST_UNROLLED_SLICES = 32
 
 
 class Covering(NamedTuple):
-    """`for passes: for slices: read a and b; for repeats: c += atom(a, b)`, in every warp or thread."""
+    """`for slices: read a and b; for repeats: c += atom(a, b)`, in every warp or thread."""
 
     contract: Contract
     operands: tuple[TileRead, TileRead]
     a: Layout
     b: Layout
     c: Layout
-    passes: Digits
     slices: Digits
     repeats: Digits
-
-    @property
-    def accumulators(self) -> Layout:
-        """The part of `c` that one pass works on."""
-        return self.c._replace(registers=self.c.registers[: len(self.c.registers) - len(self.passes)])
 
     @property
     def is_unrolled(self) -> bool:
@@ -45,27 +36,19 @@ class Covering(NamedTuple):
     @property
     def instructions(self) -> int:
         """For one warp."""
-        return count(self.passes + self.slices + self.repeats)
+        return count(self.slices + self.repeats)
 
 
 def operands_for(atom: Atom, op: Op) -> tuple[Expr, Expr] | None:
     """What `atom` would multiply to compute `op`, if it can do so with no loss. A matrix instruction takes operands as
     narrow as they come, and may work in a wider type than `op`."""
+    if not atom.instruction:
+        return factors(op) if atom.dtype is op.out.dtype else None
     if (operands := factors(op)) is None:
         return None
-    left, right = map(_narrowest, operands) if atom.instruction else operands
-    if atom.instruction:
-        fits = (
-            _holds(atom.dtype, op.out.dtype)
-            and _holds(atom.operands, left.dtype)
-            and _holds(atom.operands, right.dtype)
-        )
-    else:
-        fits = atom.dtype is op.out.dtype
-    needs_batch = any(name[0] == "b" for name, _ in atom.digits)
-    if fits and (not needs_batch or set(op.free) & set(indices_in(left)) & set(indices_in(right))):
-        return left, right
-    return None
+    left, right = map(_narrowest, operands)
+    fits = _holds(atom.dtype, op.out.dtype) and _holds(atom.operands, left.dtype) and _holds(atom.operands, right.dtype)
+    return (left, right) if fits else None
 
 
 def _holds(wide: DType, narrow: DType) -> bool:
@@ -94,7 +77,7 @@ class Chain(NamedTuple):
 
 
 def cover(
-    contract: Contract, order: Sequence[Index], tiles: Mapping[Index, int], threads: int, chain: Chain, target: Target
+    contract: Contract, order: Sequence[Index], tiles: Mapping[Index, int], threads: int, chain: Chain
 ) -> Covering:
     """`order` lists the indices, first those that adjacent lanes had best run along."""
     left, right = contract.left, contract.right
@@ -103,7 +86,7 @@ def cover(
     ways = [(left, right), (right, left)][:: 1 if alone[0] in right.subscripts else -1]
     ways = [way for way in ways if any(index in chain.rows and index in way[0].subscripts for index in alone)] or ways
     best = min((_Cover(contract, operands, order, tiles, chain) for operands in ways), key=_Cover.atoms)
-    return best.finish(threads, target)
+    return best.finish(threads)
 
 
 class _Cover(Dealer):
@@ -134,14 +117,10 @@ class _Cover(Dealer):
     def atoms(self) -> int:
         return prod(self.left.values())
 
-    def finish(self, threads: int, target: Target) -> Covering:
+    def finish(self, threads: int) -> Covering:
         atom, roles = self.contract.atom, self.roles
         workers = self._spread(threads // prod([count(self.named[name]) for name in atom.c.lanes]))
-        if target.is_simd:
-            repeats = self._register_block(target.register_bytes // target.vector_bytes)
-            passes = self.rest(roles["m"] + roles["n"] + roles["b"])
-        else:
-            repeats, passes = self.rest(roles["n"] + roles["m"] + roles["b"]), ()
+        repeats = self.rest(roles["n"] + roles["m"] + roles["b"])
         slices = self.first_slices + self.rest(roles["k"])
 
         def layout(fragment: Fragment, registers: Digits, outer: Digits) -> Layout:
@@ -149,12 +128,10 @@ class _Cover(Dealer):
             return Layout(vector, own + registers, lanes + workers, outer)
 
         a, b = (
-            layout(fragment, repeats, passes + slices).along(operand.subscripts)
+            layout(fragment, repeats, slices).along(operand.subscripts)
             for fragment, operand in zip((atom.a, atom.b), self.operands)
         )
-        return Covering(
-            self.contract, self.operands, a, b, layout(atom.c, repeats + passes, ()), passes, slices, repeats
-        )
+        return Covering(self.contract, self.operands, a, b, layout(atom.c, repeats, ()), slices, repeats)
 
     def _spanning(self, indices: list[Index], size: int, may_span: bool) -> Digits:
         """Lanes run through a short first index, such as a complex number's two parts, and on into another."""
@@ -186,11 +163,3 @@ class _Cover(Dealer):
             shares[index] *= factor
             left[index], workers = ceil_div(left[index], factor), workers // factor
         return self.deal(shares)
-
-    def _register_block(self, registers: int) -> Digits:
-        """The most efficient part of what is left that fits in a core's vector registers."""
-        row, column = (max(self.roles[role], key=self.left.__getitem__) for role in "mn")
-        divisors = [[d for d in range(1, 17) if self.left[index] % d == 0] for index in (row, column)]
-        fitting = [(m, n) for m, n in product(*divisors) if m * n + n + 1 <= registers]
-        rows, columns = min(fitting, key=lambda block: max(sum(block), CHAINS_IN_FLIGHT / 2) / prod(block))
-        return self.deal({column: columns, row: rows})

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from math import gcd, prod
 
 from fusec.ir.graph import Index, Read
@@ -24,14 +24,8 @@ def memory_accesses(operation: Map | Reduce, facts: Facts) -> list[Read]:
 
 
 def coalesced(
-    operation: Map | Reduce,
-    along: Sequence[Index],
-    tiles: Mapping[Index, int],
-    threads: int,
-    facts: Facts,
-    target: Target,
+    operation: Map | Reduce, tiles: Mapping[Index, int], threads: int, facts: Facts, target: Target
 ) -> Layout:
-    """A CPU's vectors run `along` one of the given indices, if there are any."""
     accesses = memory_accesses(operation, facts)
     runs = [run for access in accesses if (run := [index for index in facts.order(access) if tiles[index] > 1])]
     others = [index for index in reversed(operation.domain) if tiles[index] > 1]
@@ -44,11 +38,6 @@ def coalesced(
     first = min([run[0] for run in runs] or others[:1], key=scattered)
     order = list(dict.fromkeys([first, *(index for run in runs for index in run), *others]))
     dealer = Dealer(tiles)
-    if target.is_simd:
-        width = target.vector_bytes // max(operation.value.dtype.itemsize, 4)
-        index = next((index for index in (*along, *order) if 2 * tiles[index] >= width), first)
-        return Layout(dealer.deal({index: min(width, 1 << (tiles[index] - 1).bit_length())}), dealer.rest(order))
-
     vector = dealer.deal({first: gcd(tiles[first], _widest_load(first, accesses, facts, target))})
     shared: Digits = ()
     if crossing := next((run[0] for run in runs if first in run[1:]), None):

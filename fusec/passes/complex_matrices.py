@@ -5,7 +5,8 @@ from __future__ import annotations
 from itertools import product
 from typing import NamedTuple
 
-from fusec.ir.expr import Apply, Const, Expr, walk
+from fusec.ir.dtypes import DType
+from fusec.ir.expr import Apply, Const, Expr, apply, walk
 from fusec.ir.graph import Affine, Index, Position, Read, indices_in, read
 from fusec.passes.facts import Facts
 
@@ -36,6 +37,17 @@ def complex_matrix(value: Expr, facts: Facts) -> ComplexMatrix | None:
         return None
     number = read(real.tensor, *real.subscripts[:-1], axes[0])
     return ComplexMatrix(number, axes[0], axes[1], tuple(is_negated for _, is_negated in elements))
+
+
+def matrix_of(real: Expr, imaginary: Expr, row: Index, column: Index, negated: tuple[bool, ...]) -> Expr:
+    """What `complex_matrix` recognises."""
+
+    def by(index: Index, first: Expr, second: Expr) -> Expr:
+        return apply("select", apply("equal", Position(Affine.of(index)), Const(0, DType.INT64)), first, second)
+
+    parts = zip((real, imaginary, imaginary, real), negated)
+    elements = [apply("negative", part) if is_negated else part for part, is_negated in parts]
+    return by(row, by(column, *elements[:2]), by(column, *elements[2:]))
 
 
 def _element(value: Expr, point: dict[Index, int]) -> tuple[Expr, bool]:

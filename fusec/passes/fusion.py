@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import cached_property, reduce
 from itertools import count, product
 from math import prod
 
@@ -40,6 +40,10 @@ class Group:
     @property
     def root(self) -> Op:
         return self.ops[-1]
+
+    @cached_property
+    def products(self) -> list[Op]:
+        return [op for op in self.ops if factors(op)]
 
 
 def fuse(ops: Sequence[Op], facts: Facts) -> Group:

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping
-from itertools import accumulate
-from math import gcd, prod
-from operator import mul
+from math import gcd
 from typing import NamedTuple
 
 from fusec.ir.dtypes import DType
@@ -55,7 +53,6 @@ class Layouts:
         self._uses: dict[Tile, list[_Use]] = defaultdict(list)
         """The reads from shared memory."""
         self._writers: dict[Tile, Layout] = {}
-        self._fastest: dict[Tile | Read, list[Index]] = {}
         # Fragments come from shared memory, so only the other accesses care which way an atom's lanes run.
         direct = [each for each in self.operations if not isinstance(each, Contract) and not _is_staging(each)]
         self._direct_orders = [facts.order(access) for each in direct for access in self.memory_accesses(each)]
@@ -81,8 +78,8 @@ class Layouts:
         return layout.renamed(dict(zip(read.tile.indices, read.indices)))
 
     def moves_whole_vectors(self, access: Read, layout: Layout) -> bool:
-        """Whether one aligned access, under one mask, serves each vector. A CPU needs no such promise."""
-        if not layout.vector or self.target.is_simd:
+        """Whether one aligned access, under one mask, serves each vector."""
+        if not layout.vector:
             return False
         (digit,), (along, width) = layout.vector, self.facts.contiguous_run(access)
         fits = digit.size * access.dtype.itemsize <= self.target.vector_bytes
@@ -103,7 +100,7 @@ class Layouts:
         layout = self.of[operation]
         loaded = sum([layout.along(self.facts.order(read)).slots * read.dtype.itemsize for read in operation.reads])
         may_skip = isinstance(operation, Reduce) or isinstance(operation.target, Read)
-        if may_skip and not self.target.is_simd and loaded > BATCH_BYTES:
+        if may_skip and loaded > BATCH_BYTES:
             for digit in reversed(layout.registers):
                 if digit.index and not self.facts.extents[digit.index.size].is_exact:
                     wanted = min(digit.size, ceil_div(loaded, BATCH_BYTES))
@@ -122,18 +119,15 @@ class Layouts:
             return min(ranks, default=1), -self.facts.speed(index), -contract.domain.index(index)
 
         order = sorted(contract.domain, key=sluggishness)
-        covering = self.coverings[contract] = cover(contract, order, self.tiles, self.threads, self._chain, self.target)
+        covering = self.coverings[contract] = cover(contract, order, self.tiles, self.threads, self._chain)
         self.in_registers[contract.target] = self._writers[contract.target] = covering.c
         for operand, layout in zip(covering.operands, (covering.a, covering.b)):
             matrix_dtype = contract.atom.operands if contract.atom.instruction and type(operand) is TileRead else None
             self._uses[operand.tile].append(_Use(operand.subscripts, layout, matrix_dtype))
-            if self.target.is_simd and layout.vector and (index := layout.vector[0].index):
-                self._fastest[operand.tile] = [operand.tile.indices[operand.subscripts.index(index)]]
 
     def _assign(self, operation: Map | Reduce) -> None:
         if (layout := self._inherited(operation)) is None:
-            along = self._fastest.get(operation.target, [])
-            layout = coalesced(operation, along, self.tiles, self.threads, self.facts, self.target)
+            layout = coalesced(operation, self.tiles, self.threads, self.facts, self.target)
         self.of[operation] = layout
         for read in operation.tile_reads:
             if not self.is_in_registers(read, layout):
@@ -166,22 +160,16 @@ class Layouts:
         )
 
     def _addresses(self, tile: Tile, uses: list[_Use]) -> Addresses:
-        """Lay a tile out along its writer's threads, unless an atom needs vectors along some index."""
+        """Lay a tile out along its writer's threads."""
         writer = self._writers[tile]
         written = [digit.index for digit in writer.vector + writer.threads + writer.registers if digit.index]
-        order = [*dict.fromkeys([*self._fastest.get(tile, []), *written, *tile.indices])]
+        order = [*dict.fromkeys([*written, *tile.indices])]
         axes = [tile.indices.index(index) for index in order if index in tile.indices]
         sizes, itemsize = [self.tiles[tile.indices[axis]] for axis in axes], tile.dtype.itemsize
-        if self.target.is_simd:
-            # Rows of a multiple of 8 elements would start in the same few cache sets.
-            if sizes and sizes[0] % 8 == 0 and sizes[0] < prod(sizes):
-                sizes[0] += self.target.vector_bytes // itemsize
-            strides, cycles = tuple(accumulate(sizes, mul, initial=1)), {}
-        else:
-            uses = [_Use(tile.indices, writer), *uses]
-            patterns = tuple([self._pattern(tile, use, axes) for use in uses])
-            strides = padded_strides(tuple(sizes), patterns, itemsize)
-            cycles = {use.layout: each.times * passes(each, strides, itemsize) for use, each in zip(uses, patterns)}
+        uses = [_Use(tile.indices, writer), *uses]
+        patterns = tuple([self._pattern(tile, use, axes) for use in uses])
+        strides = padded_strides(tuple(sizes), patterns, itemsize)
+        cycles = {use.layout: each.times * passes(each, strides, itemsize) for use, each in zip(uses, patterns)}
         return Addresses(tuple([strides[axes.index(axis)] for axis in range(len(axes))]), strides[-1], cycles)
 
     def _pattern(self, tile: Tile, use: _Use, axes: list[int]) -> Pattern:

@@ -8,15 +8,18 @@ from dataclasses import replace
 
 from fusec.errors import CompilerFault
 from fusec.ir import nest as tiled
-from fusec.ir.graph import Index, Op, Tensor
+from fusec.ir.graph import Index, Op, Tensor, accesses
 from fusec.ir.lanes import Kernel, Space, references
 from fusec.ir.nest import Contract, Nest, Schedule, operations
 from fusec.ir.target import Target
+from fusec.passes.cores.blocking import Blocking
+from fusec.passes.cores.lowering import CoreLowering
 from fusec.passes.facts import Facts
 from fusec.passes.fusion import Declined
 from fusec.passes.layouts import Layouts
-from fusec.passes.lowering import lower
+from fusec.passes.lowering import Lowering, lower
 from fusec.passes.lowering.addressing import Addressing
+from fusec.passes.lowering.warps import WarpLowering
 from fusec.passes.pipeline import pipeline
 from fusec.passes.planning.assigning import Assigned, Assigner
 from fusec.passes.planning.grouping import Grouping
@@ -95,12 +98,15 @@ def _with_total(total: Op, later: list[Assigned], scheduler: Scheduler, may_fuse
 def _step(nest: Nest, unsplit: Nest, chosen: Scheduled, facts: Facts, target: Target) -> Step:
     schedule = chosen.choice.schedule
     tiled.verify(nest)
-    layouts = Layouts(nest, schedule, facts, target)
     steps = [operation for operation, _ in operations(nest.body) if not isinstance(operation, Contract)]
-    tensors = [access.tensor for step in steps for access in layouts.memory_accesses(step)]
-    tensors += [gather.tensor for step in steps for gather in step.gathers]
+    tensors = [nest.result.tensor, *(access.tensor for step in steps for access in accesses(step.value))]
     address = Addressing(nest, schedule.threads, facts, target, any(map(facts.needs_wide_offsets, tensors)))
-    body, rings = pipeline(lower(nest, address, layouts), schedule.stages)
+    lowering: Lowering
+    if target.is_simd:
+        lowering = CoreLowering(nest, address, Blocking(nest, schedule, facts, target))
+    else:
+        lowering = WarpLowering(nest, address, Layouts(nest, schedule, facts, target))
+    body, rings = pipeline(lower(nest, address, lowering), schedule.stages)
     offsets = allocate(body)
     if schedule.threads > 1:
         body = insert_barriers(body, offsets, rings)

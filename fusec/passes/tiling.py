@@ -78,6 +78,7 @@ class _Tiler:
     ) -> None:
         self.root, self.looped, self.facts, self.target = group.root, looped, facts, target
         self.atom, self.sizes = schedule.atom, dict(schedule.tiles)
+        self.products = [op.out for op in group.products]
         self.pending = {op.out: op for op in group.ops}
         self.tiles = {op.out: Tile(op.out.name, op.out.dtype, op.free) for op in group.ops}
         self.staged: dict[Expr, Tile] = {}
@@ -116,10 +117,10 @@ class _Tiler:
             atom = next((atom for atom in atoms if atom.name == self.atom), atoms[0])
             left, right = (self.stage(each, scopes + loops) for each in operands_for(atom, op) or ())
             target = self.tiles[op.out] = target._replace(dtype=atom.dtype)
-            step = Contract(target, op.summed, left, right, atom)
+            step = Contract(target, op.summed, left, right, atom, self.products.index(op.out))
         else:
             target = self.tiles[op.out] = target._replace(dtype=self.running_type(op))
-            step = Reduce(target, op.reducer, op.summed, cast(self.on_chip(op.body, scopes + loops), target.dtype))
+            step = Reduce(target, op.reducer, op.summed, self.on_chip(op.body, scopes + loops))
         inner: Operation | Loop = step
         for index, statements in reversed(loops):
             assert index is not None
@@ -127,7 +128,7 @@ class _Tiler:
         scopes[-1][1].append(Fold(step, (inner,)))
 
     def running_type(self, op: Op) -> DType:
-        """A CPU has few running sums, so each gets so many terms that float32 would drop the later ones."""
+        """A CPU adds tile after tile to one total, so many that float32 would drop the later ones."""
         is_long = op.reducer == "add" and prod(map(self.facts.bound, op.summed)) > _LONGEST_SINGLE_SUM
         return DType.FLOAT64 if is_long and self.target.is_simd and op.out.dtype is DType.FLOAT32 else op.out.dtype
 
@@ -147,8 +148,8 @@ class _Tiler:
         return TileRead(self.staged[key], indices)
 
     def as_complex_matrix(self, operand: Expr) -> ComplexMatrix | None:
-        """If it only arranges the parts of a stored array, a GPU copies those, and arranges them as it reads."""
-        matrix = None if self.target.is_simd or operand.dtype.kind != "f" else complex_matrix(operand, self.facts)
+        """If it only arranges the parts of a stored array, those are copied, and arranged as they are read."""
+        matrix = None if operand.dtype.kind != "f" else complex_matrix(operand, self.facts)
         if matrix is None or matrix.number.tensor in self.tiles or {matrix.row, matrix.column} & set(self.looped):
             return None
         return matrix

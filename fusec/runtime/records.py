@@ -110,7 +110,8 @@ def blueprint_as_json(blueprint: Blueprint) -> dict[str, Any]:
         if not isinstance(choice, Schedule):
             return {"library": choice}
         tiles = {index.name: size for index, size in choice.tiles}
-        return choice._asdict() | {"tiles": tiles, "swept": choice.swept.name if choice.swept else None}
+        names = {"swept": choice.swept.name if choice.swept else None, "vectors": [i.name for i in choice.vectors]}
+        return choice._asdict() | {"tiles": tiles} | names
 
     return {"paths": dict(blueprint.detours), "stored": {name: step(choice) for name, choice in blueprint.steps}}
 
@@ -124,8 +125,9 @@ def blueprint_from_json(data: Any) -> Blueprint:
         tiles = tuple((Index(name, ""), _count(size)) for name, size in fields["tiles"].items())
         threads, stages, fill = _count(fields["threads"]), _count(fields["stages"]), _count(fields["fill"], least=0)
         swept = Index(str(fields["swept"]), "") if fields["swept"] else None
+        vectors = tuple(Index(str(name), "") for name in fields.get("vectors", ()))
         switches = bool(fields["relayed"]), bool(fields["chained"])
-        return Schedule(tiles, threads, str(fields["atom"]), stages, fill, swept, *switches)
+        return Schedule(tiles, threads, str(fields["atom"]), stages, fill, swept, *switches, vectors)
 
     detours = tuple(checked_detour(name, steps) for name, steps in data["paths"].items())
     return Blueprint(detours, tuple((name, step(fields)) for name, fields in data["stored"].items()))

@@ -114,6 +114,12 @@ class _Machine:
                 return self.mma(statement, variables)
             case lanes.MatrixLoad():
                 return self.matrix_load(statement, variables)
+            case lanes.Transpose(Ref(buffer), rows):
+                memory, places = self.memories[buffer.name], np.arange(buffer.length)[None, :]
+                origins = places.reshape(rows, -1).T.reshape(1, -1)
+                return lambda: memory.write(memory.read(origins, None), places, None)
+            case lanes.Prefetch():
+                return lambda: None
             case lanes.Loop(var, _, Const(int(count)), body, Pace.VECTOR):
                 self.lanes = np.arange(count, dtype=var.dtype.numpy)[None, :]
                 step = self.body(body, {**variables, var.name: [self.lanes]})

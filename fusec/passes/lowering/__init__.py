@@ -3,43 +3,51 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import Protocol
 
 from fusec.ir import integers as ints
 from fusec.ir import nest as tiled
 from fusec.ir.expr import apply, cast
-from fusec.ir.graph import Affine, Read, substitute
 from fusec.ir.lanes import BLOCK, Body, Let, Loop, Scope, Statement, when
-from fusec.ir.nest import Contract, Fold, Map, Nest, Reduce
-from fusec.passes.layouts import Layouts
-from fusec.passes.lowering import contracts, maps, sums
+from fusec.ir.nest import Contract, Fold, Nest, Operation, Reduce
 from fusec.passes.lowering.addressing import Addressing
-from fusec.passes.lowering.moves import Mover
 
 
-def lower(nest: Nest, address: Addressing, layouts: Layouts) -> Body:
-    move = Mover(address, layouts)
+class Lowering(Protocol):
+    """Of the operations on tiles, for one kind of processor."""
+
+    def enter(self, loop: tiled.Loop | None) -> Iterator[Statement]:
+        """What each trip of a loop, or else each block, begins with."""
+
+    def start(self, step: Contract | Reduce) -> Iterator[Statement]: ...
+
+    def run(self, operation: Operation) -> Iterator[Statement]: ...
+
+    def finish(self, step: Contract | Reduce) -> Iterator[Statement]: ...
+
+    def mirror(self) -> Iterator[Statement]: ...
+
+
+def lower(nest: Nest, address: Addressing, lowering: Lowering) -> Body:
     _number_tiles(nest, address)
-    work = (*_statements(nest.body, move), *_mirror(nest, move))
+    work = (*lowering.enter(None), *_statements(nest.body, address, lowering))
+    if nest.mirror:
+        is_off_diagonal = apply("not_equal", *map(address.tile_number, nest.mirrored))
+        work += (Scope("mirror", (when(is_off_diagonal, tuple(lowering.mirror())),)),)
     return (*address.definitions, *work)
 
 
-def _statements(body: tiled.Body, move: Mover) -> Iterator[Statement]:
+def _statements(body: tiled.Body, address: Addressing, lowering: Lowering) -> Iterator[Statement]:
     for statement in body:
         match statement:
             case tiled.Loop(_, inner):
-                yield _loop(statement, tuple(_statements(inner, move)), move.address)
+                yield _loop(statement, (*lowering.enter(statement), *_statements(inner, address, lowering)), address)
             case Fold(step, inner):
-                yield sums.start(step, move)
-                yield from _statements(inner, move)
-                yield from sums.finish(step, move)
-            case Contract():
-                yield contracts.multiply(move.layouts.coverings[statement], move)
-            case Reduce():
-                yield sums.add(statement, move)
-            case Map() if statement.is_fetch and not move.address.target.is_simd:
-                yield maps.fetch(statement, move)
-            case Map():
-                yield maps.compute(statement, statement.target, move)
+                yield from lowering.start(step)
+                yield from _statements(inner, address, lowering)
+                yield from lowering.finish(step)
+            case _:
+                yield from lowering.run(statement)
 
 
 def _loop(loop: tiled.Loop, body: Body, address: Addressing) -> Loop:
@@ -75,12 +83,3 @@ def _number_tiles(nest: Nest, address: Addressing) -> None:
             )
     for index, number in zip(plain, address.digits(block, [(index.size, nest.tiles[index]) for index in plain])):
         address.definitions.append(Let(address.tile_number(index), ints.integer(number, address.offset_type)))
-
-
-def _mirror(nest: Nest, move: Mover) -> Iterator[Statement]:
-    if nest.symmetry and nest.mirrored:
-        (left, right), negated = nest.symmetry
-        image = substitute(nest.result, {left: Affine.of(right), right: Affine.of(left)})
-        assert isinstance(image, Read)
-        is_off_diagonal = apply("not_equal", *map(move.address.tile_number, nest.mirrored))
-        yield Scope("mirror", (when(is_off_diagonal, (maps.compute(nest.store, image, move, negated),)),))

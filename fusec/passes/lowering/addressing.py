@@ -194,7 +194,8 @@ class Addressing:
 
     # Elements.
 
-    def in_memory(self, read: Read, layout: Layout) -> Ref:
+    def in_memory(self, read: Read, layout: Layout, steps: Mapping[Index, Int] | None = None) -> Ref:
+        """`steps`, if given, stand in for the layout's own."""
         buffer = self.pointer(read.tensor, tuple(at.offset for at in read.subscripts))
         strides = {}
         decoded = []
@@ -207,7 +208,8 @@ class Addressing:
             for piece, digit in zip(pieces, self.digits(position, [(piece.size, 1) for piece in pieces])):
                 if any(own := tuple(n * (size == piece.size) for n, size in zip(factors, read.tensor.shape))):
                     decoded.append((digit, self.stride(read.tensor, own)))
-        parts = [(part(layout, index), strides[index]) for part in (self.start, self.steps) for index in strides]
+        parts = [(self.start(layout, index), stride) for index, stride in strides.items()]
+        parts += [(steps[i] if steps else self.steps(layout, i), stride) for i, stride in strides.items()]
         offset = ints.add(*(ints.multiply(part, stride) for part, stride in decoded + parts))
         is_contiguous = any(strides.get(digit.index) == 1 for digit in layout.vector if digit.index)
         return Ref(buffer, ints.integer(offset), is_contiguous)
@@ -252,15 +254,14 @@ class Addressing:
 
     # Loops.
 
-    def loops(self, digits: Digits, body: Body, pace: Pace | None = None) -> Body:
-        """Registers can only be named by constants, so a GPU unrolls; a CPU keeps tiles in its cache."""
-        pace = pace or (Pace.SERIAL if self.target.is_simd else Pace.UNROLLED)
+    def loops(self, digits: Digits, body: Body, pace: Pace = Pace.UNROLLED) -> Body:
+        """Registers can only be named by constants, so loops over them are unrolled."""
         for digit in digits:
             start, stop = (ints.integer(bound, self.counter_type) for bound in (0, digit.size))
             body = (Loop(self.counter(digit), start, stop, body, pace),)
         return body
 
-    def each_slot(self, layout: Layout, body: Body, pace: Pace | None = None) -> Body:
+    def each_slot(self, layout: Layout, body: Body, pace: Pace = Pace.UNROLLED) -> Body:
         return self.loops(layout.registers, self.loops(layout.vector, body, Pace.VECTOR), pace)
 
     def decode(self, number: Var, digits: Digits) -> Body:

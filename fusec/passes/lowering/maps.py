@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 from fusec.ir import integers as ints
 from fusec.ir.dtypes import DType
-from fusec.ir.expr import TRUE, Apply, Const, Expr, Var, apply, cast, transform
-from fusec.ir.graph import Gather, Index, Position, Read, indices_in
-from fusec.ir.lanes import Body, Let, Load, Loop, Pace, Scope, Statement, Store, when
+from fusec.ir.expr import Apply, Const, Expr, Var, cast, either
+from fusec.ir.graph import Index, Read, indices_in
+from fusec.ir.lanes import Body, Load, Loop, Pace, Scope, Statement, Store, when
 from fusec.ir.layout import count
 from fusec.ir.nest import Map, Reduce, Tile, TileRead
+from fusec.passes.lowering.expressions import lowered
 from fusec.passes.lowering.moves import Mover
 from fusec.passes.pipeline import Fetch
 
@@ -24,9 +25,10 @@ class Evaluated(NamedTuple):
     value: Expr
 
 
-def compute(operation: Map, target: Tile | Read, move: Mover, negated: Expr | None = None) -> Statement:
-    signed = either(negated, apply("negative", operation.value), operation.value) if negated else operation.value
-    loads, lets, value = evaluate(operation, move, {}, signed)
+def compute(operation: Map, move: Mover, image: Map | None = None) -> Statement:
+    """The operation, or in its layout its mirror image."""
+    target = (image or operation).target
+    loads, lets, value = evaluate(operation, move, {}, (image or operation).value)
     layout, address = move.layouts.of[operation], move.address
     if not (isinstance(target, Tile) and target.staged and target in move.in_registers):
         store = move.store(target, layout, lets, _zeroed(operation, value, move))
@@ -66,11 +68,6 @@ def evaluate(operation: Map | Reduce, move: Mover, arrived: Mapping[Expr, Expr],
     """The operation's value, or `expr` in its layout. The reads that have `arrived` are taken from there."""
     layout, address = move.layouts.of[operation], move.address
     loads: list[Statement] = []
-    lets: list[Statement] = []
-
-    def named(value: Expr) -> Var:
-        lets.append(Let(variable := Var(f"v{len(lets)}", value.dtype), value))
-        return variable
 
     def element(read: Read | TileRead) -> Expr:
         if read in arrived:
@@ -81,22 +78,8 @@ def evaluate(operation: Map | Reduce, move: Mover, arrived: Mapping[Expr, Expr],
             return Load(registers)
         return move.element(read, layout)
 
-    names: dict[Expr, Var] = {}
-
-    def rule(node: Expr) -> Expr:
-        match node:
-            case Read() | TileRead():
-                return names.get(node) or names.setdefault(node, named(element(node)))
-            case Gather(tensor, subscripts):
-                return address.gather(tensor, tuple(map(named, subscripts)))
-            case Position(at):
-                return address.value(at, layout)
-            case Var():
-                return address.variable(node, "scalar", node.dtype)
-        return node
-
-    value = transform(expr or operation.value, rule)
-    return Evaluated(tuple(loads), tuple(lets), value)
+    lets, value = lowered(expr or operation.value, layout, address, element)
+    return Evaluated(tuple(loads), lets, value)
 
 
 def each_vector(operation: Map | Reduce, body: Body, move: Mover) -> Body:
@@ -112,10 +95,6 @@ def each_vector(operation: Map | Reduce, body: Body, move: Mover) -> Body:
         position = ints.add(address.origin(digit.index), first * digit.step)
         guarded.append(when(ints.less(position, address.extent(digit.index.size)), (batch,)))
     return tuple(guarded)
-
-
-def either(condition: Expr, value: Expr, otherwise: Expr) -> Expr:
-    return value if condition == TRUE else apply("select", condition, value, otherwise)
 
 
 def _unrounded(value: Expr) -> Expr:

@@ -69,10 +69,10 @@ class Mover:
             rows, digits, transposed = matrices
             start = self.address.slot(registers, layout, only=rows.registers)
             load = (MatrixLoad(start, self._shared(read, rows), count(digits), transposed),)
-            return self.address.loops(rows.registers, load, Pace.UNROLLED), own
+            return self.address.loops(rows.registers, load), own
         else:
             source = self.element(read, layout)
-        return self.address.each_slot(layout, (Store(own, cast(source, dtype)),), Pace.UNROLLED), own
+        return self.address.each_slot(layout, (Store(own, cast(source, dtype)),)), own
 
     def copy_ahead(self, read: Read, tile: Tile, layout: Layout) -> Copy:
         """From main to shared memory, without waiting."""

@@ -6,11 +6,10 @@ Each thread sums the terms that it holds. The lanes of a vector, then the thread
 from __future__ import annotations
 
 from collections.abc import Iterator
-from math import gcd
 
 from fusec.ir import integers as ints
 from fusec.ir.dtypes import DType
-from fusec.ir.expr import Var, apply, identity
+from fusec.ir.expr import Var, apply, either, identity
 from fusec.ir.lanes import THREAD, Buffer, Load, Loop, Pace, Ref, Scope, Shuffle, Space, Statement, Store, accumulate
 from fusec.ir.layout import Digit, Layout, count
 from fusec.ir.nest import Contract, Reduce, TileRead
@@ -31,7 +30,7 @@ def add(step: Reduce, move: Mover) -> Statement:
     loads, lets, value = maps.evaluate(step, move, {})
     # Needless masks are left out: the compiler turns them into branches, behind which loads wait for each other.
     masked = [index for index in step.summed if step.reducer != "add" or not maps.vanishes_outside(step.value, index)]
-    updated = maps.either(move.address.in_bounds(layout, masked), apply(step.reducer, total, value), total)
+    updated = either(move.address.in_bounds(layout, masked), apply(step.reducer, total, value), total)
     body = loads + move.lanewise(layout, (*lets, Store(total.source, updated)))
     return Scope("reduce", maps.each_vector(step, body, move))
 
@@ -66,7 +65,7 @@ def _sum_lanes(step: Reduce, move: Mover) -> Iterator[Statement]:
 def _sum_threads(step: Reduce, move: Mover) -> Iterator[Statement]:
     """Every thread ends with the whole sum, added in one fixed order."""
     address, layout, total = move.address, move.layouts.of[step], move.in_registers[step.target]
-    slots = _in_a_row(total, move)
+    slots = _in_a_row(total)
     own, other = address.slot(total, slots), Var("other", DType.INT32)
     shuffles, rounds = layout.exchanges(step.summed, address.target.warp)
     if shuffles:
@@ -88,13 +87,11 @@ def _sum_threads(step: Reduce, move: Mover) -> Iterator[Statement]:
 
 
 def _clear(sums: Buffer, reducer: str, move: Mover) -> Statement:
-    slots = _in_a_row(sums, move)
+    slots = _in_a_row(sums)
     store = Store(move.address.slot(sums, slots), identity(reducer, sums.dtype))
     return Scope("start a sum", move.address.each_slot(slots, (store,)))
 
 
-def _in_a_row(buffer: Buffer, move: Mover) -> Layout:
+def _in_a_row(buffer: Buffer) -> Layout:
     """All slots, whatever they stand for."""
-    target = move.address.target
-    width = gcd(buffer.length, target.vector_bytes // 8) if target.is_simd else 1
-    return Layout((Digit(None, width, 1),) if width > 1 else (), (Digit(None, buffer.length // width, width),))
+    return Layout((), (Digit(None, buffer.length, 1),))

@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from math import inf
-
-from fusec.ir.target import Target
 
 
 @dataclass
@@ -107,22 +104,3 @@ class Constants:
 
 
 FITTED = Constants()
-# A CPU has no use for most of them, and these are estimates.
-_ON_A_CPU = Constants(
-    **dict.fromkeys(("overlap", "fetch_overlap", "memory_overlap"), 2.6),
-    load=2,
-    store=2,
-    long_code=inf,
-    function_call=25,
-    loop_step=24,
-    block_start=45,
-    operation=1,
-    mirror=2,
-    load_waste=32,
-    store_waste=32,
-    crowding=1,
-)
-
-
-def constants_for(target: Target) -> Constants:
-    return _ON_A_CPU if target.is_simd else FITTED

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from itertools import chain, repeat
 from math import prod
 
@@ -10,35 +11,24 @@ from fusec.ir.nest import Body, Contract, Fold, Loop, Map, Nest, Reduce, Schedul
 from fusec.ir.target import Target
 from fusec.passes.facts import Facts
 from fusec.passes.layouts import Layouts
-from fusec.passes.planning.constants import constants_for
+from fusec.passes.planning.constants import FITTED
 from fusec.passes.planning.demands import Demand, Demands, overlapped
-from fusec.passes.planning.occupancy import occupancy, pipelined_loops
+from fusec.passes.planning.occupancy import Occupancy, occupancy, pipelined_loops
 from fusec.passes.planning.traffic import Traffic
 from fusec.passes.splitting import block_count, share_counts, splittable_loops
 
 
-class Cost:
+class Estimate(ABC):
     """The cost of a Nest before its outer loops are shared out, for any such split."""
+
+    occupancy: Occupancy
+    work: int
+    """The operations that were looked at."""
 
     def __init__(self, nest: Nest, schedule: Schedule, facts: Facts, target: Target) -> None:
         self.nest, self.schedule, self.facts, self.target = nest, schedule, facts, target
-        self.constants, self.layouts = constants_for(target), Layouts(nest, schedule, facts, target)
         self.trips = {index: ceil_div(facts.likely(index), tile) for index, tile in nest.tiles.items()}
-        self.blocks = nest.blocks(self.trips.__getitem__)
-        self.occupancy = occupancy(nest, self.layouts, schedule.stages, target)
-        self.traffic = Traffic(nest, self.layouts, self.trips, self.occupancy, schedule.swept)
-        self.demands = Demands(self.layouts, self.traffic)
-        self.pipelined = pipelined_loops(nest) if schedule.stages > 1 else set()
-
-    def add_up(self) -> None:
-        """What a block does once, and in each trip of the loops that can be split. `microseconds` needs it."""
-        self.once = self.demands.of(self.constants.block_start).waiting(self.constants.block_launch)
-        self.each_trip = dict.fromkeys(splittable_loops(self.nest), Demand())
-        body = self._body(self.nest.body, ())
-        self.once = self.once.plus(body)
-        if self.nest.mirrored:
-            self.once = self.once.plus(self.demands.pointwise(self.nest.store, ()), self.constants.mirror)
-        self.memory_cycles = self.traffic.memory_cycles()
+        self.blocks, self.splittable = nest.blocks(self.trips.__getitem__), splittable_loops(nest)
 
     def shares(self, fill: int) -> list[int]:
         """How many ways each of the outer loops is split."""
@@ -47,8 +37,37 @@ class Cost:
             counts.pop()
         return counts
 
+    @abstractmethod
+    def add_up(self) -> None:
+        """Only a kernel that fits is worth it. `microseconds` needs it."""
+
+    @abstractmethod
     def microseconds(self, fill: int) -> float:
         """With a split sum, this includes the kernel that adds the shares."""
+
+
+class Cost(Estimate):
+    """On a GPU."""
+
+    def __init__(self, nest: Nest, schedule: Schedule, facts: Facts, target: Target) -> None:
+        super().__init__(nest, schedule, facts, target)
+        self.constants, self.layouts = FITTED, Layouts(nest, schedule, facts, target)
+        self.work, self.occupancy = len(self.layouts.operations), occupancy(nest, self.layouts, schedule.stages, target)
+        self.traffic = Traffic(nest, self.layouts, self.trips, self.occupancy, schedule.swept)
+        self.demands = Demands(self.layouts, self.traffic)
+        self.pipelined = pipelined_loops(nest) if schedule.stages > 1 else set()
+
+    def add_up(self) -> None:
+        """What a block does once, and in each trip of the loops that can be split."""
+        self.once = self.demands.of(self.constants.block_start).waiting(self.constants.block_launch)
+        self.each_trip = dict.fromkeys(self.splittable, Demand())
+        body = self._body(self.nest.body, ())
+        self.once = self.once.plus(body)
+        if self.nest.mirrored:
+            self.once = self.once.plus(self.demands.pointwise(self.nest.store, ()), self.constants.mirror)
+        self.memory_cycles = self.traffic.memory_cycles()
+
+    def microseconds(self, fill: int) -> float:
         target, counts, block, trips = self.target, self.shares(fill), self.once, 1
         for (loop, trip), ways in zip(self.each_trip.items(), chain(counts, repeat(1))):
             trips *= ceil_div(self.trips[loop.index], ways)

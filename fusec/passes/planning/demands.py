@@ -12,10 +12,10 @@ from fusec.ir.layout import Layout, count
 from fusec.ir.nest import Contract, CrossRead, Map, Reduce, Tile
 from fusec.ir.operators import FLOATING
 from fusec.ir.target import Atom
-from fusec.passes.atoms import CHAINS_IN_FLIGHT, Covering
+from fusec.passes.atoms import Covering
 from fusec.passes.banks import BANK_BYTES
 from fusec.passes.layouts import Layouts
-from fusec.passes.planning.constants import constants_for
+from fusec.passes.planning.constants import FITTED
 from fusec.passes.planning.traffic import Traffic
 
 
@@ -42,7 +42,7 @@ def overlapped(*cycles: float, norm: float) -> float:
 class Demands:
     def __init__(self, layouts: Layouts, traffic: Traffic) -> None:
         self.layouts, self.traffic, self.target = layouts, traffic, layouts.target
-        self.constants, self.warps = constants_for(self.target), layouts.threads // self.target.warp
+        self.constants, self.warps = FITTED, layouts.threads // self.target.warp
 
     @property
     def barrier(self) -> float:
@@ -52,8 +52,6 @@ class Demands:
         """From one warp's instructions and bytes, and the whole block's cycles of arithmetic and fetching."""
         target, fitted = self.target, self.constants
         issue, shared = self.warps * instructions / target.issue_rate, self.warps * shared_bytes / target.shared_rate
-        if target.is_simd:
-            return Demand(arithmetic, issue, shared, fetch, self.busy((arithmetic, issue, shared), fetch))
         issue, shared, fetch = issue * fitted.issue, shared * fitted.shared, fetch * fitted.fetch
         needs = (fitted.warps_for_arithmetic, fitted.warps_for_issue, fitted.warps_for_shared)
         starved = [cycles * max(1, warps / self.warps) for cycles, warps in zip((arithmetic, issue, shared), needs)]
@@ -68,10 +66,6 @@ class Demands:
         products = prod([size for _, size in atom.digits]) * (1 if atom.instruction else self.target.warp)
         arithmetic = self.warps * covering.instructions * products / atom.rate
         loads, moved = self._operands(covering)
-        if self.target.is_simd:
-            loads, moved = loads + 2 * count(covering.c.registers), moved + 2 * covering.c.slots * atom.dtype.itemsize
-            starvation = max(1, CHAINS_IN_FLIGHT / count(covering.repeats))
-            return self.of(covering.instructions + loads, moved, arithmetic * starvation)
         issued = covering.instructions * (fitted.matrix if atom.instruction else 1)
         demand = self.of(issued + loads, moved, arithmetic * self._slowness(atom))
         # Each slice's sums wait for the last one's. Unless slices are unrolled in pairs, so do their reads.
@@ -111,9 +105,8 @@ class Demands:
             lanes = count(self.layouts.of[step].vector) // count(layout.vector)
             moves = layout.slots * (lanes - 1 + len(shuffles) + sum([size + 1 for _, size in rounds]))
             waits = len(shuffles) * self.constants.shuffle + len(rounds) * self.constants.barrier
-        start = count(layout.registers) if self.target.is_simd else layout.slots
         moved = moves * self.target.warp * step.target.dtype.itemsize + stored
-        return self.of(start + 2 * (moves + stores), moved).waiting(waits)
+        return self.of(layout.slots + 2 * (moves + stores), moved).waiting(waits)
 
     def _slowness(self, atom: Atom) -> float:
         if not atom.instruction:
@@ -130,20 +123,17 @@ class Demands:
                 matrices = self.layouts.matrices.get((operand, layout))
                 loads += count((matrices.rows if matrices else layout).registers)
                 moved += self._shared_bytes(operand.tile, layout) / count(layout.outer)
-        times = count(covering.passes + covering.slices)
+        times = count(covering.slices)
         return loads * times, moved * times
 
     def _arithmetic(self, operation: Map | Reduce, layout: Layout) -> float:
-        vectors, lanes = (count(layout.registers), count(layout.vector)) if self.target.is_simd else (layout.slots, 1)
         operators = [node.operator for node in operation.nodes if isinstance(node, Apply)]
-        calls = sum([name in FLOATING and name != "fma" and not (name == "divide" and lanes > 1) for name in operators])
-        lane_by_lane = calls * self.constants.function_call + len(operation.gathers) * self.constants.gather
-        return vectors * (self.constants.operation + len(operators) + lanes * lane_by_lane)
+        calls = sum([name in FLOATING and name != "fma" for name in operators])
+        slow = calls * self.constants.function_call + len(operation.gathers) * self.constants.gather
+        return layout.slots * (self.constants.operation + len(operators) + slow)
 
     def _shared_bytes(self, tile: Tile, layout: Layout) -> float:
         """What a warp's part of a tile takes of the shared memory's rate."""
-        if self.target.is_simd:
-            return layout.slots * count(layout.outer) * tile.dtype.itemsize
         return self.layouts.in_shared[tile].passes[layout] * BANK_BYTES
 
     def _decodes(self, access: Read, layout: Layout, loops: Sequence[Index]) -> float:

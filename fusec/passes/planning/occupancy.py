@@ -9,6 +9,7 @@ from fusec.ir.integers import ceil_div
 from fusec.ir.layout import count
 from fusec.ir.nest import Contract, Loop, Map, Nest, Operation, Reduce, Tile, operations
 from fusec.ir.target import Target
+from fusec.passes.facts import Facts
 from fusec.passes.layouts import BATCH_BYTES, Layouts
 from fusec.passes.sharing import aligned_bytes
 
@@ -31,6 +32,11 @@ class Occupancy(NamedTuple):
     excess: float
     """The largest ratio of a need to its limit. Above 1, the kernel cannot run."""
     scarcest: str
+
+
+def grid_share(nest: Nest, facts: Facts) -> float:
+    """Of the most blocks that a kernel may have."""
+    return nest.blocks(lambda index: ceil_div(facts.bound(index), nest.tiles[index])) / _MOST_BLOCKS
 
 
 def pipelined_loops(nest: Nest) -> set[Loop]:
@@ -56,11 +62,6 @@ def occupancy(nest: Nest, layouts: Layouts, stages: int, target: Target) -> Occu
             rounds = layouts.of[operation].exchanges(operation.summed, target.warp)[1]
             shared += len(rounds) * _held_bytes(operation, layouts) * layouts.threads
     shared = max(shared, relay)
-    grid = nest.blocks(lambda index: ceil_div(layouts.facts.bound(index), nest.tiles[index])) / _MOST_BLOCKS, "blocks"
-    if target.is_simd:
-        shared += sum(_held_bytes(operation, layouts) for operation, _ in placed)
-        return Occupancy(1, shared, *max(grid, (shared / target.shared_bytes, "cache")))
-
     registers = ceil_div(_peak_register_bytes(placed, layouts), _REGISTER_GRAIN_BYTES) * _REGISTER_GRAIN_BYTES
     if any(contract.atom.instruction for contract in layouts.coverings):
         registers = max(registers, _FEWEST_FOR_MATRIX_UNITS_BYTES)
@@ -72,7 +73,7 @@ def occupancy(nest: Nest, layouts: Layouts, stages: int, target: Target) -> Occu
         (target.shared_bytes + _RESERVED_SHARED_BYTES) // (shared + _RESERVED_SHARED_BYTES),
     )
     needs = [
-        grid,
+        (grid_share(nest, layouts.facts), "blocks"),
         (shared / target.shared_bytes, "shared memory"),
         (registers / min(target.register_bytes, target.register_file_bytes // layouts.threads), "registers"),
         (unrolled / _MOST_UNROLLED_NODES, "unrolled code"),

@@ -10,14 +10,13 @@ from typing import NamedTuple
 from fusec.ir.graph import Index, Op, Tensor, accesses
 from fusec.ir.nest import Schedule
 from fusec.ir.target import Target
+from fusec.passes.cores.space import CoreSpace
 from fusec.passes.facts import Facts
 from fusec.passes.flattening import flatten, joints_named, ways_to_join
 from fusec.passes.fusion import Declined, Group, fuse, node_count
 from fusec.passes.planning.space import WORTHWHILE, Choice, Space
+from fusec.passes.planning.warp_space import WarpSpace
 
-# A kernel is searched in proportion to its time, counted in operations whose cost is evaluated.
-_MOST_WORK = 3000
-_WORK_A_US = 800
 _NEGLIGIBLE_US = 0.4
 _WORTH_FLATTENING_US = 3
 # A descent is given up when it is heading for this many times its rival's time.
@@ -60,7 +59,8 @@ class Scheduler:
         return Scheduled(space, best, fused, "the given schedule does not suit these extents" if given else "")
 
     def space(self, group: Group, joints: Sequence[Index], may_split: bool = True) -> Space:
-        return Space(flatten(group, joints, self.facts), self.facts, self.target, self.spilled, may_split)
+        kind = CoreSpace if self.target.is_simd else WarpSpace
+        return kind(flatten(group, joints, self.facts), self.facts, self.target, self.spilled, may_split)
 
     def _adopt(self, group: Group, schedule: Schedule, may_split: bool) -> tuple[Space, Choice] | None:
         joints = joints_named([index.name for index, _ in schedule.tiles], group, self.facts)
@@ -90,14 +90,15 @@ def _best_start(space: Space) -> tuple[float, float]:
 
 def best_of(spaces: Sequence[Space], rival_us: float = inf) -> tuple[Space, Choice]:
     """Every start takes a first round of moves. Only those that are then close to the best go on."""
+    first = spaces[0]
     descents = [_Descent(space, space.evaluate(start)) for space in spaces for start in space.starts()]
     while waiting := [each for each in descents if not each.is_over]:
         leader = min(each.rank for each in descents)
         rival = min(rival_us, leader[1]) if leader[0] == 1 else rival_us
-        at_stake = leader[1] - spaces[0].target.launch_us - _NEGLIGIBLE_US
+        at_stake = leader[1] - first.target.launch_us - _NEGLIGIBLE_US
         # A single Op has no other way to run, so its search goes on until it fits.
-        must_fit = leader[0] > 1 and len(spaces[0].group.ops) == 1
-        if sum(space.work_done for space in spaces) > min(_MOST_WORK, at_stake * _WORK_A_US) and not must_fit:
+        must_fit = leader[0] > 1 and len(first.group.ops) == 1
+        if sum(space.work_done for space in spaces) > min(first.most_work, at_stake * first.work_a_us) and not must_fit:
             break
         min(waiting, key=lambda each: (min(each.rounds, 1), each.rank)).step(rival)
     best = min(descents, key=lambda each: each.rank)

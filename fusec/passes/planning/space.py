@@ -2,27 +2,20 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Iterator
 from functools import partial
-from math import inf, prod
+from math import inf
 from typing import NamedTuple
 
 from fusec.ir.graph import Index, Read, accesses, indices_in
-from fusec.ir.integers import ceil_div
 from fusec.ir.nest import Body, Schedule
 from fusec.ir.target import Target
-from fusec.passes.atoms import atoms_for
 from fusec.passes.facts import Facts
 from fusec.passes.fusion import Group, factors
-from fusec.passes.planning.cost import Cost
+from fusec.passes.planning.cost import Estimate
 from fusec.passes.tiling import looped_indices, nest_around, statements_of
 
-_TILE_SIZES = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 512, 1024, 2048, 4096, 8192)
-# With this many multiply-adds, a tile may fit a size class exactly, though then fewer extents share the kernel.
-_WORTH_A_SNUG_TILE = 1 << 30
-_MOST_EVEN_PARTS = 4
-_CROSSING_RUN = 64
-_STAGES = (2, 3, 4)
 FILLS = (1, 2, 3, 4, 6, 8, 16)
 # A move, or a further block on each unit, must gain this much, so that near ties fall the same way for nearby extents.
 WORTHWHILE = 0.995
@@ -38,16 +31,20 @@ class Choice(NamedTuple):
     scarcest: str
 
 
-class Space:
+class Space(ABC):
+    estimate: type[Estimate]
+    resizings: tuple[float, ...]
+    most_work: int
+    work_a_us: float
+    """A kernel is searched in proportion to its time, counted in operations whose cost is evaluated."""
+
     def __init__(
         self, group: Group, facts: Facts, target: Target, spilled: Collection[Schedule] = (), may_split: bool = True
     ) -> None:
         self.group, self.facts, self.target, self.spilled = group, facts, target, spilled
         self.fills = FILLS if may_split else ()
         self.menus = {index: self._menu(index) for index in self._loop_order()}
-        atoms = [atom.name for op in group.ops for atom in atoms_for(op, target)]
-        self.atoms = list(dict.fromkeys(atoms)) or ["none"]
-        self.stages = _STAGES if atoms and not target.is_simd else (1,)
+        self._resizable = [index for index, menu in self.menus.items() if len(menu) > 1]
         self.symmetric = group.symmetry.pair if group.symmetry else ()
         self.work_done = 0
         """The operations in all the Nests that have been evaluated."""
@@ -66,18 +63,19 @@ class Space:
         sizes = {index.name: size for index, size in schedule.tiles}
         own = {index.name: index for index in self.menus}
         is_offered = schedule.threads in self.target.block_sizes and schedule.fill in (0, *FILLS)
-        if sizes.keys() != own.keys() or not is_offered or schedule.stages not in self.stages:
+        schedule = schedule._replace(vectors=tuple(own.get(index.name, index) for index in schedule.vectors))
+        if sizes.keys() != own.keys() or not is_offered or not self._suits(schedule):
             return None
         tiles = tuple((index, self._nearest(index, sizes[index.name])) for index in self.menus)
         swept = own.get(schedule.swept.name) if schedule.swept else None
         return self._choice(self._tidied(schedule._replace(tiles=tiles, swept=swept)), [schedule.fill])
 
-    def cost(self, schedule: Schedule) -> Cost:
+    def cost(self, schedule: Schedule) -> Estimate:
         context = self.group, schedule, self.facts, self.target
         form = looped_indices(schedule, self.facts), schedule.atom, schedule.swept, schedule.relayed
         if form not in self._bodies:
             self._bodies[form] = statements_of(*context)
-        return Cost(nest_around(self._bodies[form], *context), schedule, self.facts, self.target)
+        return self.estimate(nest_around(self._bodies[form], *context), schedule, self.facts, self.target)
 
     def _tidied(self, schedule: Schedule) -> Schedule:
         can_sweep = schedule.swept in self.group.root.free and schedule.swept in looped_indices(schedule, self.facts)
@@ -85,68 +83,47 @@ class Space:
 
     def _choice(self, schedule: Schedule, fills: Collection[int]) -> Choice:
         cost = self.cost(schedule)
-        self.work_done += len(cost.layouts.operations)
+        self.work_done += cost.work
         fit, time, fill = cost.occupancy, inf, 0
         if fit.excess <= 1:
             cost.add_up()
-            fills = {fill if fill and cost.each_trip and cost.shares(fill) else 0 for fill in fills}
+            fills = {fill if fill and cost.splittable and cost.shares(fill) else 0 for fill in fills}
             _, time, fill = min((us / WORTHWHILE**n, us, n) for n in fills for us in [cost.microseconds(n)])
         choice = Choice(schedule._replace(fill=fill), time, fit.resident, fit.excess, fit.scarcest)
         if any(each._replace(fill=schedule.fill, stages=schedule.stages) == schedule for each in self.spilled):
             return choice._replace(excess=max(choice.excess, 1.01), scarcest="registers")
         return choice
 
-    def starts(self) -> Iterator[Schedule]:
-        """Small tiles for few threads on the plainest atom, then small and large tiles on the fastest.
-        A permutation also starts from a square that passes through shared memory."""
-        few, many = (self.target.block_sizes[len(self.target.block_sizes) // part] for part in (4, 2))
-        kinds = [(self.atoms[-1], few, 32), (self.atoms[0], few, 32), (self.atoms[0], many, 128)]
-        for atom, threads, side in dict.fromkeys(kinds):
-            tiles = self._starting_tiles(side, threads)
-            yield Schedule(tuple(tiles.items()), threads, atom, self.stages[len(self.stages) // 2])
-        if not self.target.is_simd and self.atoms == ["none"] and (tiles := self._crossing_tiles()):
-            yield Schedule(tuple(tiles.items()), many, "none", 1, relayed=True)
+    @abstractmethod
+    def starts(self) -> Iterator[Schedule]: ...
 
+    @abstractmethod
     def single_moves(self) -> Iterator[list[Move]]:
         """Each list has the ways to change one thing."""
-        for index, menu in self.menus.items():
-            if len(menu) > 1:
-                yield [
-                    partial(self._resized, index=index, factor=factor) for factor in (0.25, 0.5, 0.7, 0.85, 1.4, 2, 4)
-                ]
-        yield [partial(Schedule._replace, threads=threads) for threads in self.target.block_sizes]
-        yield [partial(Schedule._replace, stages=stages) for stages in self.stages]
-        yield [partial(Schedule._replace, atom=atom) for atom in self.atoms]
-        yield from ([move] for move in self.switches())
 
+    @abstractmethod
     def double_moves(self) -> Iterator[list[Move]]:
-        """A tile changes together with the threads, the stages or a switch, or at another tile's expense."""
-        free = [index for index, menu in self.menus.items() if len(menu) > 1]
-        for index in free:
-            grow, shrink = (partial(self._resized, index=index, factor=factor) for factor in (2, 0.5))
-            pairs: list[tuple[Move, Move]] = [
-                (grow, partial(self._rethreaded, factor=2)),
-                (shrink, partial(self._rethreaded, factor=0.5)),
-                *((resize, partial(Schedule._replace, stages=n)) for resize in (grow, shrink) for n in self.stages),
-                *((grow, partial(self._resized, index=other, factor=0.5)) for other in free if other != index),
-                *((shrink, switch) for switch in self.switches()),
-            ]
-            yield [_both(*pair) for pair in pairs]
+        """Each list has ways to change one tile, and something else with it."""
 
-    def switches(self) -> Iterator[Move]:
-        if self.target.is_simd:
-            return
-        yield lambda schedule: schedule._replace(relayed=not schedule.relayed)
-        products = [op for op in self.group.ops if factors(op)]
-        if len(products) > 1:
-            yield lambda schedule: schedule._replace(chained=not schedule.chained)
-        if products and self.fills:
-            for index in (None, *sorted(self.group.root.free, key=self.facts.bound)[-2:]):
-                yield partial(Schedule._replace, swept=index)
+    @abstractmethod
+    def _menu(self, index: Index) -> list[int]:
+        """The sizes that its tile may have."""
 
-    def _rethreaded(self, schedule: Schedule, factor: float) -> Schedule:
-        threads = int(schedule.threads * factor)
-        return schedule._replace(threads=threads if threads in self.target.block_sizes else schedule.threads)
+    @abstractmethod
+    def _suits(self, schedule: Schedule) -> bool:
+        """Whether its choices other than tiles are among those of this Space."""
+
+    def _resizings(self) -> Iterator[list[Move]]:
+        for index in self._resizable:
+            yield [partial(self._resized, index=index, factor=factor) for factor in self.resizings]
+
+    def _trades(self, index: Index) -> Iterator[Move]:
+        """A tile grows at another's expense."""
+        for other in self._resizable:
+            if other != index:
+                yield both(
+                    partial(self._resized, index=index, factor=2), partial(self._resized, index=other, factor=0.5)
+                )
 
     def _resized(self, schedule: Schedule, index: Index, factor: float) -> Schedule:
         tiles = dict(schedule.tiles)
@@ -158,18 +135,6 @@ class Space:
     def _nearest(self, index: Index, size: float) -> int:
         return min(self.menus[index], key=lambda offered: max(offered / size, size / offered))
 
-    def _menu(self, index: Index) -> list[int]:
-        extent = self.facts.extents[index.size]
-        if index in self.group.whole:
-            return [extent.bound]
-        smaller = [size for size in _TILE_SIZES if size < extent.bound]
-        work = max(prod(map(self.facts.bound, op.free + op.summed)) for op in self.group.ops)
-        is_snug = extent.is_exact or (extent.bound <= 256 and work >= _WORTH_A_SNUG_TILE)
-        whole = [extent.bound] if is_snug else _TILE_SIZES[len(smaller) : len(smaller) + 1]
-        parts = range(1, _MOST_EVEN_PARTS + 1) if self.facts.met and work >= _WORTH_A_SNUG_TILE else ()
-        even = [ceil_div(self.facts.likely(index), 8 * count) * 8 for count in parts]
-        return sorted({*smaller, *whole, *(size for size in even if 32 < size <= min(256, extent.bound))})
-
     def _loop_order(self) -> list[Index]:
         """Outermost are the loops that on-chip tiles depend on, so as not to compute those again; then the longest.
         A symmetric pair comes before all."""
@@ -178,12 +143,15 @@ class Space:
         pair = self.group.symmetry.pair if self.group.symmetry else ()
         return sorted(indices, key=lambda index: (index not in pair, -users[index], -self.facts.bound(index)))
 
-    def _starting_tiles(self, side: int, threads: int) -> dict[Index, int]:
-        """Each product gets `side` rows and columns and 16 terms, along the indices that run fastest."""
+    def _starting_tiles(self, side: int, volume: float, depth: int, first: Collection[Index] = ()) -> dict[Index, int]:
+        """Each product gets `side` rows and columns and `depth` terms, along the `first` indices and then those that
+        run fastest. Any other Op gets `volume` elements."""
         tiles = {index: menu[0] for index, menu in self.menus.items() if len(menu) == 1}
 
         def spend(indices: list[Index], volume: float) -> None:
-            ranks = {i: (i not in tiles, -self.facts.speed(i), -place) for place, i in enumerate(indices)}
+            ranks = {
+                i: (i not in tiles, i not in first, -self.facts.speed(i), -place) for place, i in enumerate(indices)
+            }
             for index in sorted(indices, key=ranks.__getitem__):
                 volume /= tiles.setdefault(index, self._nearest(index, max(1, volume)))
 
@@ -192,30 +160,16 @@ class Space:
                 left, right = map(indices_in, operands)
                 spend([index for index in op.free if index not in right], side)
                 spend([index for index in op.free if index not in left], side)
-                spend(list(op.summed), 16)
+                spend(list(op.summed), depth)
                 spend(list(op.free), 1)
         for op in self.group.ops:
             reads = [access for access in accesses(op.body) if isinstance(access, Read)]
             main = max([self.group.result] * (op is self.group.root) + reads, key=self.facts.size, default=None)
-            volume = max(threads, 32) * side / 8
+            left_over = volume
             for index in dict.fromkeys([*(self.facts.order(main) if main else ()), *op.free, *op.summed]):
-                volume /= tiles.setdefault(index, self._nearest(index, max(1, volume)))
+                left_over /= tiles.setdefault(index, self._nearest(index, max(1, left_over)))
         return {index: tiles[index] for index in self.menus}
 
-    def _crossing_tiles(self) -> dict[Index, int]:
-        """Long runs for the result and for the largest read, if those run along different indices."""
-        reads = [access for access in accesses(self.group.root.body) if isinstance(access, Read)]
-        orders = [self.facts.order(each) for each in (self.group.result, *sorted(reads, key=self.facts.size)[-1:])]
-        if self.group.root.summed or len({tuple(order[:1]) for order in orders}) < 2:
-            return {}
-        tiles: dict[Index, int] = {}
-        for order in orders:
-            run: float = _CROSSING_RUN
-            for index in order:
-                tiles[index] = max(tiles.get(index, 1), self._nearest(index, max(1, run)))
-                run /= tiles[index]
-        return {index: tiles.get(index, menu[0]) for index, menu in self.menus.items()}
 
-
-def _both(first: Move, second: Move) -> Move:
+def both(first: Move, second: Move) -> Move:
     return lambda schedule: second(first(schedule))

@@ -12,7 +12,7 @@ from fusec.ir.layout import Layout, count
 from fusec.ir.nest import Contract, Map, Nest, Reduce, operations
 from fusec.passes.facts import Axis, coverage, run_length
 from fusec.passes.layouts import Layouts
-from fusec.passes.planning.constants import constants_for
+from fusec.passes.planning.constants import FITTED
 from fusec.passes.planning.occupancy import Occupancy
 
 _SECTOR_BYTES = 32
@@ -43,20 +43,13 @@ class Traffic:
         self.trips, self.occupancy = trips, occupancy
         # Blocks that sweep are spread along that index, as those of a grid are.
         self._grid = (*nest.grid, swept) if swept else nest.grid
-        self._swept, self.constants = swept, constants_for(self.target)
+        self._swept, self.constants = swept, FITTED
         self._footprints: dict[tuple[Index, ...], float] = {}
 
     def transfer(self, access: Read, operation: Map | Reduce) -> Transfer:
         target, whole = self.target, self.layouts.of[operation]
         layout = whole.along(self.facts.order(access))
         runs, size = self._runs(access, self.nest.tiles)
-        if target.is_simd:
-            along = self.facts.contiguous_run(access)[0]
-            instructions = (
-                count(layout.registers) if all(each.index == along for each in layout.vector) else layout.slots
-            )
-            return Transfer(instructions, 0, runs * (size + target.line_bytes) / target.fetch_rate)
-
         is_whole = self.layouts.moves_whole_vectors(access, layout)
         instructions = count(layout.registers) if is_whole else layout.slots
         warp_runs, warp_size = self._runs(access, self._spans(layout, is_whole))
@@ -112,7 +105,7 @@ class Traffic:
         run, cut = run_length(self.facts.axes(access), self.nest.tiles)
         if cut:
             times *= 1 + self._waste(access, run * access.dtype.itemsize, cut, levels, is_store)
-        if is_store and not self.target.is_simd:
+        if is_store:
             times += self._torn_sectors(access) * self.constants.torn
         return self.facts.size(access) * times
 

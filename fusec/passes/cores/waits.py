@@ -1,0 +1,121 @@
+"""The cost model's view of a CPU's caches: from which one each access gets its lines, and in what runs."""
+
+from __future__ import annotations
+
+from math import prod
+
+from fusec.ir.graph import Index, Read
+from fusec.ir.layout import Layout, count
+from fusec.ir.nest import TileRead
+from fusec.passes.cores.blocking import Blocking
+from fusec.passes.cores.blocks import Access, Block
+from fusec.passes.cores.constants import FITTED
+from fusec.passes.cores.prefetching import lookaheads
+from fusec.passes.facts import run_length
+
+_FIRST_CACHE_BYTES = 32 << 10
+# Runs of memory that a core's prefetchers follow at once.
+_STREAMS = 12
+
+
+class Waits:
+    def __init__(self, blocking: Blocking, held_bytes: int) -> None:
+        self._blocking, self._facts, self._target = blocking, blocking.facts, blocking.target
+        self._trips, self._held = blocking.trips, held_bytes
+        self._reads = {read.tensor: read for block in blocking.parts for read in block.reach if isinstance(read, Read)}
+        self._prefetched = {each.read: each.share for each in lookaheads(blocking)}
+        self.hidden_cycles = 0.0
+        """Of the accesses that have been asked about, the part that runs beside the products."""
+        self._footprints: dict[tuple[Index, ...], float] = {}
+        self.missed_bytes = self._footprint(()) * (1 - _cached(self._footprint(()), self._target.cache_bytes))
+
+    def cycles(self, access: Access, block: Block, levels: tuple[Index, ...], trips: float) -> float:
+        """Of a Block whose innermost loop has so many `trips` in all, inside the grid and the loops of `levels`."""
+        if isinstance(access, Read):
+            cycles = self._from_memory(access, block, levels)
+            hidden = cycles * self._prefetched.get(access, 0) * FITTED.prefetched
+            self.hidden_cycles += hidden
+            return cycles - hidden
+        return self._from_cache(access, block, prod([self._trips[index] for index in levels]), trips)
+
+    def _from_cache(self, read: TileRead, block: Block, calls: float, trips: float) -> float:
+        """A tile comes once for each call, or again for each pass if the part between two uses is too large."""
+        indices, itemsize = read.indices, read.dtype.itemsize
+        size = prod([self._facts.likely(index) / self._trips[index] for index in indices]) * itemsize
+        moved = calls * size * (1 - _cached(self._held, _FIRST_CACHE_BYTES))
+        further = moved * (self._costs(self._held)[0] - FITTED.second_byte)
+        if block.summed and read is not block.target:
+            part = itemsize * prod([d.size for d in block.layout.vector + block.layout.registers if d.index in indices])
+            again = trips * part
+            for digit in block.layout.outer:
+                if digit.index not in indices and digit.size > 1:
+                    moved = max(moved, again * (1 - _cached(part, _FIRST_CACHE_BYTES)))
+                    break
+                part *= digit.size
+        return moved * FITTED.second_byte + further
+
+    def _from_memory(self, read: Read, block: Block, levels: tuple[Index, ...]) -> float:
+        """Each level that the read does not move along repeats it, from the cache that holds what lies between."""
+        size, run = self._facts.size(read), self._run(read, block)
+        ragged = 1 + (self._target.line_bytes - read.dtype.itemsize) / run
+
+        def each_byte(footprint: float) -> float:
+            moving, starting = self._costs(footprint)
+            return moving * ragged + starting / run
+
+        cycles, times = each_byte(self._footprint(())), 1
+        for depth, index in enumerate(levels, 1):
+            if index not in self._facts.order(read):
+                between = min(self._footprint(levels[:depth]) * FITTED.conflicts, self._footprint(())) + self._held
+                cycles, times = (
+                    cycles + times * (self._trips[index] - 1) * each_byte(between),
+                    times * self._trips[index],
+                )
+        if read is block.target:
+            cycles = cycles * FITTED.written + FITTED.fresh_byte * (1 - _cached(size, 2 * self._target.cache_bytes))
+        return size * cycles
+
+    def _costs(self, footprint: float) -> tuple[float, float]:
+        """Of a byte and of a run's start, among data of this size."""
+        second = _cached(footprint, self._target.on_chip_bytes)
+        last = (1 - second) * _cached(footprint, self._target.cache_bytes)
+        memory = 1 - second - last
+        return (
+            second * FITTED.second_byte + last * FITTED.last_byte + memory * FITTED.memory_byte,
+            second * FITTED.second_run + last * FITTED.last_run + memory * FITTED.memory_run,
+        )
+
+    def _footprint(self, fixed: tuple[Index, ...]) -> float:
+        """The bytes of main memory that are touched within one tile of these indices."""
+        if fixed not in self._footprints:
+            self._footprints[fixed] = sum(
+                self._facts.size(read) / prod([self._trips[i] for i in self._facts.order(read) if i in fixed])
+                for read in self._reads.values()
+            )
+        return self._footprints[fixed]
+
+    def _run(self, read: Read, block: Block) -> float:
+        """The adjacent bytes that are touched before too many other runs have been."""
+        itemsize, axes, spans = read.dtype.itemsize, self._facts.axes(read), self._blocking.spans
+        if not self._facts.memory(read.tensor).is_contiguous:
+            return itemsize
+        inner = Layout(block.layout.vector, block.layout.registers)
+        counts = {index: min(inner.reach(index), spans[index]) for index in self._facts.order(read)}
+        most, run = max(_STREAMS, count(inner.vector)), run_length(axes, counts)[0]
+        for index, _, _ in block.layout.outer:
+            if index and index in counts:
+                if prod(counts.values()) / run > most:
+                    break
+                counts[index] = spans[index]
+                run = run_length(axes, counts)[0]
+        if crossed := [
+            digit.index for digit in inner.registers if digit.index in counts and digit.index != axes[0].index
+        ]:
+            run = min(run, run_length(axes, counts | dict.fromkeys(filter(None, crossed), 1))[0])
+        # What a short run leaves of its lines is still cached when the rest of the tile wants it.
+        return max(run * itemsize, min(run_length(axes, spans)[0] * itemsize, self._target.line_bytes))
+
+
+def _cached(size: float, room: float) -> float:
+    """The share of data of this size that stays in a cache."""
+    return 1 - min(1, size * FITTED.crowding / room) ** 3

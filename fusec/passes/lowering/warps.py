@@ -1,0 +1,37 @@
+"""Lowers the operations of a GPU's block, whose tiles are spread over its threads."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from fusec.ir.lanes import Statement
+from fusec.ir.nest import Contract, Loop, Nest, Operation, Reduce
+from fusec.passes.layouts import Layouts
+from fusec.passes.lowering import contracts, maps, sums
+from fusec.passes.lowering.addressing import Addressing
+from fusec.passes.lowering.moves import Mover
+
+
+class WarpLowering:
+    def __init__(self, nest: Nest, address: Addressing, layouts: Layouts) -> None:
+        self._nest, self._move = nest, Mover(address, layouts)
+
+    def enter(self, loop: Loop | None) -> Iterator[Statement]:
+        yield from ()
+
+    def start(self, step: Contract | Reduce) -> Iterator[Statement]:
+        yield sums.start(step, self._move)
+
+    def run(self, operation: Operation) -> Iterator[Statement]:
+        if isinstance(operation, Contract):
+            yield contracts.multiply(self._move.layouts.coverings[operation], self._move)
+        elif isinstance(operation, Reduce):
+            yield sums.add(operation, self._move)
+        else:
+            yield (maps.fetch if operation.is_fetch else maps.compute)(operation, self._move)
+
+    def finish(self, step: Contract | Reduce) -> Iterator[Statement]:
+        return sums.finish(step, self._move)
+
+    def mirror(self) -> Iterator[Statement]:
+        yield maps.compute(self._nest.store, self._move, self._nest.mirror)
