@@ -8,7 +8,7 @@ import pytest
 
 import fusec
 from fusec.codegen import native, nvrtc
-from fusec.runtime import caches, compilation, compiler, launches
+from fusec.runtime import caches, compiler, launches, programs
 from fusec.runtime.caches import BoundedCache, MachineCode, load_code, store_code
 from tests.runtime_kit import run_python, whole
 
@@ -90,7 +90,7 @@ def as_if_new(folder, monkeypatch):
 
     def call(**options):
         monkeypatch.setattr(compiler, "_codes", BoundedCache(16))
-        monkeypatch.setattr(compilation, "_known", BoundedCache(16))
+        monkeypatch.setattr(programs, "_known", BoundedCache(16))
         before, plan = fusec.cache_info(), fusec.compile("i->", **options).plan(x := np.arange(5))
         assert options or plan(x) == 10
         return tuple(np.subtract(fusec.cache_info(), before))
@@ -205,6 +205,6 @@ def test_a_matrix_unit_kernel_that_spills_is_replaced(folder, monkeypatch):
 
     monkeypatch.setattr(nvrtc, "compile", spill_once)
     monkeypatch.setattr(compiler, "_codes", BoundedCache(16))
-    monkeypatch.setattr(compilation, "_known", BoundedCache(16))
+    monkeypatch.setattr(programs, "_known", BoundedCache(16))
     plan = fusec.compile("ij,jk->ik", target="sm_90").plan(np.empty((1024, 256)), np.empty((256, 1024)))
     assert spilled and spilled[0] not in [kernel.source for kernel in plan.kernels]

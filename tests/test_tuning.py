@@ -11,7 +11,7 @@ from fusec.codegen.targets import cuda_target
 from fusec.errors import CompilerFault
 from fusec.passes.planning.breeding import Breeder
 from fusec.passes.planning.policy import Policy
-from fusec.runtime import compilation, launches, records
+from fusec.runtime import compilation, launches, programs, records
 from fusec.runtime.caches import BoundedCache
 from fusec.runtime.compiler import machine_for
 from fusec.runtime.tuning import Bench
@@ -28,7 +28,7 @@ A, B = whole(150, 100), whole(100, 120)
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("FUSEC_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setattr(compilation, "_known", BoundedCache(64))
+    monkeypatch.setattr(programs, "_known", BoundedCache(64))
     return tmp_path / "cache"
 
 
@@ -121,7 +121,8 @@ def test_a_record_that_cannot_be_read_is_named_and_kept(folder, damage):
     fusec.compile(PRODUCT).tune(A, B, seconds=0, progress=False)
     (path,) = folder.glob("tuning/*/*.json")
     path.write_text(damaged := damage(path.read_text()))
-    compilation._known.clear()
+    programs._known.clear()
+    compilation.forget_records()
     with pytest.warns(RuntimeWarning, match="is not used"):
         assert "tuned" not in fusec.compile(PRODUCT).plan(A, B).explain()
     assert path.read_text() == damaged

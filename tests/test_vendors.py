@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import fusec
-from fusec.runtime import compilation, cuda
+from fusec.runtime import cuda, programs
 from fusec.runtime.caches import BoundedCache
 from fusec.runtime.compiler import machine_for
 from fusec.runtime.vendors import cublas, cutensor
@@ -35,7 +35,7 @@ def with_cutensor():
 @pytest.fixture
 def forgetful(monkeypatch):
     """What a test makes a library do or lack is not remembered after it."""
-    monkeypatch.setattr(compilation, "_known", BoundedCache(64))
+    monkeypatch.setattr(programs, "_known", BoundedCache(64))
     monkeypatch.setattr(machine := machine_for(0, None), "excuses", machine.excuses)
     monkeypatch.setattr(cuda._card(0), "_vendors", {})
 

@@ -20,6 +20,8 @@ _WORTH_SPECIALISING = 1 << 20
 _FEW_INDICES = 3
 # Leaves room for the offsets of masked elements past a tensor's end.
 NARROW_SPAN = 1 << 30
+# Shorter extents give fewer tiles, and so want more shares of a sum.
+_MORE_SHARES = 16
 
 
 class Extent(NamedTuple):
@@ -75,6 +77,8 @@ class Facts:
     """Extents to choose schedules for, in place of their bounds. Nothing but speed may depend on them."""
     orders: tuple[tuple[Tensor, tuple[int, ...]], ...] = ()
     """The axes of those temporaries that must lie in a certain way, fastest first."""
+    is_swept: bool = False
+    """Whether the extents are expected to range widely below their bounds."""
     _reads: dict[int, tuple[_Reading, Read]] = field(default_factory=dict, init=False, compare=False, repr=False)
 
     def __hash__(self) -> int:
@@ -119,8 +123,21 @@ class Facts:
         """Each share of a split sum lies as the whole does, which its kernel was scheduled for."""
         own = [axis + len(counts) for axis in self.memory(whole).order]
         orders = ((partial, (*own, *reversed(range(len(counts))))),) if partial != whole else ()
-        sizes = tuple((size, Extent(count)) for size, count in counts.items())
-        return replace(self, sizes=self.sizes + sizes, orders=self.orders + orders)
+        sizes = tuple((size, Extent(count * (_MORE_SHARES if self.is_swept else 1))) for size, count in counts.items())
+        met = {**self.met, **counts} if self.is_swept else self.met
+        return replace(self, sizes=self.sizes + sizes, orders=self.orders + orders, met=met)
+
+    def admits(self, other: Facts) -> bool:
+        """Whether kernels that assume these facts are right for a call that has the other's."""
+        if (self.ops, self.outputs, self.slow_sizes) != (other.ops, other.outputs, other.slow_sizes):
+            return False
+        extents = [(self.extents[size], theirs) for size, theirs in other.sizes]
+        memories = [(ours, theirs) for (_, ours), (_, theirs) in zip(self.arrays, other.arrays)]
+        return (
+            self.is_wide >= other.is_wide
+            and all(theirs.bound <= ours.bound and theirs.multiple % ours.multiple == 0 for ours, theirs in extents)
+            and all(ours[:2] == theirs[:2] and theirs.alignment % ours.alignment == 0 for ours, theirs in memories)
+        )
 
     def axes(self, read: Read) -> list[Axis]:
         """Fastest first."""

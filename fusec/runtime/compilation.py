@@ -3,41 +3,33 @@
 from __future__ import annotations
 
 import os
-import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import partial
 from itertools import count
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple
 
-from fusec.errors import CompilerFault, FusecValueError
+from fusec.errors import FusecValueError
 from fusec.ir.graph import Graph
 from fusec.passes.facts import Facts, facts_of
-from fusec.passes.planner import make_program
 from fusec.passes.planning.detours import all_detours, worth_planning
 from fusec.passes.planning.policy import Blueprint, Excuse, Policy
-from fusec.passes.program import Program
 from fusec.passes.rewrites import paths, rewrite
 from fusec.runtime.caches import BoundedCache, digest
-from fusec.runtime.compiler import Compiled, Dump, compile_program, no_dump
+from fusec.runtime.compiler import Compiled, Dump, no_dump
 from fusec.runtime.machine import Machine
 from fusec.runtime.options import Example, Options
+from fusec.runtime.programs import Programs, Ways
 from fusec.runtime.records import Subject, nearest_record
+from fusec.runtime.templates import rewritten
 
-T = TypeVar("T")
+# What the tuning records say of some facts.
+_recorded: BoundedCache[Hashable, tuple[Blueprint | None, str]] = BoundedCache(2048)
 
-# Another path is taken only if it wins by more than the model's error.
-_CLEARLY_BETTER = 0.95
-_ATTEMPTS_WITHOUT_SPILLS, _WORTH_AN_ATTEMPT_US = 2, 20
 
-_known: BoundedCache[tuple[Any, ...], Any] = BoundedCache(2048)
-
-# Threads that want the same program wait for one compilation, and no fork happens in the middle of one.
-_compiling = threading.RLock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_compiling.acquire, after_in_parent=_compiling.release, after_in_child=_compiling.release
-    )
+def forget_records() -> None:
+    """So that a new one is seen."""
+    _recorded.clear()
 
 
 class Outcome(NamedTuple):
@@ -57,9 +49,7 @@ class Compilation:
         self.target = machine.target.with_rounding() if options.precision == "tf32" else machine.target
         self._dump = _dump_for(traced, machine, options)
         self._dump("graph0-traced.txt", lambda: traced)
-        self._taken: dict[paths.Network, paths.Path] = {}
         self._graphs: dict[paths.Detours, tuple[Graph, Facts]] = {}
-        self._plans: dict[tuple[Facts, Policy], Program] = {}
         self.graph, self.facts = self.along(())
 
     @property
@@ -71,8 +61,12 @@ class Compilation:
             self._dump(f"graph{next(numbers)}-{name}.txt", lambda: graph)
 
         if detours not in self._graphs:
-            numbers, observe_path = count(1), None if detours else self._taken.__setitem__
-            graph = rewrite(self.traced, self.options.optimize, observe, detours, observe_path)
+            if self._dump is not no_dump:
+                numbers = count(1)
+                rewrite(self.traced, self.options.optimize, observe, detours)
+            graph, taken = rewritten(self.traced, self.options.optimize, detours)
+            if not detours:
+                self._taken = taken
             self._graphs[detours] = graph, facts_of(graph, self.target)
         return self._graphs[detours]
 
@@ -84,27 +78,28 @@ class Compilation:
 
     def finish(self, excuses: frozenset[Excuse] = frozenset(), tuned: bool = True) -> Outcome:
         """Unless it may be `tuned`, the cost model chooses."""
-        policy = self.policy(excuses)
-        if not tuned:
-            blueprint, origin = Blueprint(self._best_detours(policy)), ""
-        elif self.options.schedule:
-            blueprint, origin = self._given(self.options.schedule)
-        else:
-            blueprint, origin = self._remembered(self._choose, self.facts, policy)
+        blueprint, origin = None, ""
+        if tuned:
+            blueprint, origin = self._given(self.options.schedule) if self.options.schedule else self._from_records()
+        programs = Programs(self.machine, self.target, self.policy(excuses), self._dump)
+        if blueprint is None:
+            # Detours are for the sake of generated kernels.
+            ways = (
+                None
+                if self.options.backend == "library"
+                else Ways(self._hopeful, lambda way: self.along(way)[1], bool(self._taken))
+            )
+            detours, compiled = programs.find(self.facts, ways)
+            blueprint = Blueprint(detours)
+            if not detours or compiled.program.facts.admits(self.along(detours)[1]):
+                return Outcome(self.along(detours)[0], compiled, Blueprint(detours, compiled.program.choices), origin)
         graph, facts = self.along(blueprint.detours)
-        compiled = self._remembered(self._compile, facts, policy._replace(steps=blueprint.steps))
+        compiled = programs._replace(policy=programs.policy._replace(steps=blueprint.steps)).find(facts).compiled
         return Outcome(graph, compiled, Blueprint(blueprint.detours, compiled.program.choices), origin)
 
     def example(self, blueprint: Blueprint) -> Example:
         arrays = tuple(f"{tensor.dtype} of rank {len(tensor.shape)}" for tensor in self.traced.arrays)
         return Example(blueprint, self.target.device, arrays, self.facts.ops)
-
-    def forget_choices(self) -> None:
-        """So that a new tuning record is seen."""
-        for key in list(_known):
-            match key:
-                case ("_choose", *_, Facts(ops), _) if ops == self.facts.ops:
-                    _known.pop(key, None)
 
     def _given(self, example: Example) -> tuple[Blueprint, str]:
         own = self.example(example.blueprint)
@@ -117,45 +112,17 @@ class Compilation:
             )
         return example.blueprint, "the schedule is the given plan's"
 
-    def _remembered(self, work: Callable[[Facts, Policy], T], facts: Facts, policy: Policy) -> T:
-        key = work.__name__, self.machine, self.options.precision, bool(self._taken), facts, policy
-        known = _known if self._dump is no_dump else {}  # a dump wants to see every stage again
-        if found := known.get(key):
+    def _from_records(self) -> tuple[Blueprint | None, str]:
+        key = self.target.name, self.options.backend, self.options.precision, self.facts
+        if found := _recorded.get(key):
             return found
-        with _compiling:
-            return known.get(key) or _known.remember(key, work(facts, policy))
+        record = nearest_record(self.subject, self.facts)
+        return _recorded.remember(
+            key, (record.blueprint, f"the schedule was tuned, on {record.extents}") if record else (None, "")
+        )
 
-    def _choose(self, facts: Facts, policy: Policy) -> tuple[Blueprint, str]:
-        if record := nearest_record(self.subject, facts):
-            return record.blueprint, f"the schedule was tuned, on {record.extents}"
-        return Blueprint(self._best_detours(policy)), ""
-
-    def _best_detours(self, policy: Policy) -> paths.Detours:
-        if policy.backend == "library":  # detours are for the sake of generated kernels
-            return ()
-        time = self._plan(self.facts, policy).microseconds
-        hopeful = worth_planning(self.graph, self._taken, time, self.facts, self.target)
-        times = {each: self._plan(self.along(each)[1], policy).microseconds for each in hopeful}
-        times = {(): time * _CLEARLY_BETTER, **times}
-        return min(times, key=times.__getitem__)
-
-    def _plan(self, facts: Facts, policy: Policy) -> Program:
-        if (facts, policy) not in self._plans:
-            self._plans[facts, policy] = make_program(facts, self.target, policy)
-        return self._plans[facts, policy]
-
-    def _compile(self, facts: Facts, policy: Policy) -> Compiled:
-        """Spills are slow, and among matrix instructions they have been seen to give wrong values."""
-        for attempt in count():
-            compiled = compile_program(self._plan(facts, policy), self.machine, self._dump)
-            is_fussy = attempt < _ATTEMPTS_WITHOUT_SPILLS and compiled.program.microseconds > _WORTH_AN_ATTEMPT_US
-            spilled = {step.schedule for step in compiled.spilled if is_fussy or step.kernel.uses_matrix_units}
-            if not spilled:
-                break
-            if spilled <= policy.spilled and not is_fussy:
-                raise CompilerFault("the planner chose a schedule again that had been refused for spilling registers")
-            policy = policy._replace(spilled=policy.spilled | spilled)
-        return compiled
+    def _hopeful(self, microseconds: float) -> list[paths.Detours]:
+        return worth_planning(self.graph, self._taken, microseconds, self.facts, self.target)
 
 
 def _dump_for(traced: Graph, machine: Machine, options: Options) -> Dump:

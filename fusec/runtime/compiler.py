@@ -72,7 +72,7 @@ def no_dump(name: str, text: Callable[[], object]) -> None:
 def compile_program(program: Program, machine: Machine, dump: Dump) -> Compiled:
     dump("plan.txt", program.explain)
     sources = sources_of(program, machine, dump)
-    codes = _machine_codes(sources, machine)
+    codes = machine_codes(sources, machine)
     for number, code in enumerate(codes):
         if code.log:
             dump(f"kernel{number}.ptxas.log", code.log.rstrip)
@@ -90,7 +90,7 @@ def sources_of(program: Program, machine: Machine, dump: Dump = no_dump) -> list
     return sources
 
 
-def _machine_codes(sources: Sequence[str], machine: Machine) -> list[MachineCode]:
+def machine_codes(sources: Sequence[str], machine: Machine) -> list[MachineCode]:
     keys = {source: digest(machine.toolchain, source) for source in sources}
     codes = {source: code for source, key in keys.items() if (code := _cached_code(key))}
     missing = [source for source in keys if source not in codes]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from itertools import combinations
-from math import prod
+from math import inf, prod
 from typing import NamedTuple
 
 from fusec.ir.graph import Graph
@@ -38,9 +38,7 @@ def worth_planning(
     graph: Graph, taken: Mapping[Network, Path], microseconds: float, facts: Facts, target: Target
 ) -> list[Detours]:
     """Few, and none if the cheapest path's plan is near its floor. Where arithmetic is the limit, that path is best."""
-    if microseconds < _WORTH_AN_OP_US * len(facts.ops) or not facts.ops:
-        return []
-    floor = _floor_us(facts, target)
+    floor = _floor_us(facts, target) if facts.ops else inf
     if microseconds < max(_FAR * floor, floor + _WORTH_AN_OP_US * len(facts.ops)):
         return []
     hopeful = [each for each in _other_paths(taken, facts, target) if each.arithmetic_us < microseconds / 2]
@@ -79,12 +77,12 @@ def _other_paths(taken: Mapping[Network, Path], facts: Facts, target: Target) ->
     found = []
     for network, path in taken.items():
         own = _steps(network, path)
-        seen = {frozenset(own)}
+        seen, own_us = {frozenset(own)}, microseconds(own)[0]
         for other in _paths(len(network.inputs)):
             if (tree := frozenset(steps := _steps(network, other))) not in seen:
                 seen.add(tree)
                 stepwise, arithmetic = microseconds(steps)
-                found.append(_Detour(stepwise - microseconds(own)[0], arithmetic, ((network.name, other),)))
+                found.append(_Detour(stepwise - own_us, arithmetic, ((network.name, other),)))
     return sorted(found)
 
 

@@ -89,7 +89,11 @@ class WarpSpace(Space):
         work = max(prod(map(self.facts.bound, op.free + op.summed)) for op in self.group.ops)
         is_snug = extent.is_exact or (extent.bound <= 256 and work >= _WORTH_A_SNUG_TILE)
         whole = [extent.bound] if is_snug else _TILE_SIZES[len(smaller) : len(smaller) + 1]
-        parts = range(1, _MOST_EVEN_PARTS + 1) if self.facts.met and work >= _WORTH_A_SNUG_TILE else ()
+        parts = (
+            range(1, _MOST_EVEN_PARTS + 1)
+            if self.facts.met and not self.facts.is_swept and work >= _WORTH_A_SNUG_TILE
+            else ()
+        )
         even = [ceil_div(self.facts.likely(index), 8 * count) * 8 for count in parts]
         return sorted({*smaller, *whole, *(size for size in even if 32 < size <= min(256, extent.bound))})
 

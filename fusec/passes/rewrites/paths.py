@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from numbers import Integral, Real
@@ -21,6 +22,8 @@ Detours = tuple[tuple[str, Path], ...]
 
 # Networks of more operands have too many paths to list.
 _MOST_LISTED = 5
+_CLASSES = [*range(8), *(round(2 ** (half / 2)) for half in range(6, 128))]
+_CLASS_ENDS = [*range(8), *(int(2 ** (half / 2 + 0.25)) for half in range(6, 128))]
 
 
 class Network(NamedTuple):
@@ -140,7 +143,7 @@ def find_path(
 
 def _size_class(extent: int) -> int:
     """Two classes to each doubling, so that nearby extents share a search, and break its ties alike."""
-    return extent if extent <= 8 else round(2 ** (round(2 * math.log2(extent)) / 2))
+    return _CLASSES[bisect_left(_CLASS_ENDS, extent)]
 
 
 def _affordable_method(operands: int) -> str:

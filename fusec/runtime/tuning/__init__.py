@@ -19,7 +19,7 @@ from fusec.passes.planning.breeding import Breeder
 from fusec.passes.planning.policy import Blueprint
 from fusec.passes.program import Program
 from fusec.runtime.caches import MachineCode
-from fusec.runtime.compilation import Outcome
+from fusec.runtime.compilation import Outcome, forget_records
 from fusec.runtime.compiler import Compiled, sources_of
 from fusec.runtime.launches import Launches
 from fusec.runtime.records import Record, bounds_of, nearest_record, store_record
@@ -84,7 +84,7 @@ def tune(bench: Bench, settings: Settings) -> tuple[Blueprint, Tuning]:
             pool.shutdown(wait=False, cancel_futures=True)
     best, compilation = search.ranking[0], bench.wiring.compilation
     store_record(compilation.subject, Record(bounds_of(compilation.facts), best.blueprint, best.microseconds))
-    compilation.forget_choices()
+    forget_records()
     return best.blueprint, Tuning(search.valid, search.failed, best.microseconds, search.untuned.microseconds)
 
 

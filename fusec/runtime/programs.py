@@ -1,0 +1,122 @@
+"""Finds the compiled Program for some facts: in memory, on disk, among those of nearby extents, or by planning."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable, Hashable
+from itertools import count
+from typing import Any, NamedTuple
+
+from fusec.errors import CompilerFault
+from fusec.ir.target import Target
+from fusec.passes.facts import Facts
+from fusec.passes.planner import make_program
+from fusec.passes.planning import sweeps
+from fusec.passes.planning.policy import Policy
+from fusec.passes.program import Program
+from fusec.passes.rewrites.paths import Detours
+from fusec.runtime.caches import BoundedCache
+from fusec.runtime.compiler import Compiled, Dump, compile_program, machine_codes, no_dump
+from fusec.runtime.machine import Machine
+from fusec.runtime.stored_programs import StoredProgram, key_of, load_program, store_program
+
+# Another path is taken only if it wins by more than the model's error.
+_CLEARLY_BETTER = 0.95
+_ATTEMPTS_WITHOUT_SPILLS, _WORTH_AN_ATTEMPT_US = 2, 20
+_MOST_NEIGHBOURS = 64
+
+
+class Found(NamedTuple):
+    detours: Detours
+    compiled: Compiled
+
+
+class Ways(NamedTuple):
+    """The other ways through a chain."""
+
+    hopeful: Callable[[float], list[Detours]]
+    """Those worth planning, beside a plan of so many microseconds."""
+    facts: Callable[[Detours], Facts]
+    has_paths: bool
+    """Whether the order of any product is fusec's to choose."""
+
+
+# A Found by its facts, and under the chain's Ops the list of those with their facts.
+_known: BoundedCache[tuple[Any, ...], Any] = BoundedCache(2048)
+
+# Threads that want the same program wait for one compilation, and no fork happens in the middle of one.
+_compiling = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_compiling.acquire, after_in_parent=_compiling.release, after_in_child=_compiling.release
+    )
+
+
+class Programs(NamedTuple):
+    machine: Machine
+    target: Target
+    policy: Policy
+    dump: Dump
+
+    def find(self, facts: Facts, ways: Ways | None = None) -> Found:
+        if self.dump is not no_dump:  # a dump wants to see every stage
+            return self._plan(facts, ways, [])
+        chain = self.machine, self.target.atoms[0].name, self.policy, ways and ways.has_paths
+        if found := _known.get((chain, facts)):
+            return found
+        with _compiling:
+            if not (found := _known.get((chain, facts))):
+                met: list[tuple[Facts, Found]] = _known.get((chain, facts.ops), [])
+                nearby = [(other, each) for other, each in met if sweeps.are_nearby(facts, other)]
+                found = _known.remember((chain, facts), self._load_or_make(facts, ways, nearby))
+                _known.remember((chain, facts.ops), [*met[-_MOST_NEIGHBOURS:], (facts, found)])
+            return found
+
+    def _load_or_make(self, facts: Facts, ways: Ways | None, nearby: list[tuple[Facts, Found]]) -> Found:
+        key = key_of(facts, self.target, self.machine.toolchain, self.policy, ways and ways.has_paths)
+        if stored := load_program(key, self.target):
+            detours, program, sources = stored
+            return Found(detours, Compiled(program, sources, machine_codes(sources, self.machine)))
+        neighbours = [] if self.policy.steps else nearby
+        found = self._shared(facts, ways, [each for _, each in neighbours])
+        found = found or self._plan(facts, ways, [other for other, _ in neighbours])
+        store_program(key, StoredProgram(found.detours, found.compiled.program, found.compiled.sources))
+        return found
+
+    def _shared(self, facts: Facts, ways: Ways | None, nearby: list[Found]) -> Found | None:
+        kernels = len({source for each in nearby for source in each.compiled.sources})
+        distinct = {(*each.compiled.sources, each.compiled.program.facts): each for each in nearby}.values()
+        for detours in dict.fromkeys(each.detours for each in distinct):
+            alike = {id(each.compiled.program): each for each in distinct if each.detours == detours}
+            own = ways.facts(detours) if ways else facts
+            if best := sweeps.best_served(own, [each.compiled.program for each in alike.values()], kernels):
+                return alike[id(best)]
+        return None
+
+    def _plan(self, facts: Facts, ways: Ways | None, nearby: list[Facts]) -> Found:
+        def planned(own: Facts) -> tuple[Facts, Program]:
+            own = sweeps.widened(own, nearby) if nearby and own.sizes == facts.sizes else own
+            return own, make_program(own, self.target, self.policy)
+
+        plans = {Detours(): planned(facts)}
+        if ways:
+            plans |= {each: planned(ways.facts(each)) for each in ways.hopeful(plans[()][1].microseconds)}
+        detours = min(plans, key=lambda each: plans[each][1].microseconds * (1 if each else _CLEARLY_BETTER))
+        chosen, best = plans[detours]
+        return Found(detours, self._compile(best, chosen))
+
+    def _compile(self, program: Program, facts: Facts) -> Compiled:
+        """Spills are slow, and among matrix instructions they have been seen to give wrong values."""
+        policy = self.policy
+        for attempt in count():
+            compiled = compile_program(program, self.machine, self.dump)
+            is_fussy = attempt < _ATTEMPTS_WITHOUT_SPILLS and program.microseconds > _WORTH_AN_ATTEMPT_US
+            spilled = {step.schedule for step in compiled.spilled if is_fussy or step.kernel.uses_matrix_units}
+            if not spilled:
+                break
+            if spilled <= policy.spilled and not is_fussy:
+                raise CompilerFault("the planner chose a schedule again that had been refused for spilling registers")
+            policy = policy._replace(spilled=policy.spilled | spilled)
+            program = make_program(facts, self.target, policy)
+        return compiled

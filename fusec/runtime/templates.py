@@ -1,0 +1,163 @@
+"""Spares new extents the rewrites, by running those once on stand-ins that note each question asked of them."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from fusec.ir.expr import walk
+from fusec.ir.graph import Graph, Position, Read, View
+from fusec.passes.rewrites import paths, rewrite
+from fusec.runtime.caches import BoundedCache
+from fusec.runtime.scripts import Script
+
+_MOST_TEMPLATES = 32
+
+
+class Rewritten(NamedTuple):
+    graph: Graph
+    taken: dict[paths.Network, paths.Path]
+    """The paths that were fusec's own choice."""
+
+
+class _Template(NamedTuple):
+    rewritten: Rewritten
+    numbers: Callable[..., list[Any] | None]
+    """From those of a graph to those of the rewritten one. None if the rewrites would get another answer."""
+
+
+# By structure. None where the rewrites need the very numbers.
+_templates: BoundedCache[Hashable, list[_Template] | None] = BoundedCache(1024)
+
+
+def rewritten(graph: Graph, optimize: Any, detours: paths.Detours) -> Rewritten:
+    """A structure gets templates when it is met a second time."""
+    if not isinstance(optimize, str | bool | None):
+        return _rewritten(graph, optimize, detours)
+    views = [(name, len(view.strides), *view[1:]) for name, view in graph.views.items()]
+    key = graph.inputs, graph.ops, graph.outputs, *graph.extents, *graph.numbers, *views, optimize, detours
+    if (templates := _templates.get(key, ())) == ():
+        _templates.remember(key, [])
+    if not isinstance(templates, list):
+        return _rewritten(graph, optimize, detours)
+    given = _numbers_of(graph)
+    for (like, taken), numbers in templates:
+        if (own := numbers(*given)) is not None:
+            return Rewritten(_with_numbers(like, own), taken)
+    try:
+        (like, taken), numbers = template = _template(graph, optimize, detours)
+    except _NeedsNumber:
+        _templates.remember(key, None)
+        return _rewritten(graph, optimize, detours)
+    _templates.remember(key, [template, *templates[: _MOST_TEMPLATES - 1]])
+    return Rewritten(_with_numbers(like, numbers(*given) or []), taken)
+
+
+def _rewritten(graph: Graph, optimize: Any, detours: paths.Detours) -> Rewritten:
+    taken: dict[paths.Network, paths.Path] = {}
+    return Rewritten(rewrite(graph, optimize, None, detours, taken.__setitem__), taken)
+
+
+def _template(graph: Graph, optimize: Any, detours: paths.Detours) -> _Template:
+    values = _numbers_of(graph)
+    record = _Record(len(values))
+    stand_ins = [_StandIn(value, name, record) for value, name in zip(values, record.script.parameters)]
+    result = _rewritten(_with_numbers(graph, stand_ins), optimize, detours)
+    for node in (node for op in result.graph.ops for node in walk(op.body)):
+        for at in node.subscripts if isinstance(node, Read) else [node.at] if isinstance(node, Position) else ():
+            if any(isinstance(each, _StandIn) for each in (at.offset, *(factor for _, factor in at.terms))):
+                raise _NeedsNumber
+    spelled = list(map(record.spell, _numbers_of(result.graph)))
+    like = _with_numbers(result.graph, [0] * len(spelled))
+    return _Template(Rewritten(like, result.taken), record.script.function(f"return [{', '.join(spelled)}]"))
+
+
+def _numbers_of(graph: Graph) -> list[Any]:
+    return [*graph.extents.values(), *graph.numbers.values(), *[n for view in graph.views.values() for n in view[0]]]
+
+
+def _with_numbers(graph: Graph, values: list[Any]) -> Graph:
+    rest = iter(values)
+    extents, numbers = dict(zip(graph.extents, rest)), dict(zip(graph.numbers, rest))
+    views = {name: View(tuple([next(rest) for _ in view[0]]), *view[1:]) for name, view in graph.views.items()}
+    return replace(graph, extents=extents, numbers=numbers, views=views)
+
+
+class _NeedsNumber(Exception):
+    """A rewrite does more with a number than a template can repeat."""
+
+
+class _Record:
+    """The arithmetic and the comparisons, in order, as lines of a function."""
+
+    def __init__(self, count: int) -> None:
+        self.script = Script([f"n{number}" for number in range(count)])
+        self._lines: dict[str, str] = {}
+
+    def spell(self, value: Any) -> str:
+        return (
+            value.name
+            if isinstance(value, _StandIn)
+            else repr(value)
+            if type(value) is int
+            else self.script.name(value)
+        )
+
+    def computed(self, text: str) -> str:
+        if text not in self._lines:
+            self._lines[text] = f"m{len(self._lines)}"
+            self.script.lines.append(f"{self._lines[text]} = {text}")
+        return self._lines[text]
+
+    def asked(self, text: str, answer: bool) -> bool:
+        if text not in self._lines:
+            self._lines[text] = ""
+            self.script.lines.append(f"if {'not ' * answer}({text}): return")
+        return answer
+
+
+def _binary(sign: str, compute: Callable[[Any, Any], Any], is_swapped: bool = False) -> Callable[[_StandIn, Any], Any]:
+    def method(own: _StandIn, other: Any) -> Any:
+        if not isinstance(other, _StandIn | int):
+            return NotImplemented if sign == "==" and not isinstance(other, float) else own.refuse()
+        operands = (other, own) if is_swapped else (own, other)
+        result = compute(*[each.value if isinstance(each, _StandIn) else each for each in operands])
+        text = f" {sign} ".join(map(own.record.spell, operands))
+        return own.record.asked(text, result) if type(result) is bool else own.derived(result, text)
+
+    return method
+
+
+class _StandIn:
+    def __init__(self, value: Any, name: str, record: _Record) -> None:
+        self.value, self.name, self.record = value, name, record
+
+    def derived(self, value: Any, text: str) -> _StandIn:
+        return _StandIn(value, self.record.computed(text), self.record)
+
+    def refuse(self, *_: Any) -> Any:
+        raise _NeedsNumber
+
+    def __hash__(self) -> int:
+        """All are alike, so that sets and dictionaries have to ask."""
+        return 0
+
+    def __bool__(self) -> bool:
+        return self != 0
+
+    def __abs__(self) -> _StandIn:
+        return self.derived(abs(self.value), f"abs({self.name})")
+
+    def __neg__(self) -> _StandIn:
+        return self * -1
+
+    __add__ = __radd__ = _binary("+", operator.add)
+    __mul__ = __rmul__ = _binary("*", operator.mul)
+    __sub__, __rsub__ = _binary("-", operator.sub), _binary("-", operator.sub, True)
+    __floordiv__, __rfloordiv__ = _binary("//", operator.floordiv), _binary("//", operator.floordiv, True)
+    __mod__, __rmod__ = _binary("%", operator.mod), _binary("%", operator.mod, True)
+    __eq__, __lt__, __le__ = _binary("==", operator.eq), _binary("<", operator.lt), _binary("<=", operator.le)
+    __gt__, __ge__ = _binary(">", operator.gt), _binary(">=", operator.ge)
+    __index__ = __float__ = __complex__ = __truediv__ = __rtruediv__ = __getattr__ = refuse
