@@ -9,6 +9,7 @@ import pytest
 from numpy.lib.stride_tricks import as_strided
 
 import fusec
+from fusec.runtime import function as callers
 from tests.runtime_kit import assert_same, run_python, whole
 
 PRODUCT = "ij,jk->ik"
@@ -295,3 +296,13 @@ def test_a_repeated_call_still_notices_a_changed_closure():
         assert_same(stepped(x), -x)
     step = np.square
     assert_same(stepped(x), x * x)
+
+
+@pytest.mark.parametrize("make", [lambda: fusec.compile("i,i->i"), lambda: fusec.fuse(lambda a, b: a * b)])
+def test_known_extents_are_found_by_the_shortcut_in_any_order(monkeypatch, make):
+    multiply, pairs = make(), [(whole(length), whole(length, seed=1)) for length in (5, 6, 7)]
+    for number in (0, 1, 2, 0, 1, 1, 1, 2, 2, 0, 0):
+        assert_same(multiply(*pairs[number]), np.multiply(*pairs[number]))
+    monkeypatch.setattr(callers, "signature", None)
+    for number in (1, 2, 1, 0, 1, 0, 0, 2):
+        assert_same(multiply(*pairs[number]), np.multiply(*pairs[number]))

@@ -52,13 +52,19 @@ def _signer(kinds: tuple[type, ...]) -> Callable[..., Any]:
     return script.function(f"return (owner, outs, {script.name(kinds)}, {parts}), ({_listed('v', kinds)})")
 
 
-def guard(script: Script, examples: Sequence[Any]) -> None:
-    """Adds lines that give None unless the script's `arguments` are like the examples, and else name their values."""
+def guard(script: Script, examples: Sequence[Any], given: int, owner: object) -> tuple[str, str, str]:
+    """Adds lines that give None unless the script's `arguments` have the types of the first `given` examples.
+
+    The other examples stay as they are. Spells whether the signature differs from the examples', and its two halves.
+    """
     _owner, _outs, kinds, *expected = signature(examples)[0]
-    checks = [f"type(a{position}) is not {script.name(kind)}" for position, kind in enumerate(kinds)]
-    script.lines += [f"if len(arguments) != {len(kinds)}: return", f"[{_listed('a', kinds)}] = arguments"]
+    checks = [f"type(a{position}) is not {script.name(kind)}" for position, kind in enumerate(kinds[:given])]
+    script.lines += [f"if len(arguments) != {given}: return", f"[{_listed('a', kinds[:given])}] = arguments"]
     script.lines.append(f"if {' or '.join(checks) or False}: return")
-    script.lines.append(f"if ({_read_arguments(script, kinds)}) != {script.name(tuple(expected))}: return")
+    script.lines += [f"a{position} = {script.name(examples[position])}" for position in range(given, len(kinds))]
+    parts = _read_arguments(script, kinds)
+    differs = f"(parts := ({parts})) != {script.name(tuple(expected))}"
+    return differs, f"{script.name((owner, None, kinds))} + parts", f"({_listed('v', kinds)})"
 
 
 def _listed(letter: str, kinds: tuple[type, ...]) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import combinations, product
 from typing import Any
@@ -23,7 +23,7 @@ from fusec.runtime.overlap import hazards, require_distinct_elements
 from fusec.runtime.scripts import Script
 
 Shortcut = Callable[[Sequence[Any]], Any]
-"""Checks the arguments, allocates and launches, all in one function. It gives None for any other signature."""
+"""Checks the arguments, allocates and launches, all in one function. It gives None for what it cannot run."""
 
 
 class _Call:
@@ -53,21 +53,32 @@ class _Call:
 class FreshCall(_Call):
     """Gives fresh arrays; as NumPy does, scalars in place of its arrays of rank 0."""
 
-    _shortcut: tuple[Probes, Shortcut] | None
+    _shortcut: tuple[Probes, object, Shortcut] | None
 
     def __init__(self, traced: Traced, arguments: list[Any], library: Library, options: Options, order: str) -> None:
         self._order = order
         super().__init__(traced, arguments, library, options)
 
-    def shortcut(self, args: tuple[Any, ...], probes: Probes) -> Shortcut:
-        if (made := self._shortcut) is None or made[0] is not probes:
+    def shortcut(
+        self, arguments: Sequence[Any], given: int, probes: Probes, owner: object, calls: Mapping[Any, _Call]
+    ) -> Shortcut:
+        """It hands other signatures to the owner's other `calls`, but gives way to one that comes twice in a row."""
+        if (made := self._shortcut) is None or made[0] is not probes or made[1] is not owner:
             lines, objects = self._body
             script = Script(["arguments"], objects)
             if changes := [f"{script.name(get)}() is not {script.name(value)}" for get, value in probes]:
                 script.lines += ["try:", f"    if {' or '.join(changes)}: return", "except Exception: return"]
-            guard(script, args)
-            self._shortcut = made = probes, script.function(*lines)
-        return made[1]
+            differs, key, values = guard(script, arguments, given, owner)
+            last = script.name([None])
+            script.lines += [
+                f"if {differs}:",
+                f"    other = {script.name(calls.get)}({key})",
+                f"    {last}[0] = other = None if other is {last}[0] else other",
+                f"    return other and other.run({values}, ())",
+                f"{last}[0] = None",
+            ]
+            self._shortcut = made = probes, owner, script.function(*lines)
+        return made[2]
 
     def _bind(self) -> list[Launches]:
         launches = self._wiring(self._library, self._order).launches()

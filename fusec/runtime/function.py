@@ -56,7 +56,8 @@ class Caller:
             if call := self._calls.get(key):
                 probes = None if kwargs or self._pinned else self.source.steadiness(args)
                 if probes is not None and isinstance(call, FreshCall):
-                    self._shortcuts.remember(self._token, call.shortcut(args, probes))
+                    shortcut = call.shortcut(arguments, len(args), probes, self._token, self._calls)
+                    self._shortcuts.remember(self._token, shortcut)
                 return call.run(values, ())
         else:
             outs = _as_sequence(out)
