@@ -252,8 +252,9 @@ def test_object_code_runs_in_another_process(tmp_path):
     script = """if True:
         import ctypes, struct
         from fusec.codegen import native
+        from fusec.runtime.pool import pool
         code, out = native.load(open("kernel.o", "rb").read()), ctypes.c_double()
-        code.call(struct.pack("Qd", ctypes.addressof(out), 0.25), 0, 1, 0)
+        pool().run(code.addresses[0], struct.pack("Qd", ctypes.addressof(out), 0.25), 1, 1)
         print(out.value)
     """
     assert float(subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path)) == pytest.approx(0.25)

@@ -17,6 +17,7 @@ from fusec.ir.dtypes import DType
 from fusec.ir.expr import apply
 from fusec.ir.lanes import BLOCK, Load, Store
 from fusec.ir.operators import OPERATORS, compute
+from fusec.runtime.pool import pool
 from tests.lanes_kit import at, index, kernel_of, pointer, unrolled, vector
 
 F32, F64 = DType.FLOAT32, DType.FLOAT64
@@ -58,7 +59,7 @@ def evaluate(name, dtype, arguments, width=WIDTH, processor=None):
     count = len(arguments[0])
     arrays = [np.resize(each, count + -count % width) for each in (*arguments, arguments[0])]
     pointers = np.array([each.ctypes.data for each in arrays], np.uint64)
-    compiled(name, dtype, width, processor).call(pointers.ctypes.data, 0, len(arrays[0]) // width, 0)
+    pool().run(compiled(name, dtype, width, processor).addresses[0], pointers.tobytes(), len(arrays[0]) // width, 1)
     return arrays[-1][:count]
 
 

@@ -138,6 +138,8 @@ _CUDA_GRAPHICS = (86, 87, 89, 103, 110, 120, 121)
 
 # The number of vector registers, their bytes, and the KiB in a typical core's second cache.
 _CPU_REGISTERS = {"avx512": (32, 64, 1024), "avx2": (16, 32, 512), "neon": (32, 16, 1024), "sse2": (16, 16, 256)}
+# Of two multiply-adds a cycle on vectors of up to 32 bytes, which is what a CPU's cost model counts in.
+_BLAS_SHARE, _BLAS_TYPES = 0.86, (DType.FLOAT32, DType.FLOAT64)
 
 
 def cuda_target(name: str, multiprocessors: int | None = None) -> Target:
@@ -166,6 +168,7 @@ def cpu_target(name: str, cores: int) -> Target:
         asynchronous_copies=False,
         matrix_loads=False,
         atoms=_vector_fma(vector_bytes),
+        library_rates=tuple((dtype, _BLAS_SHARE * min(2 * vector_bytes, 64) / dtype.itemsize) for dtype in _BLAS_TYPES),
         cycles_per_us=3000,
         issue_rate=3,
         shared_rate=vector_bytes,

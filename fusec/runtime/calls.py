@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from copy import copy
 from dataclasses import replace
 from itertools import combinations, product
 from typing import Any
@@ -13,6 +14,7 @@ from fusec.frontend.casting import can_cast, convert
 from fusec.frontend.source import Probes, Traced
 from fusec.ir.builder import GraphBuilder
 from fusec.ir.graph import Graph, Index, Op, Tensor, accesses, read
+from fusec.passes.planning.routes import Routed
 from fusec.runtime.arguments import guard
 from fusec.runtime.caches import BoundedCache
 from fusec.runtime.launches import Launches, Wiring
@@ -41,6 +43,17 @@ class _Call:
     @property
     def stages(self) -> list[Launches]:
         return self._recent_stages.get(self) or self._recent_stages.remember(self, self._bind())
+
+    @property
+    def returns_tuple(self) -> bool:
+        return self._traced.returns_tuple
+
+    def generated(self) -> _Call:
+        """The same call, with nothing left to a library."""
+        other = copy(self)
+        if any(isinstance(step, Routed) for stage in self.stages for step in stage.outcome.compiled.program.steps):
+            other._options = replace(self._options, backend="generated", schedule=None)
+        return other
 
     def _bind(self) -> list[Launches]:
         """Sets `run` and `workspace_bytes`."""
@@ -137,11 +150,11 @@ class CallInto(_Call):
         copying = Traced(builder.finish(copies), tuple(range(len(copies))))
         options = replace(self._options, optimize=None, schedule=None)
         stages = [wiring.launches(), Wiring(copying, wiring.fresh + self._outs, library, options).launches()]
-        compute, copy = (stage.run for stage in stages)
+        compute, write = (stage.run for stage in stages)
 
         def detour(values: Sequence[Any]) -> None:
             results = compute(*values)
-            copy(*[library.describe(result).address for result in results], *values[start:])
+            write(*[library.describe(result).address for result in results], *values[start:])
 
         self._detour = detour
         return stages

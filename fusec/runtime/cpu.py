@@ -16,7 +16,7 @@ from fusec.runtime.options import named_target
 from fusec.runtime.parameters import packing
 from fusec.runtime.pool import core_count, pool
 from fusec.runtime.scripts import Script
-from fusec.runtime.vendors import Missing, Prepared
+from fusec.runtime.vendors import Prepared, blas
 
 # Each thread must get this much work, or waking it would take longer than it saves.
 _MICROSECONDS_A_THREAD = 15
@@ -50,4 +50,4 @@ class Cpu:
         script.lines.append(f"if not {call}: raise MemoryError")
 
     def prepare(self, step: Routed, call: LibraryCall, may_round: bool) -> Prepared:
-        raise Missing("it needs a GPU")
+        return blas.prepare(step, call)

@@ -46,7 +46,7 @@ class Gpu:
         self.target = self._card.target(target) if self._card else named_target(target or "")
         self._architecture = self._card.architecture if self._card else self.target.name
         self.toolchain = f"{self._architecture} {nvrtc.version()} {module_digest(nvrtc)}"
-        self.excuses = frozenset(Excuse(name, "there is no card to ask") for name in LIBRARIES if card is None)
+        self.excuses = frozenset(Excuse(name, "there is no card to ask") for name in LIBRARIES["cuda"] if card is None)
         if card is not None and not find_spec("nvmath"):
             self.excuses |= {Excuse(CUTENSOR, "it is not installed; the extra cutensor13 or cutensor12 brings it")}
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, cached_property, partial, update_wrapper
 from importlib import import_module
+from operator import is_
 from types import MethodType
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
@@ -19,7 +20,7 @@ from fusec.passes.planning.routes import Routed
 from fusec.runtime.arguments import describe, download, settle, signature
 from fusec.runtime.caches import BoundedCache
 from fusec.runtime.calls import CallInto, FreshCall, Shortcut
-from fusec.runtime.libraries import Library, Strided
+from fusec.runtime.libraries import NUMPY, Library, Strided
 from fusec.runtime.options import Example, Options
 from fusec.runtime.overlap import require_distinct_elements
 
@@ -132,7 +133,7 @@ class Function(Caller):
 
     def plan(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Plan:
         """Compiles for these arguments, and runs nothing."""
-        return Plan(self, *self._examples(args, kwargs, out))
+        return Plan(self, args, *self._examples(args, kwargs, out))
 
     def tune(
         self,
@@ -164,7 +165,7 @@ class Function(Caller):
         self._calls.clear()
         self._shortcuts.clear()
         tuned = self.with_options(schedule=bench.wiring.compilation.example(blueprint))
-        return Plan(tuned, arguments, outs, library, report)
+        return Plan(tuned, args, arguments, outs, library, report)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         is_method = instance is not None and isinstance(self.source, TracedFunction)
@@ -205,7 +206,13 @@ class Plan(Caller):
     """A Function compiled for one exact kind of arrays. `Function.plan` makes these."""
 
     def __init__(
-        self, function: Function, arguments: list[Any], outs: int | None, library: Library, tuning: Tuning | None = None
+        self,
+        function: Function,
+        args: tuple[Any, ...],
+        arguments: list[Any],
+        outs: int | None,
+        library: Library,
+        tuning: Tuning | None = None,
     ) -> None:
         super().__init__(function.source, function._options)
         call = function._find(arguments, outs, library)
@@ -213,6 +220,10 @@ class Plan(Caller):
         self._shortcuts = BoundedCache(2)
         self._calls.remember(self._key(arguments, outs), call)
         self._stages, self._arrays = call.stages, _spelled_arrays(arguments, outs)
+        self._call, self._outs = call, outs or 0
+        is_plain = library is NUMPY and all(map(is_, args, arguments))
+        self._fixed = arguments[len(args) : len(arguments) - self._outs] if is_plain else None
+        """The keywords and captured values, which a call from Numba does not pass."""
 
         compiled = [stage.outcome.compiled for stage in call.stages]
         steps = [step for each in compiled for step in each.program.steps]
@@ -226,6 +237,18 @@ class Plan(Caller):
     @property
     def _example(self) -> Example:
         return self._stages[0].wiring.compilation.example(self._stages[0].outcome.blueprint)
+
+    @cached_property
+    def _numba_type_(self) -> Any:
+        """Numba asks for this when compiled code names the plan."""
+        from fusec.runtime import numba_calls
+
+        if self._fixed is None or self._stages[0].outcome.compiled.program.target.device != "cpu":
+            return numba_calls.refusal("its positional arguments must be NumPy arrays and numbers, on the CPU")
+        launches, *others = self._call.generated().stages
+        if others:
+            return numba_calls.refusal("it goes through a copy of out, so make it without out")
+        return numba_calls.function_type(launches, self._fixed, self._outs, self._pinned, self._call.returns_tuple)
 
     def explain(self) -> str:
         """The path, the loop nests, what fused, and why the rest did not."""

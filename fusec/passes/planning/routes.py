@@ -13,11 +13,12 @@ from fusec.passes.facts import Facts
 from fusec.passes.pairwise import Pairwise
 from fusec.passes.planning.demands import overlapped
 
-CUBLAS, CUTENSOR = LIBRARIES = "cuBLAS", "cuTENSOR"
+CUBLAS, CUTENSOR, BLAS = "cuBLAS", "cuTENSOR", "BLAS"
+LIBRARIES = {"cuda": (CUBLAS, CUTENSOR), "cpu": (BLAS,)}
 
 
 class _Habits(NamedTuple):
-    """From timings on Hopper."""
+    """From timings on Hopper, and of OpenBLAS on Zen 4."""
 
     call_us: float
     """With the start and the end of a product that is only a few waves long."""
@@ -26,6 +27,7 @@ class _Habits(NamedTuple):
     """The shares of the target's library rate that it reaches on whole tiles."""
     memory: float
     """The share of the memory's rate."""
+    each_matrix_us: float = 0
 
 
 # By library, and whether the product is a GEMM. On others cuTENSOR varies widely, so it is taken at its slower side.
@@ -33,6 +35,7 @@ _HABITS = {
     (CUBLAS, True): _Habits(18, 1.02, 1.03, 0.92),
     (CUTENSOR, True): _Habits(20, 1.02, 1.13, 0.9),
     (CUTENSOR, False): _Habits(25, 0.5, 0.5, 0.25),
+    (BLAS, True): _Habits(30, 1, 1, 0.5, each_matrix_us=2),
 }
 _TILE = {"m": 32, "n": 32, "k": 8, "b": 1}
 # The fastest GEMMs for half types need rows that are aligned to a whole vector.
@@ -100,7 +103,8 @@ def route(library: str, product: Pairwise, fused: tuple[Tensor, ...], facts: Fac
     products = prod(_padded(indices, _TILE[role], facts) for role, indices in roles.items())
     moved = sum(facts.size(each.read) for each in product.operands) * (1 + is_complex)
     cycles = overlapped(products / rate / target.units, moved / target.memory_rate / habits.memory, norm=_OVERLAP)
-    return Routed(library, product, gemm, habits.call_us + cycles / target.cycles_per_us, fused)
+    calls_us = habits.call_us + habits.each_matrix_us * _padded(roles["b"], 1, facts)
+    return Routed(library, product, gemm, calls_us + cycles / target.cycles_per_us, fused)
 
 
 def _padded(indices: Sequence[Index], tile: int, facts: Facts) -> int:

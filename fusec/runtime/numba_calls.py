@@ -1,0 +1,172 @@
+"""A CPU Plan as a function that Numba compiles into its caller: it checks, allocates and launches natively."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from itertools import combinations, product
+from typing import Any
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba.core import cgutils, errors, types
+from numba.extending import intrinsic
+
+from fusec.errors import FusecValueError
+from fusec.ir.expr import Var
+from fusec.ir.lanes import Kernel
+from fusec.passes.program import WORKSPACE_ALIGNMENT, Argument, Launch, Pointer
+from fusec.runtime import cpu
+from fusec.runtime.launches import Launches
+from fusec.runtime.libraries import Strided
+from fusec.runtime.overlap import hazards
+from fusec.runtime.parameters import parts_of
+from fusec.runtime.pool import pool
+from fusec.runtime.scripts import Script
+
+_WORD, _POINTER = ir.IntType(64), ir.IntType(8).as_pointer()
+
+# Numba never unloads a caller, so all that it uses must stay too.
+_kept: list[object] = []
+
+
+def refusal(reason: str) -> Any:
+    """The type of a function that cannot be called. Numba would hide an error that came any earlier."""
+
+    @intrinsic
+    def refuse(_: Any) -> Any:
+        raise errors.TypingError(f"this fusec plan cannot be called from Numba: {reason}")
+
+    return _compiled(lambda *arguments: refuse())  # type: ignore[call-arg]
+
+
+def function_type(launches: Launches, fixed: Sequence[Any], outs: int, pinned: Sequence[int], is_tuple: bool) -> Any:
+    """The function takes the arguments before the `fixed` ones, and then `out` if there are `outs`."""
+    wiring = launches.wiring
+    given = wiring.count - len(wiring.fresh)
+    positional, written = given - len(fixed) - outs, range(given - outs, given)
+    script = Script([*(f"a{at}" for at in range(positional)), *["out"] * bool(outs)])
+    for at, value in enumerate(fixed, positional):
+        if at in wiring.feeds:
+            script.lines.append(f"a{at} = {script.name(value)}")
+            _kept.append(value)
+    script.lines += [f"a{at} = out[{at - written.start}]" if outs > 1 else f"a{at} = out" for at in written]
+    for at, fresh in enumerate(wiring.fresh, given):
+        shape, turned = (fresh.shape, "") if fresh.order == "C" else (fresh.shape[::-1], ".T")
+        script.lines.append(
+            f"a{at} = {script.name(np.empty)}({script.name(shape)}, {script.name(fresh.dtype.numpy)}){turned}"
+        )
+    arrays = sorted(set(wiring.arrays.values()))
+    for at in arrays:
+        if positional <= at < written.start:  # Numba would freeze a copy, with other strides
+            script.lines.append(f"v{at} = {script.name(wiring.arguments[at].address)}")
+        else:
+            script.lines.append(f"v{at} = {script.name(_address_of(wiring.arguments[at], at in written))}(a{at})")
+    _check(script, launches, [*range(positional), *written], written, pinned)
+    _launch(script, launches, "".join(f"a{at}, " for at in arrays if not positional <= at < written.start))
+    results = [f"a{at}{'' if wiring.arguments[at].shape else '[()]'}" for at in range(given, wiring.count)]
+    returned = "out" if outs else f"({''.join(each + ', ' for each in results)})" if is_tuple else results[0]
+    return _compiled(script.function(f"return {returned}"))
+
+
+def _compiled(function: Callable[..., Any]) -> Any:
+    _kept.append(dispatcher := numba.njit(function))
+    return numba.typeof(dispatcher)
+
+
+def _check(script: Script, launches: Launches, passed: list[int], written: range, pinned: Sequence[int]) -> None:
+    def require(condition: str, message: str) -> None:
+        script.lines.append(f"if not ({condition}): raise {script.name(FusecValueError)}({script.name(message)})")
+
+    arguments, used = launches.wiring.arguments, set(launches.wiring.arrays.values())
+    for at in passed:
+        made = arguments[at]
+        if at in used:
+            alike = [f"a{at}.shape == {script.name(made.shape)}"] * bool(made.shape)
+            alike += [f"a{at}.strides[{n}] == {made.strides[n]}" for n, extent in enumerate(made.shape) if extent > 1]
+            alike.append(f"v{at} % {made.dtype.real.itemsize} == {made.address % made.dtype.real.itemsize}")
+            require(" and ".join(alike), f"this plan was made for argument {at} being {made}")
+        elif at in pinned:
+            require(f"a{at} == {script.name(made)}", f"this plan was made for argument {at} being {made!r}")
+    operands = sorted(used.intersection(launches.wiring.feeds) - set(written))
+    for first, second in combinations(operands, 2):
+        if arguments[first] == arguments[second]:
+            require(f"v{first} == v{second}", f"this plan was made for arguments {first} and {second} being one array")
+    for hazard in hazards([*combinations(written, 2), *product(operands, written)], arguments):
+        require(f"not {hazard.spell(script)}", "in a call from Numba, out must lie apart from the other arrays")
+
+
+def _launch(script: Script, launches: Launches, owners: str) -> None:
+    wiring, (graph, (program, _, codes), *_) = launches.wiring, launches.outcome
+    binding, machine = program.bind(graph), wiring.compilation.machine
+    assert isinstance(machine, cpu.Cpu)
+    if binding.temporaries:
+        size, dtype = script.name(binding.workspace_bytes + WORKSPACE_ALIGNMENT), script.name(np.uint8)
+        script.lines.append(f"workspace = {script.name(np.empty)}({size}, {dtype})")
+        script.lines.append(f"start = -(-{script.name(np.int64)}(workspace.ctypes.data) & -{WORKSPACE_ALIGNMENT})")
+        owners += "workspace, "
+    scalars = {
+        name: f"{script.name(scalar.dtype.numpy.type)}(a{at}){'.' + part if part else ''}"
+        for scalar, at in wiring.scalars.items()
+        for name, part in parts_of(scalar).items()
+    }
+
+    def spell(argument: Argument) -> str:
+        match argument:
+            case Pointer(name, offset) if name in binding.temporaries:
+                return f"start + {binding.temporaries[name] + offset}"
+            case Pointer(name, offset):
+                return f"v{wiring.arrays[name]} + {offset}"
+            case Var(name, dtype):
+                return scalars.get(name) or script.name(dtype.numpy.type(graph.numbers[argument]))
+        return script.name(argument)
+
+    for step, code, launch in zip(program.kernels, codes, binding.launches, strict=True):
+        assert isinstance(launch, Launch)
+        _kept.append(loaded := cpu.load(code.image))
+        run = script.name(_runner(step.kernel, loaded.addresses[0], launch.blocks, machine.threads(launch)))
+        parameters = "".join(f"{spell(argument)}, " for argument in launch.arguments)
+        script.lines.append(f"if not {run}(({parameters}), ({owners})): raise MemoryError")
+
+
+def _address_of(like: Strided, is_written: bool) -> Callable[..., Any]:
+    @intrinsic
+    def address_of(_: Any, array: Any) -> Any:
+        kind = (numba.from_dtype(like.dtype.numpy), len(like.shape))
+        if (
+            not isinstance(array, types.Array)
+            or (array.dtype, array.ndim) != kind
+            or (is_written and not array.mutable)
+        ):
+            raise errors.TypingError(f"this fusec plan was made for {like}, not {array}")
+
+        def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
+            return builder.ptrtoint(context.make_array(array)(context, builder, values[0]).data, _WORD)
+
+        return types.int64(array), emit
+
+    return address_of
+
+
+def _runner(kernel: Kernel, address: int, blocks: int, threads: int) -> Callable[..., Any]:
+    """It takes the owners of the memory too, or Numba would free them after their last mention."""
+
+    @intrinsic
+    def run(_: Any, parameters: Any, owners: Any) -> Any:
+        def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
+            slots = cgutils.alloca_once(builder, _WORD, len(kernel.parameters))
+            for number, (value, kind) in enumerate(zip(cgutils.unpack_tuple(builder, values[0]), parameters)):
+                slot = builder.gep(slots, [_WORD(number)])
+                context.pack_value(
+                    builder, kind, value, builder.bitcast(slot, context.get_data_type(kind).as_pointer())
+                )
+            # Addresses that are marked so keep the caller out of Numba's disk cache.
+            entry, code = (context.add_dynamic_addr(builder, each, "fusec") for each in (pool().address, address))
+            signature = ir.FunctionType(ir.IntType(32), [_POINTER, _WORD.as_pointer(), _WORD, _WORD])
+            return builder.call(
+                builder.bitcast(entry, signature.as_pointer()), [code, slots, _WORD(blocks), _WORD(threads)]
+            )
+
+        return types.int32(parameters, owners), emit
+
+    return run
