@@ -9,7 +9,6 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from llvmlite import binding
 
 from fusec.codegen import elementary, llvm, native
 from fusec.codegen.elementary.polynomials import PI_DIGITS
@@ -197,8 +196,6 @@ def main_path(name, dtype, processor, vector_bytes):
     ids=["avx512", "avx2", "neon"],
 )
 def test_the_main_path_is_vector_code_of_the_stated_length(triple, processor, vector_bytes, register, name, dtype):
-    binding.initialize_all_targets()
-    binding.initialize_all_asmprinters()
     lines = main_path(name, dtype, native.Processor(triple, processor), vector_bytes)
     assert not [line for line in lines if re.match(r"call|bl?\t|jmp", line)]
     work = [line for line in lines if not re.match(r"[vf]?mov|vp?broadcast|ld|st|adrp|dup", line)]

@@ -36,7 +36,8 @@ def as_one_kernel(graph, target, tile=32, way=None, sweep=False, **choices):
     space = assigner.scheduler.space(group, () if way is None else ways_to_join(group, facts)[way])
     tiles = tuple((index, max([n for n in menu if n <= tile] or menu)) for index, menu in space.menus.items())
     swept = max(space.group.root.free, key=facts.bound) if sweep else None
-    schedule = next(space.starts())._replace(tiles=tiles, threads=target.block_sizes[0], atom=space.atoms[0])
+    schedule = next(space.starts())._replace(tiles=tiles, threads=target.block_sizes[0])
+    schedule = schedule if target.is_simd else schedule._replace(atom=space.atoms[0])
     choice = space.adopt(schedule._replace(swept=swept, **choices))
     assert choice.excess <= 1
     return assemble([Scheduled(space, choice._replace(resident=1), ())], assigner, {}, "")

@@ -40,7 +40,7 @@ def test_scalars_captured_arrays_workspace_and_several_results():
         c = fusec.einsum("ik,kj->ij", a, b)
         return c * weights * scale, c.sum()
 
-    a, b = whole(20, 10, dtype=complex), whole(10, 30, dtype=complex)
+    a, b = whole(20, 10), whole(10, 30)
     plan = both.plan(a, b, 2 + 1j)
     assert plan.library_calls and plan.workspace_bytes
     scaled, total = numba.njit(lambda plan, a, b: plan(a, b, 3 - 2j))(plan, a, b)

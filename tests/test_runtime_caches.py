@@ -100,8 +100,8 @@ def as_if_new(folder, monkeypatch):
 
 def test_a_truncated_entry_is_compiled_again_and_mended(folder, as_if_new):
     assert as_if_new() == (1, 0)
-    (entry,) = folder.glob("*.fusec")
-    os.truncate(entry, entry.stat().st_size // 2)
+    for entry in folder.glob("*.fusec"):
+        os.truncate(entry, entry.stat().st_size // 2)
     assert [as_if_new(), as_if_new()] == [(1, 0), (0, 1)]
 
 
@@ -152,7 +152,7 @@ os.close(opener)
 print(*[os.waitstatus_to_exitcode(os.wait()[1]) for _ in range(8)])
 """
     assert run_python("-c", SUM + script).split() == ["10"] * 8
-    assert len(list(folder.glob("*.fusec"))) == 1 and as_if_new() == (0, 1)
+    assert len(list(folder.glob("*.fusec"))) == len(["plan", "kernel", "pool"]) and as_if_new() == (0, 1)
 
 
 @needs_posix

@@ -42,7 +42,7 @@ def check_program(program, graph, rewritten, arguments, launch):
 
 @pytest.mark.parametrize(
     ("launch", "target", "seed"),
-    runs(emulated, {"sm_90": 100, "sm_80": 20, "sm_75": 10})
+    runs(emulated, {"sm_90": 100, "sm_80": 20, "sm_75": 10, "avx512": 15, "avx2": 15})
     + runs(on_cpu, {"avx512": 25, "avx2": 25, "neon": 10})
     + runs(on_gpu, {"sm_90": 100, "sm_80": 20, "sm_75": 10}, pytest.mark.gpu),
 )

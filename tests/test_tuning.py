@@ -29,6 +29,7 @@ A, B = whole(150, 100), whole(100, 120)
 def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("FUSEC_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setattr(programs, "_known", BoundedCache(64))
+    compilation.forget_records()
     return tmp_path / "cache"
 
 
@@ -164,7 +165,7 @@ def test_a_candidate_that_does_not_compile_is_skipped(monkeypatch):
     def refuse(source):
         raise CompilerFault("no")
 
-    product = fusec.compile(PRODUCT)
+    product = fusec.compile(PRODUCT, backend="generated")
     untuned = product.plan(A, B)
     monkeypatch.setattr(machine_for(None, None), "compile", refuse)
     with pytest.warns(RuntimeWarning, match="skipped a plan"):

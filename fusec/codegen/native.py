@@ -61,6 +61,9 @@ def compile(source: str) -> bytes:
 
 
 def assembly(source: str, processor: Processor) -> str:
+    """For any processor, this computer's or not."""
+    _binding().initialize_all_targets()
+    _binding().initialize_all_asmprinters()
     machine = _machine(processor)
     return machine.emit_assembly(_optimized(source, machine))
 

@@ -254,8 +254,8 @@ class _Product:
             target.register_bytes // target.vector_bytes,
         )
         digits = [pair + _digits(each, side.factors, vector) for pair, each, side in zip(pairs, (rows, columns), sides)]
-        held, passing = sorted(digits, key=count)
-        self.layout = Layout(vector, held + passing + pairs[2])
+        held, passing = digits[:: 1 if sides[0].size <= sides[1].size else -1]
+        self.layout = Layout(vector, held + pairs[2] + passing)
 
 
 def _step(index: Index, vector: Digits) -> int:

@@ -53,9 +53,7 @@ class CoreCost(Estimate):
 
     def microseconds(self, fill: int) -> float:
         target, counts = self.target, self.shares(fill)
-        blocks, square = self.blocks * block_count(self.nest, counts), self.blocks * prod(counts)
-        cycles = sum([each * prod(counts[depth:]) for depth, each in enumerate(self._cycles)]) * blocks / square
-        cycles = overlapped(cycles, self._waits.hidden_cycles, norm=FITTED.overlap)
+        blocks, cycles = self.blocks * block_count(self.nest, counts), self.cycles_on_one_core(counts)
         units = min(target.units, blocks)
         # Cores take blocks as they come, and end together but for the last few, which may be longer than the average.
         longest, rounds = cycles / blocks * self._unevenness(counts), (ceil_div(blocks, units) + blocks / units) / 2
@@ -66,6 +64,12 @@ class CoreCost(Estimate):
             moved = (prod(counts) + 1) * self.facts.size(self.nest.result)
             time += target.launch_us + moved * FITTED.last_byte / target.cycles_per_us / units
         return time
+
+    def cycles_on_one_core(self, counts: list[int]) -> float:
+        """With its outer loops split so many ways."""
+        cycles = sum([each * prod(counts[depth:]) for depth, each in enumerate(self._cycles)])
+        triangle = block_count(self.nest, counts) / prod(counts)
+        return triangle * overlapped(cycles, self._waits.hidden_cycles, norm=FITTED.prefetch_overlap)
 
     def _unevenness(self, counts: list[int]) -> float:
         tiles = [self.trips[i] * self.blocking.spans[i] / self.facts.likely(i) for i in self.nest.grid]

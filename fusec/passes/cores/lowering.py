@@ -266,14 +266,15 @@ class CoreLowering:
         return _Moved(Load(address.slot(buffer, ours)), each_block=(turn, *copy) if is_store else (*copy, turn))
 
     def _place(self, access: Access, layout: Layout, inside: Inside, is_store: bool = False) -> Load:
-        """Past an edge, a row that is loaded repeats the last one, which keeps masks out of the innermost loop."""
+        """Past an edge, a row that is loaded repeats the last one, which keeps masks out of the innermost loop.
+        So does a row that is stored under a vector's mask, since even an empty mask is slow on unmapped memory."""
         if isinstance(access, TileRead):
             return Load(self._in_tile(access, layout))
         address, along = self._address, [digit.index for digit in layout.vector]
         edged = [i for i in self._blocking.indices(access) if i not in inside and self._is_ragged(layout, i)]
         steps = {index: address.steps(layout, index) for index in self._blocking.indices(access)}
         for index in edged:
-            if not is_store and index not in along:
+            if index not in along and (not is_store or set(along) & set(edged)):
                 steps[index] = ints.binary("minimum", steps[index], ints.subtract(self._room(Digit(index, 1, 1)), 1))
         mask = self._exists(layout, [index for index in edged if is_store or index in along])
         return Load(address.in_memory(access, layout, steps), mask)

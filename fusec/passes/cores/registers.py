@@ -12,6 +12,8 @@ from fusec.ir.integers import ceil_div
 # Independent sums that keep a core's multiply-add units busy.
 CHAINS_IN_FLIGHT = 8
 _LONGEST_SIDE = 12
+# Each takes two multiply-adds in a row, and with more LLVM spills as it moves those apart.
+_MOST_COMPLEX_SUMS = 16
 # A load's weight beside a multiply-add's, when neither is the limit.
 _HIDDEN_LOAD = 0.15
 
@@ -29,14 +31,17 @@ class Side(NamedTuple):
 def product_block(
     rows: tuple[int, ...], columns: tuple[int, ...], parts: tuple[int, int], registers: int
 ) -> tuple[Side, Side]:
-    """From the counts along each index of two operands. `parts` multiplies the sides, as a complex number does.
+    """From the counts along each index of two operands. `parts` multiplies the sides: in a complex product, one has the
+    two parts of the result, and both operands have two parts to load.
 
     The shorter side's operands stay in registers beside the sums, while those of the longer pass through one more.
     """
 
+    most_sums = _MOST_COMPLEX_SUMS if prod(parts) > 1 else registers
+
     def cost(sides: tuple[Side, Side]) -> float:
         m, n = sides[0].size * parts[0], sides[1].size * parts[1]
-        if m * n + min(m, n) + 1 > registers:
+        if m * n + prod(parts) * (min(sides[0].size, sides[1].size) + 1) > registers or m * n > most_sums:
             return float("inf")
         return sides[0].passes * sides[1].passes * (max(m * n, m + n, CHAINS_IN_FLIGHT) + _HIDDEN_LOAD * (m + n + 4))
 

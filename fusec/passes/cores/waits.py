@@ -16,6 +16,8 @@ from fusec.passes.facts import run_length
 _FIRST_CACHE_BYTES = 32 << 10
 # Runs of memory that a core's prefetchers follow at once.
 _STREAMS = 12
+# More runs at once than this bring no more lines.
+_FILL_BUFFERS = 4
 
 
 class Waits:
@@ -56,12 +58,14 @@ class Waits:
 
     def _from_memory(self, read: Read, block: Block, levels: tuple[Index, ...]) -> float:
         """Each level that the read does not move along repeats it, from the cache that holds what lies between."""
-        size, run = self._facts.size(read), self._run(read, block)
+        size, (run, streams) = self._facts.size(read), self._run(read, block, levels)
         ragged = 1 + (self._target.line_bytes - read.dtype.itemsize) / run
+        unforeseen = FITTED.unforeseen_byte / (1 + run * streams / FITTED.ramp_bytes)
 
         def each_byte(footprint: float) -> float:
             moving, starting = self._costs(footprint)
-            return moving * ragged + starting / run
+            missed = 1 - _cached(footprint, self._target.cache_bytes)
+            return (moving + missed * unforeseen) * ragged + starting / run
 
         cycles, times = each_byte(self._footprint(())), 1
         for depth, index in enumerate(levels, 1):
@@ -94,26 +98,28 @@ class Waits:
             )
         return self._footprints[fixed]
 
-    def _run(self, read: Read, block: Block) -> float:
-        """The adjacent bytes that are touched before too many other runs have been."""
+    def _run(self, read: Read, block: Block, levels: tuple[Index, ...]) -> tuple[float, float]:
+        """The adjacent bytes that are touched before too many other runs have been, and how many runs go on at once."""
         itemsize, axes, spans = read.dtype.itemsize, self._facts.axes(read), self._blocking.spans
         if not self._facts.memory(read.tensor).is_contiguous:
-            return itemsize
+            return itemsize, 1
         inner = Layout(block.layout.vector, block.layout.registers)
         counts = {index: min(inner.reach(index), spans[index]) for index in self._facts.order(read)}
-        most, run = max(_STREAMS, count(inner.vector)), run_length(axes, counts)[0]
-        for index, _, _ in block.layout.outer:
-            if index and index in counts:
-                if prod(counts.values()) / run > most:
+        # Rows that are taken by turns are separate runs, though one may follow the other in memory.
+        rows = {index: 1 for index in counts if index != axes[0].index and counts[index] > 1}
+        loops = [(digit.index, spans[digit.index]) for digit in block.layout.outer if digit.index]
+        run = run_length(axes, counts | rows)[0]
+        streams = prod(counts.values()) / run
+        for index, length in (*loops, *((index, self._facts.likely(index)) for index in reversed(levels))):
+            if index in counts:
+                if (open_runs := prod(counts.values()) / run) > max(_STREAMS, count(inner.vector)):
                     break
-                counts[index] = spans[index]
-                run = run_length(axes, counts)[0]
-        if crossed := [
-            digit.index for digit in inner.registers if digit.index in counts and digit.index != axes[0].index
-        ]:
-            run = min(run, run_length(axes, counts | dict.fromkeys(filter(None, crossed), 1))[0])
+                counts[index], before = length, run
+                run = run_length(axes, counts | rows)[0]
+                streams = open_runs if run > before else streams
         # What a short run leaves of its lines is still cached when the rest of the tile wants it.
-        return max(run * itemsize, min(run_length(axes, spans)[0] * itemsize, self._target.line_bytes))
+        least = min(run_length(axes, spans)[0] * itemsize, self._target.line_bytes)
+        return max(run * itemsize, least), min(streams, _FILL_BUFFERS)
 
 
 def _cached(size: float, room: float) -> float:

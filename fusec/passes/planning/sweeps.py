@@ -35,21 +35,21 @@ def are_nearby(one: Facts, other: Facts) -> bool:
 
 def best_served(facts: Facts, programs: Sequence[Program], kernels: int) -> Program | None:
     """Among the programs of nearby extents, which have so many kernels in all. None if a new one is worth making."""
-    fitting = [program for program in programs if program.facts.admits(facts)]
-    times = [_microseconds(program, facts) for program in fitting]
-    if not fitting:
+    if not (fitting := [program for program in programs if program.facts.admits(facts)]):
         return None
-    time, best = min(zip(times, fitting), key=lambda pair: pair[0])
+    time, best = min(((_microseconds(program, facts), program) for program in fitting), key=lambda pair: pair[0])
     kept = _work(facts) / time / (_work(best.facts) / best.microseconds)
-    # Room is left for an extent that none of them admits.
-    is_general = all(
-        extent.multiple == 1 or extent.is_exact or extent == facts.extents[size]
-        for size, extent in best.facts.sizes
-        if size in facts.extents
-    )
-    is_full = kernels + len(best.kernels) * (1 if is_general else 2) > _MOST_KERNELS
+    # Until some program admits all that may come, room is left for one.
+    wanted = 1 if any(_is_general(program.facts, facts) for program in programs) else 2
+    if kernels + wanted * max(2, *(len(program.kernels) for program in programs)) > _MOST_KERNELS:
+        return best if kept >= _TOLERABLE else None
     may_be_whole = any(extent.bound <= _LONGEST_WHOLE < best.facts.extents[size].bound for size, extent in facts.sizes)
-    return best if kept >= (_TOLERABLE if is_full else _AS_GOOD) and (is_full or not may_be_whole) else None
+    return best if kept >= _AS_GOOD and not may_be_whole else None
+
+
+def _is_general(wide: Facts, own: Facts) -> bool:
+    long = [extent for size, extent in wide.sizes if size in own.extents and extent.bound > wide.likely_extents[size]]
+    return wide.is_swept and bool(long) and all(extent.multiple == 1 for extent in long)
 
 
 def widened(facts: Facts, others: Sequence[Facts]) -> Facts:

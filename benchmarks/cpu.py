@@ -1,0 +1,109 @@
+"""What matters on a CPU beside the chains: a plain product, tiny calls, compile times, the pool and PySCF's CCSD."""
+
+import argparse
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from functools import partial
+
+import numpy as np
+
+import fusec
+from benchmarks.measuring import random_operands
+from benchmarks.paths import shrunk
+from benchmarks.timing import Contender, alternating_us, burst_us
+from benchmarks.workloads import CASES
+from fusec.codegen import native
+
+CCSD = """
+import sys, time
+import pyscf.lib, fusec
+if sys.argv[1] == "fusec":
+    pyscf.lib.einsum = fusec.einsum
+from pyscf import cc, gto, scf
+water = gto.M(atom="O 0 0 0; H 0 0.757 0.587; H 0 -0.757 0.587", basis="cc-pvdz", verbose=0)
+field = scf.RHF(water).run()
+start = time.perf_counter()
+energy = cc.CCSD(field).run().e_tot
+print(time.perf_counter() - start, energy, *fusec.cache_info())
+"""
+
+
+def least_us(call, calls=2000):
+    return min(burst_us(Contender(call), calls) for _ in range(15))
+
+
+def product():
+    a, b = np.random.default_rng(0).standard_normal((2, 2000, 2000))
+    ours = partial(fusec.compile("ik,kj->ij", backend="generated"), a, b)
+    np.testing.assert_allclose(ours(), a @ b, atol=1e-10)
+    times = alternating_us({"numpy": Contender(lambda: a @ b), "fusec": Contender(ours)}, bursts=11, pause_seconds=0.3)
+    rates = ", ".join(f"{name} {16e6 / time:.1f} GFLOP/s" for name, time in times.items())
+    print(f"float64 product at n = 2000, generated: {times['numpy'] / times['fusec']:.0%} of NumPy's rate ({rates})")
+
+
+def tiny():
+    a, b = np.ones((2, 4, 4))
+    ours, theirs = (least_us(partial(library.einsum, "ik,kj->ij", a, b)) for library in (fusec, np))
+    print(f"a warm 4 x 4 einsum: {ours:.1f} µs (NumPy {theirs:.1f})")
+
+
+def compiling():
+    seconds = []
+    for case in [shrunk(case) for case in CASES if case.dtype != "float16"]:
+        plan = fusec.fuse(partial(case.chain, fusec.einsum)).plan(*random_operands(case, np))
+        for kernel in plan.kernels:
+            start = time.perf_counter()
+            native.compile(kernel.source)
+            seconds.append(time.perf_counter() - start)
+    print(f"LLVM on {len(seconds)} kernels: median {statistics.median(seconds):.2f} s, longest {max(seconds):.2f} s")
+
+
+def pool():
+    """The same short loop on all threads, called from compiled code."""
+    import numba
+
+    x, y = np.ones((2, 64, 2048))
+    plan = fusec.fuse(lambda x: np.sqrt(x)).plan(x, out=y)
+
+    @numba.njit(parallel=True)
+    def in_numba(x, out):
+        for row in numba.prange(len(x)):
+            for column in range(x.shape[1]):
+                out[row, column] = np.sqrt(x[row, column])
+
+    calls = {"Numba": partial(in_numba, x, y), "fusec": partial(numba.njit(lambda x, y: plan(x, out=y)), x, y)}
+    times = alternating_us({name: Contender(call) for name, call in calls.items()}, bursts=11)
+    print(
+        f"131,072 square roots: {times['fusec']:.0f} µs, and {times['Numba']:.0f} on Numba's {numba.threading_layer()}"
+    )
+
+
+def ccsd():
+    def run(einsum):
+        command, environment = [sys.executable, "-c", CCSD, einsum], os.environ | {"FUSEC_CACHE_DIR": folder}
+        return [float(each) for each in subprocess.check_output(command, env=environment).split()]
+
+    with tempfile.TemporaryDirectory() as folder:
+        cold = run("fusec")
+        theirs, ours = zip(*[(run("pyscf"), run("fusec")) for _ in range(9)])
+    times = [statistics.median(seconds for seconds, *_ in runs) for runs in (ours, theirs)]
+    print(
+        f"CCSD on water/cc-pVDZ: {times[0]:.2f} s with a warm disk cache, {times[0] / times[1]:.2f} times PySCF's own;"
+        f" {cold[0]:.1f} s cold, for {cold[2]:.0f} kernels; the energies differ by {abs(ours[0][1] - theirs[0][1]):.0e}"
+    )
+
+
+def main():
+    parts = {part.__name__: part for part in (product, tiny, compiling, pool, ccsd)}
+    parser = argparse.ArgumentParser("python -m benchmarks.cpu", description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts), help="default: all")
+    for name in parser.parse_args().parts:
+        parts[name]()
+
+
+if __name__ == "__main__":
+    main()
