@@ -149,6 +149,23 @@ def test_operands_are_watched_and_then_let_go(leaf):
     assert watched() is None
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_dual_tensor_is_refused_even_by_a_warm_call(leaf):
+    a, b = leaf(2, 3).detach(), leaf(3, 2).detach()
+    with torch.autograd.forward_ad.dual_level():
+        dual = torch.autograd.forward_ad.make_dual(a, torch.ones_like(a))
+        for _ in range(3):
+            torch.testing.assert_close(fusec.einsum(PRODUCT, dual.detach(), b), a @ b)
+        with pytest.raises(TypeError, match="forward-mode gradients are not supported"):
+            fusec.einsum(PRODUCT, dual, b)
+
+
+def test_each_function_has_its_own_compiled_graph(leaf):
+    compiled, a = torch.compile(lambda function, a: function(a) + 1, backend="aot_eager", fullgraph=True), leaf(2, 2)
+    torch.testing.assert_close(compiled(fusec.compile("ij->ji"), a), a.T + 1)
+    torch.testing.assert_close(compiled(fusec.compile("ij->i"), a), a.sum(1) + 1)
+
+
 @fusec.fuse
 def pair(a, others, *, scale):
     return a @ others[0] * scale, a > 0

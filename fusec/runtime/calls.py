@@ -122,7 +122,9 @@ class CallInto(_Call):
         direct = wiring.launches() if _updates_in_place(wiring) else None
         stages = [direct] if direct else self._bind_detour()
         script, arguments = _run_script(stages[0]), self._arguments
-        script.lines += [f"{script.name(out.library.claim)}(outs[{number}])" for number, out in enumerate(self._outs)]
+        for number, out in enumerate(self._outs):
+            if not out.is_guest:  # the array behind a Guest has been claimed from its own library
+                script.lines.append(f"{script.name(out.library.claim)}(outs[{number}])")
         for hazard in hazards(list(combinations(self._written, 2)), arguments):
             script.lines.append(f"if {hazard.spell(script)}: {hazard.spell_refusal(script)}")
         detour = f"return {script.name(self._take_detour)}(values)"

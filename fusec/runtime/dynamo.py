@@ -1,6 +1,7 @@
 """A call as one operator in a graph of `torch.compile`. It is imported when the first such call is traced.
 
 PyTorch traces `call`, `einsum` and what they call, but for the functions that are marked as constant.
+PyTorch 2.11 can pass only plain values to those.
 """
 
 from __future__ import annotations
@@ -28,7 +29,7 @@ Outline = tuple[str, Any]
 def call(function: Caller, args: tuple[Any, ...], kwargs: Mapping[str, Any], out: Any) -> Any:
     tensors: list[torch.Tensor] = []
     outlines = _outlines(args, kwargs, tensors)
-    if out is None and tensors and outlines and (name := _site_of_function(function, outlines, len(tensors))):
+    if out is None and tensors and outlines and (name := _site_of_function(function._token, outlines, len(tensors))):
         return _results(name, tensors)
     return _outside_the_graph(function, *args, out=out, **kwargs)
 
@@ -106,9 +107,9 @@ def _new_site(function: Function) -> str:
 
 
 @torch.compiler.assume_constant_result
-def _site_of_function(function: Caller, spread: tuple[Outline, Outline], count: int) -> str:
+def _site_of_function(token: str, spread: tuple[Outline, Outline], count: int) -> str:
     """Empty for a Plan, and for a function that captures arrays, which the graph would not know of."""
-    if not isinstance(function, Function):
+    if (function := Function._by_token.get(token)) is None:
         return ""
     source = TracedFunction(partial(_Spread(*spread), function))
     *leaves, _ = source.arguments((None,) * count, {})

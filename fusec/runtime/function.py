@@ -7,9 +7,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, cached_property, partial, update_wrapper
 from importlib import import_module
+from itertools import count
 from operator import is_
 from types import MethodType
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+from weakref import WeakValueDictionary
 
 from fusec.errors import FusecTypeError, FusecValueError
 from fusec.frontend.source import ArrayType, Source, Traced
@@ -28,6 +30,7 @@ if TYPE_CHECKING:
     from fusec.runtime.tuning import Tuning
 
 Call = FreshCall | CallInto
+_serial_numbers = count()
 
 
 class Caller:
@@ -40,7 +43,7 @@ class Caller:
 
     def __init__(self, source: Source, options: Options) -> None:
         self.source, self._options = source, options
-        self._token = object()  # stands for `self` in keys, without keeping it alive
+        self._token = str(next(_serial_numbers))  # stands for `self` in keys, without keeping it alive
         self._pinned: tuple[int, ...] = ()
 
     def __call__(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
@@ -88,8 +91,8 @@ class Caller:
         return call.run(values, ()) if call else self._run_settled(arguments, None)
 
     def _run_settled(self, arguments: Sequence[Any], out: Any) -> Any:
-        settled, count, library = self._settle(arguments, out)
-        call, outs = self._find(settled, count, library), settled[len(arguments) :]
+        settled, written, library = self._settle(arguments, out)
+        call, outs = self._find(settled, written, library), settled[len(arguments) :]
         uploaded = [(host, describe(host), each) for host, each in zip(_as_sequence(out), outs) if each is not host]
         for host, described, _ in uploaded:
             described.library.claim(host)
@@ -121,9 +124,12 @@ class Caller:
 class Function(Caller):
     """A chain that is compiled for each new kind of arguments. `fusec.fuse` and `fusec.compile` make these."""
 
+    _by_token: WeakValueDictionary[str, Function] = WeakValueDictionary()
+
     def __init__(self, source: Source, options: Options, order: str = "C") -> None:
         super().__init__(source, options)
         self._order = order
+        self._by_token[self._token] = self
         if isinstance(source, TracedFunction):
             update_wrapper(self, source.function, updated=())
 
@@ -182,8 +188,8 @@ class Function(Caller):
 
     def _trace(self, described: list[Any], outs: int | None) -> Traced:
         types = [ArrayType(each.dtype, each.shape) if isinstance(each, Strided) else each for each in described]
-        count = len(types) - (outs or 0)
-        return _without_twins(self.source.trace(types[:count], None if outs is None else types[count:]), described)
+        given = len(types) - (outs or 0)
+        return _without_twins(self.source.trace(types[:given], None if outs is None else types[given:]), described)
 
     def _bind(self, arguments: list[Any], outs: int | None, library: Library) -> Call:
         described = list(map(describe, arguments))

@@ -30,7 +30,9 @@ class PyTorch(Library):
 
     @staticmethod
     def read(script: Script, array: str, address: str) -> str:
-        is_tracked = f"{array}.requires_grad and {script.name(sys.modules['torch'].is_grad_enabled)}()"
+        torch = sys.modules["torch"]
+        is_dual = f"{script.name(torch.autograd.forward_ad)}._current_level >= 0 and {script.name(_is_dual)}({array})"
+        is_tracked = f"{array}.requires_grad and {script.name(torch.is_grad_enabled)}() or {is_dual}"
         script.lines += [
             f"try: {address}, {array}_strides, {array}_shape = {array}.data_ptr(), {array}.stride(), {array}.shape",
             f"except RuntimeError: {address} = {array}_strides = {array}_shape = 0",
@@ -51,6 +53,8 @@ class PyTorch(Library):
             raise FusecTypeError("this tensor must not require gradients: detach it, or call under torch.no_grad()")
         if not _has_dense_data(array):
             raise FusecTypeError(f"only dense tensors with data are supported, not {array.layout} on {array.device}")
+        if _is_dual(array):
+            raise FusecTypeError("forward-mode gradients are not supported: detach this dual tensor, or use backward()")
         if array.device.type not in ("cpu", "cuda"):
             raise FusecTypeError(f"tensors on {array.device} are not supported, only those on cpu and cuda")
 
@@ -77,6 +81,10 @@ class PyTorch(Library):
     def synchronize(self) -> None:
         if self.card is not None:
             self._torch.cuda.current_stream(self.card).synchronize()
+
+
+def _is_dual(tensor: Any) -> bool:
+    return sys.modules["torch"].autograd.forward_ad.unpack_dual(tensor).tangent is not None
 
 
 def _has_dense_data(tensor: Any) -> bool:
