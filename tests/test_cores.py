@@ -31,7 +31,7 @@ def innermost_loops(assembly):
     return [body.splitlines() for _, body in found]
 
 
-@pytest.mark.parametrize("dtype", ["float64", "float32", "complex128"])
+@pytest.mark.parametrize("dtype", ["float64", "float32", "complex64", "complex128"])
 @pytest.mark.parametrize("target", PROCESSORS)
 def test_a_product_is_a_loop_of_vector_multiply_adds_that_stays_in_registers(target, dtype):
     processor, multiply_add, fewest = PROCESSORS[target]

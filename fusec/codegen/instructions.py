@@ -133,9 +133,7 @@ class Function:
         if formula := formula_for(operator, tuple([argument.dtype for argument in arguments]), dtype):
             return self._inline(formula, arguments)
         if operator in ("quotient", "modulo") and arguments[1].name.startswith("%"):
-            # Where a mask is false the divisor may be 0, which traps.
-            is_zero = self.apply("equal", [arguments[1], Value("0", dtype)], DType.BOOL)
-            arguments = [arguments[0], self.apply("select", [is_zero, Value("1", dtype), arguments[1]], dtype)]
+            return self._divide(operator, arguments, dtype)
         width = max(argument.width for argument in arguments)
         arguments = [self.spread(argument, width) for argument in arguments]
         first, result = arguments[0], Value("", dtype, width)
@@ -157,6 +155,16 @@ class Function:
         else:
             return self._from_library(operator, arguments)
         return Value(name, dtype, width)
+
+    def _divide(self, operator: str, arguments: list[Value], dtype: DType) -> Value:
+        """By a variable, which may be 0 where a mask is false."""
+        is_zero = self.apply("equal", [arguments[1], Value("0", dtype)], DType.BOOL)
+        divisor, width = self.apply("select", [is_zero, Value("1", dtype), arguments[1]], dtype), is_zero.width
+        dividend = self.spread(arguments[0], width or arguments[0].width)
+        name = self.emit(f"{_INSTRUCTIONS[operator][1]} {dividend}, {self.spread(divisor, dividend.width).name}")
+        if not dividend.width:  # LLVM would put all arithmetic that it can trace to a division into the innermost loop
+            name = self.emit(f'call {dividend.type} asm "", "=r,0"({dividend.type} {name}) nounwind memory(none)')
+        return dividend._replace(name=name)
 
     def _inline(self, formula: Formula, arguments: list[Value]) -> Value:
         values = {parameter.name: argument for parameter, argument in zip(formula.parameters, arguments)}

@@ -62,7 +62,7 @@ def assemble(assigned: list[Assigned], assigner: Assigner, reasons: Mapping[Tens
             nest, total = split(nest, shares)
             facts = facts.with_shares({share.size: n for share, n in zip(shares, counts)}, nest.result.tensor, out)
         if total:
-            pending = _with_total(total, pending, Scheduler(facts, target), assigner.policy.backend != "library")
+            pending = _with_total(total, pending, Scheduler(facts, target), assigner.policy)
         else:
             stored.append(out)
         steps.append(_step(nest, unsplit, kernel, facts, target))
@@ -79,9 +79,10 @@ def _result(step: Assigned) -> Tensor:
     return step.product.result.read.tensor if isinstance(step, Routed) else step.space.group.result.tensor
 
 
-def _with_total(total: Op, later: list[Assigned], scheduler: Scheduler, may_fuse: bool) -> list[Assigned]:
+def _with_total(total: Op, later: list[Assigned], scheduler: Scheduler, policy: Policy) -> list[Assigned]:
     """The sum of the shares is a kernel of its own, or part of an elementwise one that alone reads it."""
-    alone = scheduler.schedule([total], may_split=False)
+    alone = scheduler.schedule([total], may_split=False, given=policy.total)._replace(note="")
+    may_fuse = policy.backend != "library"
     definitions = {op.out: op for op in scheduler.facts.ops}
     members = [(step, [definitions[tensor] for tensor in (*step.fused, _result(step))]) for step in later]
     match [(step, ops) for step, ops in members if any(total.out in op.operands for op in ops)]:

@@ -89,6 +89,12 @@ class Program:
     def kernels(self) -> list[Step]:
         return [step for step in self.steps if isinstance(step, Step)]
 
+    @property
+    def totals(self) -> list[Step]:
+        """The kernels that add up the shares of a split sum."""
+        shares = {step.nest.result.tensor for step in self.kernels if step.nest.result != step.unsplit.result}
+        return [step for step in self.kernels if shares.intersection(_tensors(step)) - {step.nest.result.tensor}]
+
     def bind(self, graph: Graph) -> Binding:
         extents = Extents(graph.extents)
         for kernel in self.kernels:

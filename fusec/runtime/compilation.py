@@ -89,7 +89,7 @@ class Compilation:
                 if self.options.backend == "library"
                 else Ways(self._hopeful, lambda way: self.along(way)[1], bool(self._taken))
             )
-            detours, compiled = programs.find(self.facts, ways)
+            detours, compiled, _ = programs.find(self.facts, ways)
             blueprint = Blueprint(detours)
             if not detours or compiled.program.facts.admits(self.along(detours)[1]):
                 return Outcome(self.along(detours)[0], compiled, Blueprint(detours, compiled.program.choices), origin)

@@ -10,7 +10,7 @@ from importlib import import_module
 from itertools import count
 from operator import is_
 from types import MethodType
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, NoReturn
 from weakref import WeakValueDictionary
 
 from fusec.errors import FusecTypeError, FusecValueError
@@ -124,7 +124,7 @@ class Caller:
 class Function(Caller):
     """A chain that is compiled for each new kind of arguments. `fusec.fuse` and `fusec.compile` make these."""
 
-    _by_token: WeakValueDictionary[str, Function] = WeakValueDictionary()
+    _by_token: ClassVar[WeakValueDictionary[str, Function]] = WeakValueDictionary()
 
     def __init__(self, source: Source, options: Options, order: str = "C") -> None:
         super().__init__(source, options)

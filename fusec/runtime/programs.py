@@ -6,9 +6,11 @@ import os
 import threading
 from collections.abc import Callable
 from itertools import count
+from math import inf
 from typing import Any, NamedTuple
 
 from fusec.errors import CompilerFault
+from fusec.ir.nest import Schedule
 from fusec.ir.target import Target
 from fusec.passes.facts import Facts
 from fusec.passes.planner import make_program
@@ -30,6 +32,8 @@ _MOST_NEIGHBOURS = 64
 class Found(NamedTuple):
     detours: Detours
     compiled: Compiled
+    refused: frozenset[Schedule] = frozenset()
+    """What was compiled on the way, and spilled registers."""
 
 
 class Ways(NamedTuple):
@@ -61,7 +65,7 @@ class Programs(NamedTuple):
 
     def find(self, facts: Facts, ways: Ways | None = None) -> Found:
         if self.dump is not no_dump:  # a dump wants to see every stage
-            return self._plan(facts, ways, [])
+            return self._plan(facts, ways)
         chain = self.machine, self.target.atoms[0].name, self.policy, ways and ways.has_paths
         if found := _known.get((chain, facts)):
             return found
@@ -78,35 +82,40 @@ class Programs(NamedTuple):
         if stored := load_program(key, self.target):
             detours, program, sources = stored
             return Found(detours, Compiled(program, sources, machine_codes(sources, self.machine)))
-        neighbours = [] if self.policy.steps else nearby
-        found = self._shared(facts, ways, [each for _, each in neighbours])
-        found = found or self._plan(facts, ways, [other for other, _ in neighbours])
+        found = self._among(facts, ways, nearby) if nearby and not self.policy.steps else self._plan(facts, ways)
         store_program(key, StoredProgram(found.detours, found.compiled.program, found.compiled.sources))
         return found
 
-    def _shared(self, facts: Facts, ways: Ways | None, nearby: list[Found]) -> Found | None:
-        kernels = len({source for each in nearby for source in each.compiled.sources})
-        distinct = {(*each.compiled.sources, each.compiled.program.facts): each for each in nearby}.values()
-        for detours in dict.fromkeys(each.detours for each in distinct):
-            alike = {id(each.compiled.program): each for each in distinct if each.detours == detours}
-            own = ways.facts(detours) if ways else facts
-            if best := sweeps.best_served(own, [each.compiled.program for each in alike.values()], kernels):
-                return alike[id(best)]
-        return None
-
-    def _plan(self, facts: Facts, ways: Ways | None, nearby: list[Facts]) -> Found:
+    def _plan(self, facts: Facts, ways: Ways | None) -> Found:
         def planned(own: Facts) -> tuple[Facts, Program]:
-            own = sweeps.widened(own, nearby) if nearby and own.sizes == facts.sizes else own
             return own, make_program(own, self.target, self.policy)
 
         plans = {Detours(): planned(facts)}
         if ways:
             plans |= {each: planned(ways.facts(each)) for each in ways.hopeful(plans[()][1].microseconds)}
         detours = min(plans, key=lambda each: plans[each][1].microseconds * (1 if each else _CLEARLY_BETTER))
-        chosen, best = plans[detours]
-        return Found(detours, self._compile(best, chosen))
+        return self._compile(detours, *plans[detours])
 
-    def _compile(self, program: Program, facts: Facts) -> Compiled:
+    def _among(self, facts: Facts, ways: Ways | None, nearby: list[tuple[Facts, Found]]) -> Found:
+        """A neighbour's program, or a new one that takes the same way and assumes little."""
+        detours = nearby[-1][1].detours
+        own = ways.facts(detours) if ways else facts
+        if own.sizes != facts.sizes:
+            return self._plan(facts, ways)
+        alike = {id(found.compiled.program): found for _, found in nearby if found.detours == detours}.values()
+        times = [(sweeps.microseconds(found.compiled.program, own), found) for found in alike]
+        old_us, old = min(times, key=lambda pair: pair[0])
+        if old_us < inf and any(other.likely_extents == facts.likely_extents for other, _ in nearby):
+            return old
+        programs, refused = [found.compiled.program for found in alike], [found.refused for found in alike]
+        policy = sweeps.following(self.policy, programs)._replace(spilled=frozenset().union(*refused))
+        wide = sweeps.widened(own, [other for other, _ in nearby])
+        new = make_program(wide, self.target, policy)
+        kernels = len({source for found in alike for source in found.compiled.sources}) + len(policy.spilled)
+        is_worth_making = sweeps.is_worth_making(new, old_us, kernels, programs)
+        return self._replace(policy=policy)._compile(detours, wide, new) if is_worth_making else old
+
+    def _compile(self, detours: Detours, facts: Facts, program: Program) -> Found:
         """Spills are slow, and among matrix instructions they have been seen to give wrong values."""
         policy = self.policy
         for attempt in count():
@@ -119,4 +128,4 @@ class Programs(NamedTuple):
                 raise CompilerFault("the planner chose a schedule again that had been refused for spilling registers")
             policy = policy._replace(spilled=policy.spilled | spilled)
             program = make_program(facts, self.target, policy)
-        return compiled
+        return Found(detours, compiled, policy.spilled)

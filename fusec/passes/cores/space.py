@@ -66,7 +66,11 @@ class CoreSpace(Space):
             roles = {name[0] for atom in atoms_for(op, self.target) for name, _ in atom.digits}
             left, right = map(indices_in, op.body.children)
             own = {i: "k" if i in op.summed else "b" if i in left and i in right else "n" for i in op.free + op.summed}
-            return sorted((index for index in own if own[index] in roles), key=lambda i: -self._fitness(i, op))
+            indices = [index for index in own if own[index] in roles]
+            # A vector along the two parts of a complex number would need shuffles for each term.
+            return sorted(
+                [i for i in indices if self.facts.bound(i) > 2] or indices, key=lambda i: -self._fitness(i, op)
+            )
 
         return [offered(op) for op in self.group.products]
 

@@ -29,7 +29,8 @@ class Waits:
         self.hidden_cycles = 0.0
         """Of the accesses that have been asked about, the part that runs beside the products."""
         self._footprints: dict[tuple[Index, ...], float] = {}
-        self.missed_bytes = self._footprint(()) * (1 - _cached(self._footprint(()), self._target.cache_bytes))
+        self.missed_bytes = 0.0
+        """What they bring from main memory."""
 
     def cycles(self, access: Access, block: Block, levels: tuple[Index, ...], trips: float) -> float:
         """Of a Block whose innermost loop has so many `trips` in all, inside the grid and the loops of `levels`."""
@@ -62,19 +63,18 @@ class Waits:
         ragged = 1 + (self._target.line_bytes - read.dtype.itemsize) / run
         unforeseen = FITTED.unforeseen_byte / (1 + run * streams / FITTED.ramp_bytes)
 
-        def each_byte(footprint: float) -> float:
+        def each_byte(footprint: float, times: int) -> float:
             moving, starting = self._costs(footprint)
             missed = 1 - _cached(footprint, self._target.cache_bytes)
-            return (moving + missed * unforeseen) * ragged + starting / run
+            self.missed_bytes += times * size * missed
+            return times * ((moving + missed * unforeseen) * ragged + starting / run)
 
-        cycles, times = each_byte(self._footprint(())), 1
+        cycles, times = each_byte(self._footprint(()), 1), 1
         for depth, index in enumerate(levels, 1):
             if index not in self._facts.order(read):
                 between = min(self._footprint(levels[:depth]) * FITTED.conflicts, self._footprint(())) + self._held
-                cycles, times = (
-                    cycles + times * (self._trips[index] - 1) * each_byte(between),
-                    times * self._trips[index],
-                )
+                cycles += each_byte(between, times * (self._trips[index] - 1))
+                times *= self._trips[index]
         if read is block.target:
             cycles = cycles * FITTED.written + FITTED.fresh_byte * (1 - _cached(size, 2 * self._target.cache_bytes))
         return size * cycles

@@ -16,7 +16,7 @@ from fusec.passes.rewrites.repacking import REPACKED, awkward_arrays
 _FAR, _FAR_ENOUGH_TO_COPY = 1.15, 1.5
 # Planning takes longer with each Op, so more must be at stake.
 _WORTH_AN_OP_US = 4
-_MOST_PLANNED = 2
+_MOST_PLANNED = _MOST_PRODUCTS = 2
 
 
 class _Detour(NamedTuple):
@@ -41,7 +41,9 @@ def worth_planning(
     floor = _floor_us(facts, target) if facts.ops else inf
     if microseconds < max(_FAR * floor, floor + _WORTH_AN_OP_US * len(facts.ops)):
         return []
-    hopeful = [each for each in _other_paths(taken, facts, target) if each.arithmetic_us < microseconds / 2]
+    # Another path for one product changes little of a long chain, and all of that is planned again.
+    others = _other_paths(taken, facts, target) if len(taken) <= _MOST_PRODUCTS else []
+    hopeful = [each for each in others if each.arithmetic_us < microseconds / 2]
     paths = [each.detours for each in hopeful[:_MOST_PLANNED] if each.stepwise_us < microseconds]
     return paths + (_copies(graph, target) if microseconds > _FAR_ENOUGH_TO_COPY * floor else [])
 

@@ -32,3 +32,5 @@ class Policy(NamedTuple):
     excuses: frozenset[Excuse] = frozenset()
     spilled: frozenset[Schedule] = frozenset()
     """Schedules that were found to need too many registers."""
+    total: Schedule | None = None
+    """For the kernels that add up shares."""

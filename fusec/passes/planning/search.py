@@ -22,6 +22,8 @@ _WORTH_FLATTENING_US = 3
 # A descent is given up when it is heading for this many times its rival's time.
 _HOPELESS = 1.15
 _FEW_INDICES = 4
+# After the work of so many full searches, the rest of a long chain gets this share of one for each step.
+_FULL_SEARCHES, _HURRIED = 7, 0.15
 
 
 class Scheduled(NamedTuple):
@@ -39,6 +41,7 @@ class Scheduler:
     def __init__(self, facts: Facts, target: Target, spilled: Collection[Schedule] = ()) -> None:
         self.facts, self.target, self.spilled = facts, target, spilled
         self._found: dict[Hashable, Schedule] = {}
+        self._work_done = 0
 
     def schedule(
         self, ops: Sequence[Op], rival_us: float = inf, may_split: bool = True, given: Schedule | None = None
@@ -72,7 +75,9 @@ class Scheduler:
         is_brief = _best_start(plain) < (1, self.target.launch_us + _WORTH_FLATTENING_US)
         if not is_brief and not self.target.is_simd:
             spaces += [self.space(group, joints, bool(plain.fills)) for joints in ways_to_join(group, self.facts)]
-        return best_of(spaces, rival_us)
+        best = best_of(spaces, rival_us, 1 if self._work_done < _FULL_SEARCHES * plain.most_work else _HURRIED)
+        self._work_done += sum(space.work_done for space in spaces)
+        return best
 
     def _form(self, group: Group) -> Hashable:
         """Groups that agree in this, such as the layers of a network, are searched once."""
@@ -88,7 +93,7 @@ def _best_start(space: Space) -> tuple[float, float]:
     return min(_rank(space.evaluate(start)) for start in space.starts())
 
 
-def best_of(spaces: Sequence[Space], rival_us: float = inf) -> tuple[Space, Choice]:
+def best_of(spaces: Sequence[Space], rival_us: float = inf, effort: float = 1) -> tuple[Space, Choice]:
     """Every start takes a first round of moves. Only those that are then close to the best go on."""
     first = spaces[0]
     descents = [_Descent(space, space.evaluate(start)) for space in spaces for start in space.starts()]
@@ -98,7 +103,8 @@ def best_of(spaces: Sequence[Space], rival_us: float = inf) -> tuple[Space, Choi
         at_stake = leader[1] - first.target.launch_us - _NEGLIGIBLE_US
         # A single Op has no other way to run, so its search goes on until it fits.
         must_fit = leader[0] > 1 and len(first.group.ops) == 1
-        if sum(space.work_done for space in spaces) > min(first.most_work, at_stake * first.work_a_us) and not must_fit:
+        allowed = min(effort * first.most_work, at_stake * first.work_a_us)
+        if sum(space.work_done for space in spaces) > allowed and not must_fit:
             break
         min(waiting, key=lambda each: (min(each.rounds, 1), each.rank)).step(rival)
     best = min(descents, key=lambda each: each.rank)

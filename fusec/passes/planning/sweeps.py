@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from math import gcd, prod
+from math import gcd, inf
 
 from fusec.ir.nest import Schedule
 from fusec.passes.facts import Extent, Facts
@@ -14,12 +14,12 @@ from fusec.passes.planning.grouping import Grouping
 from fusec.passes.planning.policy import Policy
 from fusec.passes.program import Program
 
-# A shorter index may be one whole tile, or let a fusion through, so each of its classes is planned for itself.
+_MOST_KERNELS = 8
+# A shorter index may be one whole tile, so each of its classes is planned for itself. A longer one never is.
 _SHORTEST_SHARED, _LONGEST_WHOLE = 128, 256
 _NEARBY = 3.75
-_MOST_KERNELS = 8
-# Of the flop rate that a program has on its own extents, what it must keep: as a rule, and once the kernels are many.
-_AS_GOOD, _TOLERABLE = 0.9, 0.5
+# Of an old program's time, what a new one may take: as a rule, and once the kernels are many.
+_WORTH_A_KERNEL, _WORTH_ONE_TOO_MANY = 0.96, 0.6
 
 
 def are_nearby(one: Facts, other: Facts) -> bool:
@@ -33,54 +33,53 @@ def are_nearby(one: Facts, other: Facts) -> bool:
     return layouts[0] == layouts[1] and all(is_near(extent, other.extents[size]) for size, extent in one.sizes)
 
 
-def best_served(facts: Facts, programs: Sequence[Program], kernels: int) -> Program | None:
-    """Among the programs of nearby extents, which have so many kernels in all. None if a new one is worth making."""
-    if not (fitting := [program for program in programs if program.facts.admits(facts)]):
-        return None
-    time, best = min(((_microseconds(program, facts), program) for program in fitting), key=lambda pair: pair[0])
-    kept = _work(facts) / time / (_work(best.facts) / best.microseconds)
-    # Until some program admits all that may come, room is left for one.
-    wanted = 1 if any(_is_general(program.facts, facts) for program in programs) else 2
-    if kernels + wanted * max(2, *(len(program.kernels) for program in programs)) > _MOST_KERNELS:
-        return best if kept >= _TOLERABLE else None
-    may_be_whole = any(extent.bound <= _LONGEST_WHOLE < best.facts.extents[size].bound for size, extent in facts.sizes)
-    return best if kept >= _AS_GOOD and not may_be_whole else None
-
-
-def _is_general(wide: Facts, own: Facts) -> bool:
-    long = [extent for size, extent in wide.sizes if size in own.extents and extent.bound > wide.likely_extents[size]]
-    return wide.is_swept and bool(long) and all(extent.multiple == 1 for extent in long)
-
-
 def widened(facts: Facts, others: Sequence[Facts]) -> Facts:
-    """Facts that admit all these, and whatever else is near them in the sizes that differ."""
+    """Facts that admit all these. A size that has had two classes may have any length and parity from now on."""
+    varied = {size for size, extent in facts.sizes if any(other.extents[size] != extent for other in others)}
 
-    def widest(size: str, own: Extent) -> Extent:
-        extents = {own, *(other.extents[size] for other in others)}
+    def widest(size: str) -> Extent:
+        extents = [each.extents[size] for each in (facts, *others)]
         bound = max(extent.bound for extent in extents)
-        is_long = len(extents) > 1 and own.bound > _LONGEST_WHOLE
-        return Extent(4 * bound if is_long else own.bound, gcd(*(extent.multiple for extent in extents)))
+        is_long = size in varied and extents[0].bound > _LONGEST_WHOLE
+        return Extent(4 * bound if is_long else extents[0].bound, gcd(*(extent.multiple for extent in extents)))
 
     arrays = [
         (tensor, memory._replace(alignment=gcd(*(each.memory(tensor).alignment for each in (facts, *others)))))
         for tensor, memory in facts.arrays
     ]
-    sizes = tuple((size, widest(size, extent)) for size, extent in facts.sizes)
+    sizes = tuple((size, widest(size)) for size, _ in facts.sizes)
     return replace(facts, sizes=sizes, arrays=tuple(arrays), met=dict(facts.likely_extents), is_swept=True)
 
 
-def _microseconds(program: Program, facts: Facts) -> float:
+def following(policy: Policy, programs: Sequence[Program]) -> Policy:
+    """Shares are added up as they were before, which takes no new kernel."""
+    totals = [step.schedule for program in programs for step in program.totals]
+    return policy._replace(total=totals[-1] if totals else None)
+
+
+def is_worth_making(new: Program, old_us: float, kernels: int, programs: Sequence[Program]) -> bool:
+    """Beside so many kernels. One may be lost to spilling, and two are kept back for an extent that no
+    program admits."""
+    is_covered = any(_admits_any_length(program.facts) for program in (new, *programs))
+    wanted = len(new.kernels) - len(new.totals) + 1 + (0 if is_covered else 2)
+    return new.microseconds < old_us * (_WORTH_A_KERNEL if kernels + wanted <= _MOST_KERNELS else _WORTH_ONE_TOO_MANY)
+
+
+def microseconds(program: Program, facts: Facts) -> float:
     """Of a program's choices, on other extents."""
+    if not program.facts.admits(facts):
+        return inf
     known = replace(program.facts, met={**program.facts.likely_extents, **facts.likely_extents})
-    backend = "generated" if all(isinstance(choice, Schedule) for _, choice in program.choices) else "auto"
+    policy = Policy("generated" if all(isinstance(choice, Schedule) for _, choice in program.choices) else "auto")
     try:
         return sum(
-            each.microseconds
-            for each in Grouping(Assigner(known, program.target, Policy(backend))).follow(program.choices)
+            step.microseconds for step in Grouping(Assigner(known, program.target, policy)).follow(program.choices)
         )
     except Declined:
-        return float("inf")
+        return inf
 
 
-def _work(facts: Facts) -> int:
-    return sum(prod(map(facts.likely, op.free + op.summed)) for op in facts.ops)
+def _admits_any_length(facts: Facts) -> bool:
+    axes = {size for tensor, _ in facts.arrays for size in tensor.shape}
+    long = [facts.extents[size] for size in axes if facts.extents[size].bound > facts.likely_extents[size]]
+    return facts.is_swept and bool(long) and all(extent.multiple == 1 for extent in long)
