@@ -140,5 +140,5 @@ def _launch(card, kernel, blocks, values):
     machine = machine_for(card, None)
     script = Script(["values", "stream"])
     spelled = [f"values[{position}]" for position in range(len(values))]
-    machine.launch(script, machine.compile(machine.source(kernel)), kernel, Launch(blocks, (), 0), spelled)
+    machine.launch(script, machine.compile(machine.source(kernel)), kernel, Launch(blocks, (), lambda: 0), spelled)
     script.function()(values, 0)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from fusec.errors import FusecTypeError, FusecValueError
 from fusec.frontend.casting import (
     CASTINGS,
+    SCALARS,
     as_dtype,
     can_cast,
     convert,
@@ -24,13 +25,21 @@ from fusec.frontend.subscripts import Matched, Subscripts, match, parse, split_c
 from fusec.ir.builder import GraphBuilder
 from fusec.ir.dtypes import DType, promote
 from fusec.ir.expr import Expr, apply, cast
-from fusec.ir.graph import Affine, Tensor, read
+from fusec.ir.graph import Affine, Graph, Tensor, read
 
 __all__ = ["EinsumSource", "Factor", "check_keywords", "effective", "factor_dtype", "split_call"]
 
 
 class _Marker(Enum):
     SCALING = "alpha and beta follow, each None if it has no effect"
+
+    __hash__ = object.__hash__  # Enum's own is a Python call, and each scaled call hashes this
+
+
+_SCALING, _KEYWORDS = _Marker.SCALING, frozenset({"alpha", "beta"})
+_MOST_TRACES = 1024
+# With each trace goes the place of each of its extents among a call's.
+_traces: dict[tuple[Any, ...], tuple[Traced, list[int]]] = {}
 
 
 class Factor(NamedTuple):
@@ -71,15 +80,34 @@ class EinsumSource:
         if getattr(beta, "shape", None) == ():  # whether it is 0 must be known now
             beta = beta.item()
         alpha, beta = effective(alpha, 1), effective(beta, 0)
-        return args if alpha is None and beta is None else (*args, _Marker.SCALING, alpha, beta)
+        return args if alpha is None and beta is None else (*args, _SCALING, alpha, beta)
 
     def steadiness(self, args: tuple[Any, ...]) -> Probes | None:
         return ()
 
     def trace(self, arguments: Sequence[Any], outs: Sequence[ArrayType] | None) -> Traced:
+        """A graph's nodes depend only on the types, and on which extents are 1 or equal. Each kind is traced once."""
+        extents, kinds = [1], list[Any]()
+        for each in (*arguments, *(outs or ())):
+            if isinstance(each, ArrayType):
+                extents += each.shape
+                kinds.append((each.dtype, len(each.shape)))
+            else:
+                kinds.append(type(each))
+        places = dict(zip(extents, range(len(extents))))
+        key = self, None if outs is None else len(outs), *kinds, *map(places.get, extents)
+        if not (known := _traces.get(key)):
+            if len(_traces) >= _MOST_TRACES:
+                _traces.clear()
+            traced = self._trace(arguments, outs)
+            known = _traces[key] = traced, [places[extent] for extent in traced.graph.extents.values()]
+        like, own = known[0].graph, map(extents.__getitem__, known[1])
+        return Traced(Graph(like.inputs, like.ops, like.outputs, dict(zip(like.extents, own))), known[0].feeds)
+
+    def _trace(self, arguments: Sequence[Any], outs: Sequence[ArrayType] | None) -> Traced:
         if outs is not None and len(outs) != 1:
             raise FusecValueError(f"an einsum has one result, but out has {len(outs)} arrays")
-        is_scaled = len(arguments) >= 3 and arguments[-3] is _Marker.SCALING
+        is_scaled = len(arguments) >= 3 and arguments[-3] is _SCALING
         *given, _, alpha, beta = arguments if is_scaled else (*arguments, None, None, None)
         builder = GraphBuilder()
         operands = [_input(builder, value, f"operand {number}") for number, value in enumerate(given)]
@@ -161,17 +189,17 @@ def _scaled(factor: Factor | None, value: Expr) -> Expr:
 
 
 def check_keywords(kwargs: Mapping[str, Any]) -> None:
-    if unknown := kwargs.keys() - {"alpha", "beta"}:
-        raise FusecTypeError(f"an einsum takes the keywords alpha, beta and out, not {min(unknown)}")
+    if not _KEYWORDS.issuperset(kwargs):
+        raise FusecTypeError(f"an einsum takes the keywords alpha, beta and out, not {min(kwargs.keys() - _KEYWORDS)}")
 
 
 def effective(factor: Any, neutral: int) -> Any:
     """None for a factor without effect, and an int for a whole one, so that integer results stay exact."""
-    if not is_scalar(factor):
+    if not issubclass(type(factor), SCALARS):
         return factor
     if factor == neutral:
         return None
-    is_whole = isinstance(factor, float) and factor.is_integer() and abs(factor) < 2**53
+    is_whole = isinstance(factor, float) and factor.is_integer() and abs(factor) < 2.0**53
     return int(factor) if is_whole else factor
 
 

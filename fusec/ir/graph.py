@@ -155,6 +155,17 @@ class Op:
     summed: tuple[Index, ...] = ()
     reducer: str = "add"
 
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __reduce__(self) -> tuple[type[Op], tuple[object, ...]]:
+        """Without the hash, which is another in each process."""
+        return Op, (self.out, self.free, self.body, self.summed, self.reducer)
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.out, self.free, self.body, self.summed, self.reducer))
+
     @cached_property
     def operands(self) -> list[Tensor]:
         return list(dict.fromkeys(access.tensor for access in accesses(self.body)))
@@ -196,7 +207,7 @@ class Graph:
         return [each for each in (*self.inputs, *self.outputs) if isinstance(each, Tensor)]
 
     def shape(self, tensor: Tensor) -> tuple[int, ...]:
-        return tuple(self.extents[size] for size in tensor.shape)
+        return (*map(self.extents.__getitem__, tensor.shape),)
 
     def __str__(self) -> str:
         lines = [

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from math import gcd, prod
+from operator import mul
 from textwrap import indent
 from typing import NamedTuple
 
@@ -34,8 +35,11 @@ Argument = Pointer | Var | int
 class Launch(NamedTuple):
     blocks: int
     arguments: tuple[Argument, ...]
-    microseconds: float
-    """An estimate."""
+    estimate: Callable[[], float]
+
+    @property
+    def microseconds(self) -> float:
+        return self.estimate()
 
 
 class Array(NamedTuple):
@@ -57,7 +61,8 @@ class Binding(NamedTuple):
     temporaries: Mapping[str, int]
     """Byte offsets into one workspace."""
     workspace_bytes: int
-    flops: int
+    extents: Mapping[Size, int]
+    """With the numbers of shares."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,6 +76,11 @@ class Step:
     fused: tuple[Tensor, ...]
     microseconds: float
     note: str
+
+    @cached_property
+    def looped(self) -> list[tuple[Index, int]]:
+        """But for the shares, each with its tile."""
+        return [(index, self.nest.tiles[index]) for index in self.unsplit.looped]
 
 
 @dataclass(frozen=True)
@@ -97,18 +107,21 @@ class Program:
 
     def bind(self, graph: Graph) -> Binding:
         extents = Extents(graph.extents)
-        for kernel in self.kernels:
-            extents.update(self._shares(kernel, extents))
-        numbers, flops = _Numbers(graph, extents, self.facts), 0
+        numbers = _Numbers(graph, extents, self._orders)
         launches: list[Launch | LibraryCall] = []
-        for step, estimated in zip(self.steps, self._likely_flops):
-            flops += (own := _flops(step, extents))
+        for step in self.steps:
             if isinstance(step, Routed):
                 launches.append(numbers.library_call(step))
                 continue
-            blocks, scale = step.nest.blocks(partial(_trips, step.nest, extents)), own / estimated if own else 1
-            launches.append(Launch(blocks, tuple(map(numbers.argument, step.parameters)), step.microseconds * scale))
-        return Binding(tuple(launches), *self._workspace(extents), flops)
+            trips = [-(-extents[index.size] // tile) for index, tile in step.looped]
+            shares, blocks = _grid(step, self.facts, self.target.units, *trips)
+            extents.update(shares)
+            arguments = (*map(numbers.argument, step.parameters),)
+            launches.append(Launch(blocks, arguments, partial(self._microseconds, step, extents)))
+        return Binding(tuple(launches), *self._workspace(extents), extents)
+
+    def flops(self, extents: Mapping[Size, int]) -> int:
+        return sum([_flops(step, extents) for step in self.steps])
 
     def explain(self) -> str:
         lines = ["path:", *(f"  {op}" for op in self.facts.ops)]
@@ -124,35 +137,53 @@ class Program:
         lines += [f"{tensor.name} is stored: {reason}" for tensor, reason in self.reasons.items()]
         return "\n".join([*lines, *filter(None, [self.note])])
 
-    @cached_property
-    def _likely_flops(self) -> list[int]:
-        """What each step's estimate was made for."""
-        return [_flops(step, self.facts.likely_extents) for step in self.steps]
+    def _microseconds(self, step: Step, extents: Mapping[Size, int]) -> float:
+        flops = _flops(step, extents)
+        return step.microseconds * (flops / self._likely_flops[step] if flops else 1)
 
-    def _shares(self, step: Step, extents: Mapping[Size, int]) -> Iterator[tuple[Size, int]]:
-        """As many as suit these extents, but no more than the kernel that adds them was made for."""
-        counts = share_counts(step.unsplit, step.schedule.fill * self.target.units, partial(_trips, step.nest, extents))
-        for share, ways in zip(step.nest.grid[len(step.unsplit.grid) :], counts):
-            yield share.size, min(ways, self.facts.bound(share))
+    @cached_property
+    def _likely_flops(self) -> dict[Step, int]:
+        """What each kernel's estimate was made for."""
+        return {step: _flops(step, self.facts.likely_extents) for step in self.kernels}
+
+    @cached_property
+    def _lives(self) -> dict[Tensor, tuple[int, int]]:
+        """The first and the last step that uses each temporary."""
+        lives: dict[Tensor, tuple[int, int]] = {}
+        for number, step in enumerate(self.steps):
+            for tensor in filter(self.facts.is_temporary, _tensors(step)):
+                lives[tensor] = lives.get(tensor, (number,))[0], number
+        return lives
+
+    @cached_property
+    def _orders(self) -> dict[Tensor, tuple[int, ...]]:
+        """The axes of each temporary, slowest first."""
+        return {tensor: self.facts.memory(tensor).order[::-1] for tensor in self._lives}
 
     def _workspace(self, extents: Mapping[Size, int]) -> tuple[dict[str, int], int]:
         """Each temporary takes the first gap among those that are still needed."""
-        used = [_tensors(step) for step in self.steps]
-        last_use = {tensor: number for number, tensors in enumerate(used) for tensor in tensors}
         offsets: dict[str, int] = {}
         live: list[tuple[int, int, int]] = []
         peak = 0
-        for number, tensors in enumerate(used):
-            live = [entry for entry in live if entry[2] >= number]
-            for tensor in tensors:
-                if self.facts.is_temporary(tensor) and tensor.name not in offsets:
-                    size, offset = prod(extents[size] for size in tensor.shape) * tensor.dtype.itemsize, 0
-                    for start, end, _ in sorted(live):
-                        if offset + size > start:
-                            offset = max(offset, ceil_div(end, WORKSPACE_ALIGNMENT) * WORKSPACE_ALIGNMENT)
-                    offsets[tensor.name], peak = offset, max(peak, offset + size)
-                    live.append((offset, offset + size, last_use[tensor]))
+        for tensor, (first, last) in self._lives.items():
+            live = [entry for entry in live if entry[2] >= first]
+            size, offset = prod(map(extents.__getitem__, tensor.shape)) * tensor.dtype.itemsize, 0
+            for start, end, _ in sorted(live):
+                if offset + size > start:
+                    offset = max(offset, ceil_div(end, WORKSPACE_ALIGNMENT) * WORKSPACE_ALIGNMENT)
+            offsets[tensor.name], peak = offset, max(peak, offset + size)
+            live.append((offset, offset + size, last))
         return offsets, peak
+
+
+@lru_cache(maxsize=1024)
+def _grid(step: Step, facts: Facts, units: int, *own_trips: int) -> tuple[dict[Size, int], int]:
+    """The shares and the blocks. Shares suit the trips, but are no more than the kernel that adds them was made for."""
+    trips = {index: count for (index, _), count in zip(step.looped, own_trips)}
+    counts = share_counts(step.unsplit, step.schedule.fill * units, trips.__getitem__)
+    own = step.nest.grid[len(step.unsplit.grid) :]
+    shares = {share: min(ways, facts.bound(share)) for share, ways in zip(own, counts)}
+    return {share.size: ways for share, ways in shares.items()}, step.nest.blocks((trips | shares).__getitem__)
 
 
 class _Numbers(NamedTuple):
@@ -160,18 +191,18 @@ class _Numbers(NamedTuple):
 
     graph: Graph
     extents: Mapping[Size, int]
-    facts: Facts
+    orders: Mapping[Tensor, tuple[int, ...]]
 
     def argument(self, parameter: Parameter) -> Argument:
-        match parameter:
-            case AddressOf(tensor, element):
-                return self._pointer(tensor, element)
-            case StrideOf(tensor, factors):
-                return self._offset(tensor, factors)
-            case ExtentOf(size):
-                return self.extents[size]
-            case MultiplierOf(size, tile) | ShiftOf(size, tile):
-                return reciprocal(ceil_div(self.extents[size], tile))[isinstance(parameter, ShiftOf)]
+        """Patterns would take several times as long."""
+        if isinstance(parameter, StrideOf):
+            return self._offset(parameter.tensor, parameter.factors)
+        if isinstance(parameter, ExtentOf):
+            return self.extents[parameter.size]
+        if isinstance(parameter, AddressOf):
+            return self._pointer(parameter.tensor, parameter.element)
+        if isinstance(parameter, (MultiplierOf, ShiftOf)):
+            return reciprocal(ceil_div(self.extents[parameter.size], parameter.tile))[type(parameter) is ShiftOf]
         return parameter
 
     def library_call(self, step: Routed) -> LibraryCall:
@@ -194,9 +225,9 @@ class _Numbers(NamedTuple):
 
     def _offset(self, tensor: Tensor, element: Sequence[int]) -> int:
         if view := self.graph.views.get(tensor.name):
-            return sum([at * stride for at, stride in zip(element, view.strides)]) // tensor.dtype.itemsize
+            return sum(map(mul, element, view.strides)) // tensor.dtype.itemsize
         offset = 0
-        for axis in reversed(self.facts.memory(tensor).order):
+        for axis in self.orders[tensor]:
             offset = offset * self.extents[tensor.shape[axis]] + element[axis]
         return offset
 

@@ -24,16 +24,7 @@ def einsum(
 
     The other keywords are NumPy's `dtype`, `order`, `casting` and `optimize`, and fusec's options.
     """
-    if is_torch_compiling():
-        from fusec.runtime import dynamo
-
-        return dynamo.einsum((subscripts, *operands), {"alpha": alpha, "beta": beta}, settings, out)
-    if type(subscripts) is not str:
-        subscripts, operands = split_call(() if subscripts is _ABSENT else (subscripts, *operands))
-    function = (not settings and _einsums.get(subscripts)) or _einsum_function(subscripts, settings)
-    if alpha is _ONE and beta is _ZERO:
-        return function(*operands) if out is None else function(*operands, out=out)
-    return function(*operands, out=out, alpha=alpha, beta=beta)
+    return _einsum(subscripts, operands, out, alpha, beta, settings)
 
 
 def contract(
@@ -42,7 +33,20 @@ def contract(
     """`alpha * einsum(subscripts, a, b) + beta * out`, with the arguments of GPU4PySCF's `contract`."""
     if not isinstance(subscripts, str):
         raise FusecTypeError(f"the subscripts must be a string, not {type(subscripts).__name__}")
-    return einsum(subscripts, a, b, out=out, alpha=alpha, beta=beta, **settings)
+    return _einsum(subscripts, (a, b), out, alpha, beta, settings)
+
+
+def _einsum(
+    subscripts: Any, operands: tuple[Any, ...], out: Any, alpha: Any, beta: Any, settings: dict[str, Any]
+) -> Any:
+    if is_torch_compiling():
+        from fusec.runtime import dynamo
+
+        return dynamo.einsum((subscripts, *operands), {"alpha": alpha, "beta": beta}, settings, out)
+    if type(subscripts) is not str:
+        subscripts, operands = split_call(() if subscripts is _ABSENT else (subscripts, *operands))
+    function = (not settings and _einsums.get(subscripts)) or _einsum_function(subscripts, settings)
+    return function._call(operands, {} if alpha is _ONE and beta is _ZERO else {"alpha": alpha, "beta": beta}, out)
 
 
 def _einsum_function(subscripts: Any, settings: dict[str, Any]) -> Function:

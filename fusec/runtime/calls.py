@@ -23,6 +23,7 @@ from fusec.runtime.libraries.base import Run
 from fusec.runtime.options import Options
 from fusec.runtime.overlap import hazards, require_distinct_elements
 from fusec.runtime.scripts import Script
+from fusec.runtime.templates import shared
 
 Shortcut = Callable[[Sequence[Any]], Any]
 """Checks the arguments, allocates and launches, all in one function. It gives None for what it cannot run."""
@@ -37,7 +38,9 @@ class _Call:
     workspace_bytes: int
 
     def __init__(self, traced: Traced, arguments: list[Any], library: Library, options: Options) -> None:
-        self._traced, self._arguments, self._library, self._options = _sharing(traced), arguments, library, options
+        graph = shared(traced.graph)
+        self._traced = traced if graph is traced.graph else replace(traced, graph=graph)
+        self._arguments, self._library, self._options = arguments, library, options
         self._recent_stages.remember(self, self._bind())
 
     @property
@@ -167,17 +170,6 @@ def _run_script(launches: Launches) -> Script:
     script = Script(["values", "outs"], launches.script.objects)
     script.lines.append(f"[{', '.join(launches.script.parameters)}] = values")
     return script
-
-
-_structures: BoundedCache[tuple[Any, ...], tuple[Any, ...]] = BoundedCache(1024)
-
-
-def _sharing(traced: Traced) -> Traced:
-    """Calls that differ only in their extents keep one copy of the graph's nodes."""
-    graph = traced.graph
-    own = graph.inputs, graph.ops, graph.outputs
-    inputs, ops, outputs = _structures.get(own) or _structures.remember(own, own)
-    return replace(traced, graph=replace(graph, inputs=inputs, ops=ops, outputs=outputs))
 
 
 def _fitted(graph: Graph, outs: Sequence[Strided]) -> Graph:

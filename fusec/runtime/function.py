@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache, cached_property, partial, update_wrapper
+from functools import cache, cached_property, lru_cache, partial, update_wrapper
 from importlib import import_module
 from itertools import count
 from operator import is_
@@ -17,7 +17,7 @@ from fusec.errors import FusecTypeError, FusecValueError
 from fusec.frontend.source import ArrayType, Source, Traced
 from fusec.frontend.tracing import Pullback, TracedArray, TracedFunction, holder_of_name, inline
 from fusec.ir.expr import Expr, transform
-from fusec.ir.graph import Read, Tensor
+from fusec.ir.graph import Op, Read, Tensor
 from fusec.passes.planning.routes import Routed
 from fusec.runtime.arguments import describe, download, settle, signature
 from fusec.runtime.caches import BoundedCache
@@ -51,8 +51,11 @@ class Caller:
             from fusec.runtime import dynamo
 
             return dynamo.call(self, args, kwargs, out)
-        shortcut = self._shortcuts.get(self._token)
-        if shortcut and out is None and not kwargs and (result := shortcut(args)) is not None:
+        return self._call(args, kwargs, out)
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any) -> Any:
+        shortcut = out is None and not kwargs and self._shortcuts.get(self._token)
+        if shortcut and (result := shortcut(args)) is not None:
             return result
         arguments = self.source.arguments(args, kwargs)
         if out is None:
@@ -69,9 +72,10 @@ class Caller:
             if call := self._calls.get(key):
                 call.run(values, outs)
                 return out
-        if any(isinstance(each, TracedArray) for each in (*arguments, *_as_sequence(out))):
+        given = [*arguments, *_as_sequence(out)]
+        if any(isinstance(each, TracedArray) for each in given):
             return inline(self.source, args, kwargs, out)
-        if _require_gradients([*arguments, *_as_sequence(out)]):
+        if _require_gradients(given):
             if out is not None:
                 raise FusecValueError(
                     "out= cannot be used with tensors that require gradients: use the result that is returned, "
@@ -226,7 +230,7 @@ class Plan(Caller):
         self._shortcuts = BoundedCache(2)
         self._calls.remember(self._key(arguments, outs), call)
         self._stages, self._arrays = call.stages, _spelled_arrays(arguments, outs)
-        self._call, self._outs = call, outs or 0
+        self._bound, self._outs = call, outs or 0
         is_plain = library is NUMPY and all(map(is_, args, arguments))
         self._fixed = arguments[len(args) : len(arguments) - self._outs] if is_plain else None
         """The keywords and captured values, which a call from Numba does not pass."""
@@ -251,10 +255,10 @@ class Plan(Caller):
 
         if self._fixed is None or self._stages[0].outcome.compiled.program.target.device != "cpu":
             return numba_calls.refusal("its positional arguments must be NumPy arrays and numbers, on the CPU")
-        launches, *others = self._call.generated().stages
+        launches, *others = self._bound.generated().stages
         if others:
             return numba_calls.refusal("it goes through a copy of out, so make it without out")
-        return numba_calls.function_type(launches, self._fixed, self._outs, self._pinned, self._call.returns_tuple)
+        return numba_calls.function_type(launches, self._fixed, self._outs, self._pinned, self._bound.returns_tuple)
 
     def explain(self) -> str:
         """The path, the loop nests, what fused, and why the rest did not."""
@@ -333,12 +337,17 @@ def _without_twins(traced: Traced, arguments: Sequence[Any]) -> Traced:
     }
     if len(firsts) == len(twins):
         return traced
+    return replace(traced, graph=replace(traced.graph, ops=_redirected(traced.graph.ops, (*twins.items(),))))
+
+
+@lru_cache(maxsize=256)
+def _redirected(ops: tuple[Op, ...], pairs: tuple[tuple[Tensor, Tensor], ...]) -> tuple[Op, ...]:
+    twins = dict(pairs)
 
     def rule(node: Expr) -> Expr:
         return replace(node, tensor=twins.get(node.tensor, node.tensor)) if isinstance(node, Read) else node
 
-    ops = tuple(replace(op, body=transform(op.body, rule)) for op in traced.graph.ops)
-    return replace(traced, graph=replace(traced.graph, ops=ops))
+    return tuple(replace(op, body=transform(op.body, rule)) for op in ops)
 
 
 def _spelled_arrays(arguments: list[Any], outs: int | None) -> dict[str, str]:

@@ -89,7 +89,7 @@ class Launches:
         # The libraries' own workspace follows the temporaries.
         scratch = ceil_div(binding.workspace_bytes, WORKSPACE_ALIGNMENT) * WORKSPACE_ALIGNMENT
         self.workspace_bytes = max([binding.workspace_bytes, *(scratch + x.workspace_bytes for x in prepared.values())])
-        self.flops = binding.flops
+        self._extents = binding.extents
 
         given = wiring.count - len(wiring.fresh)
         self.script = script = Script([f"v{position}" for position in range(given)])
@@ -102,7 +102,7 @@ class Launches:
             script.lines.append(f"owner{position} = {script.name(allocate)}()")
             script.lines.append(f"v{position} = {script.name(address_of)}(owner{position})")
         spell = _Speller(script, wiring, outcome.graph, binding)
-        arguments = [list(map(spell, launch.arguments)) for launch in binding.launches]
+        arguments = [spell.all(launch.arguments) for launch in binding.launches]
         script.lines.append(f"stream = {library.spell_stream(script)}")
         code_of = dict(zip(program.kernels, codes))
         absent = {at for at in wiring.arrays.values() if wiring.arguments[at].is_guest and at in wiring.feeds}
@@ -117,6 +117,10 @@ class Launches:
             elif isinstance(launch, Launch):
                 machine.launch(script, code_of[step], step.kernel, launch, spelled)
         self.results = [f"owner{position}" for position in range(given, wiring.count)]
+
+    @property
+    def flops(self) -> int:
+        return self.outcome.compiled.program.flops(self._extents)
 
     @cached_property
     def run(self) -> Callable[..., Any]:
@@ -145,15 +149,16 @@ class _Speller:
             for name, part in parts_of(scalar).items()
         }
 
-    def __call__(self, argument: Argument) -> str:
-        match argument:
-            case Pointer(name, offset):
-                address, start = self.arrays[name]
-                return f"{address} + {self.script.name(start + offset)}" if start + offset else address
-            case Var(_, dtype) if argument in self.numbers:
-                return self.script.name(converter(dtype)(self.numbers[argument]))
-            case Var(name):
-                convert, position = self.scalars[name]
-                self.script.lines.append(f"{name} = {self.script.name(convert)}(v{position})")
-                return name
-        return self.script.name(argument)
+    def all(self, arguments: Sequence[Argument]) -> list[str]:
+        """Whole numbers are packed beforehand, and need no spelling."""
+        return ["" if isinstance(each, int) else self._one(each) for each in arguments]
+
+    def _one(self, argument: Pointer | Var) -> str:
+        if isinstance(argument, Pointer):
+            address, start = self.arrays[argument.tensor_name]
+            return f"{address} + {self.script.name(offset)}" if (offset := start + argument.byte_offset) else address
+        if argument in self.numbers:
+            return self.script.name(converter(argument.dtype)(self.numbers[argument]))
+        convert, position = self.scalars[argument.name]
+        self.script.lines.append(f"{argument.name} = {self.script.name(convert)}(v{position})")
+        return argument.name

@@ -4,28 +4,50 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from itertools import groupby, zip_longest
-from struct import Struct, pack
-from typing import Any
+from struct import Struct
+from typing import Any, NamedTuple
 
 from fusec.errors import FusecValueError
 from fusec.ir.dtypes import DType
 from fusec.ir.expr import Var
 from fusec.ir.lanes import Buffer, Kernel
 from fusec.passes.program import Launch
+from fusec.runtime.caches import BoundedCache
 from fusec.runtime.scripts import Script
 
 _FORMATS = {"b": "?", "i": "bhiq", "u": "BHIQ", "f": "--fd"}
 
 
+class _Packing(NamedTuple):
+    kernel: Kernel
+    """Kept alive, so that its id stays its own."""
+    whole: Struct
+    runs: list[tuple[slice, Struct | None]]
+    """Of parameters. A run of constants has a struct of its own."""
+
+
+_packings: BoundedCache[tuple[Any, ...], _Packing] = BoundedCache(1024)
+
+
 def packing(script: Script, kernel: Kernel, launch: Launch, spelled: Sequence[str]) -> tuple[Struct, str]:
     """The kernel's struct of parameters, and its spelled arguments. Each run of constants is packed beforehand."""
-    formats, arguments = ["="], list[str]()
-    entries = zip_longest(map(_slot, kernel.parameters), spelled, launch.arguments)
-    for is_constant, run in groupby(entries, lambda entry: isinstance(entry[2], int)):
-        slots, names, values = zip(*run)
+    key = id(kernel), *map(type, launch.arguments)
+    _, whole, runs = _packings.get(key) or _packings.remember(key, _packing(kernel, launch))
+    arguments = list[str]()
+    for run, constants in runs:
+        arguments += [script.name(constants.pack(*launch.arguments[run]))] if constants else spelled[run]
+    return whole, ", ".join(arguments)
+
+
+def _packing(kernel: Kernel, launch: Launch) -> _Packing:
+    formats, runs, start = ["="], [], 0
+    entries = zip_longest(map(_slot, kernel.parameters), launch.arguments)
+    for is_constant, run in groupby(entries, lambda entry: isinstance(entry[1], int)):
+        slots = [slot for slot, _ in run]
         formats += [f"{8 * len(slots)}s"] if is_constant else slots
-        arguments += [script.name(pack("=" + "".join(slots), *values))] if is_constant else names
-    return Struct("".join(formats)), ", ".join(arguments)
+        runs.append((slice(start, start + len(slots)), Struct("=" + "".join(slots)) if is_constant else None))
+        start += len(slots)
+    return _Packing(kernel, Struct("".join(formats)), runs)
 
 
 def _slot(parameter: Buffer | Var) -> str:
@@ -42,7 +64,7 @@ def parts_of(scalar: Var) -> dict[str, str | None]:
 
 
 def converter(dtype: DType, part: str | None = None) -> Callable[[Any], Any]:
-    make = dtype.numpy.type
+    make: Any = float if dtype is DType.FLOAT64 else dtype.numpy.type  # the same value, sooner
 
     def convert(value: Any) -> Any:
         try:

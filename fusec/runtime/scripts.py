@@ -22,13 +22,14 @@ class Script:
         return f"k{len(self.objects) - 1}"
 
     def function(self, *last_lines: str) -> Callable[..., Any]:
-        known, parameters = ", ".join(f"k{number}" for number in range(len(self.objects))), ", ".join(self.parameters)
-        body = "".join(f"        {line}\n" for line in (*self.lines, *last_lines)).replace("*given", parameters)
-        return _compiled(f"def make({known}):\n    def run({parameters}):\n{body}    return run")(*self.objects)
+        return _compiled(len(self.objects), (*self.parameters,), (*self.lines, *last_lines))(*self.objects)
 
 
 @lru_cache(maxsize=1024)
-def _compiled(source: str) -> Callable[..., Any]:
+def _compiled(objects: int, parameters: tuple[str, ...], lines: tuple[str, ...]) -> Callable[..., Any]:
+    known, given = ", ".join(f"k{number}" for number in range(objects)), ", ".join(parameters)
+    body = "".join(f"        {line}\n" for line in lines).replace("*given", given)
+    source = f"def make({known}):\n    def run({given}):\n{body}    return run"
     namespace: dict[str, Any] = {}
     exec(compile(source, "<fusec script>", "exec"), namespace)
     return namespace["make"]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Hashable
 from dataclasses import replace
+from itertools import islice
 from typing import Any, NamedTuple
 
 from fusec.ir.expr import walk
@@ -30,6 +31,16 @@ class _Template(NamedTuple):
 
 # By structure. None where the rewrites need the very numbers.
 _templates: BoundedCache[Hashable, list[_Template] | None] = BoundedCache(1024)
+_structures: BoundedCache[Hashable, Graph] = BoundedCache(2048)
+
+
+def shared(graph: Graph) -> Graph:
+    """Graphs that differ only in their numbers keep one copy of their nodes, and so are quick to compare."""
+    nodes = graph.inputs, graph.ops, graph.outputs
+    first = _structures.get(nodes) or _structures.remember(nodes, graph)
+    if first.ops is graph.ops:
+        return graph
+    return replace(graph, inputs=first.inputs, ops=first.ops, outputs=first.outputs)
 
 
 def rewritten(graph: Graph, optimize: Any, detours: paths.Detours) -> Rewritten:
@@ -57,21 +68,22 @@ def rewritten(graph: Graph, optimize: Any, detours: paths.Detours) -> Rewritten:
 
 def _rewritten(graph: Graph, optimize: Any, detours: paths.Detours) -> Rewritten:
     taken: dict[paths.Network, paths.Path] = {}
-    return Rewritten(rewrite(graph, optimize, None, detours, taken.__setitem__), taken)
+    return Rewritten(shared(rewrite(graph, optimize, None, detours, taken.__setitem__)), taken)
 
 
 def _template(graph: Graph, optimize: Any, detours: paths.Detours) -> _Template:
     values = _numbers_of(graph)
     record = _Record(len(values))
     stand_ins = [_StandIn(value, name, record) for value, name in zip(values, record.script.parameters)]
-    result = _rewritten(_with_numbers(graph, stand_ins), optimize, detours)
-    for node in (node for op in result.graph.ops for node in walk(op.body)):
+    taken: dict[paths.Network, paths.Path] = {}
+    result = rewrite(_with_numbers(graph, stand_ins), optimize, None, detours, taken.__setitem__)
+    for node in (node for op in result.ops for node in walk(op.body)):
         for at in node.subscripts if isinstance(node, Read) else [node.at] if isinstance(node, Position) else ():
             if any(isinstance(each, _StandIn) for each in (at.offset, *(factor for _, factor in at.terms))):
                 raise _NeedsNumber
-    spelled = list(map(record.spell, _numbers_of(result.graph)))
-    like = _with_numbers(result.graph, [0] * len(spelled))
-    return _Template(Rewritten(like, result.taken), record.script.function(f"return [{', '.join(spelled)}]"))
+    spelled = list(map(record.spell, _numbers_of(result)))
+    like = shared(_with_numbers(result, [0] * len(spelled)))
+    return _Template(Rewritten(like, taken), record.script.function(f"return [{', '.join(spelled)}]"))
 
 
 def _numbers_of(graph: Graph) -> list[Any]:
@@ -81,8 +93,8 @@ def _numbers_of(graph: Graph) -> list[Any]:
 def _with_numbers(graph: Graph, values: list[Any]) -> Graph:
     rest = iter(values)
     extents, numbers = dict(zip(graph.extents, rest)), dict(zip(graph.numbers, rest))
-    views = {name: View(tuple([next(rest) for _ in view[0]]), *view[1:]) for name, view in graph.views.items()}
-    return replace(graph, extents=extents, numbers=numbers, views=views)
+    views = {name: View((*islice(rest, len(view[0])),), *view[1:]) for name, view in graph.views.items()}
+    return Graph(graph.inputs, graph.ops, graph.outputs, extents, numbers, views, graph.slow_sizes)
 
 
 class _NeedsNumber(Exception):
