@@ -1,5 +1,6 @@
 """A density-functional sweep of 285 extents on the GPU: its kernels, its speed, and the host's share of its calls."""
 
+import compileall
 import os
 import statistics
 import subprocess
@@ -110,6 +111,7 @@ def main():
             print("the same array twice:" if is_symmetric else "two arrays:")
             sweep(is_symmetric)
         warm_calls()
+    compileall.compile_dir(fusec.__path__[0], quiet=1)  # as pip does, even where Python writes no bytecode
     for subscripts in (DENSITY, POTENTIAL):
         first_calls(subscripts)
 

@@ -8,7 +8,6 @@ from typing import Any, overload
 from fusec.errors import FusecTypeError, FusecValueError
 from fusec.frontend.einsum import EinsumSource, split_call
 from fusec.frontend.source import Source
-from fusec.frontend.tracing import Pullback, TracedFunction
 from fusec.runtime.caches import BoundedCache
 from fusec.runtime.function import Function, is_torch_compiling, pullback_of
 from fusec.runtime.options import Options, frozen
@@ -73,6 +72,8 @@ def fuse(function: Callable[..., Any], /, **options: Any) -> Function: ...
 def fuse(**options: Any) -> Callable[[Callable[..., Any]], Function]: ...
 def fuse(function: Any = None, /, **options: Any) -> Any:
     """A decorator that compiles a Python function of contractions and arithmetic as a whole."""
+    from fusec.frontend.tracing import TracedFunction  # slow to import
+
     chosen = Options().updated(options)
 
     def decorate(function: Callable[..., Any]) -> Function:
@@ -99,6 +100,8 @@ def vjp(function: Callable[..., Any], /, wrt: int | Sequence[int] | None = None)
 
     They are those of the positional arguments `wrt`; by default, of all that are floating-point or complex arrays.
     """
+    from fusec.frontend.tracing import Pullback  # slow to import
+
     if not callable(function):
         raise FusecTypeError(f"vjp takes a function, not {type(function).__name__}; compile text with fusec.compile")
     return pullback_of(function, Pullback.checked(wrt))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import json
 import os
-import tempfile
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -76,6 +75,8 @@ def store_code(key: str, code: MachineCode) -> None:
 
 def publish(path: Path, content: bytes) -> None:
     """Readers see the old file or the new one, and never a part."""
+    import tempfile  # slow to import, and a process that finds everything on disk writes nothing
+
     folder = _made_folder()
     path.parent.mkdir(parents=True, exist_ok=True)
     # A draft that is left by a crash has the entries' suffix, so it is trimmed with them.

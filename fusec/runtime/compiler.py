@@ -5,13 +5,10 @@ from __future__ import annotations
 import os
 from collections import Counter
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 from typing import NamedTuple
 
 from fusec.errors import FusecValueError
-from fusec.ir.print_lanes import show
-from fusec.ir.verify_lanes import verify
 from fusec.passes.program import Program, Step
 from fusec.runtime.caches import BoundedCache, MachineCode, digest, load_code, store_code
 from fusec.runtime.machine import Machine
@@ -80,6 +77,9 @@ def compile_program(program: Program, machine: Machine, dump: Dump) -> Compiled:
 
 
 def sources_of(program: Program, machine: Machine, dump: Dump = no_dump) -> list[str]:
+    from fusec.ir.print_lanes import show  # a program from disk needs neither
+    from fusec.ir.verify_lanes import verify
+
     sources = []
     for number, step in enumerate(program.kernels):
         dump(f"kernel{number}.nest.txt", f"{step.schedule}\n\n{step.nest}".rstrip)
@@ -94,12 +94,20 @@ def machine_codes(sources: Sequence[str], machine: Machine) -> list[MachineCode]
     keys = {source: digest(machine.toolchain, source) for source in sources}
     codes = {source: code for source, key in keys.items() if (code := _cached_code(key))}
     missing = [source for source in keys if source not in codes]
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        for source, code in zip(missing, (pool.map if len(missing) > 1 else map)(machine.compile, missing)):
-            _counts["compiled"] += 1
-            codes[source] = _codes.remember(keys[source], code)
-            store_code(keys[source], code)
+    for source, code in zip(missing, _compile_all(missing, machine)):
+        _counts["compiled"] += 1
+        codes[source] = _codes.remember(keys[source], code)
+        store_code(keys[source], code)
     return [codes[source] for source in sources]
+
+
+def _compile_all(sources: Sequence[str], machine: Machine) -> list[MachineCode]:
+    if len(sources) < 2:
+        return list(map(machine.compile, sources))
+    from concurrent.futures import ThreadPoolExecutor  # slow to import
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        return list(pool.map(machine.compile, sources))
 
 
 def _cached_code(key: str) -> MachineCode | None:

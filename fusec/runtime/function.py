@@ -15,7 +15,6 @@ from weakref import WeakValueDictionary
 
 from fusec.errors import FusecTypeError, FusecValueError
 from fusec.frontend.source import ArrayType, Source, Traced
-from fusec.frontend.tracing import Pullback, TracedArray, TracedFunction, holder_of_name, inline
 from fusec.ir.expr import Expr, transform
 from fusec.ir.graph import Op, Read, Tensor
 from fusec.passes.planning.routes import Routed
@@ -27,10 +26,12 @@ from fusec.runtime.options import Example, Options
 from fusec.runtime.overlap import require_distinct_elements
 
 if TYPE_CHECKING:
+    from fusec.frontend.tracing import Pullback
     from fusec.runtime.tuning import Tuning
 
 Call = FreshCall | CallInto
 _serial_numbers = count()
+_TRACING = "fusec.frontend.tracing"
 
 
 class Caller:
@@ -73,8 +74,8 @@ class Caller:
                 call.run(values, outs)
                 return out
         given = [*arguments, *_as_sequence(out)]
-        if any(isinstance(each, TracedArray) for each in given):
-            return inline(self.source, args, kwargs, out)
+        if _are_traced(given):
+            return _tracing().inline(self.source, args, kwargs, out)
         if _require_gradients(given):
             if out is not None:
                 raise FusecValueError(
@@ -134,7 +135,7 @@ class Function(Caller):
         super().__init__(source, options)
         self._order = order
         self._by_token[self._token] = self
-        if isinstance(source, TracedFunction):
+        if hasattr(source, "function"):
             update_wrapper(self, source.function, updated=())
 
     def with_options(self, **options: Any) -> Function:
@@ -178,12 +179,12 @@ class Function(Caller):
         return Plan(tuned, args, arguments, outs, library, report)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        is_method = instance is not None and isinstance(self.source, TracedFunction)
+        is_method = instance is not None and hasattr(self.source, "function")
         return MethodType(self, instance) if is_method else self
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         """By name if it has one, as a function is. Nothing that has been compiled goes along."""
-        if holder_of_name(self) is self:
+        if _tracing().holder_of_name(self) is self:
             return self.__qualname__  # type: ignore[attr-defined]
         return Function, (self.source, self._options, self._order)
 
@@ -303,7 +304,7 @@ def pullback_of(function: Callable[..., Any], pullback: Pullback) -> Function:
             options = replace(options, schedule=None, optimize=None)
     gradients = partial(pullback, function)
     gradients.__name__ = f"vjp({getattr(function, '__name__', '')})"  # type: ignore[attr-defined]
-    return Function(TracedFunction(gradients), options)
+    return Function(_tracing().TracedFunction(gradients), options)
 
 
 def is_torch_compiling() -> bool:
@@ -315,6 +316,16 @@ def _require_gradients(values: Sequence[Any]) -> bool:
     if not (torch := sys.modules.get("torch")) or not torch.is_grad_enabled():
         return False
     return any(isinstance(each, torch.Tensor) and each.requires_grad for each in values)
+
+
+def _are_traced(values: Sequence[Any]) -> bool:
+    return _TRACING in sys.modules and any(isinstance(each, _tracing().TracedArray) for each in values)
+
+
+@cache
+def _tracing() -> Any:
+    """An einsum has no need of it."""
+    return import_module(_TRACING)
 
 
 @cache

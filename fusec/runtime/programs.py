@@ -13,7 +13,6 @@ from fusec.errors import CompilerFault
 from fusec.ir.nest import Schedule
 from fusec.ir.target import Target
 from fusec.passes.facts import Facts
-from fusec.passes.planner import make_program
 from fusec.passes.planning import sweeps
 from fusec.passes.planning.policy import Policy
 from fusec.passes.program import Program
@@ -55,6 +54,12 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(
         before=_compiling.acquire, after_in_parent=_compiling.release, after_in_child=_compiling.release
     )
+
+
+def make_program(facts: Facts, target: Target, policy: Policy) -> Program:
+    from fusec.passes import planner  # slow to import, and a program from disk needs none of it
+
+    return planner.make_program(facts, target, policy)
 
 
 class Programs(NamedTuple):

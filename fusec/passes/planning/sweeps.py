@@ -8,9 +8,6 @@ from math import gcd, inf
 
 from fusec.ir.nest import Schedule
 from fusec.passes.facts import Extent, Facts
-from fusec.passes.fusion import Declined
-from fusec.passes.planning.assigning import Assigner
-from fusec.passes.planning.grouping import Grouping
 from fusec.passes.planning.policy import Policy
 from fusec.passes.program import Program
 
@@ -67,6 +64,11 @@ def is_worth_making(new: Program, old_us: float, kernels: int, programs: Sequenc
 
 def microseconds(program: Program, facts: Facts) -> float:
     """Of a program's choices, on other extents."""
+    # A program from disk needs no search, which is slow to import.
+    from fusec.passes.fusion import Declined
+    from fusec.passes.planning.assigning import Assigner
+    from fusec.passes.planning.grouping import Grouping
+
     if not program.facts.admits(facts):
         return inf
     known = replace(program.facts, met={**program.facts.likely_extents, **facts.likely_extents})

@@ -1,0 +1,30 @@
+"""What a short-lived process does not pay for."""
+
+from tests.runtime_kit import run_python
+
+OTHER_WAYS_IN = ["fusec.frontend.tracing", "fusec.frontend.language", "fusec.frontend.gradients", "lark"]
+PLANNER = ["fusec.passes.planner", "fusec.passes.planning.search", "fusec.passes.layouts", "fusec.passes.cores"]
+CPU = ["fusec.runtime.cpu", "fusec.codegen.llvm", "llvmlite"]
+GPU = ["fusec.runtime.cuda", "fusec.codegen.cuda", "cuda.bindings"]
+OPTIONAL = ["fusec.runtime.tuning", "fusec.codegen.emulator", "scipy", "numba", "torch", "cupy", "jax"]
+PLAN = "a = numpy.ones((8, 8)); fusec.compile('ig,ij,jg->g', target={!r}).plan(a, a, a)"
+CALL = "a = numpy.ones((8, 8)); fusec.einsum('ig,ij,jg->g', a, a, a)"
+
+
+def imported(statements, modules, **environment):
+    loaded = run_python("-c", f"import sys, numpy, fusec; {statements}; print(*sys.modules)", **environment).split()
+    return set(modules).intersection(loaded)
+
+
+def test_the_import_brings_no_planner_and_no_toolchain():
+    assert not imported("pass", [*OTHER_WAYS_IN, *PLANNER, *CPU, *GPU, *OPTIONAL, "opt_einsum", "concurrent.futures"])
+
+
+def test_an_einsum_from_disk_needs_no_planner(tmp_path):
+    unwanted = [*OTHER_WAYS_IN, *PLANNER, *GPU, *OPTIONAL]
+    assert imported(CALL, unwanted, FUSEC_CACHE_DIR=str(tmp_path)) == set(PLANNER)
+    assert not imported(CALL, unwanted, FUSEC_CACHE_DIR=str(tmp_path))
+
+
+def test_a_gpu_plan_needs_no_llvm():
+    assert not imported(PLAN.format("sm_90"), CPU)
