@@ -306,3 +306,25 @@ def test_known_extents_are_found_by_the_shortcut_in_any_order(monkeypatch, make)
     monkeypatch.setattr(callers, "signature", None)
     for number in (1, 2, 1, 0, 1, 0, 0, 2):
         assert_same(multiply(*pairs[number]), np.multiply(*pairs[number]))
+
+
+def test_a_repeated_call_into_out_notices_other_scalars_twins_and_overlaps(device):
+    a, b, start = whole(6, 6), whole(6, 6, seed=1), whole(6, 6, seed=2)
+    x, y = device.put(a), device.put(b)
+
+    def check(pick, alpha, beta, want):
+        out = device.put(start.copy())
+        assert fusec.contract("ik,jk->ij", *pick(out), alpha, beta, out) is out
+        assert_same(device.get(out), want)
+
+    for change in [
+        (lambda out: (x, y), 2.0, 1.0, 2 * a @ b.T + start),
+        (lambda out: (x, x[:]), 3.0, 2.0, 3 * a @ a.T + 2 * start),
+        (lambda out: (x, x.T), 2.0, 1.0, 2 * a @ a + start),
+        (lambda out: (x, x), 0.5, 0.0, 0.5 * a @ a.T),
+        (lambda out: (out, out), 2.0, 1.0, 2 * start @ start.T + start),
+    ]:
+        for _ in range(3):
+            check(lambda out: (x, x), 2.0, 1.0, 2 * a @ a.T + start)
+        for _ in range(3):
+            check(*change)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from array import array as PackedList
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -48,48 +48,70 @@ def signature(
 def _signer(kinds: tuple[type, ...]) -> Callable[..., Any]:
     script = Script(["owner", "outs", "arguments"])
     script.lines.append(f"[{_listed('a', kinds)}] = arguments")
-    parts = _read_arguments(script, kinds)
+    parts = _joined(script, *_read_arguments(script, kinds))
     return script.function(f"return (owner, outs, {script.name(kinds)}, {parts}), ({_listed('v', kinds)})")
 
 
-def guard(script: Script, examples: Sequence[Any], given: int, owner: object) -> tuple[str, str, str]:
+def guard(script: Script, examples: Sequence[Any], given: int, owner: object, outs: int | None) -> tuple[str, str, str]:
     """Adds lines that give None unless the script's `arguments` have the types of the first `given` examples.
 
     The other examples stay as they are. Spells whether the signature differs from the examples', and its two halves.
     """
-    _owner, _outs, kinds, *expected = signature(examples)[0]
+    kinds = (*map(type, examples),)
     checks = [f"type(a{position}) is not {script.name(kind)}" for position, kind in enumerate(kinds[:given])]
     script.lines += [f"if len(arguments) != {given}: return", f"[{_listed('a', kinds[:given])}] = arguments"]
     script.lines.append(f"if {' or '.join(checks) or False}: return")
     script.lines += [f"a{position} = {script.name(examples[position])}" for position in range(given, len(kinds))]
-    parts = _read_arguments(script, kinds)
-    differs = f"(parts := ({parts})) != {script.name(tuple(expected))}"
-    return differs, f"{script.name((owner, None, kinds))} + parts", f"({_listed('v', kinds)})"
+    parts, addresses = _read_arguments(script, kinds)
+    differences = [*_other_parts(script, examples, parts), *_other_coincidences(examples, addresses)]
+    key = f"(*{script.name((owner, outs, kinds))}, {_joined(script, parts, addresses)})"
+    return " or ".join(differences) or "False", key, f"({_listed('v', kinds)})"
+
+
+def _other_parts(script: Script, examples: Sequence[Any], parts: dict[int, str]) -> Iterator[str]:
+    """An operand that is given twice is looked at once."""
+    firsts: dict[int, int] = {}
+    for at, spelled in parts.items():
+        _owner, _outs, _kinds, *expected = signature([examples[at]])[0]
+        first = firsts.setdefault(id(examples[at]), at)
+        yield f"a{at} is not a{first} and " * (first != at) + f"({spelled},) != {script.name(tuple(expected))}"
+
+
+def _other_coincidences(examples: Sequence[Any], addresses: dict[int, str]) -> Iterator[str]:
+    firsts: dict[int, str] = {}
+    for at, spelled in addresses.items():
+        if (first := firsts.setdefault(describe(examples[at]).address, spelled)) != spelled:
+            yield f"{spelled} != {first}"
+    if len(firsts) > 1:
+        yield f"len({{{', '.join(firsts.values())}}}) < {len(firsts)}"
 
 
 def _listed(letter: str, kinds: tuple[type, ...]) -> str:
     return "".join(f"{letter}{position}, " for position in range(len(kinds)))
 
 
-def _read_arguments(script: Script, kinds: tuple[type, ...]) -> str:
-    """Adds lines that set each `v` to the address or the value of its `a`. Spells the parts of their signature."""
-    parts, addresses = list[str](), []
-    for position, kind in enumerate(kinds):
-        argument, value = f"a{position}", f"v{position}"
+def _read_arguments(script: Script, kinds: tuple[type, ...]) -> tuple[dict[int, str], dict[int, str]]:
+    """Adds lines that set each `v` to the address or the value of its `a`. Spells their signatures and addresses."""
+    parts, addresses = {}, {}
+    for at, kind in enumerate(kinds):
+        argument, value = f"a{at}", f"v{at}"
         if library := library_of(kind):
-            parts += library.read(script, argument, value), f"{value} & 15"
-            addresses.append(value)
+            parts[at], addresses[at] = f"{library.read(script, argument, value)}, {value} & 15", value
             continue
         script.lines.append(f"{value} = {argument}")
         if issubclass(kind, Guest):
-            parts += f"{value}.kind", f"{value}.address & 15"
-            addresses.append(f"{value}.address")
+            parts[at], addresses[at] = f"{value}.kind, {value}.address & 15", f"{value}.address"
         elif not (_is_number(kind) or _is_array_like(kind) or kind.__hash__ is None):
-            parts.append(argument)  # no call is bound to the other kinds: `settle` converts or refuses them
+            parts[at] = argument  # no call is bound to the other kinds: `settle` converts or refuses them
+    return parts, addresses
+
+
+def _joined(script: Script, parts: dict[int, str], addresses: dict[int, str]) -> str:
+    joined = "".join(f"{part}, " for part in parts.values())
     if len(addresses) > 1:  # an operand that is given twice can make a result symmetric
-        listed = ", ".join(addresses)
-        parts.append(f"len({{{listed}}}) < {len(addresses)} and {script.name(_first_places)}({listed})")
-    return "".join(f"{part}, " for part in parts)
+        listed = ", ".join(addresses.values())
+        joined += f"len({{{listed}}}) < {len(addresses)} and {script.name(_first_places)}({listed}), "
+    return joined
 
 
 def _first_places(*addresses: int) -> tuple[int, ...]:

@@ -25,8 +25,10 @@ from fusec.runtime.overlap import hazards, require_distinct_elements
 from fusec.runtime.scripts import Script
 from fusec.runtime.templates import shared
 
-Shortcut = Callable[[Sequence[Any]], Any]
-"""Checks the arguments, allocates and launches, all in one function. It gives None for what it cannot run."""
+Shortcut = Callable[[Sequence[Any], Sequence[Any]], Any]
+"""Checks the arguments, allocates and launches, all in one function. It gives None for what it cannot run.
+
+It takes all the arguments, of which the arrays of `out` are the last, and then those arrays again."""
 
 
 class _Call:
@@ -34,6 +36,8 @@ class _Call:
 
     # Their graphs and plans are large, and are wanted only for a Plan, which mostly follows at once.
     _recent_stages: BoundedCache[_Call, list[Launches]] = BoundedCache(16)
+    _outs_count: int | None = None
+    _shortcut: tuple[Probes, object, Shortcut] | None
     run: Run
     workspace_bytes: int
 
@@ -58,9 +62,37 @@ class _Call:
             other._options = replace(self._options, backend="generated", schedule=None)
         return other
 
+    def shortcut(
+        self, arguments: Sequence[Any], given: int, probes: Probes, owner: object, calls: Mapping[Any, _Call]
+    ) -> Shortcut:
+        """It hands other signatures to the owner's other `calls`, but gives way to one that comes twice in a row."""
+        if (made := self._shortcut) is None or made[0] is not probes or made[1] is not owner:
+            lines, objects = self._body
+            script = Script(["arguments", "outs"], objects)
+            if changes := [f"{script.name(get)}() is not {script.name(value)}" for get, value in probes]:
+                script.lines += ["try:", f"    if {' or '.join(changes)}: return", "except Exception: return"]
+            differs, key, values = guard(script, arguments, given, owner, self._outs_count)
+            last = script.name([None])
+            script.lines += [
+                f"if {differs}:",
+                f"    other = {script.name(calls.get)}({key})",
+                f"    {last}[0] = other = None if other is {last}[0] else other",
+                f"    return other and other.run({values}, outs)",
+                f"{last}[0] = None",
+            ]
+            self._shortcut = made = probes, owner, script.function(*lines)
+        return made[2]
+
     def _bind(self) -> list[Launches]:
-        """Sets `run` and `workspace_bytes`."""
+        """Sets `workspace_bytes`, and calls `_define`."""
         raise NotImplementedError
+
+    def _define(self, body: Script) -> None:
+        """Makes `run` from lines that take the values as their parameters."""
+        self._body = lines, objects = tuple(map(sys.intern, body.lines)), tuple(body.objects)
+        self._shortcut = None
+        run = Script(["values", "outs"], objects).function(f"[{', '.join(body.parameters)}] = values", *lines)
+        self.run = self._library.finishing(run)
 
     def _wiring(self, library: Library, order: str | None = None) -> Wiring:
         return Wiring(self._traced, self._arguments, library, self._options, order)
@@ -69,32 +101,9 @@ class _Call:
 class FreshCall(_Call):
     """Gives fresh arrays; as NumPy does, scalars in place of its arrays of rank 0."""
 
-    _shortcut: tuple[Probes, object, Shortcut] | None
-
     def __init__(self, traced: Traced, arguments: list[Any], library: Library, options: Options, order: str) -> None:
         self._order = order
         super().__init__(traced, arguments, library, options)
-
-    def shortcut(
-        self, arguments: Sequence[Any], given: int, probes: Probes, owner: object, calls: Mapping[Any, _Call]
-    ) -> Shortcut:
-        """It hands other signatures to the owner's other `calls`, but gives way to one that comes twice in a row."""
-        if (made := self._shortcut) is None or made[0] is not probes or made[1] is not owner:
-            lines, objects = self._body
-            script = Script(["arguments"], objects)
-            if changes := [f"{script.name(get)}() is not {script.name(value)}" for get, value in probes]:
-                script.lines += ["try:", f"    if {' or '.join(changes)}: return", "except Exception: return"]
-            differs, key, values = guard(script, arguments, given, owner)
-            last = script.name([None])
-            script.lines += [
-                f"if {differs}:",
-                f"    other = {script.name(calls.get)}({key})",
-                f"    {last}[0] = other = None if other is {last}[0] else other",
-                f"    return other and other.run({values}, ())",
-                f"{last}[0] = None",
-            ]
-            self._shortcut = made = probes, owner, script.function(*lines)
-        return made[2]
 
     def _bind(self) -> list[Launches]:
         launches = self._wiring(self._library, self._order).launches()
@@ -103,10 +112,9 @@ class FreshCall(_Call):
             for result, tensor in zip(launches.results, self._traced.graph.outputs)
         ]
         returned = f"({''.join(f'{x}, ' for x in results)})" if self._traced.returns_tuple else results[0]
-        lines = tuple(map(sys.intern, [*launches.script.lines, f"return {returned}"]))
-        self._body = lines, tuple(launches.script.objects)
-        self._shortcut = None
-        self.run = self._library.finishing(_run_script(launches).function(*lines))
+        body = Script(launches.script.parameters, launches.script.objects)
+        body.lines += [*launches.script.lines, f"return {returned}"]
+        self._define(body)
         self.workspace_bytes = launches.workspace_bytes
         return [launches]
 
@@ -115,7 +123,7 @@ class CallInto(_Call):
     """Writes to its last arguments. Where that could change what is still to be read, it goes through fresh memory."""
 
     def __init__(self, traced: Traced, arguments: list[Any], library: Library, options: Options, outs: int) -> None:
-        self._written = range(len(arguments) - outs, len(arguments))
+        self._outs_count, self._written = outs, range(len(arguments) - outs, len(arguments))
         self._outs: list[Strided] = arguments[self._written.start :]
         self._detour: Callable[[Sequence[Any]], None] | None = None
         super().__init__(replace(traced, graph=_fitted(traced.graph, self._outs)), arguments, library, options)
@@ -124,22 +132,23 @@ class CallInto(_Call):
         wiring = self._wiring(self._library)
         direct = wiring.launches() if _updates_in_place(wiring) else None
         stages = [direct] if direct else self._bind_detour()
-        script, arguments = _run_script(stages[0]), self._arguments
+        script, arguments = Script(stages[0].script.parameters, stages[0].script.objects), self._arguments
         for number, out in enumerate(self._outs):
             if not out.is_guest:  # the array behind a Guest has been claimed from its own library
                 script.lines.append(f"{script.name(out.library.claim)}(outs[{number}])")
         for hazard in hazards(list(combinations(self._written, 2)), arguments):
             script.lines.append(f"if {hazard.spell(script)}: {hazard.spell_refusal(script)}")
-        detour = f"return {script.name(self._take_detour)}(values)"
+        detour = f"{script.name(self._take_detour)}({', '.join(script.parameters)}); return outs"
         operands = {at for at in self._traced.feeds if at not in self._written and isinstance(arguments[at], Strided)}
         for hazard in hazards(list(product(operands, self._written)), arguments):
             script.lines.append(f"if {hazard.spell(script)}: {detour}")
-        self.run = self._library.finishing(script.function(*(direct.script.lines if direct else [detour])))
+        script.lines += [*direct.script.lines, "return outs"] if direct else [detour]
+        self._define(script)
         staged_bytes = 0 if direct else sum(out.nbytes for out in self._outs)
         self.workspace_bytes = staged_bytes + sum(stage.workspace_bytes for stage in stages)
         return stages
 
-    def _take_detour(self, values: Sequence[Any]) -> None:
+    def _take_detour(self, *values: Any) -> None:
         if self._detour is None:
             self._bind_detour()
         assert self._detour
@@ -163,13 +172,6 @@ class CallInto(_Call):
 
         self._detour = detour
         return stages
-
-
-def _run_script(launches: Launches) -> Script:
-    """The start of a Run that can go on with the launches' lines."""
-    script = Script(["values", "outs"], launches.script.objects)
-    script.lines.append(f"[{', '.join(launches.script.parameters)}] = values")
-    return script
 
 
 def _fitted(graph: Graph, outs: Sequence[Strided]) -> Graph:

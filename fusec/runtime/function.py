@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 
 Call = FreshCall | CallInto
 _serial_numbers = count()
+_SEVERAL = tuple, list
 _TRACING = "fusec.frontend.tracing"
 
 
@@ -39,7 +40,7 @@ class Caller:
 
     # One for all, so that the bound holds however many Functions there are.
     _calls: BoundedCache[tuple[Any, ...], Call] = BoundedCache(8192)
-    # By token, for the call that was last repeated.
+    # For the call that was last repeated: by token, with the number of outs if there are any.
     _shortcuts: BoundedCache[object, Shortcut] = BoundedCache(1024)
 
     def __init__(self, source: Source, options: Options) -> None:
@@ -55,25 +56,28 @@ class Caller:
         return self._call(args, kwargs, out)
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any) -> Any:
-        shortcut = out is None and not kwargs and self._shortcuts.get(self._token)
-        if shortcut and (result := shortcut(args)) is not None:
-            return result
-        arguments = self.source.arguments(args, kwargs)
         if out is None:
+            shortcut = not kwargs and self._shortcuts.get(self._token)
+            if shortcut and (result := shortcut(args, ())) is not None:
+                return result
+            arguments = given = self.source.arguments(args, kwargs)
             key, values = signature(arguments, self._pinned, self._token)
             if call := self._calls.get(key):
-                probes = None if kwargs or self._pinned else self.source.steadiness(args)
-                if probes is not None and isinstance(call, FreshCall):
+                if not (kwargs or self._pinned) and (probes := self.source.steadiness(args)) is not None:
                     shortcut = call.shortcut(arguments, len(args), probes, self._token, self._calls)
                     self._shortcuts.remember(self._token, shortcut)
                 return call.run(values, ())
         else:
-            outs = _as_sequence(out)
-            key, values = signature((*arguments, *outs), self._pinned, self._token, len(outs))
+            arguments, outs = self.source.arguments(args, kwargs), out if isinstance(out, _SEVERAL) else (out,)
+            given, owner = (*arguments, *outs), (self._token, len(outs))
+            if (shortcut := self._shortcuts.get(owner)) and shortcut(given, outs) is not None:
+                return out
+            key, values = signature(given, self._pinned, self._token, len(outs))
             if call := self._calls.get(key):
+                if not self._pinned:
+                    self._shortcuts.remember(owner, call.shortcut(given, len(given), (), self._token, self._calls))
                 call.run(values, outs)
                 return out
-        given = [*arguments, *_as_sequence(out)]
         if _are_traced(given):
             return _tracing().inline(self.source, args, kwargs, out)
         if _require_gradients(given):
@@ -228,7 +232,7 @@ class Plan(Caller):
         super().__init__(function.source, function._options)
         call = function._find(arguments, outs, library)
         self._function, self._pinned, self._calls = function, function._pinned, BoundedCache(16)
-        self._shortcuts = BoundedCache(2)
+        self._shortcuts = BoundedCache(4)
         self._calls.remember(self._key(arguments, outs), call)
         self._stages, self._arrays = call.stages, _spelled_arrays(arguments, outs)
         self._bound, self._outs = call, outs or 0
@@ -367,7 +371,7 @@ def _spelled_arrays(arguments: list[Any], outs: int | None) -> dict[str, str]:
 
 
 def _as_sequence(out: Any) -> Sequence[Any]:
-    return out if isinstance(out, (tuple, list)) else () if out is None else (out,)
+    return out if isinstance(out, _SEVERAL) else () if out is None else (out,)
 
 
 def _result_order(order: str, arguments: Sequence[Any]) -> str:

@@ -20,7 +20,7 @@ from fusec.runtime.scripts import Script
 Allocator = tuple[Callable[[], Any], Callable[[Any], int]]
 """One function gives an owner of fresh memory on each call, and the other gives an owner's address."""
 Run = Callable[[Sequence[Any], Sequence[Any]], Any]
-"""A bound call. It takes the values that `signature` gives, and the arrays of `out`."""
+"""A bound call. It takes the values that `signature` gives, and the arrays of `out`, and gives the results."""
 
 # An ndarray's address is the first field of its C struct, and `array.ctypes.data` takes eight times as long.
 _word_at, _OBJECT_HEADER = ctypes.c_size_t.from_address, object.__basicsize__

@@ -69,9 +69,9 @@ class Foreign(Library):
                 finally:
                     if self.card is not None:
                         self._give_back(self.card, [each for each in values if isinstance(each, Loan)])
-                if isinstance(results, tuple):
-                    return tuple(map(self._adopt, results))
-                return None if results is None else self._adopt(results)
+                if results is outs:
+                    return results
+                return tuple(map(self._adopt, results)) if isinstance(results, tuple) else self._adopt(results)
 
         return finished
 
