@@ -1,6 +1,9 @@
 """A CPU's mechanisms: the machine code of its micro-kernels, packing, transposition, prefetching and BLAS."""
 
+import os
 import re
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -113,7 +116,20 @@ def test_what_blas_cannot_take_runs_on_generated_code(view):
 
 
 def test_only_large_plain_products_go_to_blas():
-    def library_calls(n):
-        return fusec.compile("ik,kj->ij").plan(np.empty((n, n)), np.empty((n, n))).library_calls
+    def library_calls(subscripts, n):
+        operands = [np.empty((n,) * len(term)) for term in subscripts.split("->")[0].split(",")]
+        return fusec.compile(subscripts, target="avx2").plan(*operands).library_calls
 
-    assert library_calls(3000) and not library_calls(50)
+    assert library_calls("ik,kj->ij", 3000)
+    assert not library_calls("ik,kj->ij", 50) and not library_calls("k,ik,kj->ij", 3000)
+
+
+@pytest.mark.skipif(native.host_name() != "avx512", reason="needs AVX-512")
+def test_a_blas_without_avx512_gets_no_products():
+    plan = "fusec.compile('ik,kj->ij').plan(*np.empty((2, 3000, 3000)))"
+    command = [sys.executable, "-c", f"import fusec, numpy as np; print(len({plan}.library_calls))"]
+    counts = [
+        int(subprocess.check_output(command, env=os.environ | {"OPENBLAS_CORETYPE": core}))
+        for core in ("Haswell", "SkylakeX")
+    ]
+    assert counts == [0, 1]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import lru_cache
 
 from fusec.codegen import llvm, native
@@ -30,6 +31,9 @@ class Cpu:
 
     def __init__(self, target: str | None) -> None:
         self.target = named_target(target or native.host_name(), core_count())
+        if self.target.name == "avx512" and blas.lacks_avx512():
+            rates = tuple((dtype, rate / 2) for dtype, rate in self.target.library_rates)
+            self.target = replace(self.target, library_rates=rates)
         self.toolchain = f"{native.version()} {module_digest(native)}"
 
     def source(self, kernel: Kernel) -> str:

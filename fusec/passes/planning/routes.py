@@ -17,7 +17,7 @@ LIBRARIES = {"cuda": (CUBLAS, CUTENSOR), "cpu": (BLAS,)}
 
 
 class _Habits(NamedTuple):
-    """From timings on Hopper, and of OpenBLAS on Zen 4."""
+    """From timings on Hopper, and of OpenBLAS on Zen 4 and 5."""
 
     call_us: float
     """With the start and the end of a product that is only a few waves long."""
@@ -27,6 +27,8 @@ class _Habits(NamedTuple):
     memory: float
     """The share of the memory's rate."""
     each_matrix_us: float = 0
+    among_kernels: float = 1
+    """The share of its rate that is left in a longer chain. BLAS's threads go on spinning, and slow our own."""
 
 
 # By library, and whether the product is a GEMM. On others cuTENSOR varies widely, so it is taken at its slower side.
@@ -34,7 +36,7 @@ _HABITS = {
     (CUBLAS, True): _Habits(18, 1.02, 1.03, 0.92),
     (CUTENSOR, True): _Habits(20, 1.02, 1.13, 0.9),
     (CUTENSOR, False): _Habits(25, 0.5, 0.5, 0.25),
-    (BLAS, True): _Habits(30, 1, 1, 0.5, each_matrix_us=2),
+    (BLAS, True): _Habits(30, 1, 1, 0.5, each_matrix_us=2, among_kernels=0.8),
 }
 _TILE = {"m": 32, "n": 32, "k": 8, "b": 1}
 # The fastest GEMMs for half types need rows that are aligned to a whole vector.
@@ -98,6 +100,7 @@ def route(library: str, product: Pairwise, fused: tuple[Tensor, ...], facts: Fac
         else product.roles
     )
     rate = rates[product.dtype.real] * (habits.complex / 4 if is_complex else habits.real)
+    rate *= habits.among_kernels if len(facts.ops) > 1 + len(fused) else 1
     alignment = min(facts.memory(each.read.tensor).alignment for each in product.operands) * product.dtype.itemsize
     if gemm and product.dtype.is_half and alignment < target.vector_bytes:
         rate *= _UNALIGNED_HALVES

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,6 +12,19 @@ from fusec.passes.pairwise import Operand
 from fusec.passes.planning.routes import Routed
 from fusec.passes.program import LibraryCall
 from fusec.runtime.vendors import Prepared, Refusal, element_strides
+
+_CORE_NAMES = ("scipy_openblas_get_corename64_", "openblas_get_corename64_", "openblas_get_corename")
+_WITH_AVX512 = (b"skylakex", b"cooperlake", b"sapphirerapids")
+
+
+def lacks_avx512() -> bool:
+    """OpenBLAS takes older kernels on a processor that it does not know, or when it is told to."""
+    library = ctypes.CDLL(np._core._multiarray_umath.__file__)  # type: ignore[attr-defined]
+    for name in _CORE_NAMES:
+        if core_name := getattr(library, name, None):
+            core_name.restype = ctypes.c_char_p
+            return core_name().lower() not in _WITH_AVX512
+    return False
 
 
 def prepare(step: Routed, call: LibraryCall) -> Prepared:
