@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cache
 
 from fusec.ir.builder import GraphBuilder
 from fusec.ir.dtypes import DType
 from fusec.ir.expr import Expr, product
 from fusec.ir.graph import Affine, Index, Read, Tensor, substitute
+from fusec.ir.nodes import value_class
 
 ZERO = Affine()
 _LONG = 32  # factors
@@ -33,7 +33,7 @@ def long_product(*factors: Expr) -> Expr:
     return product(list(factors))
 
 
-@dataclass(frozen=True)
+@value_class
 class Operand:
     element: Expr
     """The element at `axes(len(shape))`: a Read, or an expression as cheap as one."""

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from fusec.ir.dtypes import DType
 from fusec.ir.graph import Graph, Tensor
+from fusec.ir.nodes import value_class
 
 Probes = Sequence[tuple[Callable[[], Any], Any]]
 """Each function must give that very object."""
@@ -20,7 +20,7 @@ class ArrayType(NamedTuple):
     shape: tuple[int, ...]
 
 
-@dataclass(frozen=True)
+@value_class
 class Traced:
     graph: Graph
     feeds: tuple[int, ...]

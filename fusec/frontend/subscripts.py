@@ -5,12 +5,12 @@ from __future__ import annotations
 import operator
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import lru_cache
 from types import EllipsisType
 from typing import Any, NamedTuple
 
 from fusec.errors import FusecTypeError, FusecValueError
+from fusec.ir.nodes import value_class
 
 MAX_OPERANDS = 4096
 MAX_RANK = 64
@@ -32,7 +32,7 @@ Label = str | int | Broadcast
 Term = tuple[Label | EllipsisType, ...]
 
 
-@dataclass(frozen=True)
+@value_class
 class Subscripts:
     inputs: tuple[Term, ...]
     output: Term

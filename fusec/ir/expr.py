@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import reduce
 from itertools import islice
 
 from fusec.ir.dtypes import DType
+from fusec.ir.nodes import value_class
 from fusec.ir.operators import PREDICATES
 
 Number = bool | int | float | complex
@@ -27,7 +28,7 @@ class Expr:
         return self
 
 
-@dataclass(frozen=True)
+@value_class
 class Const(Expr):
     value: Number = field(compare=False)
     dtype: DType
@@ -43,7 +44,7 @@ class Const(Expr):
         return self.spelling
 
 
-@dataclass(frozen=True)
+@value_class
 class Var(Expr):
     """A named value: a scalar argument in a Graph or Nest, and any variable in Lanes."""
 
@@ -60,7 +61,7 @@ _INFIX = {
 }
 
 
-@dataclass(frozen=True)
+@value_class
 class Apply(Expr):
     """One of `fusec.ir.operators`, or `cast` or `bitcast`."""
 

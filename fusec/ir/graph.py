@@ -7,13 +7,14 @@ the Graph's tables, so that Graphs with equal `ops` can share kernels. All names
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import cached_property, reduce
 from operator import mul
 from typing import NamedTuple, TypeVar
 
 from fusec.ir.dtypes import DType
 from fusec.ir.expr import Expr, Number, Var, transform, walk
+from fusec.ir.nodes import value_class
 
 Size = str
 """The name of an extent."""
@@ -52,7 +53,7 @@ class Extents(dict[Size, E]):
         return self.setdefault(size, reduce(mul, [self[piece] for piece in size.split(_JOIN)]))
 
 
-@dataclass(frozen=True)
+@value_class
 class Affine:
     """A subscript: `offset` plus whole multiples of indices. Terms are sorted and never zero."""
 
@@ -97,7 +98,7 @@ class Tensor(NamedTuple):
     shape: tuple[Size, ...]
 
 
-@dataclass(frozen=True)
+@value_class
 class Read(Expr):
     """An element at affine subscripts, which are in bounds for every value of their indices."""
 
@@ -112,7 +113,7 @@ class Read(Expr):
         return f"{self.tensor.name}[{','.join(map(str, self.subscripts))}]"
 
 
-@dataclass(frozen=True)
+@value_class
 class Gather(Expr):
     """An element at computed int64 subscripts. Outside the tensor it is 0, and no memory is touched."""
 
@@ -134,7 +135,7 @@ class Gather(Expr):
         return f"{self.tensor.name}?[{','.join(map(str, self.subscripts))}]"
 
 
-@dataclass(frozen=True)
+@value_class
 class Position(Expr):
     """Indices as a value."""
 
@@ -145,7 +146,7 @@ class Position(Expr):
         return f"position({self.at})"
 
 
-@dataclass(frozen=True)
+@value_class
 class Op:
     """`out[free] = reducer over summed of body`. With nothing summed it is elementwise, and `reducer` is unused."""
 
@@ -186,7 +187,7 @@ class View(NamedTuple):
     """Whether the bytes of an element are in the opposite of the machine's order."""
 
 
-@dataclass(frozen=True)
+@value_class
 class Graph:
     inputs: tuple[Tensor | Var, ...]
     """What a call supplies: arrays, and scalars by value."""

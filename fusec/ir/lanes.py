@@ -7,12 +7,14 @@ Expressions are those of `fusec.ir.expr`, on real dtypes, with the leaves `Load`
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from enum import Enum
+from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 from fusec.ir.dtypes import DType
 from fusec.ir.expr import TRUE, Const, Expr, Var, apply, cast, transform, walk
+from fusec.ir.nodes import value_class
 from fusec.ir.target import Atom
 
 THREAD = Var("thread", DType.INT32)
@@ -36,7 +38,7 @@ class Buffer(NamedTuple):
     """In elements; unknown for main memory."""
 
 
-@dataclass(frozen=True)
+@value_class
 class Ref:
     """An element of a buffer. The offset is an int32 or int64, and may be negative in main memory."""
 
@@ -49,7 +51,7 @@ class Ref:
         return f"{self.buffer.name}[{self.offset}]"
 
 
-@dataclass(frozen=True)
+@value_class
 class Load(Expr):
     """Where the mask is false, this is 0 and touches no memory."""
 
@@ -71,7 +73,7 @@ class Load(Expr):
         return f"{self.source}" if self.mask == TRUE else f"({self.source} if {self.mask})"
 
 
-@dataclass(frozen=True)
+@value_class
 class Shuffle(Expr):
     """`value` as the thread numbered `thread ^ distance`, of the same warp, has it. All threads take part."""
 
@@ -101,7 +103,7 @@ Body = tuple[Statement, ...]
 S = TypeVar("S", bound=Statement)
 
 
-@dataclass(frozen=True)
+@value_class
 class Let(Statement):
     """Binds `var` for the rest of the body. It may hide a variable of an outer body, which `value` must not use."""
 
@@ -109,14 +111,14 @@ class Let(Statement):
     value: Expr
 
 
-@dataclass(frozen=True)
+@value_class
 class Store(Statement):
     target: Ref
     value: Expr
     mask: Expr = TRUE
 
 
-@dataclass(frozen=True)
+@value_class
 class Copy(Statement):
     """Moves `width` adjacent elements, 16 bytes at most, as one. Both ends, unless private, are aligned to that.
 
@@ -133,24 +135,24 @@ class Copy(Statement):
     wanted: Expr = TRUE
 
 
-@dataclass(frozen=True)
+@value_class
 class Commit(Statement):
     """Closes a group of this thread's asynchronous copies."""
 
 
-@dataclass(frozen=True)
+@value_class
 class Wait(Statement):
     """Lands all but the newest `pending` groups of this thread's asynchronous copies."""
 
     pending: int
 
 
-@dataclass(frozen=True)
+@value_class
 class Barrier(Statement):
     pass
 
 
-@dataclass(frozen=True)
+@value_class
 class Mma(Statement):
     """A warp's matrix instruction. Each operand is a run of private elements: vector digits first, then registers."""
 
@@ -160,7 +162,7 @@ class Mma(Statement):
     b: Ref
 
 
-@dataclass(frozen=True)
+@value_class
 class MatrixLoad(Statement):
     """A warp loads 1, 2 or 4 matrices of 8 rows of 16 bytes from shared memory; elements have 2 or 4 bytes.
 
@@ -175,7 +177,7 @@ class MatrixLoad(Statement):
     transposed: bool
 
 
-@dataclass(frozen=True)
+@value_class
 class Transpose(Statement):
     """Of the matrix that fills a private buffer, row after row. Its sides are powers of two."""
 
@@ -183,7 +185,7 @@ class Transpose(Statement):
     rows: int
 
 
-@dataclass(frozen=True)
+@value_class
 class Prefetch(Statement):
     """A hint that a line of main memory will be wanted. It may lie outside the array."""
 
@@ -198,7 +200,7 @@ class Pace(Enum):
     """From 0 to a constant power of two, all at once. The body holds only independent `Let`s and `Store`s."""
 
 
-@dataclass(frozen=True)
+@value_class
 class Loop(Statement):
     """The bounds are the same for all threads of a block."""
 
@@ -209,7 +211,7 @@ class Loop(Statement):
     pace: Pace = Pace.SERIAL
 
 
-@dataclass(frozen=True)
+@value_class
 class Scope(Statement):
     """A labelled body, run once."""
 
@@ -217,7 +219,7 @@ class Scope(Statement):
     body: Body
 
 
-@dataclass(frozen=True)
+@value_class
 class Kernel:
     parameters: tuple[Buffer | Var, ...]
     """They arrive as one packed struct, each at the start of a slot of 8 bytes. No parameter is a half."""
@@ -229,7 +231,7 @@ class Kernel:
     shared: tuple[tuple[Buffer, int], ...]
     """With byte offsets, multiples of 64. Buffers that are never live together may overlap."""
 
-    @property
+    @cached_property
     def shared_bytes(self) -> int:
         return max((start + buffer.length * buffer.dtype.itemsize for buffer, start in self.shared), default=0)
 

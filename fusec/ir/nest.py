@@ -16,6 +16,7 @@ from fusec.errors import CompilerFault
 from fusec.ir.dtypes import DType
 from fusec.ir.expr import Expr, apply, either, walk
 from fusec.ir.graph import Affine, Gather, Index, Read, indices_in, substitute
+from fusec.ir.nodes import value_class
 from fusec.ir.target import Atom
 
 
@@ -71,7 +72,7 @@ class Tile(NamedTuple):
         return f"{self.name}[{','.join(map(str, self.indices))}]"
 
 
-@dataclass(frozen=True)
+@value_class
 class TileRead(Expr):
     tile: Tile
     subscripts: tuple[Index | int, ...]
@@ -88,7 +89,7 @@ class TileRead(Expr):
         return f"{self.tile.name}[{','.join(map(str, self.subscripts))}]"
 
 
-@dataclass(frozen=True)
+@value_class
 class CrossRead(TileRead):
     """A tile of complex numbers as 2 x 2 real matrices. It has one subscript more than the tile: of the last two, the
     row and the column, it takes the real part where they are equal, and else the imaginary part."""
@@ -205,7 +206,7 @@ Operation = Map | Contract | Reduce
 Body = tuple[Operation | Loop | Fold, ...]
 
 
-@dataclass(frozen=True)
+@value_class
 class Nest:
     grid: tuple[Index, ...]
     """The indices whose tiles go to different blocks, fastest first."""

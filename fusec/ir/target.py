@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 from fusec.ir.dtypes import DType
+from fusec.ir.nodes import value_class
 
 
 class Fragment(NamedTuple):
@@ -16,7 +17,7 @@ class Fragment(NamedTuple):
     registers: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True)
+@value_class
 class Atom:
     """One instruction that does `c[m,n] += a[m,k] * b[k,n]`, and the layouts of its operands.
 
@@ -41,7 +42,7 @@ class Atom:
     """If set, operands are first rounded to this many leading bits."""
 
 
-@dataclass(frozen=True)
+@value_class
 class Target:
     name: str
     """`sm_90`, say, or `avx2`."""

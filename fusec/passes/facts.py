@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from dataclasses import field, replace
+from functools import cached_property, lru_cache
 from math import gcd, prod
+from operator import mul
 from typing import NamedTuple
 
 from fusec.ir.graph import Extents, Graph, Index, Op, Read, Size, Tensor, View
 from fusec.ir.integers import ceil_div
+from fusec.ir.nodes import value_class
 from fusec.ir.target import Target
 
 LARGEST_EXACT = 32
@@ -64,7 +66,7 @@ class Memory(NamedTuple):
     """A number of elements that divides the address and the other strides."""
 
 
-@dataclass(frozen=True)
+@value_class
 class Facts:
     ops: tuple[Op, ...]
     outputs: tuple[Tensor, ...]
@@ -247,9 +249,10 @@ def facts_of(graph: Graph, target: Target) -> Facts:
 
 
 def _span(shape: tuple[int, ...], view: View) -> int:
-    return sum([extent * abs(stride) for extent, stride in zip(shape, view.strides)])
+    return sum(map(mul, shape, map(abs, view.strides)))
 
 
+@lru_cache(maxsize=1024)
 def _classify(extent: int, specialise: bool, widest: int) -> Extent:
     if not specialise:
         return Extent(2 if extent <= 2 else 4 ** ceil_div((extent - 1).bit_length(), 2))
@@ -260,6 +263,7 @@ def _classify(extent: int, specialise: bool, widest: int) -> Extent:
     return Extent(max(1, ceil_div(extent, grain)) * grain, gcd(extent, widest))
 
 
+@lru_cache(maxsize=1024)
 def _describe(view: View, itemsize: int, widest: int) -> Memory:
     strides = [stride // itemsize for stride in view.strides]
     order = sorted(range(len(strides)), key=lambda axis: (strides[axis] == 0, abs(strides[axis]), -axis))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property, reduce
 from itertools import count, product
 from math import prod
@@ -12,6 +12,7 @@ from math import prod
 from fusec.ir.expr import Apply, Expr, apply, transform, walk
 from fusec.ir.graph import Affine, Gather, Index, Op, Read, Tensor, accesses, indices_in, read, substitute
 from fusec.ir.nest import Symmetry
+from fusec.ir.nodes import value_class
 from fusec.passes.facts import Facts
 
 _LONGEST_SHORT_SUM = 4
@@ -24,7 +25,7 @@ class Declined(Exception):
     """These Ops cannot share a kernel. The message says why, for `explain()`."""
 
 
-@dataclass(frozen=True)
+@value_class
 class Group:
     """Ops for one kernel, producers first; only the last one's result goes to main memory.
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import pairwise
 
 from fusec.ir import integers as ints
@@ -31,9 +31,10 @@ from fusec.ir.lanes import (
     references,
     statements,
 )
+from fusec.ir.nodes import value_class
 
 
-@dataclass(frozen=True)
+@value_class
 class Fetch(Statement):
     """Fills `tiles`. It depends on loop variables alone, and no thread needs another's part to do its own."""
 
@@ -51,7 +52,7 @@ class Fetch(Statement):
         )
 
 
-@dataclass(frozen=True)
+@value_class
 class Slices(Statement):
     """For each `number` below `count`: `read` fills the `fragments`, and `multiply` uses them."""
 

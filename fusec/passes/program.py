@@ -15,6 +15,7 @@ from fusec.ir.graph import Extents, Graph, Index, Read, Size, Tensor, indices_in
 from fusec.ir.integers import ceil_div, reciprocal
 from fusec.ir.lanes import Kernel
 from fusec.ir.nest import Contract, Nest, Reduce, Schedule, operations
+from fusec.ir.nodes import value_class
 from fusec.ir.target import Target
 from fusec.passes.facts import Facts
 from fusec.passes.lowering.addressing import AddressOf, ExtentOf, MultiplierOf, Parameter, ShiftOf, StrideOf
@@ -83,7 +84,7 @@ class Step:
         return [(index, self.nest.tiles[index]) for index in self.unsplit.looped]
 
 
-@dataclass(frozen=True)
+@value_class
 class Program:
     steps: tuple[Step | Routed, ...]
     facts: Facts

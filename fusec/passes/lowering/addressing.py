@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 
 from fusec.ir import integers as ints
 from fusec.ir.dtypes import DType
@@ -13,17 +12,18 @@ from fusec.ir.integers import Int
 from fusec.ir.lanes import THREAD, Body, Buffer, Let, Load, Loop, Pace, Ref, Space
 from fusec.ir.layout import Digit, Digits, Layout, count
 from fusec.ir.nest import Nest
+from fusec.ir.nodes import value_class
 from fusec.ir.target import Target
 from fusec.passes.facts import Facts
 
 
-@dataclass(frozen=True)
+@value_class
 class AddressOf:
     tensor: Tensor
     element: tuple[int, ...]
 
 
-@dataclass(frozen=True)
+@value_class
 class StrideOf:
     """In elements, for a step of `factors` along the axes."""
 
@@ -31,12 +31,12 @@ class StrideOf:
     factors: tuple[int, ...]
 
 
-@dataclass(frozen=True)
+@value_class
 class ExtentOf:
     size: Size
 
 
-@dataclass(frozen=True)
+@value_class
 class MultiplierOf:
     """With its ShiftOf, it divides by the number of tiles in an extent."""
 
@@ -44,7 +44,7 @@ class MultiplierOf:
     tile: int
 
 
-@dataclass(frozen=True)
+@value_class
 class ShiftOf:
     size: Size
     tile: int

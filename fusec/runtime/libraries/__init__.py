@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
+from functools import lru_cache
 
 from fusec.runtime.libraries.base import NUMPY, Library
 from fusec.runtime.libraries.cupy import CuPy, current_cupy
@@ -14,9 +16,12 @@ __all__ = ["NUMPY", "CuPy", "Guest", "Library", "PyTorch", "Strided", "current_c
 _ARRAY_CLASSES = (("numpy", "ndarray", Library), ("cupy", "ndarray", CuPy), ("torch", "Tensor", PyTorch))
 
 
-def library_of(kind: type) -> type[Library] | None:
+def _library_of(kind: type) -> type[Library] | None:
     """For the arrays that are read natively."""
     for module, name, library in _ARRAY_CLASSES:
         if issubclass(kind, getattr(sys.modules.get(module), name, ())):
             return library
     return None
+
+
+library_of: Callable[[type], type[Library] | None] = lru_cache(maxsize=256)(_library_of)
