@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import lru_cache
 
@@ -41,6 +42,9 @@ class Cpu:
 
     def compile(self, source: str) -> MachineCode:
         return MachineCode(native.compile(source))
+
+    def warming_up(self) -> AbstractContextManager[object]:
+        return nullcontext()
 
     def threads(self, launch: Launch) -> int:
         cores = min(self.target.units, launch.blocks)

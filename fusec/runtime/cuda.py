@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from functools import cache
 from importlib.util import find_spec
 from typing import Any
@@ -40,6 +40,7 @@ class Gpu:
     """A card, or without one an architecture to compile for. A card can run the schedules of an older `target`."""
 
     suffix = ".cu"
+    _is_warm = False
 
     def __init__(self, card: int | None, target: str | None) -> None:
         self._card = None if card is None else _card(card)
@@ -56,6 +57,15 @@ class Gpu:
     def compile(self, source: str) -> MachineCode:
         cubin = nvrtc.compile(source, self._architecture)
         return MachineCode(cubin.image, cubin.log, cubin.spill_bytes)
+
+    def warming_up(self) -> AbstractContextManager[object]:
+        """NVRTC's first kernel takes a tenth of a second more than the others."""
+        from concurrent.futures import ThreadPoolExecutor  # slow to import
+
+        pool, was_warm, self._is_warm = ThreadPoolExecutor(1), self._is_warm, True
+        if not was_warm:
+            pool.submit(nvrtc.compile, "__global__ void empty() {}", self._architecture)
+        return pool
 
     def launch(self, script: Script, code: MachineCode, kernel: Kernel, launch: Launch, spelled: Sequence[str]) -> None:
         if self._card is None:

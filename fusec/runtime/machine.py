@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from functools import cache
 from pathlib import Path
 from types import ModuleType
@@ -31,6 +32,9 @@ class Machine(Protocol):
     def source(self, kernel: Kernel) -> str: ...
 
     def compile(self, source: str) -> MachineCode: ...
+
+    def warming_up(self) -> AbstractContextManager[object]:
+        """Lets the compiler start while a first plan is made."""
 
     def launch(self, script: Script, code: MachineCode, kernel: Kernel, launch: Launch, spelled: Sequence[str]) -> None:
         """Adds the lines that start a kernel on its `spelled` arguments, on the script's `stream`."""

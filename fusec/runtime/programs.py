@@ -87,7 +87,8 @@ class Programs(NamedTuple):
         if stored := load_program(key, self.target):
             detours, program, sources = stored
             return Found(detours, Compiled(program, sources, machine_codes(sources, self.machine)))
-        found = self._among(facts, ways, nearby) if nearby and not self.policy.steps else self._plan(facts, ways)
+        with self.machine.warming_up():
+            found = self._among(facts, ways, nearby) if nearby and not self.policy.steps else self._plan(facts, ways)
         store_program(key, StoredProgram(found.detours, found.compiled.program, found.compiled.sources))
         return found
 
