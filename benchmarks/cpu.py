@@ -12,10 +12,10 @@ from functools import partial
 import numpy as np
 
 import fusec
-from benchmarks.measuring import random_operands
-from benchmarks.paths import shrunk
-from benchmarks.timing import Contender, alternating_us, burst_us
-from benchmarks.workloads import CASES
+from fusec.benchmarking.measuring import random_operands
+from fusec.benchmarking.paths import shrunk
+from fusec.benchmarking.timing import Contender, alternating_us, burst_us
+from fusec.benchmarking.workloads import CASES
 from fusec.codegen import native
 
 CCSD = """

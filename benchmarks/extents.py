@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 import fusec
-from benchmarks.timing import Contender, alternating_us, host_us
+from fusec.benchmarking.timing import Contender, alternating_us, host_us
 
 G = 4096
 EXTENTS = [int(n) for n in np.random.default_rng(0).choice(range(233, 830), 285, replace=False)]

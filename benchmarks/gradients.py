@@ -13,11 +13,11 @@ import numpy as np
 import torch
 
 import fusec
-from benchmarks import timing
-from benchmarks.measuring import TOLERANCES, random_operands
-from benchmarks.paths import shrunk, stepwise, survey
 from benchmarks.run import table_line
-from benchmarks.workloads import CASES
+from fusec.benchmarking import timing
+from fusec.benchmarking.measuring import TOLERANCES, random_operands
+from fusec.benchmarking.paths import shrunk, stepwise, survey
+from fusec.benchmarking.workloads import CASES
 
 PEERS = ("torch", "torch.compile")
 BY_NAME = {case.name: case for case in CASES}

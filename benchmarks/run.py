@@ -14,10 +14,10 @@ from fnmatch import fnmatchcase
 from importlib import import_module
 from pathlib import Path
 
-from benchmarks import generator, peers
-from benchmarks.measuring import measure
-from benchmarks.paths import shrunk
-from benchmarks.workloads import CASES, ODD_AND_EVEN, STREAMS
+from fusec.benchmarking import generator, peers
+from fusec.benchmarking.measuring import measure
+from fusec.benchmarking.paths import shrunk
+from fusec.benchmarking.workloads import CASES, ODD_AND_EVEN, STREAMS
 
 FORMAT = 1
 SUITES = {

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import fusec
-from benchmarks.workloads import density, exchange, potential, stiffness_operator, tensordot
+from fusec.benchmarking.workloads import density, exchange, potential, stiffness_operator, tensordot
 from tests.runtime_kit import assert_same, whole
 
 

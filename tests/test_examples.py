@@ -7,10 +7,11 @@ from functools import partial
 import numpy as np
 import pytest
 
-from benchmarks import generator, measuring, peers, run, timing
-from benchmarks.paths import along_paths, shrunk, stepwise, survey
-from benchmarks.workloads import CASES, ODD_AND_EVEN
+from benchmarks import run
 from examples import demo
+from fusec.benchmarking import generator, measuring, peers, timing
+from fusec.benchmarking.paths import along_paths, shrunk, stepwise, survey
+from fusec.benchmarking.workloads import CASES, ODD_AND_EVEN
 from tests.runtime_kit import run_python
 
 BY_NAME = {case.name: case for case in CASES + ODD_AND_EVEN}

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import fusec
-from benchmarks.workloads import CASES
+from fusec.benchmarking.workloads import CASES
 from tests.interpreted import Interpreted, assert_same, data
 
 CHAINS = {case.chain.__name__: case for case in CASES}

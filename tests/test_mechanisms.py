@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from benchmarks import workloads
+from fusec.benchmarking import workloads
 from fusec.ir.integers import reciprocal
 from fusec.ir.nest import Contract, operations
 from fusec.passes.banks import Pattern, padded_strides, passes

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import fusec
-from benchmarks.workloads import CASES, sized
+from fusec.benchmarking.workloads import CASES, sized
 
 RAGGED = [
     ("density-512", sized(i=131, j=77, g=1021)),

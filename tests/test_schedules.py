@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from benchmarks import workloads
+from fusec.benchmarking import workloads
 from fusec.codegen.targets import cpu_target, cuda_target
 from fusec.frontend.source import ArrayType
 from fusec.frontend.tracing import TracedFunction

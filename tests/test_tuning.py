@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import fusec
-from benchmarks import workloads
+from fusec.benchmarking import workloads
 from fusec.codegen.targets import cuda_target
 from fusec.errors import CompilerFault
 from fusec.passes.planning.breeding import Breeder

@@ -2,6 +2,7 @@
 
 import math
 import weakref
+from collections.abc import Sequence
 from functools import cache
 
 import cupy
@@ -14,6 +15,7 @@ _TYPES = {
     "float16": (CudaDataType.CUDA_R_16F, cutensor.ComputeDesc.COMPUTE_32F, "float32"),
     "float32": (CudaDataType.CUDA_R_32F, cutensor.ComputeDesc.COMPUTE_32F, "float32"),
     "float64": (CudaDataType.CUDA_R_64F, cutensor.ComputeDesc.COMPUTE_64F, "float64"),
+    "complex64": (CudaDataType.CUDA_C_32F, cutensor.ComputeDesc.COMPUTE_32F, "complex64"),
     "complex128": (CudaDataType.CUDA_C_64F, cutensor.ComputeDesc.COMPUTE_64F, "complex128"),
 }
 _handle = cache(cutensor.create)
@@ -22,11 +24,11 @@ _handle = cache(cutensor.create)
 class PlannedStep:
     """An einsum of up to three CuPy arrays. It is planned at the first call; later operands must lie as those did."""
 
-    def __init__(self, subscripts):
+    def __init__(self, subscripts: str) -> None:
         inputs, self._result = subscripts.split("->")
         self._inputs, self._plan = inputs.split(","), None
 
-    def __call__(self, *operands):
+    def __call__(self, *operands: cupy.ndarray) -> cupy.ndarray:
         if self._plan is None:
             self._make_plan(operands)
         out = cupy.empty(self._shape, operands[0].dtype)
@@ -34,7 +36,7 @@ class PlannedStep:
         self._run(*self._before, *sources, self._beta, target, target, *self._after)
         return out
 
-    def _make_plan(self, operands):
+    def _make_plan(self, operands: Sequence[cupy.ndarray]) -> None:
         handle, dtype = _handle(), operands[0].dtype
         _, arithmetic, scalar = _TYPES[dtype.name]
         extents = {label: n for labels, x in zip(self._inputs, operands) for label, n in zip(labels, x.shape)}
@@ -62,7 +64,7 @@ class PlannedStep:
         self._after = self._workspace.ptr, size, cupy.cuda.get_current_stream().ptr
 
 
-def _describe(array, labels):
+def _describe(array: cupy.ndarray, labels: str) -> tuple[int, list[int], int]:
     """The descriptor, modes and operator that cuTENSOR takes for each tensor."""
     strides = [stride // array.itemsize for stride in array.strides]
     data_type, alignment = _TYPES[array.dtype.name][0], math.gcd(array.data.ptr, 256)

@@ -2,12 +2,13 @@
 
 import math
 import random
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from string import ascii_lowercase
 
-from benchmarks.paths import survey
-from benchmarks.workloads import CASES, Case, one_einsum
+from fusec.benchmarking.paths import survey
+from fusec.benchmarking.workloads import CASES, Array, Case, Chain, Einsum, one_einsum
 
 # Below this floor, a call's time is mostly the host's.
 _LEAST_FLOOR_US = 30
@@ -15,9 +16,9 @@ _MOST_BYTES = 2.5e9
 _DTYPES = {"float64": 6, "float32": 2, "complex128": 1, "float16": 1}
 
 
-def variants(seed):
+def variants(seed: int) -> Iterator[Case]:
     """Each chain of the workloads three times: at other extents, at odd ones, and with its operands' axes permuted."""
-    chooser, by_chain = random.Random(seed), {}
+    chooser, by_chain = random.Random(seed), dict[Chain, list[Case]]()
     for case in CASES:
         by_chain.setdefault(case.chain, []).append(case)
     for chain, cases in by_chain.items():
@@ -28,7 +29,7 @@ def variants(seed):
             yield replace(case, name=name, layouts=",".join(layouts) if kind == "permuted" else "")
 
 
-def chains(seed, count=10):
+def chains(seed: int, count: int = 10) -> Iterator[Case]:
     """Products of three to five operands. In some, the first two operands' product is squared on the way."""
     chooser = random.Random(seed)
     for number in range(count):
@@ -36,23 +37,24 @@ def chains(seed, count=10):
         yield _drawn(f"chain-{number}", dtype, _chain, chooser)
 
 
-def pairs(seed, count=40):
+def pairs(seed: int, count: int = 40) -> Iterator[Case]:
     """Contractions whose operands and result have ranks from 2 to 6, with their axes in any order."""
     chooser = random.Random(seed)
     for number in range(count):
-        yield _drawn(f"pair-{number}", *chooser.choices(list(_DTYPES), list(_DTYPES.values())), _pair, chooser)
+        (dtype,) = chooser.choices(list(_DTYPES), list(_DTYPES.values()))
+        yield _drawn(f"pair-{number}", dtype, _pair, chooser)
 
 
-def squared_on_the_way(first, second, einsum, a, b, *others):
+def squared_on_the_way(first: str, second: str, einsum: Einsum, a: Array, b: Array, *others: Array) -> Array:
     product = einsum(first, a, b)
     return einsum(second, product * product, *others)
 
 
-def _shuffled(labels, chooser):
+def _shuffled(labels: Sequence[str], chooser: random.Random) -> str:
     return "".join(chooser.sample(list(labels), len(labels)))
 
 
-def _resized(case, is_odd, chooser):
+def _resized(case: Case, is_odd: bool, chooser: random.Random) -> Case:
     """Equal extents stay equal, and those that no einsum names stay as they are."""
     named = set("".join(survey(case).paths))
     sizes = {n: max(2, round(n * chooser.uniform(0.65, 1.45))) for n in sorted(set(case.extents.values()))}
@@ -68,7 +70,7 @@ def _resized(case, is_odd, chooser):
         sizes[longest] = math.ceil(sizes[longest] * 1.3) if cost.bytes < _MOST_BYTES else int(sizes[longest] * 0.9)
 
 
-def _pair(chooser):
+def _pair(chooser: random.Random) -> tuple[Chain, list[str]]:
     while True:
         labels = iter(ascii_lowercase)
         counts = [chooser.choice(odds) for odds in ([0, 0, 0, 1, 1, 2], [1, 1, 2, 2, 3, 4], [0, 1, 1, 1, 2, 2, 3])]
@@ -80,7 +82,7 @@ def _pair(chooser):
             return partial(one_einsum, "{},{}->{}".format(*tensors)), tensors[:2]
 
 
-def _chain(chooser):
+def _chain(chooser: random.Random) -> tuple[Chain, list[str]]:
     """Each further operand shares some indices with the product so far, may sum them, and may bring new ones."""
     labels = iter(ascii_lowercase)
     operands = ["".join(next(labels) for _ in range(chooser.randint(2, 4)))]
@@ -98,7 +100,9 @@ def _chain(chooser):
     return partial(one_einsum, f"{','.join(operands)}->{products[-1]}"), operands
 
 
-def _drawn(name, dtype, draw, chooser):
+def _drawn(
+    name: str, dtype: str, draw: Callable[[random.Random], tuple[Chain, list[str]]], chooser: random.Random
+) -> Case:
     """Extents grow at random, some much faster than others, until the case has its floor. Half the cases are ragged."""
     while True:
         chain, operands = draw(chooser)

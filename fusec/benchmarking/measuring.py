@@ -2,20 +2,24 @@
 
 import gc
 import sys
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor, wait
 from importlib import import_module, metadata
 from multiprocessing import get_context
+from types import ModuleType
+from typing import Any
 
 import numpy as np
 
-from benchmarks import peers, timing
-from benchmarks.paths import along_paths, survey
+from fusec.benchmarking import peers, timing
+from fusec.benchmarking.paths import along_paths, survey
+from fusec.benchmarking.workloads import Array, Case
 
 # Of the error's norm over the result's. That of float32 is too tight for TF32.
 TOLERANCES = {"float16": 5e-3, "float32": 5e-5, "float64": 1e-12, "complex128": 1e-12}
 
 
-def random_operands(case, xp):
+def random_operands(case: Case, xp: ModuleType) -> list[Array]:
     normal = xp.random.default_rng(0).standard_normal
     operands = []
     for labels, layout in zip(case.operands.split(","), (case.layouts or case.operands).split(",")):
@@ -25,7 +29,7 @@ def random_operands(case, xp):
     return operands
 
 
-def checked_error(contender, expected, dtype, xp):
+def checked_error(contender: timing.Contender, expected: Array, dtype: str, xp: ModuleType) -> float:
     result = contender.call()
     contender.wait(result)
     result = xp.asarray(result)
@@ -37,11 +41,11 @@ def checked_error(contender, expected, dtype, xp):
     return error
 
 
-def version_of(package):
+def version_of(package: str) -> str:
     return getattr(sys.modules[package], "__version__", None) or metadata.version(package)
 
 
-def release_memory(xp):
+def release_memory(xp: ModuleType) -> None:
     """Finishes pending work, and empties the libraries' pools so that none starves another."""
     gc.collect()
     if xp is not np:
@@ -54,7 +58,7 @@ def release_memory(xp):
 class Race:
     """The contenders of one case. One that fails, or is wrong, gets a reason and no time."""
 
-    def __init__(self, case, names, device):
+    def __init__(self, case: Case, names: list[str], device: str) -> None:
         self.xp = xp = np if device == "cpu" else import_module("cupy")
         cost, operands = survey(case), random_operands(case, xp)
         wide = np.promote_types(case.dtype, np.float64)
@@ -71,14 +75,19 @@ class Race:
         del expected
         release_memory(xp)
         packages = [peers.PEERS[name].package for name in names if peers.PEERS[name].package in sys.modules]
-        self.row = {"name": case.name, "dtype": case.dtype, "einsums": list(cost.paths), "extents": case.extents}
+        self.row: dict[str, Any] = {
+            "name": case.name,
+            "dtype": case.dtype,
+            "einsums": list(cost.paths),
+            "extents": case.extents,
+        }
         self.row |= {"layouts": case.layouts, "flops": cost.flops, "floor_us": cost.floor_us}
         self.row |= {"errors": errors, "failures": failures}
         self.row["versions"] = {package: version_of(package) for package in packages}
 
-    def finish(self):
+    def finish(self) -> dict[str, Any]:
         """One row of the report."""
-        pace = {} if self.xp is np else {"burst_seconds": 0.008, "pause_seconds": 0.012}
+        pace: dict[str, Any] = {} if self.xp is np else {"burst_seconds": 0.008, "pause_seconds": 0.012}
         row = self.row | {"call_us": timing.alternating_us(self.contenders, **pace)}
         if self.xp is not np and (ours := self.contenders.get("fusec")):
             row |= {"device_us": timing.device_us(ours.call), "host_us": timing.host_us(ours, bursts=3)}
@@ -86,18 +95,18 @@ class Race:
         return row
 
 
-_races = []
+_races: list[Race] = []
 
 
-def _prepare(*arguments):
+def _prepare(*arguments: Any) -> None:
     _races.append(Race(*arguments))
 
 
-def _finish():
+def _finish() -> dict[str, Any]:
     return _races.pop().finish()
 
 
-def measure(cases, names, device, jobs=1):
+def measure(cases: list[Case], names: list[str], device: str, jobs: int = 1) -> Iterator[dict[str, Any]]:
     """A row for each case, in order."""
     if jobs == 1:
         yield from (Race(case, names, device).finish() for case in cases)

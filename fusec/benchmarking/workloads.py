@@ -7,87 +7,94 @@ A case names the chain, the dtype, each operand's indices (C order) and the exte
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any, TypeAlias
+
+Array: TypeAlias = Any
+"""Of any library."""
+Einsum = Callable[..., Array]
+Chain = Callable[..., Any]
+"""Takes an Einsum, and then the operands."""
 
 
 @dataclass(frozen=True)
 class Case:
     name: str
-    chain: Callable
+    chain: Chain
     dtype: str
     operands: str
-    extents: dict
+    extents: dict[str, int]
     layouts: str = ""
     """Each operand's indices as they lie in memory, slowest first, if that is not C order."""
 
     @property
-    def shapes(self):
+    def shapes(self) -> list[tuple[int, ...]]:
         return [tuple(self.extents[i] for i in operand) for operand in self.operands.split(",")]
 
 
-def sized(**groups):
+def sized(**groups: int) -> dict[str, int]:
     """sized(ij=4, g=9) gives {"i": 4, "j": 4, "g": 9}."""
     return {index: extent for group, extent in groups.items() for index in group}
 
 
-def one_einsum(subscripts, einsum, *operands):
+def one_einsum(subscripts: str, einsum: Einsum, *operands: Array) -> Array:
     return einsum(subscripts, *operands)
 
 
-def density(einsum, a, c, b):
+def density(einsum: Einsum, a: Array, c: Array, b: Array) -> Array:
     return einsum("ig,ij,jg->g", a, c, b)
 
 
-def potential(einsum, w, a, b):
+def potential(einsum: Einsum, w: Array, a: Array, b: Array) -> Array:
     return einsum("g,ig,jg->ij", w, a, b)
 
 
-def potential_symmetric(einsum, w, a):
+def potential_symmetric(einsum: Einsum, w: Array, a: Array) -> Array:
     return einsum("g,ig,jg->ij", w, a, a)
 
 
-def exchange(einsum, a, b):
+def exchange(einsum: Einsum, a: Array, b: Array) -> Array:
     c = einsum("ijk,ko->ijo", a, b)
     return einsum("ijo,ilo->jl", c, c)
 
 
-def tensordot(einsum, x, y):
+def tensordot(einsum: Einsum, x: Array, y: Array) -> Array:
     return einsum("nachw,ncbhw->nabhw", x, y)
 
 
-def network(einsum, a, b, c, d):
+def network(einsum: Einsum, a: Array, b: Array, c: Array, d: Array) -> Array:
     return einsum("abcdef,bgheij,magfik,lchdjm->kl", a, b, c, d)
 
 
-def reduction(einsum, x):
+def reduction(einsum: Einsum, x: Array) -> Array:
     return einsum("nchw->nh", x)
 
 
-def gradient_density(einsum, orbitals, ao):
+def gradient_density(einsum: Einsum, orbitals: Array, ao: Array) -> Array:
     t = einsum("po,xpg->xog", orbitals, ao)
     return 2 * einsum("og,xog->xg", t[0], t)
 
 
-def gradient_potential(einsum, w, ao):
+def gradient_potential(einsum: Einsum, w: Array, ao: Array) -> Array:
     return einsum("pg,qg->pq", ao[0], einsum("xg,xqg->qg", w, ao))
 
 
-def pair_energy(einsum, b, occupied, virtual):
+def pair_energy(einsum: Einsum, b: Array, occupied: Array, virtual: Array) -> Array:
     g = einsum("Pia,Pjb->ijab", b, b)
     gap = 1 + (occupied * occupied)[:, None] + (virtual * virtual)[None, :]
     return einsum("ijab,ijab->", g, g / (gap[:, None, :, None] + gap[None, :, None, :]))
 
 
-def periodic_exchange(einsum, b, c):
+def periodic_exchange(einsum: Einsum, b: Array, c: Array) -> Array:
     t = einsum("kpqP,kqo->kpoP", b, c)
     return einsum("kpoP,kqoP->kpq", t, t.conj())
 
 
-def mass_operator(einsum, u, b, w):
+def mass_operator(einsum: Einsum, u: Array, b: Array, w: Array) -> Array:
     q = einsum("ezyx,ix,jy,kz->ekji", u, b, b, b) * w
     return einsum("ekji,ix,jy,kz->ezyx", q, b, b, b)
 
 
-def stiffness_operator(einsum, u, d, m):
+def stiffness_operator(einsum: Einsum, u: Array, d: Array, m: Array) -> Array:
     r, s, t = einsum("ezyx,ix->ezyi", u, d), einsum("ezyx,jy->ezjx", u, d), einsum("ezyx,kz->ekyx", u, d)
     return (
         einsum("ezyi,ix->ezyx", m[0] * r + m[1] * s + m[2] * t, d)
@@ -96,23 +103,23 @@ def stiffness_operator(einsum, u, d, m):
     )
 
 
-def tensor_product(einsum, x, y, coupling, w):
+def tensor_product(einsum: Einsum, x: Array, y: Array, coupling: Array, w: Array) -> Array:
     return einsum("zui,zj,ijk,zu->zuk", x, y, coupling, w)
 
 
-def khatri_rao(einsum, x, b, c):
+def khatri_rao(einsum: Einsum, x: Array, b: Array, c: Array) -> Array:
     return einsum("ijk,jr,kr->ir", x, b, c)
 
 
-def two_site_hamiltonian(einsum, left, x, w1, w2, right):
+def two_site_hamiltonian(einsum: Einsum, left: Array, x: Array, w1: Array, w2: Array, right: Array) -> Array:
     return einsum("Lwl,lstr,wvSs,vuTt,Rur->LSTR", left, x, w1, w2, right)
 
 
-def kronecker(einsum, x, a, b, c):
+def kronecker(einsum: Einsum, x: Array, a: Array, b: Array, c: Array) -> Array:
     return einsum("mxyz,ix,jy,kz->mijk", x, a, b, c)
 
 
-def gated_chain(einsum, a, b, c):
+def gated_chain(einsum: Einsum, a: Array, b: Array, c: Array) -> Array:
     s = einsum("bmk,blk->bml", a, b)
     return einsum("bml,bln->bmn", s * s, c)
 

@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 
@@ -12,7 +12,7 @@ class Contender(NamedTuple):
     """Returns once a result, and all work before it, is finished."""
 
 
-def burst_us(contender, calls):
+def burst_us(contender: Contender, calls: int) -> float:
     """Time a call in a back-to-back loop."""
     call, wait = contender
     wait(call())
@@ -23,14 +23,16 @@ def burst_us(contender, calls):
     return (time.perf_counter() - start) * 1e6 / calls
 
 
-def alternating_us(contenders, bursts=5, burst_seconds=0.02, pause_seconds=0.1):
+def alternating_us(
+    contenders: Mapping[str, Contender], bursts: int = 5, burst_seconds: float = 0.02, pause_seconds: float = 0.1
+) -> dict[str, float]:
     """The median time a call of each contender, by name.
 
     The contenders take turns, so that all meet the same clock rates. The pauses keep a GPU below its power limit, and
     let one library's spinning threads fall asleep before the next starts.
     """
     calls = {name: max(1, round(burst_seconds * 1e6 / burst_us(each, 2))) for name, each in contenders.items()}
-    times = {name: [] for name in contenders}
+    times: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(bursts):
         for name, contender in contenders.items():
             time.sleep(pause_seconds)
@@ -38,7 +40,7 @@ def alternating_us(contenders, bursts=5, burst_seconds=0.02, pause_seconds=0.1):
     return {name: statistics.median(each) for name, each in times.items()}
 
 
-def host_us(contender, calls=30, bursts=9):
+def host_us(contender: Contender, calls: int = 30, bursts: int = 9) -> float:
     """The time that a warm call keeps the host busy. Bursts are too short to fill the GPU's queue."""
     call, wait = contender
     times = []
@@ -52,7 +54,7 @@ def host_us(contender, calls=30, bursts=9):
     return statistics.median(times)
 
 
-def device_us(call, calls=5, replays=7, pause_seconds=0.02):
+def device_us(call: Callable[[], Any], calls: int = 5, replays: int = 7, pause_seconds: float = 0.02) -> float:
     """The GPU's time for a call that runs on CuPy's current stream, from replays of a captured graph."""
     import cupy
 

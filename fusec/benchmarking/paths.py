@@ -1,22 +1,32 @@
 """The cheapest path of each einsum in a chain, found from the shapes alone, and what the chain then costs."""
 
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from types import ModuleType
+from typing import Any, NamedTuple
 
 import numpy as np
 import opt_einsum
 
+from fusec.benchmarking.workloads import Array, Case, Einsum
+
+# Of operands. The exhaustive search takes too long for more.
+_MOST_SEARCHED = 6
+
 
 class Step(NamedTuple):
-    positions: tuple
+    positions: tuple[int, ...]
     """Of the operands that the step takes from the list. Its result is appended."""
     subscripts: str
 
 
+Paths = dict[str, list[Step]]
+"""The steps of each einsum, by its subscripts."""
+
+
 class Survey(NamedTuple):
-    paths: dict
-    """The steps of each einsum, by its subscripts."""
+    paths: Paths
     flops: int
     """Of the einsums only, with no saving for symmetry."""
     bytes: int
@@ -28,20 +38,26 @@ class Survey(NamedTuple):
 class _Outline(np.ndarray):
     """An array with a shape and no data."""
 
-    def __array_ufunc__(self, ufunc, method, *operands, **settings):
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **settings: Any) -> np.ndarray:
         return _outline(np.broadcast_shapes(*map(np.shape, operands)))
 
 
-def _outline(shape):
+def _outline(shape: Sequence[int]) -> np.ndarray:
     return np.broadcast_to(0.0, shape).view(_Outline)
 
 
-def survey(case):
+def cheapest(subscripts: str, shapes: Sequence[Sequence[int]]) -> tuple[list[Step], Any]:
+    """The steps of one einsum, and opt_einsum's account of them."""
+    search = "optimal" if len(shapes) <= _MOST_SEARCHED else "auto-hq"
+    _, found = opt_einsum.contract_path(subscripts, *shapes, shapes=True, optimize=search)
+    return [Step(positions, step) for positions, _, step, *_ in found.contraction_list], found
+
+
+def survey(case: Case) -> Survey:
     paths, flops, sizes = {}, [], []
 
-    def einsum(subscripts, *operands):
-        _, found = opt_einsum.contract_path(subscripts, *(x.shape for x in operands), shapes=True, optimize="optimal")
-        paths[subscripts] = [Step(positions, step) for positions, _, step, *_ in found.contraction_list]
+    def einsum(subscripts: str, *operands: Array) -> Array:
+        paths[subscripts], found = cheapest(subscripts, [operand.shape for operand in operands])
         flops.append(int(found.opt_cost))
         sizes.append(int(found.largest_intermediate))
         return _outline([found.size_dict[label] for label in found.output_subscript])
@@ -53,7 +69,7 @@ def survey(case):
     return Survey(paths, total, (elements + max(sizes)) * dtype.itemsize, floor_us)
 
 
-def shrunk(case, most_flops=10e9, most_bytes=300e6):
+def shrunk(case: Case, most_flops: float = 10e9, most_bytes: float = 300e6) -> Case:
     """The case with its longest indices halved until it is within both limits."""
     while (cost := survey(case)).flops > most_flops or cost.bytes > most_bytes:
         longest = max(case.extents.values())
@@ -62,27 +78,27 @@ def shrunk(case, most_flops=10e9, most_bytes=300e6):
     return case
 
 
-def stepwise(paths, prepare):
+def stepwise(paths: Paths, prepare: Callable[[str], Callable[..., Array]]) -> Einsum:
     """An einsum that follows `paths`. `prepare(subscripts)` gives the function for one step."""
     steps = {
         whole: [(_in_turn(step.positions), prepare(step.subscripts)) for step in path] for whole, path in paths.items()
     }
 
-    def einsum(subscripts, *operands):
-        operands = list(operands)
+    def einsum(subscripts: str, *operands: Array) -> Array:
+        pending = list(operands)
         for positions, contract in steps[subscripts]:
-            operands.append(contract(*map(operands.pop, positions)))
-        return operands[0]
+            pending.append(contract(*map(pending.pop, positions)))
+        return pending[0]
 
     return einsum
 
 
-def _in_turn(positions):
+def _in_turn(positions: Sequence[int]) -> list[int]:
     """Where each operand is, once those before it have been taken."""
     return [position - sum(taken < position for taken in positions[:n]) for n, position in enumerate(positions)]
 
 
-def along_paths(xp, paths):
+def along_paths(xp: ModuleType, paths: Paths) -> Einsum:
     """NumPy's or CuPy's einsum, told the path."""
     optimize = {whole: ["einsum_path", *(step.positions for step in path)] for whole, path in paths.items()}
     return lambda subscripts, *operands: xp.einsum(subscripts, *operands, optimize=optimize[subscripts])

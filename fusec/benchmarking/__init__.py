@@ -1,0 +1,1 @@
+"""Times fusec beside other libraries."""
