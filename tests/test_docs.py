@@ -1,0 +1,52 @@
+"""Runs the Python blocks of the README and the docs: those of one page in order, in an interpreter of their own.
+
+A block is passed over if it imports a package that is not installed, or if fusec finds no GPU or toolchain for it.
+"""
+
+import os
+import re
+import sys
+from pathlib import Path
+
+import pytest
+
+from fusec.errors import DeviceError
+from tests.runtime_kit import ROOT, run_python
+
+BLOCK = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if BLOCK.search(page.read_text("utf8"))]
+PASSED_OVER = "passed over: "
+
+
+def run_blocks(page):
+    text, names = page.read_text("utf8"), {"__name__": "__main__"}
+    for block in BLOCK.finditer(text):
+        lines_before = text.count("\n", 0, block.start(1))
+        try:
+            exec(compile("\n" * lines_before + block[1], page, "exec"), names)
+        except (ModuleNotFoundError, DeviceError) as error:
+            if isinstance(error, ModuleNotFoundError) and error.name.startswith("fusec"):
+                raise
+            print(f"{PASSED_OVER}{page.name}:{lines_before}: {error}")
+
+
+def passed_over(page, folder):
+    output = run_python("-m", __name__, page, folder, FUSEC_CACHE_DIR=str(folder / "cache"))
+    return re.findall(f"{PASSED_OVER}(.*)", output)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_examples_run(page, tmp_path):
+    if reasons := passed_over(page, tmp_path):
+        pytest.skip(f"the other blocks ran, but not {'; '.join(reasons)}")
+
+
+def test_a_wrong_example_fails_at_its_line_even_after_one_that_is_passed_over(tmp_path):
+    (page := tmp_path / "page.md").write_text("```python\nimport absent\n```\n\n```python\nimport fusec.absent\n```\n")
+    with pytest.raises(AssertionError, match=r'page\.md", line 6'):
+        passed_over(page, tmp_path)
+
+
+if __name__ == "__main__":
+    os.chdir(sys.argv[2])  # examples may write files
+    run_blocks(Path(sys.argv[1]))
