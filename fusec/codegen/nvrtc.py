@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import threading
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -11,6 +12,8 @@ from fusec.errors import CompilerFault, DeviceError
 
 # No fast maths: products are fused into sums, and everything else rounds as IEEE 754 says.
 _OPTIONS = ("--std=c++17", "--fmad=true", "--ptxas-options=--verbose", "--disable-warnings")
+# Early releases of cuda-bindings let a second thread call the library before the first has loaded it.
+_loading = threading.Lock()
 
 
 class Cubin(NamedTuple):
@@ -53,7 +56,8 @@ def _library() -> Any:
     try:
         from cuda.bindings import nvrtc
 
-        nvrtc.nvrtcVersion()  # loads the shared library
+        with _loading:
+            nvrtc.nvrtcVersion()  # loads the shared library
     except (ImportError, RuntimeError, OSError) as error:
         raise DeviceError(
             "compiling for a GPU needs cuda-bindings and NVRTC: "
