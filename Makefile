@@ -8,13 +8,16 @@ GPU := $(if $(CUDA_MAJOR),$(if $(filter 12,$(CUDA_MAJOR)),cuda12,cuda13))
 DEMO_EXTRAS := $(if $(GPU),[$(GPU)])
 TEST_EXTRAS := [test,$(or $(GPU),nvrtc)]
 
-.PHONY: demo test lint sanitize
+.PHONY: demo test test-wheel lint sanitize
 
 demo: $(VENV)/demo-$(GPU).installed
 	$(VENV)/bin/python examples/demo.py
 
 test: $(VENV)/test-$(GPU).installed
 	$(VENV)/bin/python -m pytest -q -n auto --maxprocesses 8
+
+test-wheel: $(VENV)/test-$(GPU).installed
+	PATH="$(abspath $(VENV))/bin:$$PATH" tests/check_wheel.sh
 
 # Needs a card and the CUDA toolkit. API errors are left out: cuda-bindings probes for functions that a driver may lack.
 sanitize: $(VENV)/test-$(GPU).installed
@@ -27,6 +30,7 @@ lint: $(VENV)/test-$(GPU).installed
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports --no-cache
 
 $(VENV)/demo-$(GPU).installed: pyproject.toml | $(VENV)/bin/pip
 	$(VENV)/bin/pip install -q -e ".$(DEMO_EXTRAS)"

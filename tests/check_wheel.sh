@@ -1,0 +1,35 @@
+#!/usr/bin/env bash
+# Builds the wheel, and tests it outside the checkout beside the oldest versions that pyproject.toml allows.
+# Needs uv on the PATH.
+set -euo pipefail
+checkout=$(cd "$(dirname "$0")/.." && pwd)
+folder=$(mktemp -d)
+trap 'rm -rf "$folder"' EXIT
+cd "$folder"
+unset PYTHONPATH
+
+cp -r "$checkout"/{README.md,pyproject.toml,benchmarks,docs,tests} .
+uv build -q --out-dir dist "$checkout"
+wheel=$(echo dist/*.whl)
+uv venv -q
+source .venv/bin/activate
+
+pin_oldest() {
+    uv pip compile -q --no-deps --resolution lowest "$checkout/pyproject.toml" "$@" > oldest.txt
+}
+
+echo "With no extra"
+pin_oldest --extra numba --extra nvrtc
+uv pip install -c oldest.txt "$wheel" pytest
+test -f .venv/lib/*/site-packages/fusec/py.typed
+pytest -q tests/test_docs.py
+
+echo "With the extras numba and nvrtc"
+uv pip install -c oldest.txt "${wheel}[numba,nvrtc]" ml_dtypes
+pytest -q tests/test_{codegen,codegen_operators,einsum,fuse,numba}.py
+
+echo "With the compiler of the extra cuda12, but not its gigabytes of libraries"
+pin_oldest --extra cuda12
+uv pip uninstall -q nvidia-cuda-nvrtc
+uv pip install -c oldest.txt cuda-bindings nvidia-cuda-nvrtc-cu12
+pytest -q tests/test_codegen.py tests/test_codegen_operators.py -k compile_for_gpus
