@@ -108,6 +108,19 @@ def test_a_record_of_format_1_is_followed(folder):
     assert "tiles i0=16 i1=48 i2=8, 64 threads, atom fma, 4 stages, stored through shared memory" in text
 
 
+def test_a_cpu_record_without_vectors_keeps_its_tiles(folder):
+    fusec.compile(PRODUCT, backend="generated").tune(A, B, **BRIEFLY)
+    (path,) = folder.glob("tuning/*/*.json")
+    record = json.loads(path.read_text())
+    del record["stored"]["t0"]["vectors"]
+    record["stored"]["t0"]["tiles"] = {"i0": 16, "i1": 48, "i2": 8}
+    path.write_text(json.dumps(record))
+    compilation.forget_records()
+    product = fusec.compile(PRODUCT, backend="generated")
+    assert "tiles i0=16 i1=48 i2=8, vectors along" in product.plan(A, B).explain()
+    assert_same(product(A, B), A @ B)
+
+
 @pytest.mark.parametrize(
     "damage",
     [

@@ -11,7 +11,7 @@ from fusec.ir.integers import ceil_div
 from fusec.ir.nest import Schedule
 from fusec.passes.atoms import atoms_for
 from fusec.passes.cores.cost import CoreCost
-from fusec.passes.planning.space import Move, Space
+from fusec.passes.planning.space import Choice, Move, Space
 
 # Most are multiples of the register blocks' sides.
 _TILE_SIZES = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024, 2048, 4096, 16384)
@@ -24,10 +24,13 @@ class CoreSpace(Space):
     resizings = (0.25, 0.5, 0.7, 1.4, 2, 4)
     most_work, work_a_us = 600, 1
 
+    def adopt(self, schedule: Schedule) -> Choice | None:
+        """A tuning record may lack the vectors."""
+        return super().adopt(schedule._replace(vectors=schedule.vectors or self._best_vectors))
+
     def starts(self) -> Iterator[Schedule]:
         """Vectors along the index that suits each product, or all along a long one that they share."""
-        best = tuple(indices[0] for indices in self._directions)
-        longest = max(self.menus, key=self.facts.bound, default=None)
+        best, longest = self._best_vectors, max(self.menus, key=self.facts.bound, default=None)
         shared = tuple(longest if longest in op.free else own for op, own in zip(self.group.products, best))
         for vectors in dict.fromkeys([best, shared]):
             for side, depth in _STARTS:
@@ -48,15 +51,18 @@ class CoreSpace(Space):
             yield [*self._trades(index)]
 
     def _suits(self, schedule: Schedule) -> bool:
-        directions, is_plain = self._directions, (schedule.stages, schedule.swept, schedule.relayed) == (1, None, False)
-        return (
-            is_plain and len(schedule.vectors) == len(directions) and all(map(contains, directions, schedule.vectors))
-        )
+        is_plain = (schedule.stages, schedule.swept, schedule.relayed) == (1, None, False)
+        is_complete = len(schedule.vectors) == len(self._directions)
+        return is_plain and is_complete and all(map(contains, self._directions, schedule.vectors))
 
     def _turned(self, schedule: Schedule, index: Index, places: list[int]) -> Schedule:
         """With a tile that is long enough for a vector."""
         vectors = tuple(index if place in places else own for place, own in enumerate(schedule.vectors))
         return self._resized(schedule._replace(vectors=vectors), index, max(1, 16 / dict(schedule.tiles)[index]))
+
+    @property
+    def _best_vectors(self) -> tuple[Index, ...]:
+        return tuple(indices[0] for indices in self._directions)
 
     @cached_property
     def _directions(self) -> list[list[Index]]:
