@@ -133,8 +133,8 @@ SM_75 = replace(
     library_rates=((DType.FLOAT16, 240), (DType.FLOAT32, 55), (DType.FLOAT64, 2)),
 )
 
-_CUDA_FAMILIES = {75: SM_75, 80: SM_80, 90: SM_90, 100: SM_90}
-_CUDA_GRAPHICS = (86, 87, 89, 103, 110, 120, 121)
+# By compute capability.
+_CUDA_TARGETS = {75: SM_75, 80: SM_80, 90: SM_90, 100: SM_90, **dict.fromkeys((86, 87, 89, 103, 110, 120, 121), SM_86)}
 
 # The number of vector registers, their bytes, and the KiB in a typical core's second cache.
 _CPU_REGISTERS = {"avx512": (32, 64, 1024), "avx2": (16, 32, 512), "neon": (32, 16, 1024), "sse2": (16, 16, 256)}
@@ -143,7 +143,7 @@ _BLAS_SHARE, _BLAS_TYPES = 0.86, (DType.FLOAT32, DType.FLOAT64)
 
 
 def cuda_target(name: str, multiprocessors: int | None = None) -> Target:
-    known = {f"sm_{number}": _CUDA_FAMILIES.get(number, SM_86) for number in (*_CUDA_FAMILIES, *_CUDA_GRAPHICS)}
+    known = {f"sm_{number}": target for number, target in _CUDA_TARGETS.items()}
     if name not in known:
         raise FusecValueError(f"unknown target {name!r}: the GPU targets are {', '.join(known)}")
     return replace(known[name], name=name, units=multiprocessors or known[name].units)
