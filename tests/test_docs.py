@@ -6,6 +6,7 @@ A block is passed over if it imports a package that is not installed, or if fuse
 import os
 import re
 import sys
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,7 @@ import pytest
 from fusec.errors import DeviceError
 from tests.runtime_kit import ROOT, run_python
 
-BLOCK = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+BLOCK = re.compile(r"^ *```python\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
 PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if BLOCK.search(page.read_text("utf8"))]
 PASSED_OVER = "passed over: "
 
@@ -23,7 +24,7 @@ def run_blocks(page):
     for block in BLOCK.finditer(text):
         lines_before = text.count("\n", 0, block.start(1))
         try:
-            exec(compile("\n" * lines_before + block[1], page, "exec"), names)
+            exec(compile("\n" * lines_before + textwrap.dedent(block[1]), page, "exec"), names)
         except (ModuleNotFoundError, DeviceError) as error:
             if isinstance(error, ModuleNotFoundError) and error.name.startswith("fusec"):
                 raise
