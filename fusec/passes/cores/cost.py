@@ -18,9 +18,9 @@ from fusec.passes.cores.constants import FITTED
 from fusec.passes.cores.storage import storage_of
 from fusec.passes.cores.waits import Waits
 from fusec.passes.facts import Facts
-from fusec.passes.planning.cost import Estimate
-from fusec.passes.planning.demands import overlapped
+from fusec.passes.planning.estimate import Estimate
 from fusec.passes.planning.occupancy import Occupancy, grid_share
+from fusec.passes.planning.overlap import overlapped
 from fusec.passes.sharing import aligned_bytes
 from fusec.passes.splitting import block_count
 

@@ -1,8 +1,7 @@
-"""Estimates a kernel's time from what one block asks of a unit, and from how many blocks share the machine."""
+"""Estimates a GPU kernel's time from what one block asks of a unit, and from how many blocks share the machine."""
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
 from itertools import chain, repeat
 from math import prod
 
@@ -12,43 +11,15 @@ from fusec.ir.target import Target
 from fusec.passes.facts import Facts
 from fusec.passes.layouts import Layouts
 from fusec.passes.planning.constants import FITTED
-from fusec.passes.planning.demands import Demand, Demands, overlapped
-from fusec.passes.planning.occupancy import Occupancy, occupancy, pipelined_loops
+from fusec.passes.planning.demands import Demand, Demands
+from fusec.passes.planning.estimate import Estimate
+from fusec.passes.planning.occupancy import occupancy, pipelined_loops
+from fusec.passes.planning.overlap import overlapped
 from fusec.passes.planning.traffic import Traffic
-from fusec.passes.splitting import block_count, share_counts, splittable_loops
+from fusec.passes.splitting import block_count
 
 
-class Estimate(ABC):
-    """The cost of a Nest before its outer loops are shared out, for any such split."""
-
-    occupancy: Occupancy
-    work: int
-    """The operations that were looked at."""
-
-    def __init__(self, nest: Nest, schedule: Schedule, facts: Facts, target: Target) -> None:
-        self.nest, self.schedule, self.facts, self.target = nest, schedule, facts, target
-        self.trips = {index: ceil_div(facts.likely(index), tile) for index, tile in nest.tiles.items()}
-        self.blocks, self.splittable = nest.blocks(self.trips.__getitem__), splittable_loops(nest)
-
-    def shares(self, fill: int) -> list[int]:
-        """How many ways each of the outer loops is split."""
-        counts = share_counts(self.nest, fill * self.target.units, self.trips.__getitem__)
-        while counts and counts[-1] == 1:
-            counts.pop()
-        return counts
-
-    @abstractmethod
-    def add_up(self) -> None:
-        """Only a kernel that fits is worth it. `microseconds` needs it."""
-
-    @abstractmethod
-    def microseconds(self, fill: int) -> float:
-        """With a split sum, this includes the kernel that adds the shares."""
-
-
-class Cost(Estimate):
-    """On a GPU."""
-
+class WarpCost(Estimate):
     def __init__(self, nest: Nest, schedule: Schedule, facts: Facts, target: Target) -> None:
         super().__init__(nest, schedule, facts, target)
         self.constants, self.layouts = FITTED, Layouts(nest, schedule, facts, target)

@@ -16,6 +16,7 @@ from fusec.passes.atoms import Covering
 from fusec.passes.banks import BANK_BYTES
 from fusec.passes.layouts import Layouts
 from fusec.passes.planning.constants import FITTED
+from fusec.passes.planning.overlap import overlapped
 from fusec.passes.planning.traffic import Traffic
 
 
@@ -33,10 +34,6 @@ class Demand(NamedTuple):
 
     def waiting(self, cycles: float) -> Demand:
         return Demand(*self[:-1], self.alone + cycles)
-
-
-def overlapped(*cycles: float, norm: float) -> float:
-    return sum([each**norm for each in cycles]) ** (1 / norm)
 
 
 class Demands:

@@ -11,6 +11,7 @@ from fusec.ir.integers import ceil_div
 from fusec.ir.target import Target
 from fusec.passes.facts import Facts
 from fusec.passes.pairwise import Pairwise
+from fusec.passes.planning.overlap import overlapped
 
 CUBLAS, CUTENSOR, BLAS = "cuBLAS", "cuTENSOR", "BLAS"
 LIBRARIES = {"cuda": (CUBLAS, CUTENSOR), "cpu": (BLAS,)}
@@ -87,8 +88,6 @@ def _as_gemm(product: Pairwise, facts: Facts) -> Gemm | None:
 
 def route(library: str, product: Pairwise, fused: tuple[Tensor, ...], facts: Facts, target: Target) -> Routed | str:
     """Or why the library cannot take the product."""
-    from fusec.passes.planning.demands import overlapped  # a Routed from disk needs no cost model
-
     gemm, rates, is_complex = _as_gemm(product, facts), dict(target.library_rates), product.dtype.kind == "c"
     if product.dtype.real not in rates:
         return f"it has no {product.dtype} products for {target.name}"

@@ -13,7 +13,7 @@ from fusec.ir.nest import Body, Schedule
 from fusec.ir.target import Target
 from fusec.passes.facts import Facts
 from fusec.passes.fusion import Group, factors
-from fusec.passes.planning.cost import Estimate
+from fusec.passes.planning.estimate import Estimate
 from fusec.passes.tiling import looped_indices, nest_around, statements_of
 
 FILLS = (1, 2, 3, 4, 6, 8, 16)

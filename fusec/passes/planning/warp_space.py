@@ -10,7 +10,7 @@ from fusec.ir.graph import Index, Read, accesses
 from fusec.ir.integers import ceil_div
 from fusec.ir.nest import Schedule
 from fusec.passes.atoms import atoms_for
-from fusec.passes.planning.cost import Cost
+from fusec.passes.planning.cost import WarpCost
 from fusec.passes.planning.space import Move, Space, both
 
 _TILE_SIZES = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 512, 1024, 2048, 4096, 8192)
@@ -22,7 +22,7 @@ _STAGES = (2, 3, 4)
 
 
 class WarpSpace(Space):
-    estimate = Cost
+    estimate = WarpCost
     resizings = (0.25, 0.5, 0.7, 0.85, 1.4, 2, 4)
     most_work, work_a_us = 3000, 800
 
