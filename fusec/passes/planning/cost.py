@@ -22,7 +22,7 @@ from fusec.passes.splitting import block_count
 class WarpCost(Estimate):
     def __init__(self, nest: Nest, schedule: Schedule, facts: Facts, target: Target) -> None:
         super().__init__(nest, schedule, facts, target)
-        self.constants, self.layouts = FITTED, Layouts(nest, schedule, facts, target)
+        self.layouts = Layouts(nest, schedule, facts, target)
         self.work, self.occupancy = len(self.layouts.operations), occupancy(nest, self.layouts, schedule.stages, target)
         self.traffic = Traffic(nest, self.layouts, self.trips, self.occupancy, schedule.swept)
         self.demands = Demands(self.layouts, self.traffic)
@@ -30,12 +30,12 @@ class WarpCost(Estimate):
 
     def add_up(self) -> None:
         """What a block does once, and in each trip of the loops that can be split."""
-        self.once = self.demands.of(self.constants.block_start).waiting(self.constants.block_launch)
+        self.once = self.demands.of(FITTED.block_start).waiting(FITTED.block_launch)
         self.each_trip = dict.fromkeys(self.splittable, Demand())
         body = self._body(self.nest.body, ())
         self.once = self.once.plus(body)
         if self.nest.mirrored:
-            self.once = self.once.plus(self.demands.pointwise(self.nest.store, ()), self.constants.mirror)
+            self.once = self.once.plus(self.demands.pointwise(self.nest.store, ()), FITTED.mirror)
         self.memory_cycles = self.traffic.memory_cycles()
 
     def microseconds(self, fill: int) -> float:
@@ -51,7 +51,7 @@ class WarpCost(Estimate):
 
     def _cycles(self, block: Demand, blocks: int) -> float:
         """The last wave is taken apart, as it may be too thin to keep main memory busy."""
-        resident, norm = self.occupancy.resident, self.constants.memory_overlap
+        resident, norm = self.occupancy.resident, FITTED.memory_overlap
         waves, rest = divmod(ceil_div(blocks, self.target.units), resident)
         memory = self.memory_cycles * min(1, waves * resident * self.target.units / blocks)
         full = overlapped(waves * self._wave(block, resident), memory, norm=norm)
@@ -59,7 +59,7 @@ class WarpCost(Estimate):
 
     def _wave(self, block: Demand, together: int) -> float:
         """Blocks on one unit fill each other's waits, until some resource is always busy."""
-        norm = self.constants.block_overlap
+        norm = FITTED.block_overlap
         others = (together**norm - 1) ** (1 / norm) * self.demands.busy(block[:3], block.fetch)
         return overlapped(block.alone, others, norm=norm)
 
@@ -70,7 +70,7 @@ class WarpCost(Estimate):
         for statement in body:
             match statement:
                 case Loop():
-                    trip = self._body(statement.body, (*loops, statement)).plus(demands.of(self.constants.loop_step))
+                    trip = self._body(statement.body, (*loops, statement)).plus(demands.of(FITTED.loop_step))
                     if statement in self.each_trip:
                         self.each_trip[statement] = trip
                     else:
@@ -83,23 +83,23 @@ class WarpCost(Estimate):
                     fetches[statement] = demands.pointwise(statement, around)
                 case Map() | Reduce():
                     waits = self.layouts.batches(statement)[1] if statement.reads or statement.gathers else 0
-                    waiting = waits * self.target.latency * self.constants.wait
+                    waiting = waits * self.target.latency * FITTED.wait
                     work = work.plus(demands.pointwise(statement, around)).waiting(waiting)
         return self._with_fetches(work, fetches, bool(loops) and loops[-1] in self.pipelined) if fetches else work
 
     def _with_fetches(self, work: Demand, fetches: dict[Map, Demand], is_pipelined: bool) -> Demand:
-        fitted, barrier, total = self.constants, self.demands.barrier, Demand(*map(sum, zip(*fetches.values())))
-        latency = self.target.latency * fitted.copy_wait
+        barrier, total = self.demands.barrier, Demand(*map(sum, zip(*fetches.values())))
+        latency = self.target.latency * FITTED.copy_wait
         if not is_pipelined:
             return work.plus(total).waiting(latency + 2 * barrier)
         arrival, ahead = latency + total.alone, self.schedule.stages - 1
         self.once = self.once.waiting(arrival)
-        exposed = barrier + fitted.two_stages * arrival * (ahead == 1)
+        exposed = barrier + FITTED.two_stages * arrival * (ahead == 1)
         for fetch, demand in fetches.items():
             if fetch.value != (copied := self.layouts.copied_ahead(fetch)):
                 # All warps finish the tile just before the barrier, and registers hold only one step's loads.
-                exposed += fitted.producing * overlapped(demand.issue, demand.shared, norm=fitted.overlap)
+                exposed += FITTED.producing * overlapped(demand.issue, demand.shared, norm=FITTED.overlap)
                 if any(len(self.facts.order(read)) == len(fetch.domain) for read in fetch.reads if read != copied):
                     ahead = 1
-        alone = overlapped(work.alone, max(total.alone, arrival / ahead), norm=fitted.overlap)
+        alone = overlapped(work.alone, max(total.alone, arrival / ahead), norm=FITTED.overlap)
         return work.plus(total)._replace(alone=alone + exposed)

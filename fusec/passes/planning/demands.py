@@ -39,40 +39,40 @@ class Demand(NamedTuple):
 class Demands:
     def __init__(self, layouts: Layouts, traffic: Traffic) -> None:
         self.layouts, self.traffic, self.target = layouts, traffic, layouts.target
-        self.constants, self.warps = FITTED, layouts.threads // self.target.warp
+        self.warps = layouts.threads // self.target.warp
 
     @property
     def barrier(self) -> float:
-        return self.constants.barrier * (self.warps > 1)
+        return FITTED.barrier * (self.warps > 1)
 
     def of(self, instructions: float, shared_bytes: float = 0, arithmetic: float = 0, fetch: float = 0) -> Demand:
         """From one warp's instructions and bytes, and the whole block's cycles of arithmetic and fetching."""
-        target, fitted = self.target, self.constants
+        target = self.target
         issue, shared = self.warps * instructions / target.issue_rate, self.warps * shared_bytes / target.shared_rate
-        issue, shared, fetch = issue * fitted.issue, shared * fitted.shared, fetch * fitted.fetch
-        needs = (fitted.warps_for_arithmetic, fitted.warps_for_issue, fitted.warps_for_shared)
+        issue, shared, fetch = issue * FITTED.issue, shared * FITTED.shared, fetch * FITTED.fetch
+        needs = (FITTED.warps_for_arithmetic, FITTED.warps_for_issue, FITTED.warps_for_shared)
         starved = [cycles * max(1, warps / self.warps) for cycles, warps in zip((arithmetic, issue, shared), needs)]
         return Demand(arithmetic, issue, shared, fetch, self.busy(starved, fetch))
 
     def busy(self, own: Sequence[float], fetch: float) -> float:
         """The cycles in which some resource of the unit, or its way to the last cache, is at work."""
-        return overlapped(overlapped(*own, norm=self.constants.overlap), fetch, norm=self.constants.fetch_overlap)
+        return overlapped(overlapped(*own, norm=FITTED.overlap), fetch, norm=FITTED.fetch_overlap)
 
     def contract(self, contract: Contract) -> Demand:
-        covering, atom, fitted = self.layouts.coverings[contract], contract.atom, self.constants
+        covering, atom = self.layouts.coverings[contract], contract.atom
         products = prod([size for _, size in atom.digits]) * (1 if atom.instruction else self.target.warp)
         arithmetic = self.warps * covering.instructions * products / atom.rate
         loads, moved = self._operands(covering)
-        issued = covering.instructions * (fitted.matrix if atom.instruction else 1)
+        issued = covering.instructions * (FITTED.matrix if atom.instruction else 1)
         demand = self.of(issued + loads, moved, arithmetic * self._slowness(atom))
         # Each slice's sums wait for the last one's. Unless slices are unrolled in pairs, so do their reads.
         slices = count(covering.slices)
-        reading = fitted.shared_wait * (slices % 2 if covering.is_unrolled else slices)
-        summing = slices * fitted.matrix_wait if atom.instruction else 0
-        return demand._replace(alone=overlapped(demand.alone, summing, norm=fitted.memory_overlap) + reading)
+        reading = FITTED.shared_wait * (slices % 2 if covering.is_unrolled else slices)
+        summing = slices * FITTED.matrix_wait if atom.instruction else 0
+        return demand._replace(alone=overlapped(demand.alone, summing, norm=FITTED.memory_overlap) + reading)
 
     def pointwise(self, operation: Map | Reduce, loops: Sequence[Index]) -> Demand:
-        layouts, fitted, layout = self.layouts, self.constants, self.layouts.of[operation]
+        layouts, layout = self.layouts, self.layouts.of[operation]
         copied = layouts.copied_ahead(operation)
         instructions = 0 if operation.value == copied else self._arithmetic(operation, layout)
 
@@ -85,11 +85,11 @@ class Demands:
         shared_bytes, fetch = sum([self._shared_bytes(*each) for each in on_chip]), 0.0
         for access in layouts.memory_accesses(operation):
             transfer = self.traffic.transfer(access, operation)
-            instructions += transfer.instructions * (fitted.store if access == operation.target else fitted.load)
-            instructions += self._decodes(access, layout, loops) * fitted.decode
+            instructions += transfer.instructions * (FITTED.store if access == operation.target else FITTED.load)
+            instructions += self._decodes(access, layout, loops) * FITTED.decode
             shared_bytes += transfer.lines * BANK_BYTES
             fetch += transfer.cycles
-        demand = self.of(instructions * (1 + instructions / fitted.long_code), shared_bytes, fetch=fetch)
+        demand = self.of(instructions * (1 + instructions / FITTED.long_code), shared_bytes, fetch=fetch)
         return demand.waiting(self.barrier) if on_chip and operation.tile_reads else demand
 
     def ends_of_sum(self, step: Contract | Reduce) -> Demand:
@@ -101,21 +101,21 @@ class Demands:
             shuffles, rounds = self.layouts.of[step].exchanges(step.summed, self.target.warp)
             lanes = count(self.layouts.of[step].vector) // count(layout.vector)
             moves = layout.slots * (lanes - 1 + len(shuffles) + sum([size + 1 for _, size in rounds]))
-            waits = len(shuffles) * self.constants.shuffle + len(rounds) * self.constants.barrier
+            waits = len(shuffles) * FITTED.shuffle + len(rounds) * FITTED.barrier
         moved = moves * self.target.warp * step.target.dtype.itemsize + stored
         return self.of(layout.slots + 2 * (moves + stores), moved).waiting(waits)
 
     def _slowness(self, atom: Atom) -> float:
         if not atom.instruction:
-            return self.constants.scalar_arithmetic
-        return self.constants.half_arithmetic if atom.operands.itemsize < 8 else self.constants.arithmetic
+            return FITTED.scalar_arithmetic
+        return FITTED.half_arithmetic if atom.operands.itemsize < 8 else FITTED.arithmetic
 
     def _operands(self, covering: Covering) -> tuple[float, float]:
         """The instructions, and the bytes of shared memory, that a warp takes to get its fragments."""
         loads = moved = 0.0
         for operand, layout in zip(covering.operands, (covering.a, covering.b)):
             conversions = (operand.dtype is not covering.contract.atom.operands) + isinstance(operand, CrossRead)
-            loads += layout.slots * conversions * self.constants.conversion
+            loads += layout.slots * conversions * FITTED.conversion
             if operand.tile in self.layouts.in_shared:
                 matrices = self.layouts.matrices.get((operand, layout))
                 loads += count((matrices.rows if matrices else layout).registers)
@@ -126,8 +126,8 @@ class Demands:
     def _arithmetic(self, operation: Map | Reduce, layout: Layout) -> float:
         operators = [node.operator for node in operation.nodes if isinstance(node, Apply)]
         calls = sum([name in FLOATING and name != "fma" for name in operators])
-        slow = calls * self.constants.function_call + len(operation.gathers) * self.constants.gather
-        return layout.slots * (self.constants.operation + len(operators) + slow)
+        slow = calls * FITTED.function_call + len(operation.gathers) * FITTED.gather
+        return layout.slots * (FITTED.operation + len(operators) + slow)
 
     def _shared_bytes(self, tile: Tile, layout: Layout) -> float:
         """What a warp's part of a tile takes of the shared memory's rate."""

@@ -43,7 +43,7 @@ class Traffic:
         self.trips, self.occupancy = trips, occupancy
         # Blocks that sweep are spread along that index, as those of a grid are.
         self._grid = (*nest.grid, swept) if swept else nest.grid
-        self._swept, self.constants = swept, FITTED
+        self._swept = swept
         self._footprints: dict[tuple[Index, ...], float] = {}
 
     def transfer(self, access: Read, operation: Map | Reduce) -> Transfer:
@@ -59,23 +59,15 @@ class Traffic:
             # No cache on the unit gathers stores, so each instruction sends its own sectors.
             sent = instructions * warp_runs * ceil(count(layout.threads) / target.warp)
             ragged = self._padded(access, warp_size, _SECTOR_BYTES) > warp_size
-            moved = sent * (
-                self._padded(access, warp_size, _SECTOR_BYTES)
-                + self.constants.store_run
-                + ragged * self.constants.ragged
-            )
-            return Transfer(
-                instructions, lines * self.constants.stored_line, moved * self.constants.sent / target.fetch_rate
-            )
+            moved = sent * (self._padded(access, warp_size, _SECTOR_BYTES) + FITTED.store_run + ragged * FITTED.ragged)
+            return Transfer(instructions, lines * FITTED.stored_line, moved * FITTED.sent / target.fetch_rate)
         rate = target.fetch_rate
         if not (is_wide and access == self.layouts.copied_ahead(operation)):
             # All but the widest copies wait in the first-level cache, which is what shared memory leaves over.
             spare = target.on_chip_bytes - self.occupancy.resident * self.occupancy.shared_bytes
-            rate = min(
-                rate, self.constants.in_flight * max(spare, target.on_chip_bytes - target.shared_bytes) / target.latency
-            )
-        moved = runs * (self._padded(access, size, _SECTOR_BYTES) + self.constants.load_run)
-        return Transfer(instructions, lines * self.constants.loaded_line, moved / rate)
+            rate = min(rate, FITTED.in_flight * max(spare, target.on_chip_bytes - target.shared_bytes) / target.latency)
+        moved = runs * (self._padded(access, size, _SECTOR_BYTES) + FITTED.load_run)
+        return Transfer(instructions, lines * FITTED.loaded_line, moved / rate)
 
     def memory_cycles(self) -> float:
         """For the whole kernel. Whatever is wanted again is still cached if little enough was touched in between."""
@@ -97,7 +89,7 @@ class Traffic:
 
     def _missed(self, access: Read, levels: tuple[Index, ...]) -> float:
         order, is_store = self.facts.order(access), access.tensor == self.nest.result.tensor
-        times = self.constants.written if is_store else 1
+        times = FITTED.written if is_store else 1
         for depth, index in enumerate(levels, 1):
             if index not in order and (together := self._together(index)) < self.trips[index]:
                 evicted = self._evicted(self._footprint(levels[:depth]) * together)
@@ -106,7 +98,7 @@ class Traffic:
         if cut:
             times *= 1 + self._waste(access, run * access.dtype.itemsize, cut, levels, is_store)
         if is_store:
-            times += self._torn_sectors(access) * self.constants.torn
+            times += self._torn_sectors(access) * FITTED.torn
         return self.facts.size(access) * times
 
     def _torn_sectors(self, result: Read) -> float:
@@ -116,7 +108,7 @@ class Traffic:
         if self._padded(result, run, _SECTOR_BYTES) == run:
             return 0
         open_bytes = prod(self._runs(result, self.nest.tiles)) * self.target.units * self.occupancy.resident
-        return min(1, open_bytes * self.constants.open_crowding / self.target.cache_bytes) ** 2 / run
+        return min(1, open_bytes * FITTED.open_crowding / self.target.cache_bytes) ** 2 / run
 
     def _waste(self, access: Read, run: float, cut: Axis, levels: tuple[Index, ...], is_store: bool) -> float:
         """A short run costs more than its bytes, unless the runs beside it are moved at the same time."""
@@ -124,19 +116,17 @@ class Traffic:
         if index in levels:
             apart = max(1, cut.step / self.nest.tiles[index])
             if index in self.nest.grid:
-                power = self.constants.sweeping_togetherness if self._swept else self.constants.togetherness
+                power = FITTED.sweeping_togetherness if self._swept else FITTED.togetherness
                 together = max(1, min(self.trips[index], self._together(index)) / apart) ** power
             elif index == self._swept:
-                together = self.constants.swept_store if is_store else self.constants.swept_load
+                together = FITTED.swept_store if is_store else FITTED.swept_load
             evicted = self._evicted(self._footprint(levels[: levels.index(index) + 1]) * apart)
         is_ragged = self._padded(access, run, _SECTOR_BYTES) > run
         if is_store:
-            return (
-                self.constants.store_page
-                + is_ragged * self.constants.ragged_page
-                + evicted * self.constants.store_waste
-            ) / (run * together)
-        return (self.constants.load_page + evicted * self.constants.load_waste) / (run * together)
+            return (FITTED.store_page + is_ragged * FITTED.ragged_page + evicted * FITTED.store_waste) / (
+                run * together
+            )
+        return (FITTED.load_page + evicted * FITTED.load_waste) / (run * together)
 
     def _together(self, index: Index) -> float:
         """How many tiles along an index are worked on at once."""
@@ -160,7 +150,7 @@ class Traffic:
         return self._footprints[fixed]
 
     def _evicted(self, footprint: float) -> float:
-        return min(1, footprint * self.constants.crowding / self.target.cache_bytes) ** 2
+        return min(1, footprint * FITTED.crowding / self.target.cache_bytes) ** 2
 
     def _runs(self, access: Read, counts: Mapping[Index, int]) -> tuple[float, float]:
         """The separate runs of memory among so many values of each index, and the bytes in one."""
@@ -183,6 +173,4 @@ class Traffic:
         aligned to a sector."""
         aligned = self.facts.memory(access.tensor).alignment * access.dtype.itemsize
         aligned = min(grain, 2 * aligned if aligned >= self.target.vector_bytes else aligned)
-        return ceil(size / aligned) * aligned + (grain - aligned) * (
-            self.constants.straddling if grain > _SECTOR_BYTES else 1
-        )
+        return ceil(size / aligned) * aligned + (grain - aligned) * (FITTED.straddling if grain > _SECTOR_BYTES else 1)
