@@ -109,11 +109,11 @@ class CoreCost(Estimate):
                 loads += own * (FITTED.broadcast if reach is Reach.BROADCAST else width * FITTED.load)
             elif not block.summed:
                 stores += own * width * FITTED.store
-        arithmetic = vectors * width * FITTED.arithmetic
-        if not isinstance(operation, Contract):
-            arithmetic = vectors * (
-                width * _arithmetic(operation) + 2 * lanes * len(operation.gathers) * FITTED.element
-            )
+        if isinstance(operation, Contract):
+            arithmetic = vectors * width * FITTED.arithmetic
+        else:
+            gathering = 2 * lanes * len(operation.gathers) * FITTED.element
+            arithmetic = vectors * (width * _arithmetic(operation) + gathering)
         waiting = FITTED.latency * bool(block.summed)
         return overlapped(arithmetic + turns, loads, stores, waiting, norm=FITTED.overlap) + FITTED.trip
 

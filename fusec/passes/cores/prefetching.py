@@ -61,9 +61,8 @@ def _passes(contract: Operation, depth: int, blocking: Blocking) -> tuple[float,
         assert index
         steps = ceil_div(blocking.spans[index], step)
         passes, work = (passes, work * steps) if index in block.summed else (passes * steps, work)
-    return passes * prod([blocking.trips[loop.index] for loop in blocking.loops[contract][depth:]]), work * count(
-        block.layout.registers
-    )
+    calls = prod([blocking.trips[loop.index] for loop in blocking.loops[contract][depth:]])
+    return passes * calls, work * count(block.layout.registers)
 
 
 def _lookahead(

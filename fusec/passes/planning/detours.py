@@ -60,9 +60,8 @@ def _copies(graph: Graph, target: Target) -> list[Detours]:
 
 def _floor_us(facts: Facts, target: Target) -> float:
     products = sum(prod(map(facts.likely, op.free + op.summed)) for op in facts.ops if op.summed)
-    moved = sum(
-        prod(facts.likely_extents[size] for size in each.shape) * each.dtype.itemsize for each, _ in facts.arrays
-    )
+    extents = facts.likely_extents
+    moved = sum(prod(extents[size] for size in each.shape) * each.dtype.itemsize for each, _ in facts.arrays)
     return max(products / _rate(facts, target), moved / target.memory_rate) / target.cycles_per_us
 
 
@@ -91,9 +90,8 @@ def _other_paths(taken: Mapping[Network, Path], facts: Facts, target: Target) ->
 def _rate(facts: Facts, target: Target) -> float:
     """Multiply-adds a cycle, on the whole machine."""
     dtypes = {tensor.dtype for tensor, _ in facts.arrays}
-    return target.units * max(
-        (atom.rate for atom in target.atoms if atom.operands in dtypes), default=target.atoms[-1].rate
-    )
+    rates = [atom.rate for atom in target.atoms if atom.operands in dtypes]
+    return target.units * max(rates, default=target.atoms[-1].rate)
 
 
 def _paths(operands: int) -> Iterator[Path]:

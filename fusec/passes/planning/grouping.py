@@ -136,10 +136,8 @@ class Grouping:
 
     def ops_for(self, root: Tensor, fused: set[Tensor]) -> list[Op]:
         ops = [self.definitions[tensor] for tensor in self._members(root, fused)]
-        is_large = (
-            sum(node_count(op.body) for op in ops) > _MOST_NODES or sum(bool(op.summed) for op in ops) > _MOST_SUMS
-        )
-        if is_large and len(ops) > 1:
+        nodes, sums = sum(node_count(op.body) for op in ops), sum(bool(op.summed) for op in ops)
+        if len(ops) > 1 and (nodes > _MOST_NODES or sums > _MOST_SUMS):
             raise Declined("the kernel would be too large to compile quickly")
         return ops
 

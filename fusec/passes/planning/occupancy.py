@@ -113,11 +113,7 @@ def _peak_register_bytes(placed: list[tuple[Operation, tuple[Loop, ...]]], layou
         start = min([now, *(first[loop] for loop in loops if loop.index in summed)])
         end = now
         for later, (reader, around) in enumerate(placed):
-            if any(
-                read.tile == operation.target
-                and (isinstance(reader, Contract) or layouts.is_in_registers(read, layouts.of[reader]))
-                for read in reader.tile_reads
-            ):
+            if _takes_from_registers(reader, operation, layouts):
                 end = max([end, later, *(last[loop] for loop in around if loop not in loops)])
         held = _held_bytes(operation, layouts)
         if isinstance(operation, Map) and operation.is_fetch and loops:
@@ -125,6 +121,14 @@ def _peak_register_bytes(placed: list[tuple[Operation, tuple[Loop, ...]]], layou
         for moment in range(start, end + 1):
             live[moment] += held
     return max(live)
+
+
+def _takes_from_registers(reader: Operation, writer: Operation, layouts: Layouts) -> bool:
+    return any(
+        isinstance(reader, Contract) or layouts.is_in_registers(read, layouts.of[reader])
+        for read in reader.tile_reads
+        if read.tile == writer.target
+    )
 
 
 def _passing_bytes(operation: Operation, layouts: Layouts) -> int:

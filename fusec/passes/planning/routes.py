@@ -55,6 +55,10 @@ class Gemm(NamedTuple):
     k: Index
     transposed: tuple[bool, bool]
 
+    @property
+    def roles(self) -> dict[str, list[Index]]:
+        return {"b": [self.batch] if self.batch else [], "m": [self.m], "n": [self.n], "k": [self.k]}
+
 
 class Routed(NamedTuple):
     """A step that is left to a library."""
@@ -93,11 +97,7 @@ def route(library: str, product: Pairwise, fused: tuple[Tensor, ...], facts: Fac
         return f"it has no {product.dtype} products for {target.name}"
     if (habits := _HABITS.get((library, gemm is not None))) is None:
         return "it is not a strided batched GEMM"
-    roles = (
-        {"b": [gemm.batch] if gemm.batch else [], "m": [gemm.m], "n": [gemm.n], "k": [gemm.k]}
-        if gemm
-        else product.roles
-    )
+    roles = gemm.roles if gemm else product.roles
     rate = rates[product.dtype.real] * (habits.complex / 4 if is_complex else habits.real)
     rate *= habits.among_kernels if len(facts.ops) > 1 + len(fused) else 1
     alignment = min(facts.memory(each.read.tensor).alignment for each in product.operands) * product.dtype.itemsize

@@ -74,11 +74,10 @@ def microseconds(program: Program, facts: Facts) -> float:
     known = replace(program.facts, met={**program.facts.likely_extents, **facts.likely_extents})
     policy = Policy("generated" if all(isinstance(choice, Schedule) for _, choice in program.choices) else "auto")
     try:
-        return sum(
-            step.microseconds for step in Grouping(Assigner(known, program.target, policy)).follow(program.choices)
-        )
+        steps = Grouping(Assigner(known, program.target, policy)).follow(program.choices)
     except Declined:
         return inf
+    return sum(step.microseconds for step in steps)
 
 
 def _admits_any_length(facts: Facts) -> bool:

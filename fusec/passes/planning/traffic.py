@@ -58,8 +58,8 @@ class Traffic:
         if access == operation.target:
             # No cache on the unit gathers stores, so each instruction sends its own sectors.
             sent = instructions * warp_runs * ceil(count(layout.threads) / target.warp)
-            ragged = self._padded(access, warp_size, _SECTOR_BYTES) > warp_size
-            moved = sent * (self._padded(access, warp_size, _SECTOR_BYTES) + FITTED.store_run + ragged * FITTED.ragged)
+            sectors = self._padded(access, warp_size, _SECTOR_BYTES)
+            moved = sent * (sectors + FITTED.store_run + (sectors > warp_size) * FITTED.ragged)
             return Transfer(instructions, lines * FITTED.stored_line, moved * FITTED.sent / target.fetch_rate)
         rate = target.fetch_rate
         if not (is_wide and access == self.layouts.copied_ahead(operation)):
@@ -121,12 +121,12 @@ class Traffic:
             elif index == self._swept:
                 together = FITTED.swept_store if is_store else FITTED.swept_load
             evicted = self._evicted(self._footprint(levels[: levels.index(index) + 1]) * apart)
-        is_ragged = self._padded(access, run, _SECTOR_BYTES) > run
         if is_store:
-            return (FITTED.store_page + is_ragged * FITTED.ragged_page + evicted * FITTED.store_waste) / (
-                run * together
-            )
-        return (FITTED.load_page + evicted * FITTED.load_waste) / (run * together)
+            is_ragged = self._padded(access, run, _SECTOR_BYTES) > run
+            wasted = FITTED.store_page + is_ragged * FITTED.ragged_page + evicted * FITTED.store_waste
+        else:
+            wasted = FITTED.load_page + evicted * FITTED.load_waste
+        return wasted / (run * together)
 
     def _together(self, index: Index) -> float:
         """How many tiles along an index are worked on at once."""
@@ -173,4 +173,5 @@ class Traffic:
         aligned to a sector."""
         aligned = self.facts.memory(access.tensor).alignment * access.dtype.itemsize
         aligned = min(grain, 2 * aligned if aligned >= self.target.vector_bytes else aligned)
-        return ceil(size / aligned) * aligned + (grain - aligned) * (FITTED.straddling if grain > _SECTOR_BYTES else 1)
+        weight = FITTED.straddling if grain > _SECTOR_BYTES else 1
+        return ceil(size / aligned) * aligned + (grain - aligned) * weight

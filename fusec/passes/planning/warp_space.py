@@ -28,9 +28,8 @@ class WarpSpace(Space):
 
     @cached_property
     def atoms(self) -> list[str]:
-        return list(dict.fromkeys(atom.name for op in self.group.ops for atom in atoms_for(op, self.target))) or [
-            "none"
-        ]
+        names = [atom.name for op in self.group.ops for atom in atoms_for(op, self.target)]
+        return list(dict.fromkeys(names)) or ["none"]
 
     @property
     def stages(self) -> tuple[int, ...]:
@@ -89,11 +88,8 @@ class WarpSpace(Space):
         work = max(prod(map(self.facts.bound, op.free + op.summed)) for op in self.group.ops)
         is_snug = extent.is_exact or (extent.bound <= 256 and work >= _WORTH_A_SNUG_TILE)
         whole = [extent.bound] if is_snug else _TILE_SIZES[len(smaller) : len(smaller) + 1]
-        parts = (
-            range(1, _MOST_EVEN_PARTS + 1)
-            if self.facts.met and not self.facts.is_swept and work >= _WORTH_A_SNUG_TILE
-            else ()
-        )
+        may_divide = self.facts.met and not self.facts.is_swept and work >= _WORTH_A_SNUG_TILE
+        parts = range(1, _MOST_EVEN_PARTS + 1) if may_divide else ()
         even = [ceil_div(self.facts.likely(index), 8 * count) * 8 for count in parts]
         return sorted({*smaller, *whole, *(size for size in even if 32 < size <= min(256, extent.bound))})
 
