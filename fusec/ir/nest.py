@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from fusec.errors import CompilerFault
 from fusec.ir.dtypes import DType
@@ -129,6 +129,7 @@ class Map(_Computation):
 
     target: Tile | Read
     value: Expr
+    summed: ClassVar[tuple[Index, ...]] = ()
 
     @cached_property
     def domain(self) -> tuple[Index, ...]:
@@ -167,6 +168,7 @@ class Contract:
     atom: Atom
     place: int = 0
     """Among the kernel's products, in the order of `Schedule.vectors`."""
+    reducer: ClassVar[str] = "add"
 
     @property
     def domain(self) -> tuple[Index, ...]:

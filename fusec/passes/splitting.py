@@ -7,7 +7,7 @@ from dataclasses import replace
 from math import isqrt, prod
 
 from fusec.ir.graph import Index, Op, Tensor, read
-from fusec.ir.nest import Fold, Loop, Map, Nest, Reduce, Symmetry
+from fusec.ir.nest import Fold, Loop, Map, Nest, Symmetry
 
 
 def splittable_loops(nest: Nest) -> list[Loop]:
@@ -57,8 +57,7 @@ def split(nest: Nest, shares: Sequence[Index]) -> tuple[Nest, Op | None]:
     partial = Tensor(f"{out.name}_shares", out.dtype, (*(share.size for share in shares), *out.shape))
     store = Map(read(partial, *shares, *nest.result.subscripts), nest.store.value)
     free = tuple(Index(f"axis{axis}", size) for axis, size in enumerate(out.shape))
-    reducer = fold.step.reducer if isinstance(fold.step, Reduce) else "add"
-    total = Op(out, free, read(partial, *shares, *free), tuple(shares), reducer)
+    total = Op(out, free, read(partial, *shares, *free), tuple(shares), fold.step.reducer)
     # The shares of a symmetric sum make a symmetric matrix.
     symmetry = Symmetry((shares[0], shares[1])) if _sums_a_square(nest) else nest.symmetry
     return replace(shared, body=(*head, Fold(fold.step, (inner,)), store), symmetry=symmetry), total

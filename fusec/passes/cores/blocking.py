@@ -132,7 +132,7 @@ class Blocking:
     # Maps and Reduces.
 
     def _pointwise(self, operation: Map | Reduce) -> Block:
-        target, summed = _as_access(operation.target), operation.summed if isinstance(operation, Reduce) else ()
+        target, summed = _as_access(operation.target), operation.summed
         for product, read in self._readers.get(target.tile, ()) if isinstance(target, TileRead) else ():
             if product.layout.vector and product.along in read.subscripts[: len(read.tile.indices)]:
                 self.fastest_axes.setdefault(read.tile, read.subscripts.index(product.along))
@@ -214,8 +214,7 @@ class Blocking:
         nodes = walk(value) if isinstance(operation, Contract) else operation.nodes
         accesses = [target] * is_stored + [node for node in nodes if isinstance(node, Access)]
         reach = {access: self._reach(access, inner, crossing) for access in accesses}
-        summed = () if isinstance(operation, Map) else operation.summed
-        return Block(target, value, summed, Layout(inner.vector, inner.registers, (), outer), reach)
+        return Block(target, value, operation.summed, Layout(inner.vector, inner.registers, (), outer), reach)
 
     def _reach(self, access: Access, layout: Layout, crossing: Index | None = None) -> Reach:
         if not layout.vector or layout.vector[0].index not in self.indices(access):

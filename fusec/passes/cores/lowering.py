@@ -63,7 +63,7 @@ class CoreLowering:
             slots = Layout((Digit(None, width, 1),), (Digit(None, ints.ceil_div(tile.length, width), width),))
             place = self._address.slot(tile, slots)
             inside = ints.less(place.offset, tile.length) if tile.length % width else TRUE
-            clear = Store(place, identity(_reducer(step), tile.dtype), inside)
+            clear = Store(place, identity(step.reducer, tile.dtype), inside)
             yield Scope("start a sum", self._address.each_slot(slots, (clear,), Pace.SERIAL))
 
     def run(self, operation: Operation) -> Iterator[Statement]:
@@ -153,9 +153,9 @@ class CoreLowering:
             *moved.each_block,
         )
 
-    def _sum(self, step: Operation, block: Block, inside: Inside) -> Body:
+    def _sum(self, step: Contract | Reduce, block: Block, inside: Inside) -> Body:
         """Starting from 0 in each pass also rounds less."""
-        layout, reducer, dtype = block.layout, _reducer(step), block.value.dtype
+        layout, reducer, dtype = block.layout, step.reducer, block.value.dtype
         kept = tuple(
             digit for digit in layout.registers if digit.index == block.along or digit.index not in block.summed
         )
@@ -197,8 +197,8 @@ class CoreLowering:
             steps += self._address.each_slot(halves, (Store(low, apply(reducer, Load(low), Load(high))),))
         return steps
 
-    def _comes_in_parts(self, step: Operation) -> bool:
-        return not isinstance(step, Map) and bool(self._address.looped.intersection(step.summed))
+    def _comes_in_parts(self, step: Contract | Reduce) -> bool:
+        return bool(self._address.looped.intersection(step.summed))
 
     def _evaluate(self, block: Block, inside: Inside, sums: Ref | None = None) -> tuple[Body, Body, Body, Expr]:
         """The statements for each register block, for each vector and for each lane; and then the value."""
@@ -305,10 +305,6 @@ class CoreLowering:
     def _allocate(self, name: str, dtype: DType, space: Space, length: int) -> Buffer:
         self._buffers.append(Buffer(f"{name}{len(self._buffers)}", dtype, space, length))
         return self._buffers[-1]
-
-
-def _reducer(step: Operation) -> str:
-    return step.reducer if isinstance(step, Reduce) else "add"
 
 
 def _index(digit: Digit) -> Index:

@@ -20,9 +20,8 @@ _MOST_UNROLLED_PEERS = 32
 
 
 def start(step: Contract | Reduce, move: Mover) -> Statement:
-    if isinstance(step, Contract):
-        return _clear(move.in_registers[step.target], "add", move)
-    return _clear(_partial_sums(step, move)[0], step.reducer, move)
+    sums = move.in_registers[step.target] if isinstance(step, Contract) else _partial_sums(step, move)[0]
+    return _clear(sums, step.reducer, move)
 
 
 def add(step: Reduce, move: Mover) -> Statement:

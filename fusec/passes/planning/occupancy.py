@@ -109,8 +109,7 @@ def _peak_register_bytes(placed: list[tuple[Operation, tuple[Loop, ...]]], layou
             last[loop] = now
     live = [_BOOKKEEPING_BYTES + _passing_bytes(operation, layouts) for operation, _ in placed]
     for now, (operation, loops) in enumerate(placed):
-        summed = () if isinstance(operation, Map) else operation.summed
-        start = min([now, *(first[loop] for loop in loops if loop.index in summed)])
+        start = min([now, *(first[loop] for loop in loops if loop.index in operation.summed)])
         end = now
         for later, (reader, around) in enumerate(placed):
             if _takes_from_registers(reader, operation, layouts):
