@@ -13,7 +13,7 @@ from fusec.ir.dtypes import DType
 from fusec.ir.expr import TRUE, Const, Expr, Var, apply, cast, either, identity
 from fusec.ir.graph import Index, Read
 from fusec.ir.integers import Int
-from fusec.ir.lanes import Body, Buffer, Let, Load, Loop, Pace, Prefetch, Ref, Scope, Space, Statement, Store, Transpose
+from fusec.ir.lanes import Body, Let, Load, Loop, Pace, Prefetch, Ref, Scope, Space, Statement, Store, Transpose
 from fusec.ir.layout import Digit, Layout, count
 from fusec.ir.nest import Contract, Map, Nest, Operation, Reduce, TileRead
 from fusec.passes.cores.blocking import Blocking
@@ -38,13 +38,13 @@ class _Moved(NamedTuple):
 class CoreLowering:
     def __init__(self, nest: Nest, address: Addressing, blocking: Blocking) -> None:
         self._nest, self._address, self._blocking = nest, address, blocking
-        self._storage, self._buffers = storage_of(blocking), list[Buffer]()
+        self._storage = storage_of(blocking)
         self._tiles = {
-            tile: self._allocate("tile", tile.dtype, Space.SHARED, storage.length)
+            tile: address.allocate("tile", tile.dtype, Space.SHARED, storage.length)
             for tile, storage in self._storage.items()
         }
         self._cursors = [
-            (each, self._allocate("cursor", DType.INT64, Space.PRIVATE, 1)) for each in lookaheads(blocking)
+            (each, address.allocate("cursor", DType.INT64, Space.PRIVATE, 1)) for each in lookaheads(blocking)
         ]
 
     def enter(self, loop: tiled.Loop | None) -> Iterator[Statement]:
@@ -160,7 +160,7 @@ class CoreLowering:
             digit for digit in layout.registers if digit.index == block.along or digit.index not in block.summed
         )
         held = Layout(layout.vector, kept)
-        sums = self._allocate("sums", dtype, Space.PRIVATE, held.slots)
+        sums = self._address.allocate("sums", dtype, Space.PRIVATE, held.slots)
         own = self._address.slot(sums, held)
 
         def add_terms(known: Inside) -> Body:
@@ -254,7 +254,7 @@ class CoreLowering:
             return _Moved(self._place(access, layout, inside, is_store))
         ours = Layout(layout.vector, layout.registers if reach is Reach.PATCH else ())
         theirs = Layout(ours.registers, ours.vector)
-        buffer = self._allocate("patch", access.dtype, Space.PRIVATE, ours.slots)
+        buffer = address.allocate("patch", access.dtype, Space.PRIVATE, ours.slots)
         turned = Layout(theirs.vector, layout.vector + layout.registers[len(theirs.vector) :], (), layout.outer)
         place, slot = self._place(access, turned, inside, is_store), address.slot(buffer, theirs)
         copy = address.each_slot(
@@ -301,10 +301,6 @@ class CoreLowering:
                 )
         is_contiguous = any(digit.index == self._blocking.fastest(read) for digit in layout.vector)
         return Ref(self._tiles[read.tile], ints.integer(ints.add(*terms)), is_contiguous)
-
-    def _allocate(self, name: str, dtype: DType, space: Space, length: int) -> Buffer:
-        self._buffers.append(Buffer(f"{name}{len(self._buffers)}", dtype, space, length))
-        return self._buffers[-1]
 
 
 def _index(digit: Digit) -> Index:

@@ -65,6 +65,11 @@ class Addressing:
         self.definitions: list[Let] = []
         """What the kernel starts with."""
         self._names: dict[Expr, Var] = {}
+        self._buffers: list[Buffer] = []
+
+    def allocate(self, name: str, dtype: DType, space: Space, length: int) -> Buffer:
+        self._buffers.append(Buffer(f"{name}{len(self._buffers)}", dtype, space, length))
+        return self._buffers[-1]
 
     # Parameters are named by their order, so that steps of the same form give the same source.
 
@@ -108,14 +113,16 @@ class Addressing:
         return Var(index.name, self.offset_type)
 
     def tile_count(self, index: Index) -> Int:
-        size = self.tiles[index]
-        return self.named("tiles", ints.quotient(ints.add(self.extent(index.size), size - 1), size))
+        return self._tiles_in(index.size, self.tiles[index])
+
+    def _tiles_in(self, size: Size, tile: int) -> Int:
+        return self.named("tiles", ints.quotient(ints.add(self.extent(size), tile - 1), tile))
 
     def digits(self, value: Int, radices: Sequence[tuple[Size, int]]) -> list[Int]:
         """`value` in a mixed radix, each the number of tiles in an extent. Division at run time is too slow for it."""
         digits = []
         for size, tile in radices[:-1]:
-            radix = self.named("tiles", ints.quotient(ints.add(self.extent(size), tile - 1), tile))
+            radix = self._tiles_in(size, tile)
             if isinstance(radix, int) or self.offset_type is DType.INT64:
                 rest = ints.quotient(value, radix)
             else:

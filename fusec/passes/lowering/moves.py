@@ -20,21 +20,16 @@ class Mover:
 
     def __init__(self, address: Addressing, layouts: Layouts) -> None:
         self.address, self.layouts = address, layouts
-        self.buffers: list[Buffer] = []
         self.in_shared: Mapping[Tile, Buffer] = {
-            tile: self.allocate("tile", tile.dtype, Space.SHARED, addresses.length)
+            tile: address.allocate("tile", tile.dtype, Space.SHARED, addresses.length)
             for tile, addresses in layouts.in_shared.items()
         }
         self.in_registers: Mapping[Tile, Buffer] = {
-            tile: self.allocate(
+            tile: address.allocate(
                 "held", tile.dtype.arithmetic if tile.staged else tile.dtype, Space.PRIVATE, layout.slots
             )
             for tile, layout in layouts.in_registers.items()
         }
-
-    def allocate(self, name: str, dtype: DType, space: Space, length: int) -> Buffer:
-        self.buffers.append(Buffer(f"{name}{len(self.buffers)}", dtype, space, length))
-        return self.buffers[-1]
 
     def lanewise(self, layout: Layout, body: Body) -> Body:
         return self.address.loops(layout.vector, body, Pace.VECTOR)
@@ -48,7 +43,7 @@ class Mover:
 
     def load(self, read: Read, layout: Layout) -> tuple[Body, Ref]:
         """Into new registers. `layout` has only the read's own indices."""
-        registers = self.allocate("read", read.dtype, Space.PRIVATE, layout.slots)
+        registers = self.address.allocate("read", read.dtype, Space.PRIVATE, layout.slots)
         own = self.address.slot(registers, layout)
         if self.layouts.moves_whole_vectors(read, layout):
             first = self.element(read, layout._replace(vector=()))
@@ -58,7 +53,7 @@ class Mover:
 
     def load_fragment(self, read: TileRead, layout: Layout, dtype: DType) -> tuple[Body, Ref]:
         """All of an atom's operand, into new registers."""
-        registers = self.allocate("fragment", dtype, Space.PRIVATE, layout.slots)
+        registers = self.address.allocate("fragment", dtype, Space.PRIVATE, layout.slots)
         own = self.address.slot(registers, layout)
         if read.tile in self.in_registers:
             held = self.address.slot_as(self.in_registers[read.tile], self.layouts.as_read(read), layout)
@@ -103,7 +98,7 @@ class Mover:
         mask = ints.all_of(self.address.owns(layout), place.mask)
         if not is_whole:
             return self.lanewise(layout, (*prelude, Store(place.source, value, mask)))
-        vector = self.allocate("written", target.dtype, Space.PRIVATE, count(layout.vector))
+        vector = self.address.allocate("written", target.dtype, Space.PRIVATE, count(layout.vector))
         fill = self.lanewise(layout, (*prelude, Store(self.address.slot(vector, Layout(layout.vector)), value)))
         return (*fill, Copy(place.source, Ref(vector, ints.integer(0)), vector.length, mask))
 

@@ -71,7 +71,7 @@ def _sum_threads(step: Reduce, move: Mover) -> Iterator[Statement]:
         combines = tuple(accumulate(own, step.reducer, Shuffle(Load(own), distance)) for distance in shuffles)
         yield Scope("sum the warp", address.each_slot(slots, combines))
     for distance, size in rounds:
-        board = move.allocate("board", total.dtype, Space.SHARED, total.length * address.threads)
+        board = address.allocate("board", total.dtype, Space.SHARED, total.length * address.threads)
         group = ints.quotient(ints.modulo(THREAD, count(layout.threads)), distance * size)
         peer = ints.add(
             ints.multiply(ints.add(ints.multiply(group, size), other), distance), ints.modulo(THREAD, distance)
