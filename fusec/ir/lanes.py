@@ -13,7 +13,8 @@ from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 from fusec.ir.dtypes import DType
-from fusec.ir.expr import TRUE, Const, Expr, Var, apply, cast, transform, walk
+from fusec.ir.expr import TRUE, Expr, Var, apply, cast, transform, walk
+from fusec.ir.integers import Int, integer
 from fusec.ir.nodes import value_class
 from fusec.ir.target import Atom
 
@@ -244,9 +245,13 @@ def accumulate(total: Ref, reducer: str, term: Expr) -> Store:
     return Store(total, apply(reducer, Load(total), term))
 
 
+def serial_loop(counter: Var, start: Int, stop: Int, body: Body) -> Loop:
+    return Loop(counter, integer(start, counter.dtype), integer(stop, counter.dtype), body)
+
+
 def when(condition: Expr, body: Body) -> Loop:
     """A loop of one trip or none."""
-    return Loop(Var("once", DType.INT32), Const(0, DType.INT32), cast(condition, DType.INT32), body)
+    return serial_loop(Var("once", DType.INT32), 0, cast(condition, DType.INT32), body)
 
 
 def statements(body: Body) -> Iterator[Statement]:

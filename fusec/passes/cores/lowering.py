@@ -4,21 +4,33 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from math import prod
 from typing import NamedTuple
 
 from fusec.ir import integers as ints
 from fusec.ir import nest as tiled
 from fusec.ir.dtypes import DType
-from fusec.ir.expr import TRUE, Const, Expr, Var, apply, cast, either, identity
+from fusec.ir.expr import TRUE, Expr, Var, apply, cast, either, identity
 from fusec.ir.graph import Index, Read
 from fusec.ir.integers import Int
-from fusec.ir.lanes import Body, Let, Load, Loop, Pace, Prefetch, Ref, Scope, Space, Statement, Store, Transpose
+from fusec.ir.lanes import (
+    Body,
+    Let,
+    Load,
+    Pace,
+    Ref,
+    Scope,
+    Space,
+    Statement,
+    Store,
+    Transpose,
+    serial_loop,
+)
 from fusec.ir.layout import Digit, Layout, count
 from fusec.ir.nest import Contract, Map, Nest, Operation, Reduce, TileRead
 from fusec.passes.cores.blocking import Blocking
 from fusec.passes.cores.blocks import Access, Block, Reach
-from fusec.passes.cores.prefetching import Lookahead, lookaheads
+from fusec.passes.cores.cursors import Cursor
+from fusec.passes.cores.prefetching import lookaheads
 from fusec.passes.cores.storage import storage_of
 from fusec.passes.lowering.addressing import Addressing
 from fusec.passes.lowering.expressions import lowered
@@ -43,19 +55,10 @@ class CoreLowering:
             tile: address.allocate("tile", tile.dtype, Space.SHARED, storage.length)
             for tile, storage in self._storage.items()
         }
-        self._cursors = [
-            (each, address.allocate("cursor", DType.INT64, Space.PRIVATE, 1)) for each in lookaheads(blocking)
-        ]
+        self._cursors = [Cursor(each, address, blocking) for each in lookaheads(blocking)]
 
     def enter(self, loop: tiled.Loop | None) -> Iterator[Statement]:
-        """Each cursor counts down the segments that are left to fetch."""
-        for ahead, cursor in self._cursors:
-            if ahead.level is loop:
-                left = ints.integer(self._segments(ahead), DType.INT64)
-                if index := ahead.ahead:
-                    exists = ints.less(ints.add(self._address.tile_number(index), 1), self._address.tile_count(index))
-                    left = either(exists, left, Const(0, DType.INT64))
-                yield Store(Ref(cursor, ints.integer(0)), left)
+        return (cursor.rewind() for cursor in self._cursors if cursor.lookahead.level is loop)
 
     def start(self, step: Contract | Reduce) -> Iterator[Statement]:
         if self._comes_in_parts(step):
@@ -96,10 +99,10 @@ class CoreLowering:
             whole = apply("select", ints.all_of(*fitting), *(ints.integer(each, DType.INT64) for each in (whole, 0)))
         if any(digit.step > self._blocking.facts.bound(_index(digit)) for digit in edged):
             whole = 0
-        loops = [_loop(counter(first), 0, whole, body(known.union(map(_index, edged))))] if whole != 0 else []
-        loops += [_loop(counter(first), whole, self._trips(first), body(known))] if edged else []
+        loops = [serial_loop(counter(first), 0, whole, body(known.union(map(_index, edged))))] if whole != 0 else []
+        loops += [serial_loop(counter(first), whole, self._trips(first), body(known))] if edged else []
         for digit in others:
-            loops = [_loop(counter(digit), 0, self._trips(digit), tuple(loops))]
+            loops = [serial_loop(counter(digit), 0, self._trips(digit), tuple(loops))]
         return tuple(loops)
 
     def _masked(self, block: Block) -> list[Index]:
@@ -169,7 +172,8 @@ class CoreLowering:
             total = either(exists, apply(reducer, Load(own), value), Load(own))
             return (*before, *self._unrolled(layout, each_vector, (*lets, Store(own, total))))
 
-        clear = tuple(self._prefetches(step)) + self._unrolled(held, (), (Store(own, identity(reducer, dtype)),))
+        prefetches = tuple(statement for cursor in self._cursors for statement in cursor.burst(step))
+        clear = prefetches + self._unrolled(held, (), (Store(own, identity(reducer, dtype)),))
         terms = self._walk(block, [digit for digit in layout.outer if digit.index in block.summed], inside, add_terms)
         if block.ending:
             return (*clear, *terms, *self._map(block.ending, inside, own))
@@ -213,38 +217,6 @@ class CoreLowering:
         lets, value = lowered(block.value, block.layout, self._address, element)
         before = tuple(statement for move in moves for statement in move.each_block)
         return before, tuple(statement for move in moves for statement in move.each_vector), lets, value
-
-    # Prefetching.
-
-    def _segments(self, ahead: Lookahead) -> int:
-        return ahead.segments * prod([self._blocking.spans[index] for index in ahead.rows])
-
-    def _prefetches(self, host: Operation) -> Iterator[Statement]:
-        for ahead, cursor in self._cursors:
-            if isinstance(host, Contract) and host in ahead.bursts:
-                left, segment, total = Ref(cursor, ints.integer(0)), Var("segment", DType.INT64), self._segments(ahead)
-                along, *rows = ints.digits_of(
-                    segment, [ahead.segments, *map(self._blocking.spans.__getitem__, ahead.rows)]
-                )
-                steps: dict[Index, Int] = dict.fromkeys(self._blocking.indices(ahead.read), 0) | dict(
-                    zip(ahead.rows, rows)
-                )
-                if ahead.ahead:
-                    steps[ahead.ahead] = ints.add(steps[ahead.ahead], self._address.tiles[ahead.ahead])
-                row, line = (
-                    self._address.in_memory(ahead.read, Layout(), steps),
-                    self._address.target.line_bytes // ahead.read.dtype.itemsize,
-                )
-                start = Let(
-                    Var("start", DType.INT64),
-                    cast(ints.integer(ints.add(row.offset, ints.multiply(along, ahead.lines * line))), DType.INT64),
-                )
-                hints = [
-                    Prefetch(Ref(row.buffer, ints.integer(ints.add(start.var, n * line)))) for n in range(ahead.lines)
-                ]
-                burst, first = ints.binary("minimum", Load(left), ahead.bursts[host]), ints.subtract(total, Load(left))
-                yield _loop(segment, first, ints.add(first, burst), (start, *hints))
-                yield Store(left, ints.integer(ints.subtract(Load(left), burst)))
 
     # Elements.
 
@@ -314,7 +286,3 @@ def _looped(block: Block) -> list[Index]:
 
 def _room(index: Index) -> Var:
     return Var(f"{index.name}_room", DType.INT64)
-
-
-def _loop(counter: Var, start: Int, stop: Int, body: Body) -> Loop:
-    return Loop(counter, ints.integer(start, counter.dtype), ints.integer(stop, counter.dtype), body)
