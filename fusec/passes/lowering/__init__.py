@@ -8,7 +8,8 @@ from typing import Protocol
 from fusec.ir import integers as ints
 from fusec.ir import nest as tiled
 from fusec.ir.expr import apply, cast
-from fusec.ir.lanes import BLOCK, Body, Let, Loop, Scope, Statement, when
+from fusec.ir.graph import Index
+from fusec.ir.lanes import BLOCK, Body, Let, Loop, Scope, Statement, serial_loop, when
 from fusec.ir.nest import Contract, Fold, Nest, Operation, Reduce
 from fusec.passes.lowering.addressing import Addressing
 
@@ -51,25 +52,26 @@ def _statements(body: tiled.Body, address: Addressing, lowering: Lowering) -> It
 
 
 def _loop(loop: tiled.Loop, body: Body, address: Addressing) -> Loop:
-    number = address.tile_number(loop.index)
-    bounds: list[ints.Int] = [0, address.tile_count(loop.index)]
-    if loop.share:
-        # The first shares take one trip more than the others.
-        trips, ways = bounds[1], address.extent(loop.share.size)
-        each = address.named("each", ints.quotient(trips, ways))
-        spare, shares = (
-            ints.subtract(trips, ints.multiply(each, ways)),
-            [ints.add(address.tile_number(loop.share), n) for n in (0, 1)],
-        )
-        bounds = [
-            address.named("bound", ints.add(ints.multiply(n, each), ints.binary("minimum", n, spare))) for n in shares
-        ]
-    start, stop = (ints.integer(bound, number.dtype) for bound in bounds)
-    return Loop(number, start, stop, body)
+    number, trips = address.tile_number(loop.index), address.tile_count(loop.index)
+    if not loop.share:
+        return serial_loop(number, 0, trips, body)
+    ways, share = address.extent(loop.share.size), address.tile_number(loop.share)
+    each = address.named("each", ints.quotient(trips, ways))
+    spare = ints.subtract(trips, ints.multiply(each, ways))
+
+    def start_of(share: ints.Int) -> ints.Int:
+        """The first shares take one trip more than the others."""
+        return address.named("bound", ints.add(ints.multiply(share, each), ints.binary("minimum", share, spare)))
+
+    return serial_loop(number, start_of(share), start_of(ints.add(share, 1)), body)
 
 
 def _number_tiles(nest: Nest, address: Addressing) -> None:
     """Find the tile of each index of the grid from the block's number."""
+
+    def define(index: Index, number: ints.Int) -> None:
+        address.definitions.append(Let(address.tile_number(index), ints.integer(number, address.offset_type)))
+
     plain = [index for index in nest.grid if index not in nest.mirrored]
     block: ints.Int = cast(BLOCK, address.offset_type)
     if nest.mirrored:
@@ -78,8 +80,6 @@ def _number_tiles(nest: Nest, address: Addressing) -> None:
         pairs = ints.quotient(ints.multiply(side, ints.add(side, 1)), 2)
         pair, block = ints.modulo(block, pairs), ints.quotient(block, pairs)
         for index, number in zip(nest.mirrored, (pair, ints.add(pair, ints.quotient(pair, side)))):
-            address.definitions.append(
-                Let(address.tile_number(index), ints.integer(ints.modulo(number, side), address.offset_type))
-            )
+            define(index, ints.modulo(number, side))
     for index, number in zip(plain, address.digits(block, [(index.size, nest.tiles[index]) for index in plain])):
-        address.definitions.append(Let(address.tile_number(index), ints.integer(number, address.offset_type)))
+        define(index, number)

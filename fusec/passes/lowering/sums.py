@@ -73,9 +73,8 @@ def _sum_threads(step: Reduce, move: Mover) -> Iterator[Statement]:
     for distance, size in rounds:
         board = address.allocate("board", total.dtype, Space.SHARED, total.length * address.threads)
         group = ints.quotient(ints.modulo(THREAD, count(layout.threads)), distance * size)
-        peer = ints.add(
-            ints.multiply(ints.add(ints.multiply(group, size), other), distance), ints.modulo(THREAD, distance)
-        )
+        member = ints.add(ints.multiply(group, size), other)
+        peer = ints.add(ints.multiply(member, distance), ints.modulo(THREAD, distance))
         row = ints.multiply(own.offset, address.threads)
         mine, theirs = (Ref(board, ints.integer(ints.add(thread, row))) for thread in (THREAD, peer))
         add_one = address.each_slot(slots, (accumulate(own, step.reducer, Load(theirs)),))
