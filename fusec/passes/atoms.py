@@ -67,6 +67,15 @@ def atoms_for(op: Op, target: Target) -> list[Atom]:
     return [atom for atom in target.atoms if operands_for(atom, op)]
 
 
+def roles_of(indices: Sequence[Index], summed: Collection[Index], a: TileRead, b: TileRead) -> dict[str, list[Index]]:
+    """The batch indices `b`, the rows `m`, the columns `n` and the summed `k`, each in the given order."""
+    roles: dict[str, list[Index]] = {"b": [], "m": [], "n": [], "k": []}
+    for index in indices:
+        in_a, in_b = index in a.subscripts, index in b.subscripts
+        roles["k" if index in summed else "b" if in_a and in_b else "m" if in_a else "n"].append(index)
+    return roles
+
+
 class Chain(NamedTuple):
     """What the Contracts of a kernel must agree on, for the sums of one to be in place as the operand of another."""
 
@@ -102,11 +111,7 @@ class _Cover(Dealer):
     ) -> None:
         super().__init__({index: tiles[index] for index in order})
         self.contract, self.operands, self.shared_out = contract, operands, chain.rows or order
-        self.roles: dict[str, list[Index]] = {"b": [], "m": [], "n": [], "k": []}
-        for index in order:
-            in_a, in_b = (index in operand.subscripts for operand in operands)
-            role = "k" if index in contract.summed else "b" if in_a and in_b else "m" if in_a else "n"
-            self.roles[role].append(index)
+        self.roles = roles_of(order, contract.summed, *operands)
         # A lane holds adjacent sums. Where it takes its terms singly, they go to successive slices.
         atom, sizes = contract.atom, dict(contract.atom.digits)
         held_together = atom.c.vector if operands[0].tile in chain.computed and not atom.a.vector else ()

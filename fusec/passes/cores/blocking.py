@@ -13,6 +13,7 @@ from fusec.ir.integers import ceil_div
 from fusec.ir.layout import Digit, Digits, Layout, count
 from fusec.ir.nest import Contract, CrossRead, Map, Nest, Operation, Reduce, Schedule, Tile, TileRead, operations
 from fusec.ir.target import Target
+from fusec.passes.atoms import roles_of
 from fusec.passes.complex_matrices import matrix_of
 from fusec.passes.cores.blocks import Access, Block, Reach
 from fusec.passes.cores.registers import CHAINS_IN_FLIGHT, product_block, sum_block
@@ -235,11 +236,8 @@ class _Product:
 
     def __init__(self, contract: Contract, along: Index, blocking: Blocking) -> None:
         self.contract, self.along, facts, target = contract, along, blocking.facts, blocking.target
-        self.roles: dict[str, list[Index]] = {"m": [], "n": [], "b": [], "k": []}
-        for index in sorted(contract.domain, key=lambda index: (index != along, -facts.speed(index))):
-            in_left, in_right = index in contract.left.subscripts, index in contract.right.subscripts
-            role = "k" if index in contract.summed else "b" if in_left and in_right else "m" if in_left else "n"
-            self.roles[role].append(index)
+        order = sorted(contract.domain, key=lambda index: (index != along, -facts.speed(index)))
+        self.roles = roles_of(order, contract.summed, contract.left, contract.right)
         vector = blocking.vector(along, contract.atom.digits[0][1])
         # With both parts of a complex number unrolled, the signs of its matrix are known.
         parts = [index for read in contract.tile_reads if isinstance(read, CrossRead) for index in read.indices[-2:]]
