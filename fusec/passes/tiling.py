@@ -28,7 +28,8 @@ from fusec.passes.complex_matrices import ComplexMatrix, complex_matrix
 from fusec.passes.facts import Facts, run_length
 from fusec.passes.fusion import Group
 
-_LONGEST_SINGLE_SUM = 1 << 12
+# One float32 total takes no more terms than this, or it would drop the later ones.
+LONGEST_SINGLE_SUM = 1 << 12
 
 # The open loops, outermost first, each with the statements that it has so far. The first is the block itself.
 _Scopes = list[tuple[Index | None, list[Operation | Loop | Fold]]]
@@ -129,7 +130,7 @@ class _Tiler:
 
     def running_type(self, op: Op) -> DType:
         """A CPU adds tile after tile to one total, so many that float32 would drop the later ones."""
-        is_long = op.reducer == "add" and prod(map(self.facts.bound, op.summed)) > _LONGEST_SINGLE_SUM
+        is_long = op.reducer == "add" and prod(map(self.facts.bound, op.summed)) > LONGEST_SINGLE_SUM
         return DType.FLOAT64 if is_long and self.target.is_simd and op.out.dtype is DType.FLOAT32 else op.out.dtype
 
     def stage(self, operand: Expr, scopes: _Scopes) -> TileRead:

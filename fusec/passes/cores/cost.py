@@ -23,9 +23,8 @@ from fusec.passes.planning.occupancy import Occupancy, grid_share
 from fusec.passes.planning.overlap import overlapped
 from fusec.passes.sharing import aligned_bytes
 from fusec.passes.splitting import block_count
+from fusec.passes.tiling import LONGEST_SINGLE_SUM
 
-# One float32 register takes no more terms than this, or it would drop the later ones.
-_LONGEST_SINGLE_SUM = 1 << 12
 _DIVISIONS = ("power", "remainder", "floor_divide", "fmod")
 _ONE_INSTRUCTION = ("floor", "ceil", "trunc", "rint", "copysign", "fma", "fmin", "fmax")
 
@@ -37,7 +36,7 @@ class CoreCost(Estimate):
         self.work = len(blocking.blocks)
         held = sum([aligned_bytes(each.length * tile.dtype.itemsize) for tile, each in storage_of(blocking).items()])
         needs = [(grid_share(nest, facts), "blocks"), (held / target.shared_bytes, "cache")]
-        needs += [(_single_terms(block) / _LONGEST_SINGLE_SUM, "terms") for block in blocking.blocks.values()]
+        needs += [(_single_terms(block) / LONGEST_SINGLE_SUM, "terms") for block in blocking.blocks.values()]
         self.occupancy = Occupancy(1, held, *max(needs))
 
     def add_up(self) -> None:
