@@ -39,11 +39,16 @@ def complex_matrix(value: Expr, facts: Facts) -> ComplexMatrix | None:
     return ComplexMatrix(number, axes[0], axes[1], tuple(is_negated for _, is_negated in elements))
 
 
+def is_at(index: Index, value: int) -> Expr:
+    """The test for one part of a complex number, in the form that the passes recognise."""
+    return apply("equal", Position(Affine.of(index)), Const(value, DType.INT64))
+
+
 def matrix_of(real: Expr, imaginary: Expr, row: Index, column: Index, negated: tuple[bool, ...]) -> Expr:
     """What `complex_matrix` recognises."""
 
     def by(index: Index, first: Expr, second: Expr) -> Expr:
-        return apply("select", apply("equal", Position(Affine.of(index)), Const(0, DType.INT64)), first, second)
+        return apply("select", is_at(index, 0), first, second)
 
     parts = zip((real, imaginary, imaginary, real), negated)
     elements = [apply("negative", part) if is_negated else part for part, is_negated in parts]

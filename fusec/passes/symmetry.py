@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from itertools import combinations
 
-from fusec.ir.dtypes import DType
-from fusec.ir.expr import TRUE, Const, Expr, apply
-from fusec.ir.graph import Affine, Index, Op, Position
+from fusec.ir.expr import TRUE
+from fusec.ir.graph import Affine, Index, Op
 from fusec.ir.nest import Symmetry
+from fusec.passes.complex_matrices import is_at
 from fusec.passes.facts import Facts
 from fusec.passes.polynomials import Expander, TooLarge, negated
 
@@ -37,9 +37,5 @@ def find_symmetry(op: Op, free: Sequence[Index], summed: Sequence[Index], facts:
                 if set(signs) == {1}:
                     return Symmetry((left, right))
                 if may_negate and None not in signs:
-                    return Symmetry((left, right), _is_at(part, signs.index(-1)) if part and 1 in signs else TRUE)
+                    return Symmetry((left, right), is_at(part, signs.index(-1)) if part and 1 in signs else TRUE)
     return None
-
-
-def _is_at(index: Index, value: int) -> Expr:
-    return apply("equal", Position(Affine.of(index)), Const(value, DType.INT64))
