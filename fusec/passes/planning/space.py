@@ -43,9 +43,9 @@ class Space(ABC):
     ) -> None:
         self.group, self.facts, self.target, self.spilled = group, facts, target, spilled
         self.fills = FILLS if may_split else ()
+        self.symmetric = group.symmetry.pair if group.symmetry else ()
         self.menus = {index: self._menu(index) for index in self._loop_order()}
         self._resizable = [index for index, menu in self.menus.items() if len(menu) > 1]
-        self.symmetric = group.symmetry.pair if group.symmetry else ()
         self.work_done = 0
         """The operations in all the Nests that have been evaluated."""
         self._bodies: dict[Hashable, Body] = {}
@@ -140,8 +140,7 @@ class Space(ABC):
         A symmetric pair comes before all."""
         indices = dict.fromkeys(index for op in reversed(self.group.ops) for index in op.free + op.summed)
         users = {index: sum(index in op.free for op in self.group.ops[:-1]) for index in indices}
-        pair = self.group.symmetry.pair if self.group.symmetry else ()
-        return sorted(indices, key=lambda index: (index not in pair, -users[index], -self.facts.bound(index)))
+        return sorted(indices, key=lambda index: (index not in self.symmetric, -users[index], -self.facts.bound(index)))
 
     def _starting_tiles(self, side: int, volume: float, depth: int, first: Collection[Index] = ()) -> dict[Index, int]:
         """Each product gets `side` rows and columns and `depth` terms, along the `first` indices and then those that
