@@ -2,23 +2,18 @@
 
 from __future__ import annotations
 
-import dis
-import linecache
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from itertools import islice
-from types import TracebackType
 from typing import Any
 
 import numpy as np
 
-from fusec.errors import FusecError, FusecTypeError, FusecValueError
 from fusec.frontend.casting import convert, is_scalar
 from fusec.frontend.operands import Operand
 from fusec.frontend.source import ArrayType, Probes, Traced
 from fusec.frontend.tracing.captures import Scan, Watch, outline
 from fusec.frontend.tracing.inlining import OPERANDS_ARE_FIXED, check_outs, results_of
-from fusec.frontend.tracing.libraries import BUILTINS
+from fusec.frontend.tracing.locating import located
 from fusec.frontend.tracing.recipes import Copy
 from fusec.frontend.tracing.recording import RECORDING, Recording
 from fusec.frontend.tracing.values import Memory, TracedArray, TracedScalar
@@ -70,7 +65,7 @@ class TracedFunction:
             results = results_of(returned)
         except Exception as error:
             self._watches.clear()  # a watch does not notice that a missing attribute has been supplied
-            raise _located(error) from None
+            raise located(error) from None
         finally:
             RECORDING.reset(token)
         graph = record.builder.finish(_outputs(record, results, outs))
@@ -104,27 +99,3 @@ def _outputs(record: Recording, results: Sequence[Operand], outs: Sequence[Array
         tensor = record.stored(result)
         outputs.append(record.copied(result) if tensor in outputs or tensor in record.builder.inputs else tensor)
     return outputs
-
-
-def _located(error: Exception) -> Exception:
-    """The error as a FusecError that shows the user's line, unless the user's own code raised it on purpose."""
-    users: TracebackType | None = None
-    step = error.__traceback__
-    while step:
-        users = step if step.tb_frame.f_builtins is BUILTINS else users
-        step = step.tb_next
-    is_about_values = isinstance(error, ValueError | LookupError | ArithmeticError)
-    kind = type(error) if isinstance(error, FusecError) else FusecValueError if is_about_values else FusecTypeError
-    cause = str(error) if isinstance(error, FusecError | TypeError) else f"{type(error).__name__}: {error}"
-    if users is None:
-        return kind(cause)
-    code = users.tb_frame.f_code
-    if dis.opname[code.co_code[users.tb_lasti]] == "RAISE_VARARGS":
-        return error
-    line, _, column, _ = next(islice(code.co_positions(), users.tb_lasti // 2, None))
-    text = linecache.getline(code.co_filename, line or users.tb_lineno)
-    message = f'File "{code.co_filename}", line {line or users.tb_lineno}, in {code.co_name}: {cause}'
-    if text.strip():
-        before = text.encode()[: column or 0].decode(errors="ignore").lstrip()
-        message += f"\n    {text.strip()}\n    {' ' * len(before)}^"
-    return kind(message).with_traceback(error.__traceback__)
