@@ -12,11 +12,10 @@ import numpy as np
 from fusec.errors import FusecTypeError, FusecValueError
 from fusec.frontend.casting import convert
 from fusec.frontend.operands import ZERO, Operand, axes
-from fusec.frontend.subscripts import MAX_RANK
 from fusec.frontend.tracing import creation, views
 from fusec.frontend.tracing.creation import array_of, operand_of
 from fusec.frontend.tracing.elementwise import where
-from fusec.frontend.tracing.recording import recording
+from fusec.frontend.tracing.recording import check_rank, recording
 from fusec.frontend.tracing.values import TracedArray, is_number
 from fusec.ir.dtypes import DType, promote
 from fusec.ir.expr import TRUE, Const, Expr, apply, cast, product
@@ -77,8 +76,7 @@ def _sliced(a: TracedArray, keys: Sequence[Any]) -> TracedArray:
             subscripts.append(Affine.of(position % extent))
         else:
             raise FusecValueError(f"index {position} is out of range for axis {len(subscripts)} of shape {a.shape}")
-    if len(shape) > MAX_RANK:
-        raise FusecValueError(f"the result would have {len(shape)} dimensions; the limit is {MAX_RANK}")
+    check_rank(shape)
     return a.seen_as(subscripts, shape)
 
 

@@ -22,6 +22,11 @@ Body = Callable[[Sequence[Affine]], Expr]
 """An array's element, given its subscripts."""
 
 
+def check_rank(shape: Sequence[int]) -> None:
+    if len(shape) > MAX_RANK:
+        raise FusecValueError(f"the result would have {len(shape)} dimensions; the limit is {MAX_RANK}")
+
+
 class Recording:
     def __init__(self, array_type: type) -> None:
         self.array_type = array_type
@@ -55,8 +60,7 @@ class Recording:
 
     def define(self, shape: Sequence[int], body: Body, summed: Sequence[int] = (), reducer: str = "add") -> Operand:
         """One Op. The axes `summed` of `shape` are reduced."""
-        if len(shape) > MAX_RANK:
-            raise FusecValueError(f"the result would have {len(shape)} dimensions; the limit is {MAX_RANK}")
+        check_rank(shape)
         indices = [self.builder.index(extent) for extent in shape]
         free = [index for axis, index in enumerate(indices) if axis not in summed]
         element = body([Affine.of(index) for index in indices])
