@@ -130,8 +130,7 @@ def _scipy_address(operator: str) -> int:
     name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
     unwrap = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
     for name, capsule in cython_special.__pyx_capi__.items():
-        if name.removeprefix("__pyx_fuse_").lstrip("0123456789") == operator and name_of(capsule).startswith(
-            b"double ("
-        ):
+        plain_name = name.removeprefix("__pyx_fuse_").lstrip("0123456789")
+        if plain_name == operator and name_of(capsule).startswith(b"double ("):
             return unwrap(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, name_of(capsule))
     raise DeviceError(f"this SciPy does not offer {operator} to compiled code: pip install --upgrade scipy")

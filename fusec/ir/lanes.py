@@ -275,14 +275,15 @@ def references(body: Body) -> Iterator[tuple[Ref, bool]]:
 def redirect(statement: S, rule: Callable[[Ref], Ref]) -> S:
     """The statement with every Ref passed through `rule`."""
 
+    def redirect_load(node: Expr) -> Expr:
+        return Load(rule(node.source), node.mask) if isinstance(node, Load) else node
+
     def visit(part: Any) -> Any:
         match part:
             case Ref():
                 return rule(part)
             case Expr():
-                return transform(
-                    part, lambda node: Load(rule(node.source), node.mask) if isinstance(node, Load) else node
-                )
+                return transform(part, redirect_load)
             case Statement():
                 return replace(part, **{name: visit(value) for name, value in vars(part).items()})  # type: ignore[type-var]
         return tuple(map(visit, part)) if type(part) is tuple else part

@@ -9,6 +9,7 @@ from fusec.ir.builder import GraphBuilder
 from fusec.ir.dtypes import DType
 from fusec.ir.expr import Const, Expr, apply, product
 from fusec.ir.graph import Affine, Gather, Index, Position, Read, indices_in, read, substitute
+from fusec.ir.integers import ceil_div
 
 _HOPS = 4  # along a list, in one round
 # In comparisons: what one round costs for each element, and the least that is worth the lists' further kernels.
@@ -31,7 +32,7 @@ def sum_by_keys(
 
 
 def _rounds(count: int) -> int:
-    return 1 + _rounds(-(-count // _HOPS)) if count > 1 else 0
+    return 1 + _rounds(ceil_div(count, _HOPS)) if count > 1 else 0
 
 
 def _is_at_place(keys: Mapping[Index, Expr]) -> Expr:

@@ -25,6 +25,7 @@ from fusec.frontend.language.syntax import (
 )
 from fusec.frontend.language.text import LIMITS, Mistake, counted
 from fusec.ir.graph import Affine, Index
+from fusec.ir.integers import ceil_div
 
 Box = tuple[range, ...]
 """The subscripts at which a tensor has elements. A temporary's need not start at 0."""
@@ -268,7 +269,7 @@ class Domain:
             least, most = subscript.allowed.start - low, subscript.allowed.stop - 1 - high
             if factor < 0:
                 factor, least, most = -factor, -most, -least
-            start, stop = max(start, -(-least // factor)), min(stop, most // factor + 1)
+            start, stop = max(start, ceil_div(least, factor)), min(stop, most // factor + 1)
             if start >= stop:
                 if any(not each.allowed or self._is_vacuous(form, index) for each, form in conditions):
                     return range(0)

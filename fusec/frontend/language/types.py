@@ -139,10 +139,8 @@ class Types:
             return
         common = self._common([value, held] if held else [value]).dtype
         stored = self._fixed.get(name, common)
-        if (
-            name in self._declared
-            and (_meet(stored, value) if value.loose else _promote_as_tc(stored, value.dtype)) is not stored
-        ):
+        needed = _meet(stored, value) if value.loose else _promote_as_tc(stored, value.dtype)
+        if name in self._declared and needed is not stored:
             raise _mistake(step.target, f"{name} is declared {stored}, too narrow for {value.dtype}; cast the value")
         if KIND_ORDER[value.dtype.kind] > KIND_ORDER[stored.kind]:
             raise _mistake(step.target, f"{name} holds {stored} and cannot take {value.dtype}; cast one of them")
