@@ -15,7 +15,7 @@ uv venv -q
 source .venv/bin/activate
 
 pin_oldest() {
-    uv pip compile -q --no-deps --resolution lowest "$checkout/pyproject.toml" "$@" > oldest.txt
+    uv pip compile -q --no-deps --only-binary :all: --resolution lowest "$checkout/pyproject.toml" "$@" > oldest.txt
 }
 
 echo "With no extra"
