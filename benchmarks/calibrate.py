@@ -16,9 +16,9 @@ from unittest import mock
 import numpy as np
 
 import fusec
-from benchmarks.run import SUITES
 from fusec.benchmarking import timing
-from fusec.benchmarking.measuring import random_operands, release_memory
+from fusec.benchmarking.arrays import random_operands, release_memory
+from fusec.benchmarking.suites import SUITES
 from fusec.passes.planning.assigning import Assigner
 from fusec.passes.planning.constants import FITTED
 from fusec.passes.planning.grouping import Grouping

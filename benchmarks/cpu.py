@@ -12,7 +12,7 @@ from functools import partial
 import numpy as np
 
 import fusec
-from fusec.benchmarking.measuring import random_operands
+from fusec.benchmarking.arrays import random_operands
 from fusec.benchmarking.paths import shrunk
 from fusec.benchmarking.timing import Contender, alternating_us, burst_us
 from fusec.benchmarking.workloads import CASES

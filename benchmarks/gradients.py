@@ -13,10 +13,11 @@ import numpy as np
 import torch
 
 import fusec
-from benchmarks.run import table_line
 from fusec.benchmarking import timing
-from fusec.benchmarking.measuring import TOLERANCES, random_operands
+from fusec.benchmarking.arrays import random_operands
 from fusec.benchmarking.paths import shrunk, stepwise, survey
+from fusec.benchmarking.tables import table_line
+from fusec.benchmarking.tasks import TOLERANCES
 from fusec.benchmarking.workloads import CASES
 
 PEERS = ("torch", "torch.compile")

@@ -77,3 +77,17 @@ def private_cache(tmp_path_factory):
         patch.setenv("FUSEC_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         patch.delenv("FUSEC_DUMP", raising=False)
         yield
+
+
+@pytest.fixture
+def brief_benchmarks(monkeypatch):
+    """Short bursts, and made-up rates for the machine: 100 GFLOP/s and 10 GB/s."""
+    from fusec.benchmarking import measuring
+
+    monkeypatch.setitem(measuring._PACES, "numpy", {"bursts": 1, "burst_seconds": 0, "pause_seconds": 0})
+    monkeypatch.setattr(measuring, "ceilings", made_up_ceilings)
+    monkeypatch.setattr(measuring, "release_memory", lambda xp: None)
+
+
+def made_up_ceilings(machine, device, dtype):
+    return 100e9, 10e9

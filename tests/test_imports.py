@@ -6,7 +6,17 @@ OTHER_WAYS_IN = ["fusec.frontend.tracing", "fusec.frontend.language", "fusec.fro
 PLANNER = ["fusec.passes.planner", "fusec.passes.planning.search", "fusec.passes.layouts", "fusec.passes.cores"]
 CPU = ["fusec.runtime.cpu", "fusec.codegen.llvm", "llvmlite"]
 GPU = ["fusec.runtime.cuda", "fusec.codegen.cuda", "cuda.bindings"]
-OPTIONAL = ["fusec.runtime.tuning", "fusec.codegen.emulator", "scipy", "numba", "torch", "cupy", "jax"]
+OPTIONAL = [
+    "fusec.runtime.tuning",
+    "fusec.benchmarking.calls",
+    "fusec.cli",
+    "fusec.codegen.emulator",
+    "scipy",
+    "numba",
+    "torch",
+    "cupy",
+    "jax",
+]
 PLAN = "a = numpy.ones((8, 8)); fusec.compile('ig,ij,jg->g', target={!r}).plan(a, a, a)"
 CALL = "a = numpy.ones((8, 8)); fusec.einsum('ig,ij,jg->g', a, a, a)"
 

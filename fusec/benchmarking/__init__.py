@@ -1,1 +1,32 @@
-"""Times fusec beside other libraries."""
+"""Times fusec beside other libraries.
+
+A Task is one chain on its operands: a Case of the suites, or a user's call, whose Graph is transcribed for the peers.
+A Race checks and times a Task's contenders, and gives a Row of a Report.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from fusec.benchmarking.reports import Report
+    from fusec.runtime.function import Function, Plan
+
+
+def benchmark(
+    function: Function | Plan | str,
+    /,
+    *arguments: Any,
+    peers: Sequence[str] | None = None,
+    tolerance: float | None = None,
+    progress: bool = True,
+) -> Report:
+    """Checks and times a call beside the installed `peers`, and beside the floor that this machine's rates set.
+
+    `function` is a Function, a Plan, or text for `fusec.compile`. `tolerance` bounds the norm of a result's error over
+    its own; by default it suits the dtype. Print the Report, or call its `save` or `plot`.
+    """
+    from fusec.benchmarking.calls import measure_call  # most programs never need it
+
+    return measure_call(function, arguments, peers, tolerance, progress)

@@ -10,6 +10,8 @@ import numpy as np
 from nvmath import CudaDataType
 from nvmath.bindings import cutensor
 
+from fusec.benchmarking.dialects import Declined
+
 # By dtype: cuTENSOR's name for it, the arithmetic, and the type of alpha and beta.
 _TYPES = {
     "float16": (CudaDataType.CUDA_R_16F, cutensor.ComputeDesc.COMPUTE_32F, "float32"),
@@ -38,6 +40,8 @@ class PlannedStep:
 
     def _make_plan(self, operands: Sequence[cupy.ndarray]) -> None:
         handle, dtype = _handle(), operands[0].dtype
+        if dtype.name not in _TYPES:
+            raise Declined(f"it has no {dtype.name}")
         _, arithmetic, scalar = _TYPES[dtype.name]
         extents = {label: n for labels, x in zip(self._inputs, operands) for label, n in zip(labels, x.shape)}
         self._shape = tuple(extents[label] for label in self._result)

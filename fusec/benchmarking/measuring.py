@@ -1,122 +1,189 @@
-"""Prepares, checks and times cases. Several processes may prepare at once, but only one runs while it is timed."""
+"""Prepares, checks and times tasks. Several processes may prepare at once, but only one runs while it is timed."""
 
-import gc
+import os
+import platform
+import re
 import sys
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, wait
+from contextlib import ExitStack
 from importlib import import_module, metadata
 from multiprocessing import get_context
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import numpy as np
+from tqdm.auto import tqdm
 
-from fusec.benchmarking import peers, timing
-from fusec.benchmarking.paths import along_paths, survey
-from fusec.benchmarking.workloads import Array, Case
+import fusec
+from fusec.benchmarking import timing
+from fusec.benchmarking.arrays import as_tuple, dtype_name, module_for, release_memory, seen_by
+from fusec.benchmarking.ceilings import ceilings
+from fusec.benchmarking.dialects import Declined
+from fusec.benchmarking.peers import PEERS, absent_peers, jax_settings_restored
+from fusec.benchmarking.reports import Report, Row
+from fusec.benchmarking.tasks import Task
+from fusec.benchmarking.workloads import Array
+from fusec.runtime.pool import core_count
 
-# Of the error's norm over the result's. That of float32 is too tight for TF32.
-TOLERANCES = {"float16": 5e-3, "float32": 5e-5, "float64": 1e-12, "complex128": 1e-12}
-
-
-def random_operands(case: Case, xp: ModuleType) -> list[Array]:
-    normal = xp.random.default_rng(0).standard_normal
-    operands = []
-    for labels, layout in zip(case.operands.split(","), (case.layouts or case.operands).split(",")):
-        shape = [case.extents[label] for label in layout]
-        values = normal(shape) + 1j * normal(shape) if np.dtype(case.dtype).kind == "c" else normal(shape)
-        operands.append(values.astype(case.dtype, copy=False).transpose([layout.index(label) for label in labels]))
-    return operands
-
-
-def checked_error(contender: timing.Contender, expected: Array, dtype: str, xp: ModuleType) -> float:
-    result = contender.call()
-    contender.wait(result)
-    result = xp.asarray(result)
-    if (result.shape, result.dtype) != (expected.shape, dtype):
-        raise ValueError(f"the result is {result.dtype}{result.shape}, not {dtype}{expected.shape}")
-    error = float(xp.linalg.norm((result - expected).ravel()) / xp.linalg.norm(expected.ravel()))
-    if not error <= TOLERANCES[dtype]:
-        raise ValueError(f"the result is wrong: its relative error is {error:.1e}")
-    return error
-
-
-def version_of(package: str) -> str:
-    return getattr(sys.modules[package], "__version__", None) or metadata.version(package)
-
-
-def release_memory(xp: ModuleType) -> None:
-    """Finishes pending work, and empties the libraries' pools so that none starves another."""
-    gc.collect()
-    if xp is not np:
-        xp.cuda.Device().synchronize()
-        xp.get_default_memory_pool().free_all_blocks()
-        if "torch" in sys.modules:
-            sys.modules["torch"].cuda.empty_cache()
+_PACES: dict[str, dict[str, Any]] = {"numpy": {}, "cupy": {"burst_seconds": 0.008, "pause_seconds": 0.012}}
 
 
 class Race:
-    """The contenders of one case. One that fails, or is wrong, gets a reason and no time."""
+    """The contenders of one task. One that fails, or is wrong, gets a reason and no time."""
 
-    def __init__(self, case: Case, names: list[str], device: str) -> None:
-        self.xp = xp = np if device == "cpu" else import_module("cupy")
-        cost, operands = survey(case), random_operands(case, xp)
-        wide = np.promote_types(case.dtype, np.float64)
-        expected = case.chain(along_paths(xp, cost.paths), *(operand.astype(wide, copy=False) for operand in operands))
-        self.contenders, errors, failures = {}, {}, {}
-        for name, prepare in {"fusec": peers.fused, **{name: peers.PEERS[name].prepare for name in names}}.items():
-            release_memory(xp)
+    def __init__(self, task: Task, names: Sequence[str], announce: Callable[[str], None] = lambda name: None) -> None:
+        self._task, self._row, self._contenders = task, task.row, dict[str, timing.Contender]()
+        expected = None
+        for name in ("fusec", *names):
+            announce(name)
+            release_memory(task.xp)
             try:
-                if contender := prepare(case.chain, cost.paths, operands):
-                    errors[name] = checked_error(contender, expected, case.dtype, xp)
-                    self.contenders[name] = contender
+                contender, results = self._first_call(name)
+                # After fusec's first call, whose time would otherwise miss the start of its compiler.
+                expected = expected or self._expected()
+                self._row.errors[name] = self._checked_error(results, expected)
+                self._contenders[name] = contender
+                del results
+            except Declined as reason:
+                self._row.skipped[name] = str(reason)
             except Exception as error:
-                failures[name] = f"{type(error).__name__}: {error}"
+                if name == "fusec" and isinstance(error, task.mistakes):
+                    raise
+                self._row.failures[name] = f"{type(error).__name__}: {error}"
         del expected
-        release_memory(xp)
-        packages = [peers.PEERS[name].package for name in names if peers.PEERS[name].package in sys.modules]
-        self.row: dict[str, Any] = {
-            "name": case.name,
-            "dtype": case.dtype,
-            "einsums": list(cost.paths),
-            "extents": case.extents,
-        }
-        self.row |= {"layouts": case.layouts, "flops": cost.flops, "floor_us": cost.floor_us}
-        self.row |= {"errors": errors, "failures": failures}
-        self.row["versions"] = {package: version_of(package) for package in packages}
+        release_memory(task.xp)
 
-    def finish(self) -> dict[str, Any]:
-        """One row of the report."""
-        pace: dict[str, Any] = {} if self.xp is np else {"burst_seconds": 0.008, "pause_seconds": 0.012}
-        row = self.row | {"call_us": timing.alternating_us(self.contenders, **pace)}
-        if self.xp is not np and (ours := self.contenders.get("fusec")):
-            row |= {"device_us": timing.device_us(ours.call), "host_us": timing.host_us(ours, bursts=3)}
-        self.contenders.clear()
+    def _first_call(self, name: str) -> tuple[timing.Contender, tuple[Array, ...]]:
+        task, row, compiled = self._task, self._row, fusec.cache_info().compiled
+        if name == "fusec":
+            start, contender = time.perf_counter(), timing.on_current_stream(task.call, task.xp)
+        elif isinstance(task.steps, str):
+            raise Declined(task.steps)
+        else:
+            import_module(PEERS[name].package)
+            start, contender = time.perf_counter(), PEERS[name].prepare(task.steps)
+        contender.wait(results := contender.call())
+        row.first_call_s[name] = time.perf_counter() - start
+        if name == "fusec":
+            row.compiled, plan = fusec.cache_info().compiled - compiled, task.plan()
+            row.kernels, row.library_calls = len(plan.kernels), len(plan.library_calls)
+            row.workspace_bytes, row.plan_flops = int(plan.workspace_bytes), int(plan.flops)
+        return contender, as_tuple(results)
+
+    def _expected(self) -> list[Array]:
+        return [seen_by(self._task.xp, each) for each in as_tuple(self._task.expected())]
+
+    def _checked_error(self, results: Sequence[Array], expected: Sequence[Array]) -> float:
+        errors, xp = [], self._task.xp
+        for result, wanted, dtype in zip(results, expected, self._task.result_dtypes, strict=True):
+            if (shape := tuple(result.shape), dtype_name(result)) != (wanted.shape, dtype):
+                raise ValueError(f"the result is {dtype_name(result)}{shape}, not {dtype}{wanted.shape}")
+            errors.append(error := relative_error(seen_by(xp, result), wanted, xp))
+            if not error <= self._task.tolerance:
+                raise ValueError(f"the result is wrong: its relative error is {error:.1e}")
+        return max(errors)
+
+    def finish(self) -> Row:
+        task, row = self._task, self._row
+        with np.errstate(all="ignore"):
+            row.call_us = timing.alternating_us(self._contenders, **_PACES[task.xp.__name__])
+        if task.xp is not np and (ours := self._contenders.get("fusec")):
+            row.device_us, row.host_us = task.device_us(ours.call), timing.host_us(ours, bursts=3)
+        self._contenders.clear()
         return row
+
+
+def relative_error(result: Array, expected: Array, xp: ModuleType) -> float:
+    """Infinities and NaNs count for nothing where both have the same."""
+    expected = expected.astype(np.promote_types(expected.dtype, np.float64), copy=False)
+    if not (size := float(xp.linalg.norm(expected.ravel()))) < np.inf:
+        is_matched = ~xp.isfinite(expected) & ((result == expected) | (xp.isnan(result) & xp.isnan(expected)))
+        result, expected = xp.where(is_matched, 0, result), xp.where(is_matched, 0, expected)
+        size = float(xp.linalg.norm(expected.ravel()))
+    return float(xp.linalg.norm((result - expected).ravel())) / (size or 1)
+
+
+def new_report(device: str) -> Report:
+    return Report(device, machine_name(device), {"fusec": version_of("fusec")}, absent_peers(device))
+
+
+def machine_name(device: str) -> str:
+    if device == "cuda":
+        cuda = module_for(device).cuda
+        return cuda.runtime.getDeviceProperties(cuda.Device().id)["name"].decode()
+    facts = Path("/proc/cpuinfo")
+    model = re.search(r"model name\s*: (.+)", facts.read_text()) if facts.exists() else None
+    return f"{model[1] if model else platform.machine()}, {core_count()} of {os.cpu_count()} cores"
+
+
+def version_of(package: str) -> str:
+    try:
+        return str(getattr(sys.modules.get(package), "__version__", None) or metadata.version(package))
+    except metadata.PackageNotFoundError:
+        return "(version unknown)"
 
 
 _races: list[Race] = []
 
 
-def _prepare(*arguments: Any) -> None:
-    _races.append(Race(*arguments))
+def _prepare(make_task: Callable[[], Task], names: Sequence[str], *announce: Callable[[str], None]) -> None:
+    with np.errstate(all="ignore"):
+        _races.append(Race(make_task(), names, *announce))
 
 
-def _finish() -> dict[str, Any]:
-    return _races.pop().finish()
+def _finish() -> tuple[Row, dict[str, str]]:
+    row = _races.pop().finish()
+    packages = [PEERS[name].package for name in row.first_call_s if name in PEERS]
+    return row, {package: version_of(package) for package in packages}
 
 
-def measure(cases: list[Case], names: list[str], device: str, jobs: int = 1) -> Iterator[dict[str, Any]]:
-    """A row for each case, in order."""
-    if jobs == 1:
-        yield from (Race(case, names, device).finish() for case in cases)
-        return
-    workers = [ProcessPoolExecutor(1, get_context("spawn")) for _ in range(jobs)]
-    for first in range(0, len(cases), jobs):
-        wave = [worker.submit(_prepare, case, names, device) for worker, case in zip(workers, cases[first:])]
+def measure(
+    report: Report, tasks: Sequence[Callable[[], Task]], names: Sequence[str], jobs: int = 1, progress: bool = False
+) -> Iterator[Row]:
+    """Adds a row to the report for each task, in order, and yields it. A task is made in the process that runs it."""
+    rates: dict[str, tuple[float, float]] = {}
+    with ExitStack() as stack:
+        stack.enter_context(jax_settings_restored())
+        shape, is_hidden = "benchmark {percentage:3.0f}%|{bar}| {elapsed}{postfix}", None if progress else True
+        bar = stack.enter_context(tqdm(total=len(tasks), bar_format=shape, disable=is_hidden, leave=False))
+
+        def announce(stage: str) -> None:
+            """A task's stages are fusec, each peer, and the timing."""
+            bar.n = len(report.rows) + ["fusec", *names, "timing"].index(stage) / (len(names) + 2)
+            bar.set_postfix_str(stage)
+
+        workers = [stack.enter_context(ProcessPoolExecutor(1, get_context("spawn"))) for _ in range(jobs * (jobs > 1))]
+        for run in _in_waves(tasks, names, workers) if workers else _here(tasks, names, announce):
+            announce("timing")
+            row, versions = run(_finish)
+            if row.dtype not in rates:
+                rates[row.dtype] = run(ceilings, report.machine, report.device, row.dtype)
+            # The memory's rate is the same for all dtypes, whichever process measured it.
+            row.peak_flops_per_s, row.peak_bytes_per_s = rates[row.dtype][0], next(iter(rates.values()))[1]
+            report.versions |= versions
+            report.rows.append(row)
+            with bar.external_write_mode():
+                yield row
+
+
+def _here(
+    tasks: Sequence[Callable[[], Task]], names: Sequence[str], announce: Callable[[str], None]
+) -> Iterator[Callable[..., Any]]:
+    """For each task, once it is prepared, a way to call a function in its process."""
+    for task in tasks:
+        _prepare(task, names, announce)
+        yield lambda function, *arguments: function(*arguments)
+
+
+def _in_waves(
+    tasks: Sequence[Callable[[], Task]], names: Sequence[str], workers: list[ProcessPoolExecutor]
+) -> Iterator[Callable[..., Any]]:
+    for first in range(0, len(tasks), len(workers)):
+        wave = [worker.submit(_prepare, task, names) for worker, task in zip(workers, tasks[first:])]
         wait(wave)
         for worker, preparation in zip(workers, wave):
             preparation.result()
-            yield worker.submit(_finish).result()
-    for worker in workers:
-        worker.shutdown()
+            yield lambda *call, worker=worker: worker.submit(*call).result()

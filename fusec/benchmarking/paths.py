@@ -31,8 +31,10 @@ class Survey(NamedTuple):
     """Of the einsums only, with no saving for symmetry."""
     bytes: int
     """Of the operands and the largest result or intermediate."""
+    least_bytes: int
+    """Of the operands and the result."""
     floor_us: float
-    """On an H100: the larger of the flops at peak rate, and the bytes of operands and result at the memory's."""
+    """At an H100's nominal rates, so that generated cases are the same on every machine."""
 
 
 class _Outline(np.ndarray):
@@ -65,8 +67,9 @@ def survey(case: Case) -> Survey:
     result = case.chain(einsum, *map(_outline, case.shapes))
     dtype, elements = np.dtype(case.dtype), sum(map(math.prod, case.shapes))
     total = sum(flops) * (4 if dtype.kind == "c" else 1)
-    floor_us = max(total / (800e6 if dtype.itemsize == 2 else 66e6), (elements + result.size) * dtype.itemsize / 3e6)
-    return Survey(paths, total, (elements + max(sizes)) * dtype.itemsize, floor_us)
+    least_bytes = (elements + result.size) * dtype.itemsize
+    floor_us = max(total / (800e6 if dtype.itemsize == 2 else 66e6), least_bytes / 3e6)
+    return Survey(paths, total, (elements + max(sizes)) * dtype.itemsize, least_bytes, floor_us)
 
 
 def shrunk(case: Case, most_flops: float = 10e9, most_bytes: float = 300e6) -> Case:
@@ -101,4 +104,4 @@ def _in_turn(positions: Sequence[int]) -> list[int]:
 def along_paths(xp: ModuleType, paths: Paths) -> Einsum:
     """NumPy's or CuPy's einsum, told the path."""
     optimize = {whole: ["einsum_path", *(step.positions for step in path)] for whole, path in paths.items()}
-    return lambda subscripts, *operands: xp.einsum(subscripts, *operands, optimize=optimize[subscripts])
+    return lambda subscripts, *operands: xp.einsum(subscripts.rstrip(), *operands, optimize=optimize[subscripts])

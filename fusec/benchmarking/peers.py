@@ -1,96 +1,124 @@
-"""Each library at its best setting. A peer makes a Contender of a chain, its paths, and NumPy or CuPy operands.
+"""Each library at its best setting. A peer makes a Contender of a chain's Steps, or raises Declined.
 
 Paths and plans are made beforehand, results are allocated by the call, and no peer may lower the precision.
-A peer that has nothing of its own to offer for a chain gives None.
 """
 
 import os
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from importlib.util import find_spec
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from fusec.benchmarking.paths import Paths, Step, along_paths, stepwise
-from fusec.benchmarking.timing import Contender
-from fusec.benchmarking.workloads import Array, Chain, one_einsum
+from fusec.benchmarking.arrays import dtype_name
+from fusec.benchmarking.dialects import Declined, function_of
+from fusec.benchmarking.paths import Step, along_paths, stepwise
+from fusec.benchmarking.tasks import Steps
+from fusec.benchmarking.timing import Contender, on_current_stream
+from fusec.benchmarking.workloads import Array, Einsum
+from fusec.errors import FusecValueError
 
 
-def on_current_stream(call: Callable[[], Any], operands: Sequence[Array]) -> Contender:
-    """For a call that, on a GPU, runs on CuPy's current stream."""
-    if isinstance(operands[0], np.ndarray):
-        return Contender(call)
-    return Contender(call, lambda result: operands[0].device.synchronize())
+def _bound(steps: Steps, library: ModuleType, einsum: Einsum) -> Callable[..., Any]:
+    """The chain as a function of its operands."""
+    return partial(steps.chain(library, {"float32": steps.half} if steps.half else {}), einsum)
 
 
-def fused(chain: Chain, paths: Paths, operands: Sequence[Array]) -> Contender | None:
-    import fusec
-
-    if isinstance(chain, partial) and chain.func is one_einsum and len(operands) == 2:
-        return on_current_stream(partial(fusec.contract, *chain.args, *operands), operands)
-    function = fusec.fuse(lambda *arrays: chain(fusec.einsum, *arrays))
-    return on_current_stream(partial(function, *operands), operands)
-
-
-def _numpy(chain: Chain, paths: Paths, operands: Sequence[Array]) -> Contender | None:
-    einsum = along_paths(np, paths)
-    if operands[0].dtype == np.float16:  # which BLAS lacks: converting is far faster than NumPy's own loops
-        return Contender(lambda: chain(einsum, *(x.astype(np.float32) for x in operands)).astype(np.float16))
-    return Contender(partial(chain, einsum, *operands))
-
-
-def _cupy(chain: Chain, paths: Paths, operands: Sequence[Array]) -> Contender | None:
-    import cupy
-
-    return on_current_stream(partial(chain, along_paths(cupy, paths), *operands), operands)
-
-
-def _torch(chain: Chain, paths: Paths, operands: Sequence[Array], compiled: bool = False) -> Contender:
-    import torch
-
-    einsum = stepwise(paths, lambda subscripts: partial(torch.einsum, subscripts))
-    tensors = [torch.from_dlpack(operand) for operand in operands]
-    widen = tensors[0].dtype == torch.float16 and not tensors[0].is_cuda  # few CPUs have half arithmetic
+def _widened(steps: Steps, library: ModuleType, einsum: Einsum) -> Callable[..., Any]:
+    """As `_bound`, but few CPUs have half arithmetic: converting is far faster than a library's own loops."""
+    if not (half := steps.half) or steps.xp is not np:
+        return _bound(steps, library, einsum)
+    chain, cast = steps.chain(library, {half: "float32"}), function_of(library, "cast")
+    are_half = [dtype_name(operand) == half for operand in steps.operands]
 
     def function(*arrays: Array) -> Any:
-        return chain(einsum, *(x.float() for x in arrays)).half() if widen else chain(einsum, *arrays)
+        results = chain(einsum, *[cast(x, "float32") if is_half else x for x, is_half in zip(arrays, are_half)])
+        return tuple([cast(x, half) for x in results]) if isinstance(results, tuple) else cast(results, half)
+
+    return function
+
+
+def _own_operands(steps: Steps) -> list[Array]:
+    if not all(isinstance(operand, steps.xp.ndarray) for operand in steps.operands):
+        raise Declined("it cannot take PyTorch's bfloat16")
+    return steps.operands
+
+
+def _einsum(steps: Steps) -> Contender:
+    """NumPy's or CuPy's."""
+    function = _widened(steps, steps.xp, along_paths(steps.xp, steps.paths))
+    return on_current_stream(partial(function, *_own_operands(steps)), steps.xp)
+
+
+def _torch(steps: Steps, compiled: bool = False) -> Contender:
+    import torch
+
+    bound = _widened(steps, torch, stepwise(steps.paths, lambda subscripts: partial(torch.einsum, subscripts)))
+    tensors = [torch.from_dlpack(operand) for operand in steps.operands]
+
+    def function(*arrays: Array) -> Any:
+        return bound(*arrays)
 
     if compiled:
         torch.compiler.reset()  # after a few cases it would stop compiling `function`
-        function = torch.compile(function, dynamic=False)
-    return Contender(partial(function, *tensors), lambda result: torch.cuda.synchronize() if result.is_cuda else None)
+    call = partial(torch.compile(function, dynamic=False) if compiled else bound, *tensors)
+    return Contender(call) if steps.xp is np else Contender(call, lambda result: torch.cuda.synchronize())
 
 
-def _jax(chain: Chain, paths: Paths, operands: Sequence[Array]) -> Contender | None:
+def _jax(steps: Steps) -> Contender:
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     import jax
 
     jax.config.update("jax_enable_x64", True)
-    einsum = stepwise(paths, lambda subscripts: partial(jax.numpy.einsum, subscripts, precision="highest"))
-    arrays = [jax.numpy.from_dlpack(operand) for operand in operands]
-    return Contender(partial(jax.jit(partial(chain, einsum)), *arrays), jax.block_until_ready)
+    einsum = stepwise(steps.paths, lambda subscripts: partial(jax.numpy.einsum, subscripts, precision="highest"))
+    arrays = [jax.numpy.from_dlpack(operand) for operand in steps.operands]
+    return Contender(partial(jax.jit(_bound(steps, jax.numpy, einsum)), *arrays), jax.block_until_ready)
 
 
-def _tblis(chain: Chain, paths: Paths, operands: Sequence[Array]) -> Contender | None:
+@contextmanager
+def jax_settings_restored() -> Iterator[None]:
+    """The peer needs 64-bit types, which would change the dtypes of the user's own later JAX code."""
+    was_on = sys.modules["jax"].config.jax_enable_x64 if "jax" in sys.modules else os.environ.get("JAX_ENABLE_X64")
+    try:
+        yield
+    finally:
+        if "jax" in sys.modules:
+            sys.modules["jax"].config.update("jax_enable_x64", str(was_on).lower() in ("1", "true"))
+
+
+def _require_einsums(steps: Steps) -> None:
+    if not steps.paths:
+        raise Declined("the chain has no sum of products")
+
+
+def _tblis(steps: Steps) -> Contender:
     import pytblis
 
-    einsum = stepwise(paths, lambda subscripts: partial(pytblis.einsum, subscripts))
-    if operands[0].dtype == np.float16:
-        return None
-    return Contender(partial(chain, einsum, *operands))
+    _require_einsums(steps)
+    if steps.half:
+        raise Declined(f"it has no {steps.half}")
+    einsum = stepwise(steps.paths, lambda subscripts: partial(pytblis.einsum, subscripts))
+    return Contender(partial(_bound(steps, np, einsum), *_own_operands(steps)))
 
 
-def _cutensor(chain: Chain, paths: Paths, operands: Sequence[Array]) -> Contender | None:
+def _cutensor(steps: Steps) -> Contender:
     from fusec.benchmarking.cutensor import PlannedStep
 
-    return on_current_stream(partial(chain, stepwise(paths, PlannedStep), *operands), operands)
+    _require_einsums(steps)
+    function = _bound(steps, steps.xp, stepwise(steps.paths, PlannedStep))
+    return on_current_stream(partial(function, *_own_operands(steps)), steps.xp)
 
 
-def _cutensor_ternary(chain: Chain, paths: Paths, operands: Sequence[Array]) -> Contender | None:
+def _cutensor_ternary(steps: Steps) -> Contender:
     """The first two steps of each path are one call, if the second takes the first's result."""
-    merged = {whole: _with_ternary_step(path) for whole, path in paths.items()}
-    return None if merged == paths else _cutensor(chain, merged, operands)
+    merged = {whole: _with_ternary_step(path) for whole, path in steps.paths.items()}
+    if merged == steps.paths:
+        raise Declined("no einsum starts with a product of three operands")
+    return _cutensor(steps._replace(paths=merged))
 
 
 def _with_ternary_step(path: list[Step]) -> list[Step]:
@@ -104,14 +132,14 @@ def _with_ternary_step(path: list[Step]) -> list[Step]:
 
 
 class Peer(NamedTuple):
-    prepare: Callable
+    prepare: Callable[[Steps], Contender]
     package: str
-    devices: tuple = ("cpu", "cuda")
+    devices: tuple[str, ...] = ("cpu", "cuda")
 
 
 PEERS = {
-    "numpy": Peer(_numpy, "numpy", ("cpu",)),
-    "cupy": Peer(_cupy, "cupy", ("cuda",)),
+    "numpy": Peer(_einsum, "numpy", ("cpu",)),
+    "cupy": Peer(_einsum, "cupy", ("cuda",)),
     "torch": Peer(_torch, "torch"),
     "torch.compile": Peer(partial(_torch, compiled=True), "torch"),
     "jax": Peer(_jax, "jax"),
@@ -121,5 +149,20 @@ PEERS = {
 }
 
 
-def installed(device: str) -> list[str]:
-    return [name for name, peer in PEERS.items() if device in peer.devices and find_spec(peer.package)]
+def absent_peers(device: str) -> dict[str, str]:
+    """Those for this device that are not installed, each with the package that it needs."""
+    return {
+        name: peer.package for name, peer in PEERS.items() if device in peer.devices and not find_spec(peer.package)
+    }
+
+
+def chosen_peers(names: Sequence[str] | None, device: str) -> list[str]:
+    """By default, all that are installed."""
+    absent = absent_peers(device)
+    available = [name for name, peer in PEERS.items() if device in peer.devices and name not in absent]
+    chosen = available if names is None else [names] if isinstance(names, str) else list(dict.fromkeys(names))
+    for name in chosen:
+        if name not in available:
+            cause = f"needs the package {absent[name]}" if name in absent else f"is not one for {device}"
+            raise FusecValueError(f"the peer {name!r} {cause}; there are {', '.join(available)}")
+    return chosen

@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from types import ModuleType
 from typing import Any, NamedTuple
 
 
@@ -10,6 +11,11 @@ class Contender(NamedTuple):
     call: Callable[[], Any]
     wait: Callable[[Any], Any] = lambda result: None
     """Returns once a result, and all work before it, is finished."""
+
+
+def on_current_stream(call: Callable[[], Any], xp: ModuleType) -> Contender:
+    """For a call on NumPy's arrays, or on the card that is current for CuPy."""
+    return Contender(call) if xp.__name__ == "numpy" else Contender(call, lambda result: xp.cuda.Device().synchronize())
 
 
 def burst_us(contender: Contender, calls: int) -> float:
@@ -77,4 +83,23 @@ def device_us(call: Callable[[], Any], calls: int = 5, replays: int = 7, pause_s
             end.record()
             end.synchronize()
             times.append(cupy.cuda.get_elapsed_time(start, end) * 1e3 / calls)
+    return statistics.median(times[2:])
+
+
+def torch_device_us(call: Callable[[], Any], calls: int = 5, replays: int = 7) -> float:
+    """The same for a call on PyTorch's current stream, whose allocator must know of the capture."""
+    import torch
+
+    torch.cuda.synchronize()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=torch.cuda.Stream()):
+        for _ in range(calls):
+            call()
+    times = []
+    for _ in range(replays):
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        times.append(start.elapsed_time(end) * 1e3 / calls)
     return statistics.median(times[2:])

@@ -48,6 +48,11 @@ def disk_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "fusec")
 
 
+def disk_entries() -> list[Path]:
+    """The kernels and plans, all of which can be made again."""
+    return list(disk_folder().glob(f"*{_SUFFIX}"))
+
+
 def load_code(key: str) -> MachineCode | None:
     """None if the entry is missing or damaged, or if somebody else could have written it."""
     path = disk_folder() / (key + _SUFFIX)

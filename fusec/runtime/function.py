@@ -279,6 +279,11 @@ class Plan(Caller):
     def __repr__(self) -> str:
         return f"<fusec.Plan {self._summary()}>"
 
+    def _repr_html_(self) -> str:
+        from fusec.runtime.notebook import plan_as_html  # most programs never need it
+
+        return plan_as_html(self)
+
     def _summary(self) -> str:
         kernels = _counted(len(self.kernels), "kernel")
         kernels += f" and {_counted(len(self.library_calls), 'library call')}" if self.library_calls else ""

@@ -41,7 +41,7 @@ class Subject(NamedTuple):
 
     @property
     def folder(self) -> Path:
-        return disk_folder() / "tuning" / digest(json.dumps(self))[:32]
+        return records_folder() / digest(json.dumps(self))[:32]
 
 
 class Record(NamedTuple):
@@ -56,6 +56,15 @@ class Record(NamedTuple):
 
 # Those that could not be written still serve this process.
 _unwritten: dict[Path, Record] = {}
+
+
+def records_folder() -> Path:
+    return disk_folder() / "tuning"
+
+
+def record_files() -> list[Path]:
+    digit = "[0-9a-f]"
+    return list(records_folder().glob(f"{digit * 32}/{digit * 16}.json"))
 
 
 def bounds_of(facts: Facts) -> dict[str, int]:

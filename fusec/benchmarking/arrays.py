@@ -1,0 +1,82 @@
+"""Arrays of any library, seen as NumPy's on the host and as CuPy's on a card."""
+
+import gc
+import sys
+from importlib import import_module
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from fusec.benchmarking.workloads import Array, Case
+
+
+def has_gpu() -> bool:
+    try:
+        return bool(import_module("cupy").cuda.runtime.getDeviceCount())
+    except (ImportError, RuntimeError):
+        return False
+
+
+def module_for(device: str) -> ModuleType:
+    return np if device == "cpu" else import_module("cupy")
+
+
+def dtype_name(array: Array) -> str:
+    return getattr(array.dtype, "name", None) or str(array.dtype).removeprefix("torch.")
+
+
+def is_tensor(array: Array) -> bool:
+    return isinstance(array, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def cast(array: Array, dtype: str) -> Array:
+    return array.to(getattr(sys.modules["torch"], dtype)) if is_tensor(array) else array.astype(dtype, copy=False)
+
+
+def seen_by(xp: ModuleType, array: Array) -> Array:
+    """The same memory, except that bfloat16, which NumPy lacks, becomes float32."""
+    if is_tensor(array):
+        array = array.detach().resolve_conj().resolve_neg()
+    return xp.asarray(cast(array, "float32") if dtype_name(array) == "bfloat16" else array)
+
+
+def shareable(xp: ModuleType, array: Array) -> Array:
+    """In a form that every peer takes through DLPack: dense in some order of its axes, and else a copy that is."""
+    if is_tensor(array) and dtype_name(array) == "bfloat16":
+        return array.detach()
+    array = seen_by(xp, array) if is_tensor(array) else xp.asarray(array)
+    slowest_first = sorted(range(array.ndim), key=lambda axis: -array.strides[axis])
+    is_dense = array.transpose(slowest_first).flags.c_contiguous and min(array.strides, default=0) >= 0
+    is_plain = xp is not np or (array.flags.writeable and array.flags.aligned and array.dtype.isnative)
+    return array if is_dense and is_plain else array.astype(array.dtype.newbyteorder("="), order="K")
+
+
+def as_tuple(results: Any) -> tuple[Array, ...]:
+    return results if isinstance(results, tuple) else (results,)
+
+
+def random_array(generator: Any, shape: list[int] | tuple[int, ...], dtype: str) -> Array:
+    """Normal values. Integers are from 0 to 3, so that they can serve as subscripts and their sums stay small."""
+    kind, normal = np.dtype(dtype).kind, generator.standard_normal
+    if kind in "biu":
+        return generator.integers(0, 4, shape).astype(dtype)
+    return (normal(shape) + 1j * normal(shape) if kind == "c" else normal(shape)).astype(dtype, copy=False)
+
+
+def random_operands(case: Case, xp: ModuleType) -> list[Array]:
+    generator, operands = xp.random.default_rng(0), []
+    for labels, layout in zip(case.operands.split(","), (case.layouts or case.operands).split(",")):
+        values = random_array(generator, [case.extents[label] for label in layout], case.dtype)
+        operands.append(values.transpose([layout.index(label) for label in labels]))
+    return operands
+
+
+def release_memory(xp: ModuleType) -> None:
+    """Finishes pending work, and empties the libraries' pools so that none starves another."""
+    gc.collect()
+    if xp is not np:
+        xp.cuda.Device().synchronize()
+        xp.get_default_memory_pool().free_all_blocks()
+        if "torch" in sys.modules:
+            sys.modules["torch"].cuda.empty_cache()

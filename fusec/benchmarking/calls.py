@@ -1,0 +1,125 @@
+"""A user's call as a Task."""
+
+import sys
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import partial
+from math import prod
+from numbers import Real
+from typing import Any
+
+import fusec
+from fusec.benchmarking import timing
+from fusec.benchmarking.arrays import is_tensor, module_for, shareable
+from fusec.benchmarking.dialects import Declined
+from fusec.benchmarking.measuring import measure, new_report
+from fusec.benchmarking.peers import chosen_peers
+from fusec.benchmarking.reports import Report, Row
+from fusec.benchmarking.tasks import TOLERANCES, Steps, Task
+from fusec.benchmarking.transcripts import Transcript
+from fusec.errors import DeviceError, FusecTypeError, FusecValueError
+from fusec.frontend.source import ArrayType
+from fusec.ir.dtypes import promote
+from fusec.ir.expr import Var, walk
+from fusec.ir.graph import Graph, Tensor
+from fusec.runtime.arguments import describe
+from fusec.runtime.libraries import Strided, library_of
+from fusec.runtime.libraries.loans import is_foreign
+
+
+def measure_call(
+    function: Any, args: tuple[Any, ...], peers: Sequence[str] | None, tolerance: float | None, progress: bool
+) -> Report:
+    if not isinstance(function, str | fusec.Function | fusec.Plan):
+        kind = type(function).__name__
+        raise FusecTypeError(f"benchmark takes a Function, a Plan or a string, not {kind}: use fusec.fuse first")
+    text = " ".join(function.split()) if isinstance(function, str) else ""
+    function = fusec.compile(function) if isinstance(function, str) else function
+    name = getattr(_function_of(function), "__name__", "") or text or "chain"
+    card = _card_of(function.source.arguments(args, {}))
+    device = "cpu" if card is None else "cuda"
+    names = chosen_peers(peers, device)
+    with ExitStack() as stack:
+        if card is not None:
+            try:
+                stack.enter_context(module_for(device).cuda.Device(card))
+            except ImportError:
+                raise DeviceError("timing on a GPU needs CuPy: install fusec with its extra cuda13 or cuda12") from None
+        if "torch" in sys.modules:
+            stack.enter_context(sys.modules["torch"].no_grad())
+        report = new_report(device)
+        for _ in measure(report, [partial(task_of_call, name, function, args, tolerance)], names, progress=progress):
+            pass
+    return report
+
+
+def task_of_call(
+    name: str, caller: fusec.Function | fusec.Plan, args: Sequence[Any], tolerance: float | None = None
+) -> Task:
+    if tolerance is not None and not (isinstance(tolerance, Real) and tolerance >= 0):
+        raise FusecValueError(f"tolerance must be a number that is not negative, not {tolerance!r}")
+    function, arguments = _function_of(caller), caller.source.arguments(tuple(args), {})
+    xp = module_for(device := "cpu" if _card_of(arguments) is None else "cuda")
+    if function._options.device == "cuda" and device == "cpu":
+        raise FusecValueError("the function would upload its operands in each call: pass arrays that are on the GPU")
+    described = list(map(describe, arguments))
+    types = [ArrayType(each.dtype, each.shape) if isinstance(each, Strided) else each for each in described]
+    traced = caller.source.trace(types, None)
+    graph, feeds = traced.graph, dict(zip(traced.graph.inputs, traced.feeds))
+    arrays = [at for each, at in feeds.items() if isinstance(each, Tensor)]
+    distinct = {described[at]: arguments[at] for at in arrays}
+    moved = sum(each.nbytes for each in distinct)
+    moved += sum(prod(graph.shape(result)) * result.dtype.itemsize for result in graph.outputs)
+    dtype = promote(*([each.dtype for each in distinct] or [result.dtype for result in graph.outputs]))
+    row = Row(name, dtype.label, bytes=moved, shapes=[list(described[at].shape) for at in arrays])
+
+    steps: Steps | str
+    try:
+        transcript = Transcript(graph, {each: arguments[at] for each, at in feeds.items() if isinstance(each, Var)})
+        transcript.chain(xp, {})  # the expected result needs every function in NumPy or CuPy
+    except Declined as reason:
+        steps, expected = str(reason), partial(function.with_options(backend="library", schedule=None), *args)
+        row.notes.append("the result was checked against fusec's own unfused plan")
+    else:
+        shared = {each: shareable(xp, array) for each, array in distinct.items()}
+        operands = [*(shared[described[at]] for at in arrays), *map(xp.asarray, transcript.constants)]
+        steps = Steps(transcript.chain, transcript.paths, operands, xp, transcript.half and transcript.half.label)
+        expected = partial(steps.in_double_precision)
+        row.einsums, row.flops = [each.rstrip() for each in transcript.paths], transcript.flops
+    if is_rounded := function._options.precision == "tf32":
+        row.notes.append("fusec may round to TF32, and the peers may not")
+    if tolerance is None:
+        tolerance = max(_tolerance_for(graph), TOLERANCES["float16"] * is_rounded)
+    return Task(
+        row,
+        xp,
+        partial(caller, *args),
+        partial(caller.plan, *args) if isinstance(caller, fusec.Function) else lambda: caller,
+        steps,
+        expected,
+        [result.dtype.label for result in graph.outputs],
+        tolerance,
+        timing.torch_device_us if any(map(is_tensor, arguments)) else timing.device_us,
+        mistakes=(FusecTypeError, FusecValueError),
+    )
+
+
+def _function_of(caller: fusec.Function | fusec.Plan) -> fusec.Function:
+    return caller._function if isinstance(caller, fusec.Plan) else caller
+
+
+def _card_of(arguments: Sequence[Any]) -> int | None:
+    cards = []
+    for position, each in enumerate(arguments):
+        if library := library_of(type(each)):
+            library.check(each.detach() if is_tensor(each) else each)
+            cards.append(library.describe(each).library.card)
+        elif is_foreign(each) or isinstance(each, list):
+            kind = type(each).__name__
+            raise FusecTypeError(f"benchmark takes NumPy, CuPy or PyTorch arrays, but argument {position} is {kind}")
+    return next((card for card in cards if card is not None), None)
+
+
+def _tolerance_for(graph: Graph) -> float:
+    """That of the coarsest type that the chain meets. Integers are exact."""
+    return max(TOLERANCES.get(node.dtype.label, 0) for op in graph.ops for node in walk(op.body))

@@ -1,0 +1,118 @@
+"""A Report as text: a line for each case, or for a single case, a line for each contender."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import repeat
+
+from fusec.benchmarking.reports import Report, Row
+from fusec.runtime.spelling import counted, in_bytes
+
+_NAME_WIDTH = 30
+
+
+def table_line(name: str, cells: Iterable[str], widths: Iterable[int] | None = None, first: int = _NAME_WIDTH) -> str:
+    aligned = (f" {cell:>{width - 1}}" for cell, width in zip(cells, widths or repeat(14)))
+    return f"{name:{first}}{''.join(aligned)}".rstrip()
+
+
+def table(report: Report) -> str:
+    if len(report.rows) == 1:
+        return "\n".join([*_in_detail(report, *report.rows), *_absences(report)])
+    names = dict.fromkeys(name for row in report.rows for name in (*row.call_us, *row.failures, *row.skipped))
+    overview = Overview(report, [name for name in names if name != "fusec"])
+    return "\n".join([overview.head(), *map(overview.line, report.rows), overview.foot()])
+
+
+class Overview:
+    """Its lines can be printed as the rows come."""
+
+    def __init__(self, report: Report, peers: Sequence[str]) -> None:
+        self._report, self._names = report, [*peers, "fusec"]
+        self._has_device = report.device == "cuda"
+        self._headings = [*self._names, "speed-up", *["device", "host"] * self._has_device]
+        self._headings += ["floor", "of floor", "GFLOP/s", "GB/s", "temporary", "first, s"]
+        self._widths = [max(len(heading), 7) + 2 for heading in self._headings]
+
+    def head(self) -> str:
+        return f"{self._report.machine}: microseconds a call\n{table_line('case', self._headings, self._widths)}"
+
+    def line(self, row: Row) -> str:
+        cells = ["failed" if name in row.failures else _figure(row.call_us.get(name)) for name in self._names]
+        cells += [_figure(row.speedup, ".2f"), *[_figure(row.device_us), _figure(row.host_us)] * self._has_device]
+        cells += [
+            _figure(row.floor_us),
+            _figure(row.floor_share, ".0%"),
+            _giga(row.flops_per_s),
+            _giga(row.bytes_per_s),
+        ]
+        cells.append("-" if row.workspace_bytes is None else in_bytes(row.workspace_bytes))
+        cells.append(_figure(row.first_call_s.get("fusec"), ".2f"))
+        return "\n".join([table_line(row.name, cells, self._widths), *(f"  {each}" for each in _remarks(row))])
+
+    def foot(self) -> str:
+        rows, lines = self._report.rows, []
+        for suite in dict.fromkeys(row.suite for row in rows):
+            part = replace(self._report, rows=[row for row in rows if row.suite == suite])
+            if ratios := [row.speedup for row in part.rows if row.speedup]:
+                mean = f"{part.speedup:.2f}, the geometric mean of {len(ratios)} of {len(part.rows)} cases"
+                which = f", {suite}" if suite else ""
+                lines.append(f"Speed-up over the best peer{which}: {mean}; the least is {min(ratios):.2f}")
+        skips = [each for row in rows for each in row.skipped.items()]
+        for name, reason in dict.fromkeys(skips):
+            lines.append(f"{name} was skipped in {counted(skips.count((name, reason)), 'case')}: {reason}")
+        return "\n".join([*lines, *_ceilings(rows), *_absences(self._report)])
+
+
+def _in_detail(report: Report, row: Row) -> Iterator[str]:
+    sizes = " ".join(f"{label}={extent}" for label, extent in row.extents.items())
+    sizes = sizes or ", ".join("x".join(map(str, shape)) or "scalar" for shape in row.shapes or ())
+    yield f"{row.name}: {row.dtype}, {sizes}\non {report.machine}\n"
+    headings = ["call, µs", "times fusec's", "first call, s", "GFLOP/s", "GB/s", "error"]
+    widths, ours = [len(heading) + 4 for heading in headings], row.call_us.get("fusec")
+    yield table_line("", headings, widths, first=14)
+    for name, time in sorted(row.call_us.items(), key=lambda pair: pair[1]):
+        cells = [_figure(time), _figure(ours and time / ours, ".2f"), _figure(row.first_call_s.get(name), ".3f")]
+        cells += [_giga(row.least_flops * 1e6 / time), _giga(row.bytes * 1e6 / time)]
+        yield table_line(name, [*cells, _figure(row.errors.get(name), ".0e")], widths, first=14)
+    yield ""
+    if row.speedup:
+        yield f"Speed-up over the best peer, {row.best_peer}: {row.speedup:.2f}"
+    if row.kernels is not None and row.workspace_bytes is not None:
+        steps = f"{counted(row.kernels, 'kernel')} and {counted(row.library_calls or 0, 'library call')}"
+        yield f"Plan: {steps}, with {in_bytes(row.workspace_bytes)} of temporary memory"
+        yield f"First call: {counted(row.compiled or 0, 'kernel')} compiled; any others came from the cache"
+    if row.device_us:
+        rates = f"{_giga(row.flops_per_s)} GFLOP/s and {_giga(row.bytes_per_s)} GB/s"
+        yield f"Device time: {row.device_us:.1f} µs, or {rates}; host time: {_figure(row.host_us)} µs"
+    if row.floor_share is not None:
+        work = f"{row.least_flops:,} flops and {in_bytes(row.bytes)}"
+        yield f"Floor: {_figure(row.floor_us)} µs for {work}; fusec reaches {row.floor_share:.0%} of its speed"
+    yield from _ceilings([row])
+    yield from _remarks(row)
+    for reason in dict.fromkeys(row.skipped.values()):
+        yield f"Skipped {', '.join(name for name in row.skipped if row.skipped[name] == reason)}: {reason}"
+
+
+def _remarks(row: Row) -> Iterator[str]:
+    yield from (f"{name} failed: {reason.strip().splitlines()[0][:200]}" for name, reason in row.failures.items())
+    yield from (f"Note: {note}" for note in row.notes)
+
+
+def _ceilings(rows: Sequence[Row]) -> Iterator[str]:
+    if products := {row.dtype: row.peak_flops_per_s for row in rows if row.peak_flops_per_s}:
+        rates = ", ".join(f"{_giga(rate)} GFLOP/s in {dtype}" for dtype, rate in products.items())
+        yield f"Measured here: products at {rates}; memory at {_giga(rows[0].peak_bytes_per_s)} GB/s"
+
+
+def _absences(report: Report) -> Iterator[str]:
+    for package in dict.fromkeys(report.absent.values()):
+        names = ", ".join(name for name in report.absent if report.absent[name] == package)
+        yield f"Skipped {names}: the package {package} is not installed"
+
+
+def _figure(value: float | None, style: str = ".1f") -> str:
+    return "-" if value is None else format(value, style)
+
+
+def _giga(rate: float | None) -> str:
+    return "-" if rate is None else _figure(rate / 1e9, ".1f" if rate < 1e12 else ".0f")

@@ -1,0 +1,71 @@
+"""What a race is about: fusec's call, the same chain for the peers, and the result that all must give."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import fusec
+from fusec.benchmarking import timing
+from fusec.benchmarking.arrays import dtype_name, module_for, random_operands, seen_by
+from fusec.benchmarking.paths import Paths, along_paths, survey
+from fusec.benchmarking.reports import Row
+from fusec.benchmarking.workloads import Array, Case, Chain, one_einsum
+
+# Of the error's norm over the result's. That of float32 is too tight for TF32.
+TOLERANCES = {
+    **{"bfloat16": 4e-2, "float16": 5e-3, "float32": 5e-5, "float64": 1e-12},
+    **{"complex64": 5e-5, "complex128": 1e-12},
+}
+_WIDEST = {name: "complex128" if "complex" in name else "float64" for name in TOLERANCES}
+
+
+class Steps(NamedTuple):
+    """A chain as the peers run it."""
+
+    chain: Callable[[ModuleType, Mapping[str, str]], Chain]
+    """For an array library, with some dtypes in place of others."""
+    paths: Paths
+    operands: list[Array]
+    xp: ModuleType
+    """NumPy on the host, and CuPy on a card."""
+    half: str | None
+    """The half type of the operands and results, if they have one."""
+
+    def in_double_precision(self) -> Any:
+        operands = [seen_by(self.xp, operand) for operand in self.operands]
+        wide = [each.astype(_WIDEST.get(dtype_name(each), each.dtype), copy=False) for each in operands]
+        return self.chain(self.xp, _WIDEST)(along_paths(self.xp, self.paths), *wide)
+
+
+@dataclass
+class Task:
+    row: Row
+    """With all that is known before anything runs."""
+    xp: ModuleType
+    call: Callable[[], Any]
+    plan: Callable[[], fusec.Plan]
+    steps: Steps | str
+    """Or why no peer can run the chain."""
+    expected: Callable[[], Any]
+    result_dtypes: list[str]
+    tolerance: float
+    device_us: Callable[[Callable[[], Any]], float] = timing.device_us
+    mistakes: tuple[type[Exception], ...] = ()
+    """What fusec's call raises for a fault of the caller's. These are passed on, and not reported as failures."""
+
+
+def task_of_case(case: Case, device: str) -> Task:
+    xp, cost, chain = module_for(device), survey(case), case.chain
+    operands = random_operands(case, xp)
+    steps = Steps(lambda xp, dtypes: chain, cost.paths, operands, xp, "float16" if case.dtype == "float16" else None)
+    if isinstance(chain, partial) and chain.func is one_einsum and len(operands) == 2:
+        function: fusec.Function = fusec.compile(*chain.args)
+        call = partial(fusec.contract, *chain.args, *operands)
+    else:
+        function = fusec.fuse(lambda *arrays: chain(fusec.einsum, *arrays))
+        call = partial(function, *operands)
+    row = Row(case.name, case.dtype, list(cost.paths), case.extents, case.layouts, cost.flops, cost.least_bytes)
+    plan = partial(function.plan, *operands)
+    return Task(row, xp, call, plan, steps, steps.in_double_precision, [case.dtype], TOLERANCES[case.dtype])
