@@ -9,7 +9,6 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import fusec
 from fusec.ir import dtypes, expr, graph, lanes, nest, target
 from fusec.passes import facts, pairwise, program
 from fusec.passes.lowering import addressing
@@ -101,7 +100,7 @@ _spelled = cache(repr)
 
 @cache
 def _compiler_digest() -> str:
-    root = Path(fusec.__file__).parent
+    root = Path(__file__).parents[1]
     paths = [path for part in ("ir", "passes", "codegen") for path in sorted((root / part).rglob("*.[pc][yu]*"))]
     sources = [path for path in (*paths, Path(__file__)) if path.suffix in (".py", ".cuh")]
     return digest(*(path.read_text(encoding="utf-8") for path in sources))
