@@ -83,10 +83,11 @@ def test_clearing_the_cache_keeps_tuning_records_and_the_files_of_others(fusec, 
     (record,) = tmp_path.glob("tuning/*/*.json")
     (notes := record.with_name("notes.json")).write_text("{}")
     assert list(tmp_path.glob("*.fusec")) and "tuning records:     1 file," in fusec("cache")
+    (own := tmp_path / "chain.fusec").write_text("ij->i")
     assert "Kept 1 tuning record" in fusec("cache clear")
-    assert record.exists() and not list(tmp_path.glob("*.fusec"))
+    assert record.exists() and list(tmp_path.glob("*.fusec")) == [own]
     fusec("cache clear --tuning-records")
-    assert not record.exists() and notes.exists() and (tmp_path / "two.tc").exists()
+    assert not record.exists() and notes.exists()
 
 
 def test_the_doctor_tells_missing_from_broken(fusec, monkeypatch):
@@ -134,5 +135,6 @@ def test_each_command_has_help(fusec, command):
     assert fusec(f"{command} --help").startswith(f"usage: fusec {command}")
 
 
-def test_the_package_runs_as_a_module():
-    assert run_python("-m", "fusec", "--version").startswith("fusec ")
+def test_the_package_runs_as_a_module_on_an_ascii_terminal():
+    command = shlex.split("-m fusec explain ij->i --size i=2,j=3 --device cpu")
+    assert " ?s" in run_python(*command, PYTHONIOENCODING="ascii")

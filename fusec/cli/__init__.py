@@ -1,5 +1,6 @@
 """The command `fusec`. Each subcommand adds its arguments to a parser, and names the function that runs it."""
 
+import io
 import os
 import sys
 from argparse import ArgumentParser, RawDescriptionHelpFormatter
@@ -27,6 +28,8 @@ _INTERRUPTED, _PIPE_CLOSED = 130, 141
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # an ASCII terminal has no µ
     try:
         status = arguments.run(arguments)
         sys.stdout.flush()

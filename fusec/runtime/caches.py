@@ -50,7 +50,7 @@ def disk_folder() -> Path:
 
 def disk_entries() -> list[Path]:
     """The kernels and plans, all of which can be made again."""
-    return list(disk_folder().glob(f"*{_SUFFIX}"))
+    return list(disk_folder().glob("[0-9a-f]" * 64 + _SUFFIX))
 
 
 def load_code(key: str) -> MachineCode | None:
