@@ -24,8 +24,8 @@ from fusec.passes.planning.constants import FITTED
 from fusec.passes.planning.grouping import Grouping
 from fusec.runtime import records, tuning
 from fusec.runtime.arguments import describe
-from fusec.runtime.launches import Wiring
 from fusec.runtime.libraries import NUMPY
+from fusec.runtime.stages import Wiring
 
 FORMAT = 1
 # How strongly each constant is held to its present value.

@@ -2,8 +2,8 @@
 
 from fusec.benchmarking import benchmark
 from fusec.errors import FusecError
-from fusec.runtime.api import compile, contract, einsum, fuse, vjp
+from fusec.runtime.api import compile, contract, einsum, fuse, ncon, vjp
 from fusec.runtime.compiler import cache_info
 from fusec.runtime.function import Function, Plan
 
-__all__ = ["Function", "FusecError", "Plan", "benchmark", "cache_info", "compile", "contract", "einsum", "fuse", "vjp"]
+__all__ = ["Function", "FusecError", "Plan", "benchmark", "cache_info", "compile", "contract", "einsum", "fuse", "ncon", "vjp"]

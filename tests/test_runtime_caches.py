@@ -8,7 +8,7 @@ import pytest
 
 import fusec
 from fusec.codegen import native, nvrtc
-from fusec.runtime import caches, compiler, launches, programs
+from fusec.runtime import caches, compiler, programs, stages
 from fusec.runtime.caches import BoundedCache, MachineCode, load_code, store_code
 from tests.runtime_kit import run_python, whole
 
@@ -130,7 +130,7 @@ def test_another_compiler_gets_its_own_entries(as_if_new, monkeypatch, target, m
     with monkeypatch.context() as patch:
         patch.setattr(module, name, lambda: "another")
         other = compiler.machine_for.__wrapped__(None, target)
-    monkeypatch.setattr(launches, "machine_for", lambda *_: other)
+    monkeypatch.setattr(stages, "machine_for", lambda *_: other)
     assert as_if_new(**options) == (1, 0)
 
 

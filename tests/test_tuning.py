@@ -11,7 +11,7 @@ from fusec.codegen.targets import cuda_target
 from fusec.errors import CompilerFault
 from fusec.passes.planning.breeding import Breeder
 from fusec.passes.planning.policy import Policy
-from fusec.runtime import compilation, launches, programs, records
+from fusec.runtime import compilation, programs, records, stages
 from fusec.runtime.caches import BoundedCache
 from fusec.runtime.compiler import machine_for
 from fusec.runtime.tuning import Bench
@@ -152,7 +152,7 @@ def test_a_folder_that_cannot_be_written_loses_nothing_in_this_process(folder, l
 
 @pytest.mark.parametrize("dtype", ["float64", "complex64", "int32", "bool"])
 def test_a_candidate_that_writes_nothing_never_wins(device, dtype, monkeypatch):
-    make, made = launches.Launches.__init__, []
+    make, made = stages.Stage.__init__, []
 
     def lazy(self, *arguments):
         make(self, *arguments)
@@ -160,7 +160,7 @@ def test_a_candidate_that_writes_nothing_never_wins(device, dtype, monkeypatch):
         if len(made) == 3:
             self.run = lambda *_: None
 
-    monkeypatch.setattr(launches.Launches, "__init__", lazy)
+    monkeypatch.setattr(stages.Stage, "__init__", lazy)
     a, b = A.astype(dtype), B.astype(dtype)
     with pytest.warns(RuntimeWarning, match="gave another result"):
         plan = fusec.compile(PRODUCT).tune(device.put(a), device.put(b), **BRIEFLY)

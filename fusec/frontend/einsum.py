@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any, NamedTuple
@@ -61,8 +61,12 @@ class EinsumSource:
     subscripts: Subscripts
     dtype: DType | None
     casting: str
+    conjugated: frozenset[int]
+    """The positions of the operands that are conjugated."""
 
-    def __init__(self, subscripts: str | Subscripts, dtype: Any = None, casting: str = "safe") -> None:
+    def __init__(
+        self, subscripts: str | Subscripts, dtype: Any = None, casting: str = "safe", conjugated: Iterable[int] = ()
+    ) -> None:
         if not isinstance(subscripts, str | Subscripts):
             raise FusecTypeError(f"the subscripts must be a string, not {type(subscripts).__name__}")
         if not isinstance(casting, str) or casting not in CASTINGS:
@@ -70,6 +74,7 @@ class EinsumSource:
         object.__setattr__(self, "subscripts", parse(subscripts) if isinstance(subscripts, str) else subscripts)
         object.__setattr__(self, "dtype", None if dtype is None else as_dtype(dtype))
         object.__setattr__(self, "casting", casting)
+        object.__setattr__(self, "conjugated", frozenset(conjugated))
 
     def arguments(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Sequence[Any]:
         """The operands, and the keywords `alpha` and `beta` where they have an effect."""
@@ -102,7 +107,8 @@ class EinsumSource:
             traced = self._trace(arguments, outs)
             known = _traces[key] = traced, [places[extent] for extent in traced.graph.extents.values()]
         like, own = known[0].graph, map(extents.__getitem__, known[1])
-        return Traced(Graph(like.inputs, like.ops, like.outputs, dict(zip(like.extents, own))), known[0].feeds)
+        graph = Graph(like.inputs, like.ops, like.outputs, dict(zip(like.extents, own)), labels=like.labels)
+        return Traced(graph, known[0].feeds)
 
     def _trace(self, arguments: Sequence[Any], outs: Sequence[ArrayType] | None) -> Traced:
         if outs is not None and len(outs) != 1:
@@ -149,6 +155,7 @@ class EinsumSource:
         dtype = self.dtype or promote(*{each.dtype for each in operands}, *([out.dtype] if out else []))
         for number, operand in enumerate(operands):
             self._check_cast(f"operand {number}", operand.dtype, dtype)
+        operands = [_conjugate(each) if at in self.conjugated else each for at, each in enumerate(operands)]
         result = _add_product(builder, matched, operands, dtype)
         for factor in filter(None, (alpha, beta)):
             dtype = promote_weakly(dtype, factor.dtype)
@@ -171,13 +178,17 @@ class EinsumSource:
 
 def _add_product(builder: GraphBuilder, matched: Matched, operands: Sequence[Operand], dtype: DType) -> Tensor:
     """One Op that multiplies the operands as `dtype`s. A half result is not rounded yet."""
-    indices = {label: builder.index(extent) for label, extent in matched.extents.items()}
+    indices = {label: builder.index(extent, label) for label, extent in matched.extents.items()}
     factors = []
     for labels, operand in zip(matched.inputs, operands):
         subscripts = [Affine.of(indices[label]) for label in labels]
         factors.append(widened(operand.broadcast_at(subscripts, [matched.extents[label] for label in labels]), dtype))
     free = [indices.pop(label) for label in matched.output]
     return builder.define(free, long_product(*factors), list(indices.values()))
+
+
+def _conjugate(operand: Operand) -> Operand:
+    return Operand(apply("conjugate", operand.element), operand.shape) if operand.dtype.kind == "c" else operand
 
 
 def _scaled(factor: Factor | None, value: Expr) -> Expr:

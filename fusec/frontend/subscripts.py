@@ -55,7 +55,7 @@ def split_call(args: Sequence[Any]) -> tuple[str | Subscripts, tuple[Any, ...]]:
     if len(args) < 2:
         raise FusecValueError("einsum takes subscripts and operands, or operands that are each followed by a sublist")
     inputs = tuple(_sublist(labels, f"operand {number}") for number, labels in enumerate(args[1::2]))
-    _check_count(len(inputs))
+    check_count(len(inputs))
     output = _sublist(args[-1], "the output") if len(args) % 2 else _implicit_output(inputs)
     if fault := _output_fault(inputs, output):
         raise FusecValueError(fault[1])
@@ -97,7 +97,7 @@ def parse(text: str) -> Subscripts:
                 output_columns.append(column)
         column += len(token)
     inputs = tuple(map(tuple, terms if output_columns is None else terms[:-1]))
-    _check_count(len(inputs))
+    check_count(len(inputs))
     if output_columns is None:
         return Subscripts(inputs, _implicit_output(inputs))
     if fault := _output_fault(inputs, terms[-1]):
@@ -121,7 +121,7 @@ def _malformed(text: str, column: int, cause: str) -> FusecValueError:
     return FusecValueError(f"subscripts, column {column + 1}: {cause}\n    {shown}\n    {' ' * (column - start)}^")
 
 
-def _check_count(operands: int) -> None:
+def check_count(operands: int) -> None:
     if operands > MAX_OPERANDS:
         raise FusecValueError(f"the subscripts name {operands} operands; the limit is {MAX_OPERANDS}")
 

@@ -15,14 +15,18 @@ class GraphBuilder:
         self.ops: list[Op] = []
         self.extents: dict[Size, int] = {}
         self.numbers: dict[Var, Number] = {}
+        self.labels: dict[Size, str] = {}
 
     def size(self, extent: int) -> Size:
         size = f"n{len(self.extents)}"
         self.extents[size] = extent
         return size
 
-    def index(self, extent: int) -> Index:
-        return Index(f"i{len(self.extents)}", self.size(extent))
+    def index(self, extent: int, label: object = None) -> Index:
+        index = Index(f"i{len(self.extents)}", self.size(extent))
+        if label is not None:
+            self.labels[index.size] = str(label)
+        return index
 
     def shape(self, tensor: Tensor) -> tuple[int, ...]:
         return tuple(self.extents[size] for size in tensor.shape)
@@ -51,4 +55,6 @@ class GraphBuilder:
         return out
 
     def finish(self, outputs: Sequence[Tensor]) -> Graph:
-        return Graph(tuple(self.inputs), tuple(self.ops), tuple(outputs), self.extents, self.numbers)
+        return Graph(
+            tuple(self.inputs), tuple(self.ops), tuple(outputs), self.extents, self.numbers, labels=self.labels
+        )

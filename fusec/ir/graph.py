@@ -201,6 +201,8 @@ class Graph:
     """By tensor name, for inputs and outputs. Front ends leave it empty."""
     slow_sizes: frozenset[Size] = frozenset()
     """Temporaries run slowest along these, however the arrays lie."""
+    labels: Mapping[Size, str] = field(default_factory=dict)
+    """What the user calls a front end's indices. The rewrites drop them."""
 
     @property
     def arrays(self) -> list[Tensor]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
 from math import gcd, prod
 from operator import mul
+from sys import maxsize
 from textwrap import indent
 from typing import NamedTuple
 
@@ -18,11 +19,10 @@ from fusec.ir.nest import Contract, Nest, Reduce, Schedule, operations
 from fusec.ir.nodes import value_class
 from fusec.ir.target import Target
 from fusec.passes.facts import Facts
+from fusec.passes.liveness import WORKSPACE_ALIGNMENT, Life, lay_out
 from fusec.passes.lowering.addressing import AddressOf, ExtentOf, MultiplierOf, Parameter, ShiftOf, StrideOf
 from fusec.passes.planning.routes import Routed
 from fusec.passes.splitting import share_counts
-
-WORKSPACE_ALIGNMENT = 256
 
 
 class Pointer(NamedTuple):
@@ -106,7 +106,8 @@ class Program:
         shares = {step.nest.result.tensor for step in self.kernels if step.nest.result != step.unsplit.result}
         return [step for step in self.kernels if shares.intersection(_tensors(step)) - {step.nest.result.tensor}]
 
-    def bind(self, graph: Graph) -> Binding:
+    def bind(self, graph: Graph, most_blocks: int = maxsize) -> Binding:
+        """With fewer blocks, the shares of a split sum take less memory."""
         extents = Extents(graph.extents)
         numbers = _Numbers(graph, extents, self._orders)
         launches: list[Launch | LibraryCall] = []
@@ -115,7 +116,7 @@ class Program:
                 launches.append(numbers.library_call(step))
                 continue
             trips = [-(-extents[index.size] // tile) for index, tile in step.looped]
-            shares, blocks = _grid(step, self.facts, self.target.units, *trips)
+            shares, blocks = _grid(step, self.facts, min(most_blocks, step.schedule.fill * self.target.units), *trips)
             extents.update(shares)
             arguments = (*map(numbers.argument, step.parameters),)
             launches.append(Launch(blocks, arguments, partial(self._microseconds, step, extents)))
@@ -162,26 +163,17 @@ class Program:
         return {tensor: self.facts.memory(tensor).order[::-1] for tensor in self._lives}
 
     def _workspace(self, extents: Mapping[Size, int]) -> tuple[dict[str, int], int]:
-        """Each temporary takes the first gap among those that are still needed."""
-        offsets: dict[str, int] = {}
-        live: list[tuple[int, int, int]] = []
-        peak = 0
-        for tensor, (first, last) in self._lives.items():
-            live = [entry for entry in live if entry[2] >= first]
-            size, offset = prod(map(extents.__getitem__, tensor.shape)) * tensor.dtype.itemsize, 0
-            for start, end, _ in sorted(live):
-                if offset + size > start:
-                    offset = max(offset, ceil_div(end, WORKSPACE_ALIGNMENT) * WORKSPACE_ALIGNMENT)
-            offsets[tensor.name], peak = offset, max(peak, offset + size)
-            live.append((offset, offset + size, last))
-        return offsets, peak
+        return lay_out(
+            Life(tensor.name, prod(map(extents.__getitem__, tensor.shape)) * tensor.dtype.itemsize, *steps)
+            for tensor, steps in self._lives.items()
+        )
 
 
 @lru_cache(maxsize=1024)
-def _grid(step: Step, facts: Facts, units: int, *own_trips: int) -> tuple[dict[Size, int], int]:
+def _grid(step: Step, facts: Facts, wanted_blocks: int, *own_trips: int) -> tuple[dict[Size, int], int]:
     """The shares and the blocks. Shares suit the trips, but are no more than the kernel that adds them was made for."""
     trips = {index: count for (index, _), count in zip(step.looped, own_trips)}
-    counts = share_counts(step.unsplit, step.schedule.fill * units, trips.__getitem__)
+    counts = share_counts(step.unsplit, wanted_blocks, trips.__getitem__)
     own = step.nest.grid[len(step.unsplit.grid) :]
     shares = {share: min(ways, facts.bound(share)) for share, ways in zip(own, counts)}
     return {share.size: ways for share, ways in shares.items()}, step.nest.blocks((trips | shares).__getitem__)

@@ -42,28 +42,78 @@ def _einsum(
         from fusec.runtime import dynamo
 
         return dynamo.einsum((subscripts, *operands), {"alpha": alpha, "beta": beta}, settings, out)
+    factors = {} if alpha is _ONE and beta is _ZERO else {"alpha": alpha, "beta": beta}
+    if type(subscripts) is str and not settings and (function := _einsums.get(subscripts)):
+        return function._call(operands, factors, out)
+    return _collective(_call_einsum, settings)(subscripts, operands, factors, out, settings)
+
+
+def _call_einsum(subscripts: Any, operands: tuple[Any, ...], factors: Any, out: Any, settings: dict[str, Any]) -> Any:
     if type(subscripts) is not str:
         subscripts, operands = split_call(() if subscripts is _ABSENT else (subscripts, *operands))
-    function = (not settings and _einsums.get(subscripts)) or _einsum_function(subscripts, settings)
-    return function._call(operands, {} if alpha is _ONE and beta is _ZERO else {"alpha": alpha, "beta": beta}, out)
+    return _einsum_function(subscripts, settings)._call(operands, factors, out)
 
 
-def _einsum_function(subscripts: Any, settings: dict[str, Any]) -> Function:
-    key = (subscripts, *[(name, frozen(value)) for name, value in settings.items()]) if settings else subscripts
+def ncon(
+    tensors: Sequence[Any],
+    network: Sequence[Sequence[int]],
+    /,
+    conj: Sequence[bool] | None = None,
+    *,
+    order: Sequence[int] | None = None,
+    output: Sequence[int] | None = None,
+    out: Any = None,
+    alpha: Any = _ONE,
+    beta: Any = _ZERO,
+    **settings: Any,
+) -> Any:
+    """Contracts tensors whose axes have integer labels. Positive ones are summed; -1, -2, ... are the result's axes.
+
+    `conj` has a flag for each tensor. `order` lists the positive labels in the order to sum them in, in place of a path
+    search, and `output` the negative ones in the order of the result's axes. The other keywords are `einsum`'s.
+    """
+    from fusec.frontend import ncon as notation
+
+    def call() -> Any:
+        operands, subscripts = notation.tensors_of(tensors), notation.subscripts_of(network, output)
+        if order is not None and "optimize" in settings:
+            raise FusecValueError("order and optimize both give the path: use one of them")
+        own = settings if order is None else {**settings, "optimize": notation.path_of(subscripts, order)}
+        function = _einsum_function(subscripts, own, notation.conjugated(conj, len(subscripts.inputs)))
+        return function._call(operands, {} if alpha is _ONE and beta is _ZERO else {"alpha": alpha, "beta": beta}, out)
+
+    return _collective(call, settings)()
+
+
+def _collective(function: Callable[..., Any], settings: dict[str, Any]) -> Callable[..., Any]:
+    """Under `comm`, even a mistake in one rank's subscripts must reach the others."""
+    comm = settings.get("comm")
+    return function if comm is None else frozen("comm", comm).together(function, settings.get("device"))
+
+
+def _einsum_function(subscripts: Any, settings: dict[str, Any], conjugated: tuple[int, ...] = ()) -> Function:
+    parts = [(name, type(value), frozen(name, value)) for name, value in settings.items()]
+    key = (subscripts, conjugated, *parts) if settings or conjugated else subscripts
     try:
         function = _einsums.get(key)
     except TypeError:  # a setting cannot be hashed
-        return _new_einsum(subscripts, **settings)
-    return function or _einsums.remember(key, _new_einsum(subscripts, **settings))
+        return _new_einsum(subscripts, conjugated, **settings)
+    return function or _einsums.remember(key, _new_einsum(subscripts, conjugated, **settings))
 
 
 def _new_einsum(
-    subscripts: Any, /, dtype: Any = None, order: Any = "C", casting: str = "safe", **options: Any
+    subscripts: Any,
+    conjugated: tuple[int, ...],
+    /,
+    dtype: Any = None,
+    order: Any = "C",
+    casting: str = "safe",
+    **options: Any,
 ) -> Function:
     letter = "C" if order is None else order.upper() if isinstance(order, str) else None
     if letter not in ("C", "F", "A", "K"):
         raise FusecValueError(f"order must be one of 'C', 'F', 'A', 'K', not {order!r}")
-    return Function(EinsumSource(subscripts, dtype, casting), Options().updated(options), letter)
+    return Function(EinsumSource(subscripts, dtype, casting, conjugated), Options().updated(options), letter)
 
 
 @overload

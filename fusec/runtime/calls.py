@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
 from itertools import combinations, product
-from typing import Any
+from typing import Any, Self
 
 from fusec.errors import FusecTypeError, FusecValueError
 from fusec.frontend.casting import can_cast, convert
@@ -17,12 +17,12 @@ from fusec.ir.graph import Graph, Index, Op, Tensor, accesses, read
 from fusec.passes.planning.routes import Routed
 from fusec.runtime.arguments import guard
 from fusec.runtime.caches import BoundedCache
-from fusec.runtime.launches import Launches, Wiring
 from fusec.runtime.libraries import NUMPY, Library, Strided
 from fusec.runtime.libraries.base import Run
 from fusec.runtime.options import Options
 from fusec.runtime.overlap import hazards, require_distinct_elements
 from fusec.runtime.scripts import Script
+from fusec.runtime.stages import Choices, Stage, Wiring
 from fusec.runtime.templates import shared
 
 Shortcut = Callable[[Sequence[Any], Sequence[Any]], Any]
@@ -35,7 +35,7 @@ class _Call:
     """Thousands are kept, so each keeps only what it runs, and what it takes to bind it again."""
 
     # Their graphs and plans are large, and are wanted only for a Plan, which mostly follows at once.
-    _recent_stages: BoundedCache[_Call, list[Launches]] = BoundedCache(16)
+    _recent_stages: BoundedCache[_Call, list[Stage]] = BoundedCache(16)
     _outs_count: int | None = None
     _shortcut: tuple[Probes, object, Shortcut] | None
     run: Run
@@ -45,20 +45,32 @@ class _Call:
         graph = shared(traced.graph)
         self._traced = traced if graph is traced.graph else replace(traced, graph=graph)
         self._arguments, self._library, self._options = arguments, library, options
+        self._choices = Choices()
         self._recent_stages.remember(self, self._bind())
 
     @property
-    def stages(self) -> list[Launches]:
+    def stages(self) -> list[Stage]:
         return self._recent_stages.get(self) or self._recent_stages.remember(self, self._bind())
 
     @property
     def returns_tuple(self) -> bool:
         return self._traced.returns_tuple
 
+    @property
+    def token(self) -> str:
+        return self._choices.token
+
+    def restricted(self, slices: range) -> Self:
+        """The same call, with only these of its slices."""
+        other = copy(self)
+        other._choices = replace(self._choices, slices=slices)
+        other._bind()
+        return other
+
     def generated(self) -> _Call:
         """The same call, with nothing left to a library."""
         other = copy(self)
-        if any(isinstance(step, Routed) for stage in self.stages for step in stage.outcome.compiled.program.steps):
+        if any(isinstance(step, Routed) for step in self.stages[0].outcome.compiled.program.steps):
             other._options = replace(self._options, backend="generated", schedule=None)
         return other
 
@@ -83,7 +95,7 @@ class _Call:
             self._shortcut = made = probes, owner, script.function(*lines)
         return made[2]
 
-    def _bind(self) -> list[Launches]:
+    def _bind(self) -> list[Stage]:
         """Sets `workspace_bytes`, and calls `_define`."""
         raise NotImplementedError
 
@@ -105,18 +117,18 @@ class FreshCall(_Call):
         self._order = order
         super().__init__(traced, arguments, library, options)
 
-    def _bind(self) -> list[Launches]:
-        launches = self._wiring(self._library, self._order).launches()
+    def _bind(self) -> list[Stage]:
+        stage = self._wiring(self._library, self._order).stage(self._choices)
         results = [
             f"{result}[()]" if self._library is NUMPY and not tensor.shape else result
-            for result, tensor in zip(launches.results, self._traced.graph.outputs)
+            for result, tensor in zip(stage.results, self._traced.graph.outputs)
         ]
         returned = f"({''.join(f'{x}, ' for x in results)})" if self._traced.returns_tuple else results[0]
-        body = Script(launches.script.parameters, launches.script.objects)
-        body.lines += [*launches.script.lines, f"return {returned}"]
+        body = Script(stage.script.parameters, stage.script.objects)
+        body.lines += [*stage.script.lines, f"return {returned}"]
         self._define(body)
-        self.workspace_bytes = launches.workspace_bytes
-        return [launches]
+        self.workspace_bytes = stage.workspace_bytes
+        return [stage]
 
 
 class CallInto(_Call):
@@ -128,9 +140,11 @@ class CallInto(_Call):
         self._detour: Callable[[Sequence[Any]], None] | None = None
         super().__init__(replace(traced, graph=_fitted(traced.graph, self._outs)), arguments, library, options)
 
-    def _bind(self) -> list[Launches]:
+    def _bind(self) -> list[Stage]:
         wiring = self._wiring(self._library)
-        direct = wiring.launches() if _updates_in_place(wiring) else None
+        # All ranks must add up dense arrays that lie alike.
+        direct = wiring.stage(self._choices) if not self._options.comm and _updates_in_place(wiring) else None
+        self._detour = None
         stages = [direct] if direct else self._bind_detour()
         script, arguments = Script(stages[0].script.parameters, stages[0].script.objects), self._arguments
         for number, out in enumerate(self._outs):
@@ -154,7 +168,7 @@ class CallInto(_Call):
         assert self._detour
         self._detour(values)
 
-    def _bind_detour(self) -> list[Launches]:
+    def _bind_detour(self) -> list[Stage]:
         library, start = self._library.native, self._written.start
         wiring = self._wiring(library, "C")
         builder, copies = GraphBuilder(), []
@@ -162,8 +176,8 @@ class CallInto(_Call):
             source, free = builder.array(out.dtype, out.shape), [builder.index(extent) for extent in out.shape]
             copies.append(builder.define(free, read(source, *free)))
         copying = Traced(builder.finish(copies), tuple(range(len(copies))))
-        options = replace(self._options, optimize=None, schedule=None)
-        stages = [wiring.launches(), Wiring(copying, wiring.fresh + self._outs, library, options).launches()]
+        copier = Wiring(copying, wiring.fresh + self._outs, library, Options(target=self._options.target))
+        stages = [wiring.stage(self._choices, sum(out.nbytes for out in self._outs)), copier.stage(Choices())]
         compute, write = (stage.run for stage in stages)
 
         def detour(values: Sequence[Any]) -> None:
@@ -195,6 +209,8 @@ def _fitted(graph: Graph, outs: Sequence[Strided]) -> Graph:
 
 def _updates_in_place(wiring: Wiring) -> bool:
     """Whether each old element of an out is read only to make the new one, however the Ops are then fused."""
+    if not wiring.old_outputs:
+        return True
     graph = wiring.compilation.graph
     outputs = {wiring.arrays[tensor.name]: tensor for tensor in graph.outputs}
     for old in graph.inputs:

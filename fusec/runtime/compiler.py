@@ -48,13 +48,13 @@ def cache_info() -> CacheInfo:
 
 
 @cache
-def machine_for(card: int | None, target: str | None) -> Machine:
+def machine_for(card: int | None, target: str | None, cores: int | None = None) -> Machine:
     """The machine for arrays on a card, or on the host. Each toolchain is imported only when it is needed."""
     device = named_target(target).device if target else None
     if card is None and device != "cuda":
         from fusec.runtime.cpu import Cpu
 
-        return Cpu(target)
+        return Cpu(target, cores)
     if device == "cpu":
         raise FusecValueError(f"target {target!r} is a CPU, but the arrays are on cuda:{card}")
     from fusec.runtime.cuda import Gpu

@@ -30,8 +30,8 @@ class Cpu:
     suffix = ".ll"
     excuses: frozenset[Excuse] = frozenset()
 
-    def __init__(self, target: str | None) -> None:
-        self.target = named_target(target or native.host_name(), core_count())
+    def __init__(self, target: str | None, cores: int | None = None) -> None:
+        self.target = named_target(target or native.host_name(), min(cores or core_count(), core_count()))
         if self.target.name == "avx512" and blas.lacks_avx512():
             rates = tuple((dtype, rate / 2) for dtype, rate in self.target.library_rates)
             self.target = replace(self.target, library_rates=rates)

@@ -44,6 +44,18 @@ def context_of(card: int) -> Any:
     return call("cuDevicePrimaryCtxRetain", call("cuDeviceGet", card))
 
 
+def card_count() -> int:
+    call("cuInit", 0)
+    return call("cuDeviceGetCount")
+
+
+def copy(direction: str, card: int, target: int, source: int, size: int, stream: int) -> None:
+    """HtoD or DtoH, after the stream's work so far. It has ended on return."""
+    with on_card(card):
+        call(f"cuMemcpy{direction}Async", target, source, size, stream)
+        call("cuStreamSynchronize", stream)
+
+
 @contextmanager
 def on_card(card: int) -> Iterator[None]:
     call("cuCtxPushCurrent", context_of(card))

@@ -121,7 +121,7 @@ def _site_of_function(token: str, spread: tuple[Outline, Outline], count: int) -
 @torch.compiler.assume_constant_result
 def _site_of_einsum(spread: tuple[Outline, Outline], settings: Outline) -> str:
     source = TracedFunction(partial(_Spread(*spread), api.einsum))
-    model = api._new_einsum("", **dict(_filled(settings, ())))
+    model = api._new_einsum("", (), **dict(_filled(settings, ())))
     return _new_site(Function(source, model._options, model._order if model._order == "F" else "C"))
 
 

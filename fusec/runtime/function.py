@@ -17,9 +17,10 @@ from fusec.errors import FusecTypeError, FusecValueError
 from fusec.frontend.source import ArrayType, Source, Traced
 from fusec.ir.expr import Expr, transform
 from fusec.ir.graph import Op, Read, Tensor
+from fusec.ir.target import Target
 from fusec.passes.planning.routes import Routed
 from fusec.runtime.arguments import describe, download, settle, signature
-from fusec.runtime.caches import BoundedCache
+from fusec.runtime.caches import BoundedCache, digest
 from fusec.runtime.calls import CallInto, FreshCall, Shortcut
 from fusec.runtime.libraries import NUMPY, Library, Strided
 from fusec.runtime.options import Example, Options
@@ -42,11 +43,15 @@ class Caller:
     _calls: BoundedCache[tuple[Any, ...], Call] = BoundedCache(8192)
     # For the call that was last repeated: by token, with the number of outs if there are any.
     _shortcuts: BoundedCache[object, Shortcut] = BoundedCache(1024)
+    _COLLECTIVE: tuple[str, ...] = "_call", "_run"
 
     def __init__(self, source: Source, options: Options) -> None:
         self.source, self._options = source, options
         self._token = str(next(_serial_numbers))  # stands for `self` in keys, without keeping it alive
         self._pinned: tuple[int, ...] = ()
+        if ranks := options.comm:
+            for method in self._COLLECTIVE:
+                setattr(self, method, ranks.together(getattr(self, method), options.device))
 
     def __call__(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
         if is_torch_compiling():
@@ -99,9 +104,10 @@ class Caller:
         call = self._calls.get(key)
         return call.run(values, ()) if call else self._run_settled(arguments, None)
 
-    def _run_settled(self, arguments: Sequence[Any], out: Any) -> Any:
+    def _run_settled(self, arguments: Sequence[Any], out: Any, slices: range | None = None) -> Any:
         settled, written, library = self._settle(arguments, out)
         call, outs = self._find(settled, written, library), settled[len(arguments) :]
+        call = call if slices is None else call.restricted(slices)
         uploaded = [(host, describe(host), each) for host, each in zip(_as_sequence(out), outs) if each is not host]
         for host, described, _ in uploaded:
             described.library.claim(host)
@@ -121,10 +127,15 @@ class Caller:
 
     def _find(self, arguments: list[Any], outs: int | None, library: Library) -> Call:
         """The last `outs` of the arguments are the arrays of `out`."""
-        return self._calls.get(self._key(arguments, outs)) or self._bind(arguments, outs, library)
+        call = self._calls.get(self._key(arguments, outs))
+        if (ranks := self._options.comm) and not ranks.agree(call.token if call else ""):
+            call = None  # ranks can only bind together
+        return call or self._bind(arguments, outs, library)
 
     def _key(self, arguments: list[Any], outs: int | None) -> tuple[Any, ...]:
-        return signature(arguments, self._pinned, self._token, outs)[0]
+        """That of a collective call is one that the quick ways miss."""
+        key = signature(arguments, self._pinned, self._token, outs)[0]
+        return (self._options.comm, *key) if self._options.comm else key
 
     def _bind(self, arguments: list[Any], outs: int | None, library: Library) -> Call:
         raise NotImplementedError
@@ -134,6 +145,7 @@ class Function(Caller):
     """A chain that is compiled for each new kind of arguments. `fusec.fuse` and `fusec.compile` make these."""
 
     _by_token: ClassVar[WeakValueDictionary[str, Function]] = WeakValueDictionary()
+    _COLLECTIVE = *Caller._COLLECTIVE, "plan"
 
     def __init__(self, source: Source, options: Options, order: str = "C") -> None:
         super().__init__(source, options)
@@ -173,6 +185,10 @@ class Function(Caller):
 
         settings = tuning.Settings(seconds, population, generations, elites, threads, progress)
         arguments, outs, library = self._examples(args, kwargs, out)
+        if self._options.comm or not self._find(arguments, outs, library).stages[0].is_one_program:
+            raise FusecValueError(
+                "a sliced chain, a large network or one with comm= cannot be tuned: tune one slice or step"
+            )
         described = list(map(describe, arguments))
         order = _result_order(self._order, described)
         bench = tuning.Bench(self._trace(described, outs), arguments, library, self._options, order)
@@ -198,7 +214,8 @@ class Function(Caller):
     def _trace(self, described: list[Any], outs: int | None) -> Traced:
         types = [ArrayType(each.dtype, each.shape) if isinstance(each, Strided) else each for each in described]
         given = len(types) - (outs or 0)
-        return _without_twins(self.source.trace(types[:given], None if outs is None else types[given:]), described)
+        traced = self.source.trace(types[:given], None if outs is None else types[given:])
+        return traced if self._options.comm else _without_twins(traced, described)  # other ranks may have none
 
     def _bind(self, arguments: list[Any], outs: int | None, library: Library) -> Call:
         described = list(map(describe, arguments))
@@ -208,8 +225,8 @@ class Function(Caller):
             call = FreshCall(traced, described, library, self._options, _result_order(self._order, described))
         else:
             call = CallInto(traced, described, library, self._options, outs)
-        self._pinned = pinned = tuple({*self._pinned, *traced.pinned})
-        return self._calls.remember(signature(arguments, pinned, self._token, outs)[0], call)
+        self._pinned = tuple({*self._pinned, *traced.pinned})
+        return self._calls.remember(self._key(arguments, outs), call)
 
 
 class GeneratedKernel(NamedTuple):
@@ -219,6 +236,8 @@ class GeneratedKernel(NamedTuple):
 
 class Plan(Caller):
     """A Function compiled for one exact kind of arrays. `Function.plan` makes these."""
+
+    _COLLECTIVE = *Caller._COLLECTIVE, "run_slices"
 
     def __init__(
         self,
@@ -240,35 +259,62 @@ class Plan(Caller):
         self._fixed = arguments[len(args) : len(arguments) - self._outs] if is_plain else None
         """The keywords and captured values, which a call from Numba does not pass."""
 
-        compiled = [stage.outcome.compiled for stage in call.stages]
+        leaves = [leaf for stage in call.stages for leaf in stage.routine.leaves()]
+        compiled = [launches.outcome.compiled for launches, _ in leaves]
         steps = [step for each in compiled for step in each.program.steps]
         self.kernels = tuple(GeneratedKernel(source) for each in compiled for source in each.sources)
         self.library_calls = tuple(f"{step.library}: {step.product}" for step in steps if isinstance(step, Routed))
         self.tuning = tuning
-        self.slices = 1
+        self.slices: int = call.stages[0].routine.slices
         self.workspace_bytes: int = call.workspace_bytes
-        self.flops: int = sum(stage.flops for stage in call.stages)
+        self.flops: int = sum(launches.flops * times for launches, times in leaves)
+
+    def run_slices(self, slices: range, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
+        """A call in which the sums over sliced indices have only these slices' terms, and what others would write is 0.
+
+        So for an einsum, the results of ranges that cover `range(plan.slices)` add up to the whole.
+        """
+        if not isinstance(slices, range):
+            raise FusecTypeError(f"the slices must be a range, not {type(slices).__name__}")
+        if slices and not 0 <= min(slices[0], slices[-1]) <= max(slices[0], slices[-1]) < self.slices:
+            raise FusecValueError(f"this plan has the slices range({self.slices}), which do not include {slices}")
+        if (ranks := self._options.comm) and not ranks.agree(digest(str(slices))):
+            raise FusecValueError("all ranks must ask for the same range of slices, which they then share")
+        if self._options.sharded is not None:
+            raise FusecValueError("each rank slices its shard in its own way, so a sharded plan runs only as a whole")
+        if self.slices == 1 and not slices:
+            raise FusecValueError("this plan is not sliced, so its only range is range(1): ask for min_slices")
+        return self._run_settled(self.source.arguments(args, kwargs), out, slices if self.slices > 1 else None)
 
     @property
     def _example(self) -> Example:
-        return self._stages[0].wiring.compilation.example(self._stages[0].outcome.blueprint)
+        blueprint = self._stages[0].outcome.blueprint
+        return self._stages[0].wiring.compilation.example(blueprint)
 
     @cached_property
     def _numba_type_(self) -> Any:
         """Numba asks for this when compiled code names the plan."""
         from fusec.runtime import numba_calls
 
-        if self._fixed is None or self._stages[0].outcome.compiled.program.target.device != "cpu":
+        if self._options.comm or not self._stages[0].is_one_program:
+            return numba_calls.refusal("it is sliced, or is a large network, or has comm=")
+        if self._fixed is None or self._target.device != "cpu":
             return numba_calls.refusal("its positional arguments must be NumPy arrays and numbers, on the CPU")
         launches, *others = self._bound.generated().stages
         if others:
             return numba_calls.refusal("it goes through a copy of out, so make it without out")
         return numba_calls.function_type(launches, self._fixed, self._outs, self._pinned, self._bound.returns_tuple)
 
+    @property
+    def _target(self) -> Target:
+        return self._stages[0].wiring.site.machine.target
+
     def explain(self) -> str:
         """The path, the loop nests, what fused, and why the rest did not."""
-        programs = [stage.outcome.compiled.program.explain() for stage in self._stages]
-        head = "\n".join(filter(None, [self._summary(), str(self.tuning or self._stages[0].outcome.origin)]))
+        programs, first = [stage.routine.explain() for stage in self._stages], self._stages[0]
+        head = "\n".join(
+            map(str, filter(None, [self._summary(), self.tuning or (first.is_one_program and first.outcome.origin)]))
+        )
         return "\n\n".join([head, "\n\nand then, to copy the results into out:\n\n".join(programs)])
 
     def __reduce__(self) -> NoReturn:
@@ -287,8 +333,9 @@ class Plan(Caller):
     def _summary(self) -> str:
         kernels = _counted(len(self.kernels), "kernel")
         kernels += f" and {_counted(len(self.library_calls), 'library call')}" if self.library_calls else ""
-        target = self._stages[0].outcome.compiled.program.target.name
-        return f"{kernels} for {target}, {self.flops:,} flops, {self.workspace_bytes:,} bytes of workspace"
+        slices = f" in {self.slices:,} slices" * (self.slices > 1)
+        costs = f"{self.flops:,} flops, {self.workspace_bytes:,} bytes of workspace"
+        return f"{kernels} for {self._target.name}{slices}, {costs}"
 
     def _bind(self, arguments: list[Any], outs: int | None, library: Library) -> Call:
         """Scalars and captured objects are free to change, even where that takes other kernels."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import AbstractContextManager
 from functools import cache
 from pathlib import Path
@@ -19,7 +19,7 @@ from fusec.runtime.scripts import Script
 from fusec.runtime.vendors import Prepared
 
 
-class Machine(Protocol):
+class Machine(Hashable, Protocol):
     target: Target
     """What schedules are chosen for."""
     toolchain: str

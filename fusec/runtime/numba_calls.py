@@ -17,12 +17,12 @@ from fusec.ir.expr import Var
 from fusec.ir.lanes import Kernel
 from fusec.passes.program import WORKSPACE_ALIGNMENT, Argument, Launch, Pointer
 from fusec.runtime import cpu
-from fusec.runtime.launches import Launches
 from fusec.runtime.libraries import Strided
 from fusec.runtime.overlap import hazards
 from fusec.runtime.parameters import parts_of
 from fusec.runtime.pool import pool
 from fusec.runtime.scripts import Script
+from fusec.runtime.stages import Stage
 
 _WORD, _POINTER = ir.IntType(64), ir.IntType(8).as_pointer()
 
@@ -40,9 +40,9 @@ def refusal(reason: str) -> Any:
     return _compiled(lambda *arguments: refuse())  # type: ignore[call-arg]
 
 
-def function_type(launches: Launches, fixed: Sequence[Any], outs: int, pinned: Sequence[int], is_tuple: bool) -> Any:
+def function_type(stage: Stage, fixed: Sequence[Any], outs: int, pinned: Sequence[int], is_tuple: bool) -> Any:
     """The function takes the arguments before the `fixed` ones, and then `out` if there are `outs`."""
-    wiring = launches.wiring
+    wiring = stage.wiring
     given = wiring.count - len(wiring.fresh)
     positional, written = given - len(fixed) - outs, range(given - outs, given)
     script = Script([*(f"a{at}" for at in range(positional)), *["out"] * bool(outs)])
@@ -62,8 +62,8 @@ def function_type(launches: Launches, fixed: Sequence[Any], outs: int, pinned: S
             script.lines.append(f"v{at} = {script.name(wiring.arguments[at].address)}")
         else:
             script.lines.append(f"v{at} = {script.name(_address_of(wiring.arguments[at], at in written))}(a{at})")
-    _check(script, launches, [*range(positional), *written], written, pinned)
-    _launch(script, launches, "".join(f"a{at}, " for at in arrays if not positional <= at < written.start))
+    _check(script, stage, [*range(positional), *written], written, pinned)
+    _launch(script, stage, "".join(f"a{at}, " for at in arrays if not positional <= at < written.start))
     results = [f"a{at}{'' if wiring.arguments[at].shape else '[()]'}" for at in range(given, wiring.count)]
     returned = "out" if outs else f"({''.join(each + ', ' for each in results)})" if is_tuple else results[0]
     return _compiled(script.function(f"return {returned}"))
@@ -74,11 +74,11 @@ def _compiled(function: Callable[..., Any]) -> Any:
     return numba.typeof(dispatcher)
 
 
-def _check(script: Script, launches: Launches, passed: list[int], written: range, pinned: Sequence[int]) -> None:
+def _check(script: Script, stage: Stage, passed: list[int], written: range, pinned: Sequence[int]) -> None:
     def require(condition: str, message: str) -> None:
         script.lines.append(f"if not ({condition}): raise {script.name(FusecValueError)}({script.name(message)})")
 
-    arguments, used = launches.wiring.arguments, set(launches.wiring.arrays.values())
+    arguments, used = stage.wiring.arguments, set(stage.wiring.arrays.values())
     for at in passed:
         made = arguments[at]
         if at in used:
@@ -88,7 +88,7 @@ def _check(script: Script, launches: Launches, passed: list[int], written: range
             require(" and ".join(alike), f"this plan was made for argument {at} being {made}")
         elif at in pinned:
             require(f"a{at} == {script.name(made)}", f"this plan was made for argument {at} being {made!r}")
-    operands = sorted(used.intersection(launches.wiring.feeds) - set(written))
+    operands = sorted(used.intersection(stage.wiring.feeds) - set(written))
     for first, second in combinations(operands, 2):
         if arguments[first] == arguments[second]:
             require(f"v{first} == v{second}", f"this plan was made for arguments {first} and {second} being one array")
@@ -96,9 +96,9 @@ def _check(script: Script, launches: Launches, passed: list[int], written: range
         require(f"not {hazard.spell(script)}", "in a call from Numba, out must lie apart from the other arrays")
 
 
-def _launch(script: Script, launches: Launches, owners: str) -> None:
-    wiring, (graph, (program, _, codes), *_) = launches.wiring, launches.outcome
-    binding, machine = program.bind(graph), wiring.compilation.machine
+def _launch(script: Script, stage: Stage, owners: str) -> None:
+    wiring, (graph, (program, _, codes), *_) = stage.wiring, stage.outcome
+    binding, machine = program.bind(graph), wiring.site.machine
     assert isinstance(machine, cpu.Cpu)
     if binding.temporaries:
         size, dtype = script.name(binding.workspace_bytes + WORKSPACE_ALIGNMENT), script.name(np.uint8)

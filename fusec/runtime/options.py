@@ -4,13 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
-from typing import Any, NamedTuple
+from numbers import Integral
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fusec.codegen.targets import cpu_target, cuda_target
 from fusec.errors import FusecTypeError, FusecValueError
 from fusec.ir.graph import Op
 from fusec.ir.target import Target
 from fusec.passes.planning.policy import Blueprint
+from fusec.passes.rewrites.paths import Tree
+from fusec.runtime.memory import MemoryLimit
+
+if TYPE_CHECKING:
+    from fusec.runtime.ranks import Ranks
 
 _CHOICES = {
     "device": (None, "cpu", "cuda"),
@@ -39,12 +45,30 @@ class Options:
     precision: str = "full"
     optimize: Any = None
     schedule: Example | None = None
+    memory_limit: MemoryLimit | None = None
+    min_slices: int = 1
+    comm: Ranks | None = None
+    sharded: str | None = None
+    progress: bool = False
 
     def __post_init__(self) -> None:
         if self.schedule is not None and not isinstance(self.schedule, Example):
             if not isinstance(example := getattr(self.schedule, "_example", None), Example):
                 raise FusecTypeError(f"schedule must be a Plan, not {type(self.schedule).__name__}")
             object.__setattr__(self, "schedule", example)
+        if self.memory_limit is not None and not isinstance(self.memory_limit, MemoryLimit):
+            object.__setattr__(self, "memory_limit", MemoryLimit.of(self.memory_limit))
+        if isinstance(self.min_slices, bool) or not isinstance(self.min_slices, Integral) or self.min_slices < 1:
+            raise FusecValueError(f"min_slices must be a positive whole number, not {self.min_slices!r}")
+        object.__setattr__(self, "min_slices", int(self.min_slices))
+        if self.progress not in (False, True):
+            raise FusecValueError(f"progress must be True or False, not {self.progress!r}")
+        if self.sharded is not None:
+            if not isinstance(self.sharded, str | Integral):
+                raise FusecTypeError(f"sharded must be the name of an index, not {self.sharded!r}")
+            if self.comm is None:
+                raise FusecValueError("sharded needs comm, the ranks that hold the shards")
+            object.__setattr__(self, "sharded", str(self.sharded))
         for name, choices in _CHOICES.items():
             value = getattr(self, name)
             if not isinstance(value, str | None) or value not in choices:
@@ -58,12 +82,20 @@ class Options:
         names = [field.name for field in fields(self)]
         if unknown := changes.keys() - set(names):
             raise FusecTypeError(f"unknown option {min(unknown)!r}: the options are {', '.join(names)}")
-        return replace(self, **{name: frozen(value) for name, value in changes.items()})
+        return replace(self, **{name: frozen(name, value) for name, value in changes.items()})
 
 
-def frozen(value: Any) -> Any:
-    """A path as tuples, so that it can be hashed and the user can go on changing the list."""
-    return tuple(map(frozen, value)) if isinstance(value, list) else value
+def frozen(name: str, value: Any) -> Any:
+    """An option's value in a form that can be hashed, and that stays as it is if the user changes the original."""
+    if name == "comm" and value is not None:
+        from fusec.runtime.ranks import Ranks  # most programs never need it
+
+        return Ranks.of(value)
+    if name == "optimize" and hasattr(value, "sliced_inds"):
+        return Tree.of(value)
+    if name == "optimize" and hasattr(value, "contraction_list"):  # opt_einsum's PathInfo
+        value = value.path
+    return tuple(frozen("", each) for each in value) if isinstance(value, list) else value
 
 
 def named_target(name: str, units: int | None = None) -> Target:

@@ -63,12 +63,12 @@ def parts_of(scalar: Var) -> dict[str, str | None]:
     return {scalar.name: None}
 
 
-def converter(dtype: DType, part: str | None = None) -> Callable[[Any], Any]:
+def converter(dtype: DType) -> Callable[[Any], Any]:
     make: Any = float if dtype is DType.FLOAT64 else dtype.numpy.type  # the same value, sooner
 
     def convert(value: Any) -> Any:
         try:
-            return getattr(make(value), part) if part else make(value)
+            return make(value)
         except (OverflowError, TypeError, ValueError):
             raise FusecValueError(f"the scalar {value!r} does not fit in {dtype}") from None
 

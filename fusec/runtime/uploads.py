@@ -54,9 +54,7 @@ class Upload(Guest):
             return
         is_dense = self._host.flags.forc
         dense = self._host if is_dense else np.empty(self._host.shape, self._host.dtype)
-        with driver.on_card(self._card):
-            driver.call("cuMemcpyDtoHAsync", dense.ctypes.data, self.address, dense.nbytes, self._stream)
-            driver.call("cuStreamSynchronize", self._stream)
+        driver.copy("DtoH", self._card, dense.ctypes.data, self.address, dense.nbytes, self._stream)
         if not is_dense:
             self._host[...] = dense
 

@@ -139,7 +139,7 @@ class _StepTranslation:
     def __init__(self, outer: Translation, step: Step, domain: Domain) -> None:
         self.outer, self.step, self.domain = outer, step, domain
         self.builder, self.types = outer.builder, outer.types
-        self.indices = {name: self.builder.index(len(values)) for name, values in domain.ranges.items()}
+        self.indices = {name: self.builder.index(len(values), name) for name, values in domain.ranges.items()}
         self.positions: Mapping[Index, Affine] = {
             Index(name, ""): Affine(((self.indices[name], 1),), values.start) for name, values in domain.ranges.items()
         }

@@ -116,7 +116,7 @@ def _splice(traced: Traced, supplied: Sequence[Any]) -> list[Operand]:
         return scalars[node] if isinstance(node, Var) else node
 
     for op in graph.ops:
-        fresh = {index: record.builder.index(graph.extents[index.size]) for index in op.free + op.summed}
+        fresh = {i: record.builder.index(graph.extents[i.size], graph.labels.get(i.size)) for i in op.free + op.summed}
         body = transform(substitute(op.body, {old: Affine.of(new) for old, new in fresh.items()}), renamed)
         free, summed = ([fresh[index] for index in indices] for indices in (op.free, op.summed))
         tensor = record.builder.define(free, body, summed, op.reducer)

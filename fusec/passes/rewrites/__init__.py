@@ -5,15 +5,16 @@ Array inputs and outputs keep their position, name and address. Their dtype, sha
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
-from fusec.ir.graph import Graph
+from fusec.ir.graph import Graph, View
 from fusec.passes.rewrites.canonical import canonicalize
 from fusec.passes.rewrites.complex_numbers import split_complex
 from fusec.passes.rewrites.degenerate import drop_degenerate_axes
 from fusec.passes.rewrites.merging import merge_axes
-from fusec.passes.rewrites.paths import Detours, Network, Path, strategy_for
+from fusec.passes.rewrites.paths import Detours, Network, Path, Strategy, strategy_for
 from fusec.passes.rewrites.products import order_products
 from fusec.passes.rewrites.raw_bytes import expose_bytes
 from fusec.passes.rewrites.repacking import REPACKED, repack
@@ -29,12 +30,7 @@ def rewrite(
     observe_path: Callable[[Network, Path], None] | None = None,
 ) -> Graph:
     """The canonical, real form of a graph that has all its views. `observe` sees the result of each pass."""
-    strategy = strategy_for(optimize, graph)._replace(detours=detours, observe=observe_path)
-    passes: dict[str, Callable[[Graph], Graph]] = {
-        "split": split_axes,
-        "degenerate": drop_degenerate_axes,
-        "simplify": simplify,
-        "order": lambda graph: order_products(graph, strategy),
+    passes = _ordering(strategy_for(optimize, graph)._replace(detours=detours, observe=observe_path)) | {
         "complex": split_complex,
         "share": simplify,
         "bytes": expose_bytes,
@@ -48,3 +44,25 @@ def rewrite(
         if observe:
             observe(name, graph)
     return graph
+
+
+def ordered(graph: Graph, optimize: Any) -> Graph:
+    """With pairwise products, but still with its complex numbers and its indices, so that it can be cut into parts."""
+    labels = graph.labels
+    for run in (*_ordering(strategy_for(optimize, graph)).values(), simplify):
+        graph = run(graph)
+    return replace(graph, labels=labels)
+
+
+def ordered_views(graph: Graph) -> Mapping[str, View]:
+    """Those of the ordered graph, whatever its path."""
+    return drop_degenerate_axes(split_axes(graph)).views
+
+
+def _ordering(strategy: Strategy) -> dict[str, Callable[[Graph], Graph]]:
+    return {
+        "split": split_axes,
+        "degenerate": drop_degenerate_axes,
+        "simplify": simplify,
+        "order": lambda graph: order_products(graph, strategy),
+    }

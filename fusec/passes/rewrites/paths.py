@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import math
+import random
 from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import lru_cache
+from importlib import import_module
 from numbers import Integral, Real
 from typing import Any, NamedTuple
 
@@ -20,8 +23,12 @@ Path = tuple[tuple[int, ...], ...]
 Detours = tuple[tuple[str, Path], ...]
 """Paths to take in place of the cheapest, each for the products of one Network's `name`."""
 
+FEWEST_IN_A_NETWORK = 12
+"""A chain of fewer products is always planned as a whole."""
+
 # Networks of more operands have too many paths to list.
 _MOST_LISTED = 5
+_SAMPLED, _MOST_SAMPLES, _FLOPS_A_SAMPLE = "sampled", 32, 1 << 24
 _CLASSES = [*range(8), *(round(2 ** (half / 2)) for half in range(6, 128))]
 _CLASS_ENDS = [*range(8), *(int(2 ** (half / 2 + 0.25)) for half in range(6, 128))]
 
@@ -37,6 +44,19 @@ class Network(NamedTuple):
     def name(self) -> str:
         *inputs, output = (" ".join(map(str, sorted(labels))) for labels in (*self.inputs, self.output))
         return f"{','.join(inputs)}->{output}"
+
+
+class Tree(NamedTuple):
+    """What a contraction tree of cotengra's says."""
+
+    path: Path
+    sliced: tuple[tuple[int, int], ...] = ()
+    """For each sliced index, an operand and an axis that have it."""
+
+    @staticmethod
+    def of(tree: Any) -> Tree:
+        axes = {label: (number, axis) for number, labels in enumerate(tree.inputs) for axis, label in enumerate(labels)}
+        return Tree(tuple(map(tuple, tree.get_path())), tuple(axes[label] for label in tree.sliced_inds))
 
 
 class Strategy(NamedTuple):
@@ -60,6 +80,8 @@ def strategy_for(optimize: Any, graph: Graph) -> Strategy:
     match optimize:
         case None | bool():
             return Strategy()
+        case Tree(path):
+            return Strategy(path=_path_for(path, graph))
         case ["einsum_path", *steps]:
             return Strategy(path=_path_for(steps, graph))
         case str(name):
@@ -72,18 +94,21 @@ def strategy_for(optimize: Any, graph: Graph) -> Strategy:
             return Strategy(optimize)
     raise (FusecValueError if isinstance(optimize, Sequence) else FusecTypeError)(
         f"optimize={optimize!r} is not understood: give a bool, a name such as 'greedy', a name and a positive"
-        " memory limit, a path such as [(1, 2), (0, 1)], or an opt_einsum optimizer"
+        " memory limit, a path such as [(1, 2), (0, 1)], or an optimizer or tree of opt_einsum or cotengra"
     )
 
 
 def _known(name: str) -> str:
     from opt_einsum.paths import get_path_fn
 
-    try:
-        get_path_fn(name)
-    except KeyError:
-        raise FusecValueError(f"optimize={name!r} names no path search: try 'greedy', 'optimal' or 'dp'") from None
-    return name
+    with suppress(KeyError):
+        return get_path_fn(name) and name
+    with suppress(ImportError, KeyError):
+        import_module("cotengra")  # which gives opt_einsum the names of its own searches
+        return get_path_fn(name) and name
+    raise FusecValueError(
+        f"optimize={name!r} names no path search: try 'greedy', 'optimal' or 'dp', or with the extra cotengra, 'hyper'"
+    )
 
 
 def _path_for(steps: Sequence[Any], graph: Graph) -> Path:
@@ -147,7 +172,7 @@ def _size_class(extent: int) -> int:
 
 
 def _affordable_method(operands: int) -> str:
-    return "optimal" if operands <= 6 else "dp" if operands <= 10 else "auto"
+    return "optimal" if operands <= 6 else "dp" if operands <= 10 else "auto" if operands <= 14 else _SAMPLED
 
 
 @lru_cache(maxsize=1024)
@@ -157,10 +182,24 @@ def _search(
     from opt_einsum.paths import get_path_fn
 
     # Labels are numbers because sets of strings have another order in each process, and so would ties.
+    search = _sampled if method == _SAMPLED else get_path_fn(method)
     try:
-        return tuple(map(tuple, get_path_fn(method)(list(inputs), output, dict(enumerate(sizes)), limit)))
+        return tuple(map(tuple, search(list(inputs), output, dict(enumerate(sizes)), limit)))
     except RuntimeError as error:
         raise FusecValueError(f"optimize=({method!r}, {limit}) found no path: {error}") from None
+
+
+def _sampled(*network: Any) -> Any:
+    """The greedy path, or where that is expensive the best of several that are nearly greedy."""
+    from opt_einsum import RandomGreedy
+
+    search, users_state = RandomGreedy(max_repeats=1), random.getstate()
+    try:
+        path = search(*network)
+        search.max_repeats = min(_MOST_SAMPLES, search.best["flops"] // _FLOPS_A_SAMPLE)
+        return search(*network) if search.max_repeats else path
+    finally:
+        random.setstate(users_state)  # each trial seeds the global generator
 
 
 def _ask(

@@ -15,7 +15,7 @@ _MOST_CONVERSIONS = 4  # in one view, so that a long chain of them does not beco
 def simplify(graph: Graph) -> Graph:
     if len(graph.ops) == len(graph.outputs) <= 1:
         return graph
-    ops = _write_outputs_directly(_live(_fold_and_share(graph), graph), graph)
+    ops = _write_outputs_directly(live_ops(_fold_and_share(graph), graph), graph)
     return replace(graph, ops=tuple(ops))
 
 
@@ -80,7 +80,7 @@ def _transposed(op: Op, graph: Graph) -> tuple[Tensor, list[int]] | None:
     return (op.body.tensor, axes) if is_whole else None
 
 
-def _live(ops: Sequence[Op], graph: Graph) -> list[Op]:
+def live_ops(ops: Sequence[Op], graph: Graph) -> list[Op]:
     needed, live = set(graph.outputs), []
     for op in reversed(ops):
         if op.out in needed:

@@ -15,6 +15,7 @@ from fusec.errors import FusecValueError
 from fusec.frontend.casting import as_dtype
 from fusec.ir.dtypes import DType
 from fusec.runtime.libraries.strided import Strided
+from fusec.runtime.memory import free_host_bytes
 from fusec.runtime.scripts import Script
 
 Allocator = tuple[Callable[[], Any], Callable[[Any], int]]
@@ -80,6 +81,10 @@ class Library:
     def workspace_allocator(self, size: int) -> Allocator:
         allocate, address_of = self.allocator(Strided.dense(self, DType.UINT8, (size + CACHE_LINE,), "C"))
         return allocate, lambda owner: -(-address_of(owner) // CACHE_LINE) * CACHE_LINE
+
+    def free_bytes(self) -> int:
+        """With what its own pool holds in reserve."""
+        return free_host_bytes()
 
     def begin(self) -> None:
         """Called before a call with guests allocates anything."""

@@ -45,6 +45,12 @@ class CuPy(Library):
     def workspace_allocator(self, size: int) -> Allocator:
         return partial(self._cupy.cuda.alloc, size), _MEMORY_ADDRESS
 
+    def free_bytes(self) -> int:
+        with self.select_card():
+            pool = self._cupy.get_default_memory_pool()
+            free = self._cupy.cuda.runtime.memGetInfo()[0] + pool.free_bytes()
+            return min(free, pool.get_limit() - pool.used_bytes()) if pool.get_limit() else free
+
     def select_card(self) -> AbstractContextManager[Any]:
         return self._cupy.cuda.Device(self.card)
 

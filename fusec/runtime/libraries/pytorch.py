@@ -69,6 +69,12 @@ class PyTorch(Library):
         empty = partial(self._torch.empty_strided, shape, strides, dtype=kind, device=self._device)
         return empty, self._torch.Tensor.data_ptr
 
+    def free_bytes(self) -> int:
+        if self.card is None:
+            return super().free_bytes()
+        cuda = self._torch.cuda
+        return cuda.mem_get_info(self.card)[0] + cuda.memory_reserved(self.card) - cuda.memory_allocated(self.card)
+
     def select_card(self) -> AbstractContextManager[Any]:
         return nullcontext() if self.card is None else self._torch.cuda.device(self.card)
 

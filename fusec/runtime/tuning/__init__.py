@@ -21,8 +21,8 @@ from fusec.passes.program import Program
 from fusec.runtime.caches import MachineCode
 from fusec.runtime.compilation import Outcome, forget_records
 from fusec.runtime.compiler import Compiled, sources_of
-from fusec.runtime.launches import Launches
 from fusec.runtime.records import Record, bounds_of, nearest_record, store_record
+from fusec.runtime.stages import Stage
 from fusec.runtime.tuning.trials import Bench
 from fusec.runtime.vendors import Refusal
 
@@ -65,7 +65,7 @@ class Tuning(NamedTuple):
 class _Entrant(NamedTuple):
     microseconds: float
     blueprint: Blueprint
-    launches: Launches
+    stage: Stage
 
 
 def tune(bench: Bench, settings: Settings) -> tuple[Blueprint, Tuning]:
@@ -92,9 +92,9 @@ class _Search:
     def __init__(self, bench: Bench, settings: Settings) -> None:
         self.bench, self.settings = bench, settings
         self.compilation = compilation = bench.wiring.compilation
-        launches = bench.wiring.launches(tuned=False)
-        bench.expect(launches)
-        self.untuned = _Entrant(bench.microseconds(launches), launches.outcome.blueprint, launches)
+        stage = bench.untuned()
+        bench.expect(stage)
+        self.untuned = _Entrant(bench.microseconds(stage), stage.outcome.blueprint, stage)
         self.ranking, self.valid, self.failed = [self.untuned], 1, 0
         detours = compilation.detours()
         self.breeder = Breeder(
@@ -121,7 +121,7 @@ class _Search:
     def confirm(self) -> None:
         """The best of many timings is partly luck, so the finalists meet the cost model's plan again, in turns."""
         finalists = [self.untuned, *(each for each in self.ranking[:_FINALISTS] if each is not self.untuned)]
-        times = self.bench.race([each.launches for each in finalists])
+        times = self.bench.race([each.stage for each in finalists])
         self.untuned, *others = (each._replace(microseconds=us) for each, us in zip(finalists, times))
         winners = [each for each in others if each.microseconds < _CLEARLY_BETTER * self.untuned.microseconds]
         self.ranking = [*sorted(winners, key=_time), self.untuned]
@@ -174,8 +174,8 @@ class _Search:
         try:
             if compiled and not compiled.spilled:
                 outcome = Outcome(self.compilation.along(blueprint.detours)[0], compiled, blueprint)
-                self.bench.check(launches := Launches(self.bench.wiring, outcome))
-                entrant = _Entrant(self.bench.microseconds(launches, self.ranking[0].microseconds), blueprint, launches)
+                self.bench.check(stage := self.bench.stage_of(outcome))
+                entrant = _Entrant(self.bench.microseconds(stage, self.ranking[0].microseconds), blueprint, stage)
                 self.ranking = sorted([*self.ranking, entrant], key=_time)[: max(self.settings.elites, _FINALISTS)]
                 self.valid += 1
                 return

@@ -1,0 +1,86 @@
+"""Sorts a Graph's Ops by whether they come before, within or after a loop over pieces of some indices."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
+from fusec.ir.expr import Apply, Expr, walk
+from fusec.ir.graph import Affine, Gather, Graph, Op, Position, Read, Size, Tensor
+
+Loops = frozenset[str]
+_NONE: Loops = frozenset()
+_LINEAR = ("negative", "conjugate", "real", "imag")
+
+
+class Phases(NamedTuple):
+    before: list[Op]
+    """What no piece changes."""
+    each: list[Op]
+    after: list[Op]
+    """What needs finished sums."""
+    summed: dict[Tensor, Loops]
+    """For each tensor of `each`, the loops over whose pieces it still has to be added up."""
+
+
+def phases_of(graph: Graph, loops: Mapping[Size, str], late: Collection[str] = ()) -> Phases:
+    """Of a canonical graph, whose sizes are cut by the `loops` of these names. Only `after` reads the `late` inputs.
+
+    An unfinished sum goes on through whatever is linear in it, until no loop is left to do more work.
+    """
+    phases, finished, all_loops = Phases([], [], [], {}), set(late), set(loops.values())
+    for op in graph.ops:
+        own = {loops[index.size] for index in op.free + op.summed if index.size in loops}
+        summed = _unfinished(op.body, phases.summed)
+        if summed and (summed & own or (op.summed and (op.reducer != "add" or summed == all_loops))):
+            summed = None
+        if summed is None or any(operand.name in finished for operand in op.operands):
+            phases.after.append(op)
+            finished.add(op.out.name)
+        elif own or summed:
+            phases.each.append(op)
+            phases.summed[op.out] = summed | {loops[index.size] for index in op.summed if index.size in loops}
+        else:
+            phases.before.append(op)
+    return phases
+
+
+def _unfinished(expr: Expr, summed: Mapping[Tensor, Loops]) -> Loops | None:
+    """The loops over which the values of an expression add up to its own. None if they do not."""
+    found = [_unfinished(child, summed) for child in expr.children]
+    parts = [each for each in found if each is not None]
+    if len(parts) < len(found):
+        return None
+    if not any(parts):
+        return summed.get(expr.tensor, _NONE) if isinstance(expr, Read | Gather) else _NONE
+    match expr:
+        case Apply("multiply") if not parts[0] & parts[1]:
+            return parts[0] | parts[1]
+        case Apply("add" | "subtract") if parts[0] == parts[1]:
+            return parts[0]
+        case Apply("divide") if not parts[1]:
+            return parts[0]
+        case Apply("cast", (value,), dtype) if value.dtype.kind in "fc" and dtype.kind in "fc":
+            return parts[0] if dtype.real.itemsize >= value.dtype.real.itemsize else None
+        case Apply(operator) if operator in _LINEAR:
+            return parts[0]
+    return None
+
+
+def obstacles(graph: Graph) -> dict[Size, str]:
+    """The sizes of a canonical graph that cannot be cut, each with the reason."""
+    found: dict[Size, str] = {}
+    for op in graph.ops:
+        uses = Counter(index.size for index in op.free + op.summed)
+        found |= {size: "one step takes its values in pairs" for size, count in uses.items() if count > 1}
+        found |= {index.size: f"a {op.reducer} is taken over it" for index in op.summed if op.reducer != "add"}
+        for node in walk(op.body):
+            if isinstance(node, Position):
+                found |= {index.size: "a position along it is used as a value" for index, _ in node.at.terms}
+            elif isinstance(node, Read | Gather):
+                for at, size in zip(node.subscripts, node.tensor.shape):
+                    if not (isinstance(at, Affine) and at.index and at.index.size == size):
+                        sizes = [size, *(index.size for index, _ in getattr(at, "terms", ()))]
+                        found |= dict.fromkeys(sizes, "it is read at shifted, fixed or computed subscripts")
+    return found

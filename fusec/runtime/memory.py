@@ -1,0 +1,106 @@
+"""The option `memory_limit`, and how much memory is free."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from math import isfinite
+from numbers import Real
+from pathlib import Path
+from sys import maxsize
+from typing import Any, NamedTuple
+
+from fusec.errors import FusecTypeError, FusecValueError
+
+_UNITS = {"": 1, "b": 1} | {
+    f"{letter}{ending}": base**power
+    for power, letter in enumerate("kmgt", 1)
+    for ending, base in (("b", 1000), ("ib", 1024))
+}
+_AMOUNT = r"\s*(\d+\.?\d*(?:e\+?\d{1,2})?|\.\d+)\s*(%|[a-z]*)\s*"
+_DEFAULT_SHARE = 0.8
+# Asking what is free takes as long as binding a call, so by default this much is taken to be.
+_SURELY_FREE = 64 << 20
+_CONTROL_GROUPS = ("", "max", "current", "stat"), ("memory", "limit_in_bytes", "usage_in_bytes", "stat")
+
+
+class MemoryLimit(NamedTuple):
+    bytes: int | None = None
+    share: float | None = None
+    """Of what is free."""
+
+    @staticmethod
+    def of(given: Any) -> MemoryLimit:
+        hint = f"memory_limit must be a number of bytes, a size such as '2 GiB' or a share such as '80%', not {given!r}"
+        if isinstance(given, bool) or not isinstance(given, str | Real):
+            raise FusecTypeError(hint)
+        if not isinstance(given, str):
+            if float(given) >= 0:
+                return MemoryLimit(int(given) if isfinite(given) else maxsize)  # type: ignore[call-overload]
+        elif found := re.fullmatch(_AMOUNT, given.lower()):
+            if found[2] in _UNITS:
+                return MemoryLimit(int(float(found[1]) * _UNITS[found[2]]))
+            if found[2] == "%" and 0 < float(found[1]) <= 100:
+                return MemoryLimit(share=float(found[1]) / 100)
+        raise FusecValueError(hint)
+
+
+class Room:
+    """For one call's workspace. The limit also covers the `held` bytes."""
+
+    def __init__(self, limit: MemoryLimit | None, free: Callable[[], int], held: int = 0) -> None:
+        self._limit, self._free, self._held = limit, free, held
+        self._whole = limit.bytes if limit else None
+
+    @property
+    def is_default(self) -> bool:
+        return self._limit is None
+
+    @property
+    def bytes(self) -> int:
+        if self._whole is None:
+            self._whole = int(max(0, self._free()) * ((self._limit and self._limit.share) or _DEFAULT_SHARE))
+        return self._whole - self._held
+
+    @property
+    def given(self) -> int:
+        """What the user allows."""
+        return maxsize if self.is_default else self.bytes
+
+    def admits(self, size: int) -> bool:
+        return (self.is_default and size <= _SURELY_FREE) or size <= self.bytes
+
+    def without(self, held: int) -> Room:
+        other = Room(self._limit, self._free, self._held + held)
+        other._whole = self._whole
+        return other
+
+    def measured(self) -> Room:
+        """A copy that another process can use."""
+        other = Room(self._limit, int, self._held)
+        other._whole = self.bytes + self._held
+        return other
+
+    def refusal(self, needed: int) -> FusecValueError:
+        return FusecValueError(
+            f"no slicing of this chain meets memory_limit: the least that works is {needed + self._held} bytes,"
+            f" and the limit is {self.bytes + self._held}"
+        )
+
+
+def free_host_bytes() -> int:
+    """Within the limits of the process's container, if it has any."""
+    found = []
+    with suppress(OSError, TypeError):
+        found.append(1024 * int(re.search(r"MemAvailable:\s*(\d+)", Path("/proc/meminfo").read_text())[1]))  # type: ignore[index]
+    for folder, *names in _CONTROL_GROUPS:
+        with suppress(OSError, ValueError, TypeError):
+            most, used, details = (Path("/sys/fs/cgroup", folder, f"memory.{name}").read_text() for name in names)
+            cached = re.search(r"inactive_file (\d+)", details)
+            found.append(int(most) - int(used) + int(cached[1] if cached else 0))
+    if not found:
+        with suppress(AttributeError, ValueError, OSError):
+            found.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    return min(found, default=maxsize)

@@ -1,0 +1,74 @@
+"""A graph that a group of ranks computes together: each some of its slices, or each on its own shards."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import replace
+from itertools import zip_longest
+
+from fusec.errors import FusecValueError
+from fusec.ir.graph import Graph, Size
+from fusec.passes.parts.cutting import bytes_of, cut, dense_view
+from fusec.passes.parts.sharding import rounds_of, sharded_sizes
+from fusec.runtime.caches import digest
+from fusec.runtime.ranks import Ranks
+from fusec.runtime.routines.base import Routine, Series, Use
+from fusec.runtime.routines.fitting import Decision, Fitting
+from fusec.runtime.routines.sums import sum_over_ranks
+
+
+def require_alike(fitting: Fitting, order: str | None, ranks: Ranks) -> str:
+    """Raises on all ranks unless they make the same call, but for the lengths of their shards. Gives its digest."""
+    graph, label = fitting.graph, fitting.site.options.sharded
+    graph, sizes = (graph, set[Size]()) if label is None else sharded_sizes(graph, label)
+    steps = digest(repr((graph.ops, graph.numbers)))[:8]
+    lines = [*_arrays(graph, sizes, label), f"a result in order {order}", f"steps and constants of digest {steps}"]
+    if not ranks.agree(whole := digest(*lines)):
+        first, *others = ranks.gather(lines)
+        pairs = [(rank, *pair) for rank, theirs in enumerate(others, 1) for pair in zip_longest(first, theirs)]
+        rank, ours, theirs = next(each for each in pairs if each[1] != each[2])
+        raise FusecValueError(f"the ranks make different calls: rank 0 has {ours}, but rank {rank} has {theirs}")
+    return whole
+
+
+def _arrays(graph: Graph, sizes: Collection[Size], label: str | None) -> list[str]:
+    used = {*graph.outputs, *(operand for op in graph.ops for operand in op.operands)}
+    names = [f"operand {number}" for number in range(len(graph.arrays) - len(graph.outputs))]
+    shapes = [", ".join(str(label if size in sizes else graph.extents[size]) for size in x.shape) for x in graph.arrays]
+    arrays = zip([*names, *["a result"] * len(graph.outputs)], graph.arrays, shapes)
+    return [f"{name} of {each.dtype} and shape ({shape})" for name, each, shape in arrays if each in used]
+
+
+def agreed(fitting: Fitting, ranks: Ranks) -> tuple[Routine, Decision]:
+    """Each rank searches within the least room that any has, and all take the best that is found."""
+    fitting = replace(fitting, room=min(ranks.gather(fitting.room.measured()), key=lambda room: room.bytes))
+    routine, own = fitting.choose()
+    assert own
+    offers = ranks.gather((own.microseconds, mine := digest(repr((own.ordered.ops, own.tiles)))))
+    best = ranks.broadcast(own, offers.index(min(offers)))
+    if mine != min(offers)[1]:
+        routine = fitting.follow(best)
+        if not (fitting.room.is_default or fitting.room.admits(routine.workspace_bytes)):
+            raise fitting.room.refusal(routine.workspace_bytes)
+    return routine, best
+
+
+def sharded(fitting: Fitting) -> Routine:
+    """Each rank fits its own rounds in its own memory."""
+    site, options = fitting.site, fitting.site.options
+    assert options.sharded is not None
+    graph, sizes = sharded_sizes(fitting.graph, options.sharded)
+    rounds = rounds_of(graph, sizes)
+    temporaries = [tensor for each in rounds for tensor in each.results if tensor not in graph.outputs]
+    views = {each.name: dense_view(each, range(len(each.shape))[::-1], graph.extents) for each in temporaries}
+    graph = replace(graph, views={**graph.views, **views})
+    held = {tensor.name: bytes_of(tensor, graph.extents) for tensor in temporaries}
+    room, uses = fitting.room.without(sum(held.values())), list[Use]()
+    is_search = isinstance(options.optimize, str) or callable(options.optimize)
+    for number, (ops, results, partial) in enumerate(rounds):
+        part = cut(graph, ops, results, fitting.twins or {})
+        alone = replace(options, sharded=None, comm=None, schedule=None, progress=options.progress and not number)
+        alone = alone if is_search or not number else replace(alone, optimize=None)
+        uses.append(Use(Fitting(part.graph, site._replace(options=alone), room).choose()[0], part.sources))
+        uses += [sum_over_ranks(tensor, graph, site) for tensor in partial]
+    return Series(uses, held, lambda: "\n\nand then:\n\n".join(use.routine.explain() for use in uses))

@@ -1,0 +1,184 @@
+"""A traced graph and its arguments, made into one script: the allocations, and then a routine."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from typing import TYPE_CHECKING, Any
+
+from fusec.errors import FusecValueError
+from fusec.frontend.source import Traced
+from fusec.ir.expr import Expr, Var, apply, factors_of, transform
+from fusec.ir.graph import Graph, Op, Read, Tensor
+from fusec.passes.rewrites.paths import FEWEST_IN_A_NETWORK, Tree
+from fusec.runtime.caches import digest
+from fusec.runtime.compilation import Compilation, Outcome
+from fusec.runtime.compiler import machine_for
+from fusec.runtime.libraries import Library, Strided
+from fusec.runtime.memory import Room
+from fusec.runtime.options import Options
+from fusec.runtime.parameters import converter
+from fusec.runtime.progress import counting
+from fusec.runtime.routines.base import Frame, Routine, Site
+from fusec.runtime.routines.launches import Launches, launches_of
+from fusec.runtime.scripts import Script
+
+if TYPE_CHECKING:
+    from fusec.runtime.routines.fitting import Decision
+
+
+@dataclass
+class Choices:
+    """What a call has settled, and keeps to when it is bound again."""
+
+    decision: Decision | None = None
+    token: str = ""
+    """The same on all ranks of a group that have settled the same."""
+    slices: range | None = None
+    """Those to run, if not all."""
+
+
+class Wiring:
+    """Which argument each input and output of a graph is, and the graph with the views of those.
+
+    The outputs are the last arguments. With an `order`, they are fresh arrays that follow the given ones.
+    """
+
+    def __init__(
+        self, traced: Traced, given: Sequence[Any], library: Library, options: Options, order: str | None = None
+    ) -> None:
+        graph = traced.graph
+        self.library, self._order = library, order
+        self.fresh = [Strided.dense(library, each.dtype, graph.shape(each), order) for each in graph.outputs if order]
+        arguments = [*given, *self.fresh]
+        self.arguments, self.count, self.feeds = arguments, len(arguments), traced.feeds
+        positions = [*traced.feeds, *range(self.count - len(graph.outputs), self.count)]
+        pairs = list(zip((*graph.inputs, *graph.outputs), positions, strict=True))
+        self.arrays = {each.name: position for each, position in pairs if isinstance(each, Tensor)}
+        self.scalars = {each: position for each, position in pairs if isinstance(each, Var)}
+        views = {name: arguments[position].view for name, position in self.arrays.items()}
+        self._inputs = {each: arguments[self.arrays[each.name]] for each in graph.inputs if isinstance(each, Tensor)}
+        self.graph = replace(_with_pending_operators(graph, self._inputs), views=views)
+        self.site = Site(
+            machine_for(library.card, options.target, options.comm and options.comm.cores), library, options
+        )
+
+    @cached_property
+    def compilation(self) -> Compilation:
+        """Of the graph as one Program."""
+        return Compilation(self.graph, self.site.machine, self.site.options)
+
+    @property
+    def old_outputs(self) -> list[Tensor]:
+        """The inputs that are what the outputs hold before the call."""
+        return [each for each in self._inputs if self.arrays[each.name] >= self.count - len(self.graph.outputs)]
+
+    def stage(self, choices: Choices, held_bytes: int = 0) -> Stage:
+        """The memory limit also covers the held bytes."""
+        room, options, whole = (
+            Room(self.site.options.memory_limit, self._free_bytes, held_bytes),
+            self.site.options,
+            None,
+        )
+        is_asked = callable(options.optimize) or isinstance(options.optimize, Tree)
+        is_one = options.min_slices == 1 and not options.comm and _products(self.graph.ops) < FEWEST_IN_A_NETWORK
+        if is_one and not (choices.decision or is_asked):
+            whole = launches_of(self.compilation, self.site, room.given)
+            if room.admits(whole.workspace_bytes):
+                return Stage(self, whole)
+        return Stage(self, self._in_parts(choices, room, whole))
+
+    def _in_parts(self, choices: Choices, room: Room, whole: Launches | None) -> Routine:
+        from fusec.runtime.routines import fitting, groups  # most programs never need them
+
+        firsts, options = dict[Strided, str](), self.site.options
+        twins = {tensor.name: firsts.setdefault(array, tensor.name) for tensor, array in self._inputs.items()}
+        ranks, late = options.comm, [tensor.name for tensor in self.old_outputs]
+        fit = fitting.Fitting(self.graph, self.site, room, late, twins, ranks.size if ranks else 1)
+        if choices.decision:
+            return fit.follow(choices.decision, choices.slices)
+        if ranks and not choices.token:
+            choices.token = groups.require_alike(fit, self._order, ranks)
+        if options.sharded is not None:
+            return groups.sharded(fit)
+        routine, choices.decision = groups.agreed(fit, ranks) if ranks and ranks.size > 1 else fit.choose(whole)
+        if ranks and choices.decision:
+            choices.token = digest(choices.token, repr((choices.decision.ordered.ops, choices.decision.tiles)))
+        return routine
+
+    def _free_bytes(self) -> int:
+        """Beside the results. The ranks on a node share its memory, and its cards if those are fewer."""
+        library, ranks = self.library.native, self.site.options.comm
+        sharers = ranks.sharers(library) if ranks else 1
+        return library.free_bytes() // sharers - sum(each.nbytes for each in self.fresh)
+
+
+@lru_cache(maxsize=1024)
+def _products(ops: tuple[Op, ...]) -> int:
+    return sum(len(factors_of(op.body)) - 1 for op in ops if op.summed)
+
+
+def _with_pending_operators(graph: Graph, inputs: Mapping[Tensor, Strided]) -> Graph:
+    """Each read of a lazy view applies its operators, to the input that it is a view of if there is one."""
+    if not any(array.pending for array in inputs.values()):
+        return graph
+    firsts = {array._replace(pending=()): tensor for tensor, array in reversed(list(inputs.items()))}
+
+    def rule(node: Expr) -> Expr:
+        if isinstance(node, Read) and (array := inputs.get(node.tensor)):
+            node = replace(node, tensor=firsts[array._replace(pending=())])
+            for operator in array.pending:
+                node = apply(operator, node)
+        return node
+
+    return replace(graph, ops=tuple(replace(op, body=transform(op.body, rule)) for op in graph.ops))
+
+
+class Stage:
+    """`run` takes the address, Guest or value of each given argument, and gives the fresh arrays."""
+
+    def __init__(self, wiring: Wiring, routine: Routine) -> None:
+        self.wiring, self.routine, self.workspace_bytes = wiring, routine, routine.workspace_bytes
+        library, given, options = wiring.library, wiring.count - len(wiring.fresh), wiring.site.options
+        self.script = script = Script([f"v{position}" for position in range(given)])
+        if library.card is not None:
+            again = f"{script.name(library.on_card)}(run, *given)"
+            script.lines.append(f"if {script.name(library.current_card)}() != {library.card}: return {again}")
+        allocators = [library.result_allocator(array) for array in wiring.fresh]
+        allocators += [library.workspace_allocator(self.workspace_bytes)] if self.workspace_bytes else []
+        for position, (allocate, address_of) in enumerate(allocators, given):
+            script.lines.append(f"owner{position} = {script.name(allocate)}()")
+            script.lines.append(f"v{position} = {script.name(address_of)}(owner{position})")
+        for scalar, position in wiring.scalars.items():  # first, so that a bad one stops all launches
+            script.lines.append(f"{scalar.name} = {script.name(converter(scalar.dtype))}(v{position})")
+        script.lines.append(f"stream = {library.spell_stream(script)}")
+        self._absent = {at for at in wiring.feeds if at in wiring.arrays.values() and wiring.arguments[at].is_guest}
+        start = len(script.lines)
+        routine.spell(Frame(script, self._spell, f"v{wiring.count}" if self.workspace_bytes else "0"))
+        if options.progress and routine.slices == 1:
+            loop = f"for _ in {script.name(counting)}(range(1), {script.name(options)}, {script.name(library)}):"
+            script.lines[start:] = [loop, *(f"    {line}" for line in [*script.lines[start:], "pass"])]
+        self.results = [f"owner{position}" for position in range(given, wiring.count)]
+
+    @property
+    def is_one_program(self) -> bool:
+        return isinstance(self.routine, Launches)
+
+    @property
+    def outcome(self) -> Outcome:
+        if not isinstance(self.routine, Launches):
+            raise FusecValueError("a plan that is sliced, or is a large network, has no one schedule")
+        return self.routine.outcome
+
+    @cached_property
+    def run(self) -> Callable[..., Any]:
+        return self.script.function(f"return ({''.join(result + ', ' for result in self.results)})")
+
+    def _spell(self, name: str) -> str:
+        if (position := self.wiring.arrays.get(name)) is None:
+            return name
+        if position in self._absent:
+            self._absent.remove(position)
+            self.script.lines.append(f"v{position}.arrive()")
+        return self.wiring.arguments[position].spell_address(f"v{position}")

@@ -1,0 +1,124 @@
+"""What test_mpi.py runs on each rank. A failed assertion aborts them all."""
+
+import sys
+
+import numpy as np
+import opt_einsum
+import pytest
+from mpi4py import MPI
+
+import fusec
+from tests.conftest import Cpu, Cuda
+from tests.networks_kit import lattice
+from tests.runtime_kit import assert_same, whole
+
+COMM = MPI.COMM_WORLD
+RANK, LAST = COMM.rank, COMM.size - 1
+POTENTIAL, DENSITY = "g,ig,jg->ij", "ig,ij,jg->g"
+AO, DM, W = whole(6, 41), whole(6, 6), whole(41)
+
+
+def all_ranks_share_one_plan(device):
+    a = whole(30, 30)
+    # Only one rank has the same array twice, and the ranks' arrays lie differently.
+    placed = [device.put(a)] * 3 if RANK == 0 else [device.put(np.asfortranarray(a)) for _ in range(3)]
+    plan = fusec.compile("ij,jk,kl->il", comm=COMM).plan(*placed)
+    assert plan.slices >= COMM.size and len(set(COMM.allgather(plan.slices))) == 1
+    assert_same(device.get(plan(*placed)), a @ a @ a)
+    parts = [device.get(plan.run_slices(each, *placed)) for each in (range(1), range(1, plan.slices)) if each]
+    assert_same(sum(parts), a @ a @ a)
+    out = device.put(np.ones((30, 60))[:, ::2] if RANK else np.ones((30, 30)))
+    fusec.einsum("ij,jk,kl->il", *placed, out=out, beta=2, comm=COMM)
+    assert_same(device.get(out), a @ a @ a + 2)
+
+
+def any_dtype_and_too_few_slices(device):
+    for dtype in ("float16", "bool", "complex64"):
+        a = whole(5, 2, dtype=dtype)
+        assert_same(device.get(fusec.einsum("ij->ji", device.put(a), comm=COMM)), a.T)
+    assert_same(device.get(fusec.einsum("i->", device.put(W[:2]), comm=COMM)), W[:2].sum())
+    assert_same(device.get(fusec.einsum("i->", device.put(W[:1]), comm=COMM)), W[0])
+
+
+def ranks_that_find_different_paths_take_one(device):
+    subscripts, operands = lattice(3, 6)
+    optimize = "greedy" if RANK else [(0, 1), *((0, last) for last in range(16, 0, -1))]
+    got = fusec.einsum(subscripts, *map(device.put, operands), comm=COMM, optimize=optimize, min_slices=4)
+    np.testing.assert_allclose(device.get(got), opt_einsum.contract(subscripts, *operands))
+
+
+def shards_of_any_length(device):
+    for ends in ([0, 20, 33], [0, 0, 40], [0, 40, 41]):
+        own = slice(*[*ends[: COMM.size], 41][RANK : RANK + 2])
+        ao, dm, w = map(device.put, (AO[:, own], DM, W[own]))
+        assert_same(device.get(fusec.einsum(POTENTIAL, w, ao, ao, comm=COMM, sharded="g")), AO * W @ AO.T)
+        assert_same(device.get(fusec.einsum(DENSITY, ao, dm, ao, comm=COMM, sharded="g")), (DM.T @ AO * AO).sum(0)[own])
+
+
+def sharded_functions_programs_and_gradients(device):
+    def rescaled(einsum, ao, w):
+        weights = w * w / einsum("g,g->", w, w)
+        return einsum(POTENTIAL, weights, ao, ao), weights
+
+    own = slice(RANK * 41 // COMM.size, (RANK + 1) * 41 // COMM.size)
+    ao, dm, w = map(device.put, (AO[:, own], DM, W[own]))
+    function = fusec.fuse(lambda ao, w: rescaled(fusec.einsum, ao, w), comm=COMM, sharded="g", min_slices=2)
+    (matrix, weights), wanted = map(device.get, function(ao, w)), rescaled(np.einsum, AO, W)
+    np.testing.assert_allclose(matrix, wanted[0], atol=1e-14)
+    np.testing.assert_allclose(weights, wanted[1][own])
+    assert_same(device.get(fusec.compile("S(i) +=! A(i, g)", comm=COMM, sharded="g")(ao)), AO.sum(1))
+    gradient = fusec.vjp(fusec.compile(DENSITY, comm=COMM, sharded="g"), wrt=1)(ao, dm, ao, w)
+    assert_same(device.get(gradient), AO * W @ AO.T)
+    for text, reason in [("S(i) max=! A(i, g)", "a maximum is taken"), ("S(g, h) +=! A(i, g) * A(i, h)", "in pairs")]:
+        with pytest.raises(ValueError, match=reason):
+            fusec.compile(text, comm=COMM, sharded="g")(ao)
+    with pytest.raises(ValueError, match="no index of this chain"):
+        fusec.einsum("ig->i", ao, comm=COMM, sharded="x")
+
+
+def a_mistake_on_one_rank_raises_on_all(device):
+    ao, dm, w = map(device.put, (AO, DM, W))
+    right = [POTENTIAL, w, ao, ao], {}
+    mistakes = [
+        (([POTENTIAL, w[1:], ao, ao], {}), ValueError, "index g is 40"),
+        ((["g,ig,jg-ij", w, ao, ao], {}), ValueError, "column 8"),
+        (([POTENTIAL, w, ao, {}], {}), TypeError, "not dict"),
+        ((right[0], {"memory_limit": "lots"}), ValueError, "memory_limit"),
+    ]
+    mismatches = [
+        (([POTENTIAL, w, ao[1:], ao], {}), ValueError, rf"rank {LAST} has operand 1 of float64 and shape \(5, "),
+        ((["g,ig,jg->ji", w, ao, ao], {}), ValueError, "different calls"),
+    ]
+    for sharded in (None, "g"):
+        fusec.einsum(*right[0], comm=COMM, sharded=sharded)
+        for wrong, kind, message in mistakes + mismatches * bool(LAST):
+            arguments, options = wrong if RANK == LAST else right
+            with pytest.raises(kind, match=message) as raised:
+                fusec.einsum(*arguments, comm=COMM, sharded=sharded, **options)
+            assert isinstance(raised.value, fusec.FusecError)
+    # This one comes after all have bound the call.
+    function, small = fusec.compile("ij->i", comm=COMM), device.put(DM.astype(np.int8))
+    with pytest.raises(ValueError, match="does not fit"):
+        function(small, alpha=1 << 70 if RANK == LAST else 3)
+    assert_same(device.get(function(dm)), DM.sum(1))
+
+
+def host_arrays_go_to_this_ranks_card(device):
+    if device.name == "cuda":
+        got = fusec.einsum(POTENTIAL, W, AO, AO, comm=COMM, device="cuda")
+        assert got.device.id == RANK % device.cupy.cuda.runtime.getDeviceCount()
+        assert_same(device.get(got), AO * W @ AO.T)
+
+
+CASES = (
+    *(all_ranks_share_one_plan, any_dtype_and_too_few_slices, ranks_that_find_different_paths_take_one),
+    *(shards_of_any_length, sharded_functions_programs_and_gradients, a_mistake_on_one_rank_raises_on_all),
+    host_arrays_go_to_this_ranks_card,
+)
+
+if __name__ == "__main__":
+    for case in CASES:
+        case(Cuda() if sys.argv[1] == "cuda" else Cpu())
+    passed = COMM.allreduce(1)
+    if RANK == 0:
+        print(f"{passed} ranks passed")
