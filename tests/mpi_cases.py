@@ -8,8 +8,8 @@ import pytest
 from mpi4py import MPI
 
 import fusec
+from benchmarks.lattices import lattice
 from tests.conftest import Cpu, Cuda
-from tests.networks_kit import lattice
 from tests.runtime_kit import assert_same, whole
 
 COMM = MPI.COMM_WORLD

@@ -7,7 +7,7 @@ import opt_einsum
 import pytest
 
 import fusec
-from tests.networks_kit import lattice
+from benchmarks.lattices import lattice
 from tests.runtime_kit import assert_same, whole
 
 

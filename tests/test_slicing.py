@@ -8,10 +8,10 @@ import opt_einsum
 import pytest
 
 import fusec
+from benchmarks.lattices import lattice
 from fusec.passes.liveness import Life, lay_out
 from fusec.runtime.libraries import base
 from fusec.runtime.memory import MemoryLimit, free_host_bytes
-from tests.networks_kit import lattice
 from tests.runtime_kit import assert_same, whole
 
 RING = "abc,cde,efg,ghi,ibj,jdk,kfl,lha->"
@@ -35,11 +35,11 @@ def peak_of(call, device):
 @pytest.mark.parametrize("backend", ["auto", "library"])
 def test_the_real_peak_is_within_the_limit(device, backend):
     subscripts, operands = (
-        lattice(7, 7, bonds=[4]) if backend == "auto" else (RING, [whole(12, 12, 12, seed=n) for n in range(8)])
+        lattice(4, 6, bonds=[8]) if backend == "auto" else (RING, [whole(12, 12, 12, seed=n) for n in range(8)])
     )
     placed, function = list(map(device.put, operands)), fusec.compile(subscripts, backend=backend)
     unlimited = function.plan(*placed)
-    limit = min(unlimited.workspace_bytes, 1 << 20) // 4
+    limit = unlimited.workspace_bytes // 4
     plan = function.with_options(memory_limit=limit).plan(*placed)
     np.testing.assert_allclose(device.get(plan(*placed)), opt_einsum.contract(subscripts, *operands), rtol=1e-11)
     plan(*placed)

@@ -81,7 +81,9 @@ class Series(Routine):
         for step, use in enumerate(uses):
             for name in {source.tensor_name for source in use.sources.values()} & temporaries.keys():
                 lives[name] = Life(name, temporaries[name], lives[name].first if name in lives else step, step)
-        self._offsets, self.workspace_bytes = lay_out(sorted(lives.values(), key=lambda life: (-life.bytes, life.first, life.name)))
+        self._offsets, self.workspace_bytes = lay_out(
+            sorted(lives.values(), key=lambda life: (-life.bytes, life.first, life.name))
+        )
         self.slices = max([use.routine.slices for use in uses], default=1)
 
     def spell(self, frame: Frame) -> None:

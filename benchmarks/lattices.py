@@ -1,3 +1,5 @@
+"""Networks in the form of a grid."""
+
 import numpy as np
 import opt_einsum
 

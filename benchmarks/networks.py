@@ -1,0 +1,106 @@
+"""Networks of 200 tensors, slicing under a memory limit, and a chain whose shards are on two ranks."""
+
+import argparse
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+
+import numpy as np
+import opt_einsum
+
+import fusec
+from benchmarks.lattices import lattice
+from fusec.benchmarking.timing import Contender, alternating_us
+
+NETWORK = "abcdef,bgheij,magfik,lchdjm->kl"
+GRIDS = ((2, 100), (5, 40), (8, 25), (10, 20))
+
+SHARDED = """
+import time, numpy as np, fusec
+from mpi4py import MPI
+comm = MPI.COMM_WORLD
+a, b = np.random.default_rng(comm.rank).random((2, 256, 65536 // comm.size))
+call, times = fusec.compile("g,ig,jg->ij", comm=comm, sharded="g"), []
+for _ in range(8):
+    comm.Barrier()
+    start = time.perf_counter()
+    call(a[0], a, b)
+    times.append(time.perf_counter() - start)
+if comm.rank == 0:
+    print(sorted(times[1:])[3])
+"""
+
+
+def contender(xp, function, operands):
+    return Contender(partial(function, *operands), lambda result: xp is np or result.device.synchronize())
+
+
+def large(xp, grid=None):
+    """Each in a new process, with an empty cache."""
+    if grid is None:
+        for number in range(len(GRIDS)):
+            with tempfile.TemporaryDirectory() as folder:
+                call = f"import {xp.__name__} as xp, benchmarks.networks as n; n.large(xp, n.GRIDS[{number}])"
+                subprocess.run([sys.executable, "-c", call], env=os.environ | {"FUSEC_CACHE_DIR": folder}, check=True)
+        return
+    subscripts, operands = lattice(*grid)
+    path, found = opt_einsum.contract_path(subscripts, *operands)
+    theirs = opt_einsum.contract_expression(subscripts, *[each.shape for each in operands], optimize=path)
+    operands, start = list(map(xp.asarray, operands)), time.perf_counter()
+    fusec.einsum(subscripts, *operands).item(0)
+    cold, kernels = time.perf_counter() - start, fusec.cache_info().compiled
+    functions = {"fusec": fusec.compile(subscripts, optimize=path), "opt_einsum": theirs}
+    xp.testing.assert_allclose(*[function(*operands) for function in functions.values()], rtol=1e-11)
+    times = alternating_us({name: contender(xp, function, operands) for name, function in functions.items()})
+    print(
+        f"{grid[0]} x {grid[1]} tensors, {found.opt_cost:.1e} flops: {cold:.1f} s cold, for {kernels} kernels; warm",
+        *(f"{name} {time / 1e3:.2f} ms," for name, time in times.items()),
+        f"{times['opt_einsum'] / times['fusec']:.1f} times faster",
+    )
+
+
+def limited(xp):
+    operands = list(xp.asarray(np.random.default_rng(0).random((4, *[8] * 6), np.float32)))
+    plans = {limit: fusec.compile(NETWORK, memory_limit=limit).plan(*operands) for limit in (None, "16 MiB", "2 MiB")}
+    for plan in plans.values():
+        xp.testing.assert_allclose(plan(*operands), plans[None](*operands), rtol=1e-4)
+    times = alternating_us({limit: contender(xp, plan, operands) for limit, plan in plans.items()}, bursts=9)
+    for limit, plan in plans.items():
+        print(
+            f"{NETWORK}, limit {limit}: {plan.slices} slices, {plan.workspace_bytes / 2**20:.1f} MiB,"
+            f" {times[limit] / 1e3:.2f} ms, {times[limit] / times[None]:.2f} times the unsliced"
+        )
+
+
+def ranks(xp):
+    """Always on the CPU, with one thread a rank."""
+    folders = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    environment = os.environ | {"PATH": folders, "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+
+    def seconds(count):
+        return float(
+            subprocess.check_output(["mpiexec", "-n", str(count), sys.executable, "-c", SHARDED], env=environment)
+        )
+
+    one, two = map(statistics.median, zip(*[(seconds(1), seconds(2)) for _ in range(5)]))
+    print(f"g,ig,jg->ij, sharded: {one * 1e3:.1f} ms on one rank, {two * 1e3:.1f} on two, {one / two:.2f} times faster")
+
+
+def main():
+    parts = {part.__name__: part for part in (large, limited, ranks)}
+    parser = argparse.ArgumentParser("python -m benchmarks.networks", description=__doc__)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="default: cpu")
+    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts), help="default: all")
+    arguments = parser.parse_args()
+    for name in arguments.parts:
+        parts[name](np if arguments.device == "cpu" else import_module("cupy"))
+
+
+if __name__ == "__main__":
+    main()
