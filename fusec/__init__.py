@@ -6,4 +6,16 @@ from fusec.runtime.api import compile, contract, einsum, fuse, ncon, vjp
 from fusec.runtime.compiler import cache_info
 from fusec.runtime.function import Function, Plan
 
-__all__ = ["Function", "FusecError", "Plan", "benchmark", "cache_info", "compile", "contract", "einsum", "fuse", "ncon", "vjp"]
+__all__ = [
+    "Function",
+    "FusecError",
+    "Plan",
+    "benchmark",
+    "cache_info",
+    "compile",
+    "contract",
+    "einsum",
+    "fuse",
+    "ncon",
+    "vjp",
+]

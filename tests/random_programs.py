@@ -137,7 +137,7 @@ def on_gpu(kernel, blocks, arguments):
 
 
 def _launch(card, kernel, blocks, values):
-    machine = machine_for(card, None)
+    machine = machine_for(card, None, None)
     script = Script(["values", "stream"])
     spelled = [f"values[{position}]" for position in range(len(values))]
     machine.launch(script, machine.compile(machine.source(kernel)), kernel, Launch(blocks, (), lambda: 0), spelled)

@@ -129,7 +129,7 @@ def test_another_compiler_gets_its_own_entries(as_if_new, monkeypatch, target, m
     assert [as_if_new(**options), as_if_new(**options)] == [(1, 0), (0, 1)]
     with monkeypatch.context() as patch:
         patch.setattr(module, name, lambda: "another")
-        other = compiler.machine_for.__wrapped__(None, target)
+        other = compiler.machine_for.__wrapped__(None, target, None)
     monkeypatch.setattr(stages, "machine_for", lambda *_: other)
     assert as_if_new(**options) == (1, 0)
 

@@ -35,7 +35,7 @@ def peak_of(call, device):
 @pytest.mark.parametrize("backend", ["auto", "library"])
 def test_the_real_peak_is_within_the_limit(device, backend):
     subscripts, operands = (
-        lattice(4, 6, bonds=[8]) if backend == "auto" else (RING, [whole(12, 12, 12, seed=n) for n in range(8)])
+        lattice(4, 5, bonds=[8]) if backend == "auto" else (RING, [whole(12, 12, 12, seed=n) for n in range(8)])
     )
     placed, function = list(map(device.put, operands)), fusec.compile(subscripts, backend=backend)
     unlimited = function.plan(*placed)

@@ -180,7 +180,7 @@ def test_a_candidate_that_does_not_compile_is_skipped(monkeypatch):
 
     product = fusec.compile(PRODUCT, backend="generated")
     untuned = product.plan(A, B)
-    monkeypatch.setattr(machine_for(None, None), "compile", refuse)
+    monkeypatch.setattr(machine_for(None, None, None), "compile", refuse)
     with pytest.warns(RuntimeWarning, match="skipped a plan"):
         plan = product.tune(A, B, **BRIEFLY)
     assert (plan.tuning.valid, plan.tuning.failed, sources(plan)) == (1, 6, sources(untuned))

@@ -36,7 +36,7 @@ def with_cutensor():
 def forgetful(monkeypatch):
     """What a test makes a library do or lack is not remembered after it."""
     monkeypatch.setattr(programs, "_known", BoundedCache(64))
-    monkeypatch.setattr(machine := machine_for(0, None), "excuses", machine.excuses)
+    monkeypatch.setattr(machine := machine_for(0, None, None), "excuses", machine.excuses)
     monkeypatch.setattr(cuda._card(0), "_vendors", {})
 
 

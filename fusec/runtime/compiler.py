@@ -48,7 +48,7 @@ def cache_info() -> CacheInfo:
 
 
 @cache
-def machine_for(card: int | None, target: str | None, cores: int | None = None) -> Machine:
+def machine_for(card: int | None, target: str | None, cores: int | None) -> Machine:
     """The machine for arrays on a card, or on the host. Each toolchain is imported only when it is needed."""
     device = named_target(target).device if target else None
     if card is None and device != "cuda":

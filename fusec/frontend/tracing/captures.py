@@ -240,7 +240,7 @@ class Scan:
         kind = type(value)
         if value is ABSENT:
             return ABSENT
-        if kind.__module__.startswith("fusec."):
+        if kind.__module__.startswith(("fusec.runtime.", "fusec.frontend.", "fusec.ir.")):
             function = getattr(_attribute(value, "source"), "function", None)
             return Fused(self._number(function)) if function else Fixed(kind, value)
         if is_fixed(value):
