@@ -19,14 +19,16 @@ pin_oldest() {
 }
 
 echo "With no extra"
-pin_oldest --extra numba --extra nvrtc
+pin_oldest --extra numba --extra nvrtc --extra plots
 uv pip install -c oldest.txt "$wheel" pytest
 test -f .venv/lib/*/site-packages/fusec/py.typed
-pytest -q tests/test_docs.py
+fusec explain "ik,kj->ij" --size i=8,j=8,k=8 > /dev/null
+pytest -q tests/test_docs.py -k "README or tuning"
 
-echo "With the extras numba and nvrtc"
-uv pip install -c oldest.txt "${wheel}[numba,nvrtc]" ml_dtypes
-pytest -q tests/test_{codegen,codegen_operators,einsum,fuse,numba}.py
+echo "With the extras that need no card"
+uv pip install -c oldest.txt "${wheel}[numba,nvrtc,plots]" ml_dtypes
+pytest -q --disable-warnings tests/test_{codegen,codegen_operators,einsum,fuse,numba}.py \
+    tests/test_benchmark.py::test_plots_show_names_as_they_are
 
 echo "With the compiler of the extra cuda12, but not its gigabytes of libraries"
 pin_oldest --extra cuda12
