@@ -54,17 +54,17 @@ def sweep(is_symmetric):
     theirs = [(s, *map(torch.from_dlpack, operands)) for s, *operands in ours]
     for subscripts in (DENSITY, POTENTIAL):
         before, seconds = fusec.cache_info().compiled, []
-        for call, peer in zip(ours, theirs):
-            if call[0] == subscripts:
-                start = time.perf_counter()
-                result = fusec.einsum(*call)
-                seconds.append(time.perf_counter() - start)
-                torch.testing.assert_close(torch.from_dlpack(result), in_torch(*peer), rtol=1e-10, atol=1e-8)
+        for call in [call for call in ours if call[0] == subscripts]:
+            start = time.perf_counter()
+            fusec.einsum(*call)
+            seconds.append(time.perf_counter() - start)
         kernels, slow = fusec.cache_info().compiled - before, sum(each > 0.05 for each in seconds)
         print(
             f"  {subscripts}: {kernels} kernels; a new extent takes {statistics.median(seconds) * 1e3:.2f} ms (median),"
             f" and {slow} took over 50 ms"
         )
+    for call, peer in zip(ours, theirs):
+        torch.testing.assert_close(torch.from_dlpack(fusec.einsum(*call)), in_torch(*peer), rtol=1e-10, atol=1e-8)
 
     def loop(function, calls):
         for call in calls:

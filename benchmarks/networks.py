@@ -53,7 +53,7 @@ def large(xp, grid=None):
     path, found = opt_einsum.contract_path(subscripts, *operands)
     theirs = opt_einsum.contract_expression(subscripts, *[each.shape for each in operands], optimize=path)
     operands, start = list(map(xp.asarray, operands)), time.perf_counter()
-    fusec.einsum(subscripts, *operands).item(0)
+    fusec.einsum(subscripts, *operands).tolist()
     cold, kernels = time.perf_counter() - start, fusec.cache_info().compiled
     functions = {"fusec": fusec.compile(subscripts, optimize=path), "opt_einsum": theirs}
     xp.testing.assert_allclose(*[function(*operands) for function in functions.values()], rtol=1e-11)

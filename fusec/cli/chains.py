@@ -22,7 +22,7 @@ from fusec.frontend.language.source import LanguageSource
 from fusec.frontend.language.syntax import Access, IndexName, Literal, Scalar
 from fusec.ir.dtypes import BY_NAME, DType
 
-_OPTIONS = ("target", "backend", "precision")
+_OPTIONS = ("target", "backend", "precision", "memory_limit", "min_slices")
 
 
 class Input(NamedTuple):
@@ -95,6 +95,8 @@ def add_chain_arguments(parser: ArgumentParser, is_optional: bool = False) -> No
     group.add_argument("--def", dest="definition", metavar="NAME", help="picks one of a program's defs")
     group.add_argument("--backend", choices=["auto", "generated", "library"], help="default: auto")
     group.add_argument("--precision", choices=["full", "tf32"], help="default: full")
+    group.add_argument("--memory-limit", metavar="SIZE", help="for temporaries, such as 2GiB or 50%%; default: 80%%")
+    group.add_argument("--min-slices", type=extent, metavar="N", help="slices the chain into at least so many")
     parser.add_argument("--device", choices=["cpu", "cuda"], help="default: cuda if there is a card")
 
 
