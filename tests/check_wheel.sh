@@ -19,16 +19,18 @@ pin_oldest() {
 }
 
 echo "With no extra"
-pin_oldest --extra numba --extra nvrtc --extra plots
+pin_oldest --extra={cotengra,mpi,numba,nvrtc,plots}
 uv pip install -c oldest.txt "$wheel" pytest
 test -f .venv/lib/*/site-packages/fusec/py.typed
 fusec explain "ik,kj->ij" --size i=8,j=8,k=8 > /dev/null
 pytest -q tests/test_docs.py -k "README or tuning"
 
 echo "With the extras that need no card"
-uv pip install -c oldest.txt "${wheel}[numba,nvrtc,plots]" ml_dtypes
+uv pip install -c oldest.txt "${wheel}[cotengra,mpi,numba,nvrtc,plots]" ml_dtypes mpich
 pytest -q --disable-warnings tests/test_{codegen,codegen_operators,einsum,fuse,numba}.py \
-    tests/test_benchmark.py::test_plots_show_names_as_they_are
+    tests/test_benchmark.py::test_plots_show_names_as_they_are \
+    tests/test_networks.py::test_cotengra_gives_trees_slices_and_searches \
+    "tests/test_mpi.py::test_ranks_work_together[cpu-2]"
 
 echo "With the compiler of the extra cuda12, but not its gigabytes of libraries"
 pin_oldest --extra cuda12
