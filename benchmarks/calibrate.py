@@ -95,7 +95,7 @@ def measure(arguments):
 
 
 def priced_plans(row):
-    """The time of each plan, and the Cost and fill of each of its kernels."""
+    """The time of each plan, and the cost and fill of each of its kernels."""
     case = find_case(row["suite"], row["seed"], row["name"])
     orders = zip(case.operands.split(","), (case.layouts or case.operands).split(","))
     examples = [

@@ -4,7 +4,8 @@ from fusec.benchmarking import benchmark
 from fusec.errors import FusecError
 from fusec.runtime.api import compile, contract, einsum, fuse, ncon, vjp
 from fusec.runtime.compiler import cache_info
-from fusec.runtime.function import Function, Plan
+from fusec.runtime.function import Function
+from fusec.runtime.plans import Plan
 
 __all__ = [
     "Function",

@@ -9,7 +9,7 @@ import pytest
 from numpy.lib.stride_tricks import as_strided
 
 import fusec
-from fusec.runtime import function as callers
+from fusec.runtime import callers
 from tests.runtime_kit import assert_same, run_python, whole
 
 PRODUCT = "ij,jk->ik"

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from fusec.benchmarking.reports import Report
-    from fusec.runtime.function import Function, Plan
+    from fusec.runtime.function import Function
+    from fusec.runtime.plans import Plan
 
 
 def benchmark(

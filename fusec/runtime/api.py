@@ -9,7 +9,8 @@ from fusec.errors import FusecTypeError, FusecValueError
 from fusec.frontend.einsum import EinsumSource, split_call
 from fusec.frontend.source import Source
 from fusec.runtime.caches import BoundedCache
-from fusec.runtime.function import Function, is_torch_compiling, pullback_of
+from fusec.runtime.callers import is_torch_compiling
+from fusec.runtime.function import Function, pullback_of
 from fusec.runtime.options import Options, frozen
 
 _einsums: BoundedCache[Any, Function] = BoundedCache(4096)

@@ -15,7 +15,7 @@ from fusec.frontend.tracing import Pullback, is_leaf
 from fusec.runtime.function import Function, pullback_of
 
 if TYPE_CHECKING:
-    from fusec.runtime.function import Caller
+    from fusec.runtime.callers import Caller
 
 _VALUE = object()
 """Takes the place of an array or a number."""

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Callable, Hashable
-from functools import partial
+from collections.abc import Hashable
 from itertools import count
-from pathlib import Path
 from typing import NamedTuple
 
 from fusec.errors import FusecValueError
@@ -15,8 +12,9 @@ from fusec.passes.facts import Facts, facts_of
 from fusec.passes.planning.detours import all_detours, worth_planning
 from fusec.passes.planning.policy import Blueprint, Excuse, Policy
 from fusec.passes.rewrites import paths, rewrite
-from fusec.runtime.caches import BoundedCache, digest
-from fusec.runtime.compiler import Compiled, Dump, no_dump
+from fusec.runtime.caches import BoundedCache
+from fusec.runtime.compiler import Compiled
+from fusec.runtime.dumps import dump_for, no_dump
 from fusec.runtime.machine import Machine
 from fusec.runtime.options import Example, Options
 from fusec.runtime.programs import Programs, Ways
@@ -47,7 +45,7 @@ class Compilation:
     def __init__(self, traced: Graph, machine: Machine, options: Options) -> None:
         self.traced, self.machine, self.options = traced, machine, options
         self.target = machine.target.with_rounding() if options.precision == "tf32" else machine.target
-        self._dump = _dump_for(traced, machine, options)
+        self._dump = dump_for(traced, machine, options)
         self._dump("graph0-traced.txt", lambda: traced)
         self._graphs: dict[paths.Detours, tuple[Graph, Facts]] = {}
         self.graph, self.facts = self.along(())
@@ -123,18 +121,3 @@ class Compilation:
 
     def _hopeful(self, microseconds: float) -> list[paths.Detours]:
         return worth_planning(self.graph, self._taken, microseconds, self.facts, self.target)
-
-
-def _dump_for(traced: Graph, machine: Machine, options: Options) -> Dump:
-    if not (root := os.environ.get("FUSEC_DUMP")):
-        return no_dump
-    name = f"{machine.target.name}-{digest(str(traced), str(traced.views), str(options))[:12]}"
-    return partial(_write, Path(root, name))
-
-
-def _write(folder: Path, name: str, text: Callable[[], object]) -> None:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text(f"{text()}\n", encoding="utf-8")
-    except OSError as error:
-        raise FusecValueError(f"the folder that FUSEC_DUMP names cannot be written: {error}") from None

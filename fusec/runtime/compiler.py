@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import os
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache, partial
 from typing import NamedTuple
 
 from fusec.errors import FusecValueError
 from fusec.passes.program import Program, Step
 from fusec.runtime.caches import BoundedCache, MachineCode, digest, load_code, store_code
+from fusec.runtime.dumps import Dump, no_dump
 from fusec.runtime.machine import Machine
 from fusec.runtime.options import named_target
-
-Dump = Callable[[str, Callable[[], object]], None]
-"""Takes a file's name, and a function that gives its text."""
 
 
 class Compiled(NamedTuple):
@@ -60,10 +58,6 @@ def machine_for(card: int | None, target: str | None, cores: int | None) -> Mach
     from fusec.runtime.cuda import Gpu
 
     return Gpu(card, target)
-
-
-def no_dump(name: str, text: Callable[[], object]) -> None:
-    pass
 
 
 def compile_program(program: Program, machine: Machine, dump: Dump) -> Compiled:

@@ -19,7 +19,8 @@ from fusec.frontend.casting import as_dtype, is_scalar
 from fusec.frontend.source import ArrayType
 from fusec.frontend.tracing import Pullback, TracedFunction, is_leaf
 from fusec.runtime import api
-from fusec.runtime.function import Caller, Function, pullback_of
+from fusec.runtime.callers import Caller
+from fusec.runtime.function import Function, pullback_of
 from fusec.runtime.libraries import NUMPY, Strided
 
 Outline = tuple[str, Any]

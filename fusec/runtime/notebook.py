@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from fusec.runtime.spelling import in_bytes
 
 if TYPE_CHECKING:
-    from fusec.runtime.function import Plan
+    from fusec.runtime.plans import Plan
 
 # No colours, so that it suits light and dark themes.
 _LEFT = 'style="text-align: left"'

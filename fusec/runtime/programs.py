@@ -18,7 +18,8 @@ from fusec.passes.planning.policy import Policy
 from fusec.passes.program import Program
 from fusec.passes.rewrites.paths import Detours
 from fusec.runtime.caches import BoundedCache
-from fusec.runtime.compiler import Compiled, Dump, compile_program, machine_codes, no_dump
+from fusec.runtime.compiler import Compiled, compile_program, machine_codes
+from fusec.runtime.dumps import Dump, no_dump
 from fusec.runtime.machine import Machine
 from fusec.runtime.stored_programs import StoredProgram, key_of, load_program, store_program
 

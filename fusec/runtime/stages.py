@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any
 
 from fusec.errors import FusecValueError
 from fusec.frontend.source import Traced
-from fusec.ir.expr import Expr, Var, apply, factors_of, transform
-from fusec.ir.graph import Graph, Op, Read, Tensor
+from fusec.ir.expr import Var, factors_of
+from fusec.ir.graph import Op, Tensor
 from fusec.passes.rewrites.paths import FEWEST_IN_A_NETWORK, Tree
+from fusec.runtime.aliases import with_pending_operators
 from fusec.runtime.caches import digest
 from fusec.runtime.compilation import Compilation, Outcome
 from fusec.runtime.compiler import machine_for
@@ -59,7 +60,7 @@ class Wiring:
         self.scalars = {each: position for each, position in pairs if isinstance(each, Var)}
         views = {name: arguments[position].view for name, position in self.arrays.items()}
         self._inputs = {each: arguments[self.arrays[each.name]] for each in graph.inputs if isinstance(each, Tensor)}
-        self.graph = replace(_with_pending_operators(graph, self._inputs), views=views)
+        self.graph = replace(with_pending_operators(graph, self._inputs), views=views)
         self.site = Site(
             machine_for(library.card, options.target, options.comm and options.comm.cores), library, options
         )
@@ -117,22 +118,6 @@ class Wiring:
 @lru_cache(maxsize=1024)
 def _products(ops: tuple[Op, ...]) -> int:
     return sum(len(factors_of(op.body)) - 1 for op in ops if op.summed)
-
-
-def _with_pending_operators(graph: Graph, inputs: Mapping[Tensor, Strided]) -> Graph:
-    """Each read of a lazy view applies its operators, to the input that it is a view of if there is one."""
-    if not any(array.pending for array in inputs.values()):
-        return graph
-    firsts = {array._replace(pending=()): tensor for tensor, array in reversed(list(inputs.items()))}
-
-    def rule(node: Expr) -> Expr:
-        if isinstance(node, Read) and (array := inputs.get(node.tensor)):
-            node = replace(node, tensor=firsts[array._replace(pending=())])
-            for operator in array.pending:
-                node = apply(operator, node)
-        return node
-
-    return replace(graph, ops=tuple(replace(op, body=transform(op.body, rule)) for op in graph.ops))
 
 
 class Stage:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Hashable
 from dataclasses import replace
 from itertools import islice
@@ -12,7 +11,7 @@ from fusec.ir.expr import walk
 from fusec.ir.graph import Graph, Position, Read, View
 from fusec.passes.rewrites import paths, rewrite
 from fusec.runtime.caches import BoundedCache
-from fusec.runtime.scripts import Script
+from fusec.runtime.stand_ins import NeedsNumber, Record, StandIn
 
 _MOST_TEMPLATES = 32
 
@@ -59,7 +58,7 @@ def rewritten(graph: Graph, optimize: Any, detours: paths.Detours) -> Rewritten:
             return Rewritten(_with_numbers(like, own), taken)
     try:
         (like, taken), numbers = template = _template(graph, optimize, detours)
-    except _NeedsNumber:
+    except NeedsNumber:
         _templates.remember(key, None)
         return _rewritten(graph, optimize, detours)
     _templates.remember(key, [template, *templates[: _MOST_TEMPLATES - 1]])
@@ -73,14 +72,14 @@ def _rewritten(graph: Graph, optimize: Any, detours: paths.Detours) -> Rewritten
 
 def _template(graph: Graph, optimize: Any, detours: paths.Detours) -> _Template:
     values = _numbers_of(graph)
-    record = _Record(len(values))
-    stand_ins = [_StandIn(value, name, record) for value, name in zip(values, record.script.parameters)]
+    record = Record(len(values))
+    stand_ins = [StandIn(value, name, record) for value, name in zip(values, record.script.parameters)]
     taken: dict[paths.Network, paths.Path] = {}
     result = rewrite(_with_numbers(graph, stand_ins), optimize, None, detours, taken.__setitem__)
     for node in (node for op in result.ops for node in walk(op.body)):
         for at in node.subscripts if isinstance(node, Read) else [node.at] if isinstance(node, Position) else ():
-            if any(isinstance(each, _StandIn) for each in (at.offset, *(factor for _, factor in at.terms))):
-                raise _NeedsNumber
+            if any(isinstance(each, StandIn) for each in (at.offset, *(factor for _, factor in at.terms))):
+                raise NeedsNumber
     spelled = list(map(record.spell, _numbers_of(result)))
     like = shared(_with_numbers(result, [0] * len(spelled)))
     return _Template(Rewritten(like, taken), record.script.function(f"return [{', '.join(spelled)}]"))
@@ -95,81 +94,3 @@ def _with_numbers(graph: Graph, values: list[Any]) -> Graph:
     extents, numbers = dict(zip(graph.extents, rest)), dict(zip(graph.numbers, rest))
     views = {name: View((*islice(rest, len(view[0])),), *view[1:]) for name, view in graph.views.items()}
     return Graph(graph.inputs, graph.ops, graph.outputs, extents, numbers, views, graph.slow_sizes)
-
-
-class _NeedsNumber(Exception):
-    """A rewrite does more with a number than a template can repeat."""
-
-
-class _Record:
-    """The arithmetic and the comparisons, in order, as lines of a function."""
-
-    def __init__(self, count: int) -> None:
-        self.script = Script([f"n{number}" for number in range(count)])
-        self._lines: dict[str, str] = {}
-
-    def spell(self, value: Any) -> str:
-        return (
-            value.name
-            if isinstance(value, _StandIn)
-            else repr(value)
-            if type(value) is int
-            else self.script.name(value)
-        )
-
-    def computed(self, text: str) -> str:
-        if text not in self._lines:
-            self._lines[text] = f"m{len(self._lines)}"
-            self.script.lines.append(f"{self._lines[text]} = {text}")
-        return self._lines[text]
-
-    def asked(self, text: str, answer: bool) -> bool:
-        if text not in self._lines:
-            self._lines[text] = ""
-            self.script.lines.append(f"if {'not ' * answer}({text}): return")
-        return answer
-
-
-def _binary(sign: str, compute: Callable[[Any, Any], Any], is_swapped: bool = False) -> Callable[[_StandIn, Any], Any]:
-    def method(own: _StandIn, other: Any) -> Any:
-        if not isinstance(other, _StandIn | int):
-            return NotImplemented if sign == "==" and not isinstance(other, float) else own.refuse()
-        operands = (other, own) if is_swapped else (own, other)
-        result = compute(*[each.value if isinstance(each, _StandIn) else each for each in operands])
-        text = f" {sign} ".join(map(own.record.spell, operands))
-        return own.record.asked(text, result) if type(result) is bool else own.derived(result, text)
-
-    return method
-
-
-class _StandIn:
-    def __init__(self, value: Any, name: str, record: _Record) -> None:
-        self.value, self.name, self.record = value, name, record
-
-    def derived(self, value: Any, text: str) -> _StandIn:
-        return _StandIn(value, self.record.computed(text), self.record)
-
-    def refuse(self, *_: Any) -> Any:
-        raise _NeedsNumber
-
-    def __hash__(self) -> int:
-        """All are alike, so that sets and dictionaries have to ask."""
-        return 0
-
-    def __bool__(self) -> bool:
-        return self != 0
-
-    def __abs__(self) -> _StandIn:
-        return self.derived(abs(self.value), f"abs({self.name})")
-
-    def __neg__(self) -> _StandIn:
-        return self * -1
-
-    __add__ = __radd__ = _binary("+", operator.add)
-    __mul__ = __rmul__ = _binary("*", operator.mul)
-    __sub__, __rsub__ = _binary("-", operator.sub), _binary("-", operator.sub, True)
-    __floordiv__, __rfloordiv__ = _binary("//", operator.floordiv), _binary("//", operator.floordiv, True)
-    __mod__, __rmod__ = _binary("%", operator.mod), _binary("%", operator.mod, True)
-    __eq__, __lt__, __le__ = _binary("==", operator.eq), _binary("<", operator.lt), _binary("<=", operator.le)
-    __gt__, __ge__ = _binary(">", operator.gt), _binary(">=", operator.ge)
-    __index__ = __float__ = __complex__ = __truediv__ = __rtruediv__ = __getattr__ = refuse

@@ -22,7 +22,7 @@ from fusec.passes.rewrites import rewrite
 from fusec.passes.rewrites.canonical import canonicalize
 from fusec.runtime import driver
 from fusec.runtime.compilation import Compilation, Outcome
-from fusec.runtime.compiler import no_dump
+from fusec.runtime.dumps import no_dump
 from fusec.runtime.machine import Machine
 from fusec.runtime.programs import Programs
 from fusec.runtime.routines.base import Routine, Series, Site, Use

@@ -1,0 +1,149 @@
+"""Plans: Functions that are compiled for one exact kind of arrays."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from operator import is_
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+
+from fusec.errors import FusecTypeError, FusecValueError
+from fusec.ir.target import Target
+from fusec.passes.planning.routes import Routed
+from fusec.runtime.arguments import describe
+from fusec.runtime.caches import BoundedCache, digest
+from fusec.runtime.callers import Call, Caller
+from fusec.runtime.libraries import NUMPY, Library, Strided
+from fusec.runtime.options import Example
+
+if TYPE_CHECKING:
+    from fusec.runtime.function import Function
+    from fusec.runtime.tuning import Tuning
+
+
+class GeneratedKernel(NamedTuple):
+    source: str
+    """CUDA C++ or LLVM IR."""
+
+
+class Plan(Caller):
+    """A Function compiled for one exact kind of arrays. `Function.plan` makes these."""
+
+    _COLLECTIVE = *Caller._COLLECTIVE, "run_slices"
+
+    def __init__(
+        self,
+        function: Function,
+        args: tuple[Any, ...],
+        arguments: list[Any],
+        outs: int | None,
+        library: Library,
+        tuning: Tuning | None = None,
+    ) -> None:
+        super().__init__(function.source, function._options)
+        call = function._find(arguments, outs, library)
+        self._function, self._pinned, self._calls = function, function._pinned, BoundedCache(16)
+        self._shortcuts = BoundedCache(4)
+        self._calls.remember(self._key(arguments, outs), call)
+        self._stages, self._arrays = call.stages, _spelled_arrays(arguments, outs)
+        self._bound, self._outs = call, outs or 0
+        is_plain = library is NUMPY and all(map(is_, args, arguments))
+        self._fixed = arguments[len(args) : len(arguments) - self._outs] if is_plain else None
+        """The keywords and captured values, which a call from Numba does not pass."""
+
+        leaves = [leaf for stage in call.stages for leaf in stage.routine.leaves()]
+        compiled = [launches.outcome.compiled for launches, _ in leaves]
+        steps = [step for each in compiled for step in each.program.steps]
+        self.kernels = tuple(GeneratedKernel(source) for each in compiled for source in each.sources)
+        self.library_calls = tuple(f"{step.library}: {step.product}" for step in steps if isinstance(step, Routed))
+        self.tuning = tuning
+        self.slices: int = call.stages[0].routine.slices
+        self.workspace_bytes: int = call.workspace_bytes
+        self.flops: int = sum(launches.flops * times for launches, times in leaves)
+
+    def run_slices(self, slices: range, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
+        """A call in which the sums over sliced indices have only these slices' terms, and what others would write is 0.
+
+        So for an einsum, the results of ranges that cover `range(plan.slices)` add up to the whole.
+        """
+        if not isinstance(slices, range):
+            raise FusecTypeError(f"the slices must be a range, not {type(slices).__name__}")
+        if slices and not 0 <= min(slices[0], slices[-1]) <= max(slices[0], slices[-1]) < self.slices:
+            raise FusecValueError(f"this plan has the slices range({self.slices}), which do not include {slices}")
+        if (ranks := self._options.comm) and not ranks.agree(digest(str(slices))):
+            raise FusecValueError("all ranks must ask for the same range of slices, which they then share")
+        if self._options.sharded is not None:
+            raise FusecValueError("each rank slices its shard in its own way, so a sharded plan runs only as a whole")
+        if self.slices == 1 and not slices:
+            raise FusecValueError("this plan is not sliced, so its only range is range(1): ask for min_slices")
+        return self._run_settled(self.source.arguments(args, kwargs), out, slices if self.slices > 1 else None)
+
+    @property
+    def _example(self) -> Example:
+        blueprint = self._stages[0].outcome.blueprint
+        return self._stages[0].wiring.compilation.example(blueprint)
+
+    @cached_property
+    def _numba_type_(self) -> Any:
+        """Numba asks for this when compiled code names the plan."""
+        from fusec.runtime import numba_calls
+
+        if self._options.comm or not self._stages[0].is_one_program:
+            return numba_calls.refusal("it is sliced, or is a large network, or has comm=")
+        if self._fixed is None or self._target.device != "cpu":
+            return numba_calls.refusal("its positional arguments must be NumPy arrays and numbers, on the CPU")
+        stage, *others = self._bound.generated().stages
+        if others:
+            return numba_calls.refusal("it goes through a copy of out, so make it without out")
+        return numba_calls.function_type(stage, self._fixed, self._outs, self._pinned, self._bound.returns_tuple)
+
+    @property
+    def _target(self) -> Target:
+        return self._stages[0].wiring.site.machine.target
+
+    def explain(self) -> str:
+        """The path, the loop nests, what fused, and why the rest did not."""
+        programs, first = [stage.routine.explain() for stage in self._stages], self._stages[0]
+        origin = self.tuning or (first.outcome.origin if first.is_one_program else "")
+        head = f"{self._summary()}\n{origin}".rstrip()
+        return "\n\n".join([head, "\n\nand then, to copy the results into out:\n\n".join(programs)])
+
+    def __reduce__(self) -> NoReturn:
+        raise FusecTypeError(
+            "a Plan belongs to its process, and cannot be pickled: send function.with_options(schedule=plan) instead"
+        )
+
+    def __repr__(self) -> str:
+        return f"<fusec.Plan {self._summary()}>"
+
+    def _repr_html_(self) -> str:
+        from fusec.runtime.notebook import plan_as_html  # most programs never need it
+
+        return plan_as_html(self)
+
+    def _summary(self) -> str:
+        kernels = _counted(len(self.kernels), "kernel")
+        kernels += f" and {_counted(len(self.library_calls), 'library call')}" if self.library_calls else ""
+        slices = f" in {self.slices:,} slices" * (self.slices > 1)
+        costs = f"{self.flops:,} flops, {self.workspace_bytes:,} bytes of workspace"
+        return f"{kernels} for {self._target.name}{slices}, {costs}"
+
+    def _bind(self, arguments: list[Any], outs: int | None, library: Library) -> Call:
+        """Scalars and captured objects are free to change, even where that takes other kernels."""
+        given, advice = _spelled_arrays(arguments, outs), "call the function, or make another plan"
+        if given.keys() != self._arrays.keys():
+            raise FusecValueError(f"this plan takes {', '.join(self._arrays)}, not {', '.join(given)}: {advice}")
+        for name, expected in self._arrays.items():
+            if given[name] != expected:
+                raise FusecValueError(f"this plan was made for {name} being {expected}, not {given[name]}: {advice}")
+        call = self._function._find(arguments, outs, library)
+        self._pinned = self._function._pinned
+        return self._calls.remember(self._key(arguments, outs), call)
+
+
+def _counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
+def _spelled_arrays(arguments: list[Any], outs: int | None) -> dict[str, str]:
+    names = [f"argument {n}" for n in range(len(arguments) - (outs or 0))] + [f"out {n}" for n in range(outs or 0)]
+    return {name: str(each) for name, each in zip(names, map(describe, arguments)) if isinstance(each, Strided)}
