@@ -66,16 +66,19 @@ def large(xp, grid=None):
 
 
 def limited(xp):
+    """Fused, the network may fit without slices. Unfused, it cannot."""
     operands = list(xp.asarray(np.random.default_rng(0).random((4, *[8] * 6), np.float32)))
-    plans = {limit: fusec.compile(NETWORK, memory_limit=limit).plan(*operands) for limit in (None, "16 MiB", "2 MiB")}
-    for plan in plans.values():
-        xp.testing.assert_allclose(plan(*operands), plans[None](*operands), rtol=1e-4)
-    times = alternating_us({limit: contender(xp, plan, operands) for limit, plan in plans.items()}, bursts=9)
-    for limit, plan in plans.items():
-        print(
-            f"{NETWORK}, limit {limit}: {plan.slices} slices, {plan.workspace_bytes / 2**20:.1f} MiB,"
-            f" {times[limit] / 1e3:.2f} ms, {times[limit] / times[None]:.2f} times the unsliced"
-        )
+    for backend in ("auto", "library"):
+        settings = {"no limit": {}, "16 MiB": {"memory_limit": "16 MiB"}, "min_slices=8": {"min_slices": 8}}
+        plans = {name: fusec.compile(NETWORK, backend=backend, **own).plan(*operands) for name, own in settings.items()}
+        for plan in plans.values():
+            xp.testing.assert_allclose(plan(*operands), plans["no limit"](*operands), rtol=1e-4)
+        times = alternating_us({name: contender(xp, plan, operands) for name, plan in plans.items()}, bursts=9)
+        for name, plan in plans.items():
+            print(
+                f"{NETWORK}, backend {backend}, {name}: {plan.slices} slices, {plan.workspace_bytes / 2**20:.1f} MiB,"
+                f" {times[name] / 1e3:.3g} ms, {times[name] / times['no limit']:.2f} times the unsliced"
+            )
 
 
 def ranks(xp):
