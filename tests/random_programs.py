@@ -3,6 +3,7 @@
 import contextlib
 import random
 from dataclasses import replace
+from math import prod
 from unittest import mock
 
 import numpy as np
@@ -74,7 +75,9 @@ def random_choice(space, chooser, largest_tile):
             tiles |= dict.fromkeys(space.symmetric, tiles[space.symmetric[0]])
         schedule = with_random_choices(next(space.starts())._replace(tiles=tuple(tiles.items())), space, chooser)
         choice = space.evaluate(schedule)
-        if choice.excess <= 1 and (cost := space.cost(choice.schedule)).blocks <= 64:
+        cost = space.cost(choice.schedule)
+        # The emulator takes its time over each trip.
+        if choice.excess <= 1 and cost.blocks <= 64 and prod(cost.trips.values()) <= 600:
             fill = chooser.choice([0, 3, 40])
             return choice._replace(schedule=choice.schedule._replace(fill=fill if cost.shares(fill) else 0), resident=1)
     return None
