@@ -143,6 +143,13 @@ def test_a_large_package_on_a_path_not_taken_does_no_harm():
     check_changes(lambda x: x + 1 if x.ndim else lark.Lark("").parse(lark.load_grammar.load_grammar(x)))
 
 
+def test_large_tables_behind_an_attribute_do_no_harm_unless_they_are_used():
+    registry = types.SimpleNamespace(tables=[[f"{row} {column}" for column in range(4000)] for row in range(20)])
+    assert_same(Interpreted(lambda x: x + 1 if x.ndim else registry.tables)(X), X + 1)
+    with pytest.raises(fusec.FusecError):
+        Interpreted(lambda x: x + len(registry.tables[-1][-1]))(X)
+
+
 def test_a_missing_attribute_can_be_supplied():
     config = types.SimpleNamespace()
     interpreted = Interpreted(lambda x: x * config.scale)

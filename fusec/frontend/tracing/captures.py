@@ -43,6 +43,7 @@ MAX_OBJECTS = 50_000
 # a large package costs little and does no harm.
 _MAX_ATTRIBUTE_DEPTH = 8
 _MAX_LOOK_UPS = 20_000
+_MAX_WITH_ATTRIBUTES = MAX_OBJECTS * 3 // 4
 _MAX_NESTING = 4  # of the tuples and lists among the arguments; deeper ones are scanned on every call
 _MAX_CONTAINER = MAX_OBJECTS // 10
 
@@ -195,6 +196,10 @@ class Scan:
             self._nodes[each.number] = each.closed()
         self.watch.recipe = _recipe(tuple(self._nodes), root, _array_type(self.leaves))
 
+    @property
+    def _has_strayed(self) -> bool:
+        return self._look_ups > _MAX_LOOK_UPS or (self._look_ups > 0 and len(self._nodes) > _MAX_WITH_ATTRIBUTES)
+
     def _add(self, node: Node | None) -> int:
         if len(self._nodes) == MAX_OBJECTS:
             raise FusecValueError(
@@ -279,7 +284,7 @@ class Scan:
         if isinstance(value, slice):
             parts = (value.start, value.stop, value.step)
             return Container(slice, self._items(parts, range(3)))
-        if not issubclass(type(value), _CONTAINERS) or len(value) > _MAX_CONTAINER:
+        if not issubclass(type(value), _CONTAINERS) or len(value) > _MAX_CONTAINER or self._has_strayed:
             return None
         if isinstance(value, tuple | list):
             length = len(value)
@@ -299,7 +304,7 @@ class Scan:
     def _read_attributes(self) -> bool:
         """Any code may be handed any object, so each is asked for every name. True if that found more to scan."""
         for each in self._objects:
-            if each.depth == _MAX_ATTRIBUTE_DEPTH or isinstance(each.value, _Routine) or self._look_ups > _MAX_LOOK_UPS:
+            if each.depth == _MAX_ATTRIBUTE_DEPTH or isinstance(each.value, _Routine) or self._has_strayed:
                 continue
             self._depth = each.depth + 1
             # A class's special methods are for its instances.
