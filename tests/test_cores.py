@@ -92,6 +92,12 @@ def test_a_product_fetches_ahead_only_from_arrays_that_are_too_large_for_the_cac
     assert len(prefetches(1 << 18)) >= 2 and not prefetches(400)
 
 
+def test_a_large_sum_over_short_rows_reads_them_in_order():
+    step, _ = step_of("nchw->nh", np.empty((64, 256, 56, 56), np.float32), target="avx512")
+    (tile,) = [tile for index, tile in step.schedule.tiles if index.size == "n1"]
+    assert tile == 1
+
+
 def test_a_long_float32_sum_keeps_its_later_terms():
     assert fusec.einsum("i->", np.broadcast_to(np.float32(1), 1 << 25).copy()) == 1 << 25
 

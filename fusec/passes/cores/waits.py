@@ -15,7 +15,7 @@ from fusec.passes.facts import run_length
 
 _FIRST_CACHE_BYTES = 32 << 10
 # Runs of memory that a core's prefetchers follow at once.
-_STREAMS = 12
+_STREAMS, _SHORT_ROW_BYTES = 12, 1024
 # More runs at once than this bring no more lines.
 _FILL_BUFFERS = 4
 
@@ -109,13 +109,17 @@ class Waits:
         rows = {index: 1 for index in counts if index != axes[0].index and counts[index] > 1}
         loops = [(digit.index, spans[digit.index]) for digit in block.layout.outer if digit.index]
         run = run_length(axes, counts | rows)[0]
-        streams = prod(counts.values()) / run
+        streams, most_runs = prod(counts.values()) / run, max(_STREAMS, count(inner.vector))
         for index, length in (*loops, *((index, self._facts.likely(index)) for index in reversed(levels))):
             if index in counts:
-                if (open_runs := prod(counts.values()) / run) > max(_STREAMS, count(inner.vector)):
+                if (open_runs := prod(counts.values()) / run) > most_runs:
                     break
                 counts[index], before = length, run
                 run = run_length(axes, counts | rows)[0]
+                # A sum's loop that hops between short rows teaches the prefetchers its stride, and they fetch in vain.
+                hops = index in block.summed and length > 1 and run == before and run * itemsize < _SHORT_ROW_BYTES
+                if hops and read not in self._prefetched:
+                    break
                 streams = open_runs if run > before else streams
         # What a short run leaves of its lines is still cached when the rest of the tile wants it.
         least = min(run_length(axes, spans)[0] * itemsize, self._target.line_bytes)
