@@ -227,6 +227,10 @@ def test_padding_that_is_an_argument_is_inverted_too():
     assert work(backward.traces[0].graph) < 200 * 50
 
 
+def test_a_function_of_a_broadcast_array():
+    check(lambda x: np.exp(np.broadcast_to(x, (2, 3))), normal(3))
+
+
 def test_a_reshape_is_undone_in_the_gradient():
     graph = rewritten(fusec.vjp(lambda x, w: x.reshape(4, 2, 3).reshape(8, 3) @ w), normal(4, 6), normal(3), normal(8))
     assert all(isinstance(each, Read) for op in graph.ops for each in accesses(op.body))

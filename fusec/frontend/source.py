@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 from typing import Any, NamedTuple, Protocol
 
 from fusec.ir.dtypes import DType
@@ -11,6 +12,9 @@ from fusec.ir.nodes import value_class
 
 Probes = Sequence[tuple[Callable[[], Any], Any]]
 """Each function must give that very object."""
+
+SHARDS: ContextVar[tuple[object, str] | None] = ContextVar("shards", default=None)
+"""While a chain is traced for one rank's shards: the group of ranks, and the index."""
 
 
 class ArrayType(NamedTuple):

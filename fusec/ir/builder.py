@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from fusec.ir.dtypes import DType
-from fusec.ir.expr import Expr, Number, Var
-from fusec.ir.graph import Graph, Index, Op, Size, Tensor
+from fusec.ir.expr import Expr, Number, Var, apply, cast
+from fusec.ir.graph import Graph, Index, Op, Size, Tensor, read
 
 
 class GraphBuilder:
-    def __init__(self) -> None:
+    def __init__(self, is_sharded: bool = False) -> None:
+        self.is_sharded = is_sharded
         self.inputs: list[Tensor | Var] = []
         self.ops: list[Op] = []
         self.extents: dict[Size, int] = {}
@@ -53,6 +54,12 @@ class GraphBuilder:
         out = Tensor(f"t{len(self.ops)}", body.dtype, tuple(index.size for index in free))
         self.ops.append(Op(out, tuple(free), body, tuple(summed), reducer))
         return out
+
+    def line_up(self, first: Tensor, second: Tensor) -> None:
+        """Links the axes of two tensors of one shape, so that they are sharded alike. Nothing reads the Op for it."""
+        if self.is_sharded:
+            free = [self.index(extent) for extent in self.shape(first)]
+            self.define(free, apply("add", *[cast(read(each, *free), DType.BOOL) for each in (first, second)]))
 
     def finish(self, outputs: Sequence[Tensor]) -> Graph:
         return Graph(

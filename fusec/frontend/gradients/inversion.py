@@ -157,6 +157,8 @@ def divided(builder: GraphBuilder, dividend: Expr, divisor: int) -> tuple[Expr, 
 def is_in_range(builder: GraphBuilder, index: Index, value: Expr) -> bool:
     if not isinstance(value, Position):
         return False
+    if value.at.index == index:
+        return True
     low, high = _span(builder, value.at)
     return low >= 0 and high < builder.extents[index.size]
 

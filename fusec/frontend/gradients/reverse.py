@@ -14,7 +14,7 @@ from fusec.ir.builder import GraphBuilder
 from fusec.ir.dtypes import DType
 from fusec.ir.expr import Apply, Const, Expr, apply, cast, factors_of, has_more_nodes, walk
 from fusec.ir.formulas import Value
-from fusec.ir.graph import Affine, Gather, Index, Op, Position, Read, Tensor, indices_in, read
+from fusec.ir.graph import Affine, Gather, Index, Op, Position, Read, Tensor, indices_in, read, substitute
 from fusec.ir.operators import PREDICATES
 
 _LARGEST_REPEATED = 40  # nodes; a larger subexpression gets an Op of its own
@@ -52,7 +52,8 @@ class _Reversal:
         for op in reversed(self._ops):
             if not (total := self._total(op.out)):
                 continue
-            if volume(self._builder, indices := op.free + op.summed):
+            # An empty shard takes the same steps as the others.
+            if volume(self._builder, indices := op.free + op.summed) or self._builder.is_sharded:
                 cotangent = self._through_reducer(op, cast(read(total, *op.free), total.dtype.arithmetic))
                 self._visit(op.body, cotangent, indices, op.body if op.summed else read(op.out, *op.free))
             else:
@@ -79,7 +80,8 @@ class _Reversal:
         add = partial(reduce, partial(apply, "add"))
         while len(terms) > _LONGEST_SUM:
             terms = [*terms[_LONGEST_SUM:], element(self._builder, free, add(terms[:_LONGEST_SUM]))]
-        return self._builder.define(free, cast(add(terms), tensor.dtype))
+        self._builder.line_up(total := self._builder.define(free, cast(add(terms), tensor.dtype)), tensor)
+        return total
 
     def _visit(self, node: Expr, cotangent: Expr, indices: Sequence[Index], result: Expr | None = None) -> None:
         """The node's cotangent is `cotangent`, summed over those of `indices` that the node lacks."""
@@ -96,6 +98,8 @@ class _Reversal:
                         self._visit(factor, long_product(*others[:place], cotangent, *others[place + 1 :]), indices)
             case Apply(_, arguments):
                 own = indices_in(node)
+                # The result is the same all along an index that the node lacks.
+                result = result and substitute(result, {index: Affine() for index in indices if index not in own})
                 if len(own) < len(indices) or has_more_nodes(cotangent, _LARGEST_REPEATED):
                     cotangent = element(self._builder, own, cotangent, indices)
                 for argument, each in zip(arguments, argument_cotangents(node, result or node, cotangent, self._share)):

@@ -18,7 +18,7 @@ from fusec.frontend.operands import axes as own_axes
 from fusec.frontend.source import ArrayType
 from fusec.frontend.subscripts import Subscripts, Term, match, split_call
 from fusec.frontend.tracing import views
-from fusec.frontend.tracing.creation import array_of, astype, operand_of
+from fusec.frontend.tracing.creation import array_of, astype, full_like, operand_of
 from fusec.frontend.tracing.elementwise import on_arrays, part
 from fusec.frontend.tracing.indexing import write
 from fusec.frontend.tracing.recording import recording
@@ -60,6 +60,8 @@ def einsum_of(source: EinsumSource, values: Sequence[Any]) -> TracedArray:
         a = array_of(values[0])
         (labels,), output, extents = match(source.subscripts, [a.shape])
         if len(output) == len(extents):  # NumPy and PyTorch give a view here, and a later write can tell
+            if recording().builder.is_sharded:  # nothing reads this, but it has the names of the indices
+                contract(source, values)
             subscript = dict(zip(output, own_axes(len(output))))
             return a.seen_as([subscript[label] for label in labels], [extents[label] for label in output])
     return contract(source, values)
@@ -188,15 +190,21 @@ def _inexact(a: TracedArray) -> DType:
     return a.operand.dtype if a.operand.dtype.kind in "fc" else DType.FLOAT64
 
 
-def _divided(total: TracedArray, count: float, dtype: DType) -> TracedArray:
-    divisor = recording().builder.number(count, _inexact(total).real)
-    return astype(on_arrays("divide", total, TracedArray.of(Operand(divisor))), dtype, copy=False)
+def _averaged(total: TracedArray, a: TracedArray, axis: Any, keepdims: bool, less: float = 0) -> TracedArray:
+    """A sum over those axes of `a`, divided by so many less than the number of its terms."""
+    builder, dtype = recording().builder, _inexact(total).real
+    if builder.is_sharded:  # the other ranks' terms count too
+        count = accumulate("add", full_like(a, 1, DType.INT64), axis, keepdims=keepdims)
+        divisor = astype(on_arrays("maximum", on_arrays("subtract", count, less), 0), dtype)
+    else:
+        divisor = TracedArray.of(Operand(builder.number(float(max(_count(a, axis) - less, 0)), dtype)))
+    return on_arrays("divide", total, divisor)
 
 
 def mean(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> TracedArray:
     a = array_of(a)
     dtype = _inexact(a) if dtype is None else as_dtype(dtype)
-    return _divided(_reduced("add", a, axis, dtype, keepdims), float(_count(a, axis)), dtype)
+    return astype(_averaged(_reduced("add", a, axis, dtype, keepdims), a, axis, keepdims), dtype, copy=False)
 
 
 def _sum_of_squares(a: TracedArray, axis: Any, keepdims: bool) -> TracedArray:
@@ -207,8 +215,8 @@ def _sum_of_squares(a: TracedArray, axis: Any, keepdims: bool) -> TracedArray:
 def var(a: Any, axis: Any = None, *, ddof: float = 0, keepdims: bool = False) -> TracedArray:
     a = array_of(a)
     deviation = on_arrays("subtract", a, mean(a, axis, _inexact(a).arithmetic, keepdims=True))
-    count = float(max(_count(a, axis) - pinned(ddof), 0))
-    return _divided(_sum_of_squares(deviation, axis, keepdims), count, _inexact(a).real)
+    total = _sum_of_squares(deviation, axis, keepdims)
+    return astype(_averaged(total, a, axis, keepdims, pinned(ddof)), _inexact(a).real, copy=False)
 
 
 def norm(x: Any, ord: None = None, axis: Any = None, keepdims: bool = False) -> TracedArray:

@@ -127,7 +127,8 @@ def full(shape: Any, fill_value: Any, dtype: Any = None, order: str = "C", *, de
 
 def full_like(a: Any, fill_value: Any, dtype: Any = None, order: str = "K", *, shape: Any = None) -> TracedArray:
     model = operand_of(a)
-    return full(model.shape if shape is None else shape, fill_value, model.dtype if dtype is None else dtype)
+    filled = full(model.shape if shape is None else shape, fill_value, model.dtype if dtype is None else dtype)
+    return TracedArray.of(recording().lined_up(filled.operand, model)) if shape is None else filled
 
 
 def band(shape: Sequence[int], k: int, relation: str) -> TracedArray:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from fusec.errors import FusecError, FusecTypeError, FusecValueError
 from fusec.frontend.casting import KIND_ORDER, convert
 from fusec.frontend.operands import Operand
-from fusec.frontend.tracing.creation import full, operand_of
+from fusec.frontend.tracing.creation import full, full_like, operand_of
 from fusec.frontend.tracing.inlining import call_nested, results_of
 from fusec.frontend.tracing.recording import recording
 from fusec.frontend.tracing.values import TracedArray, is_number
@@ -57,7 +57,9 @@ class Pullback:
         gradients = [
             TracedArray.of(record.operand(gradient))
             if gradient
-            else full((0,) if self.marks_unused else record.builder.shape(variable), 0, variable.dtype)
+            else full((0,), 0, variable.dtype)
+            if self.marks_unused
+            else full_like(TracedArray.of(record.operand(variable)), 0)
             for variable, gradient in zip(variables, pull_back(record.builder, seeds, variables, record.detached))
         ]
         return gradients[0] if isinstance(self.wrt, int) else tuple(gradients)

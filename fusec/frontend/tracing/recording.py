@@ -9,12 +9,13 @@ from contextvars import ContextVar
 import numpy as np
 
 from fusec.errors import FusecTypeError, FusecValueError
-from fusec.frontend.operands import Operand, axes
+from fusec.frontend.operands import ZERO, Operand, axes
+from fusec.frontend.source import SHARDS
 from fusec.frontend.subscripts import MAX_RANK
 from fusec.ir.builder import GraphBuilder
 from fusec.ir.dtypes import DType
 from fusec.ir.expr import Const, Expr, Number, Var, cast
-from fusec.ir.graph import Affine, Read, Tensor
+from fusec.ir.graph import Affine, Read, Tensor, indices_in
 
 MAX_STEPS = 20_000
 
@@ -32,7 +33,7 @@ class Recording:
         self.array_type = array_type
         self.is_torch = array_type.__module__ == "torch"
         """Whether the arrays are PyTorch's, some of whose methods have NumPy's names and other meanings."""
-        self.builder = GraphBuilder()
+        self.builder = GraphBuilder(is_sharded=SHARDS.get() is not None)
         self.feeds: list[int] = []
         self.pinned: set[int] = set()
         self.detached: set[Tensor] = set()
@@ -64,7 +65,13 @@ class Recording:
         indices = [self.builder.index(extent) for extent in shape]
         free = [index for axis, index in enumerate(indices) if axis not in summed]
         element = body([Affine.of(index) for index in indices])
-        return self.operand(self.builder.define(free, element, [indices[axis] for axis in summed], reducer))
+        result = self.operand(self.builder.define(free, element, [indices[axis] for axis in summed], reducer))
+        if not self.builder.is_sharded:
+            return result
+        # An axis that keepdims has left must not line up with a shard whose length happens to be 1.
+        used = indices_in(element)
+        at = [axis if n != 1 or index in used else ZERO for axis, n, index in zip(axes(len(free)), result.shape, free)]
+        return Operand(result.at(at), result.shape)
 
     def operand(self, tensor: Tensor) -> Operand:
         """A tensor that has just been defined."""
@@ -82,6 +89,13 @@ class Recording:
             case Read(tensor, at) if at == axes(len(operand.shape)) and self.builder.shape(tensor) == operand.shape:
                 return tensor
         return self.copied(operand)
+
+    def lined_up(self, operand: Operand, model: Operand) -> Operand:
+        """An operand of the model's shape, which is then sharded like it."""
+        if not self.builder.is_sharded:
+            return operand
+        self.builder.line_up(tensor := self.copied(operand), self.stored(model))
+        return self.operand(tensor)
 
     @contextmanager
     def without_gradients(self) -> Iterator[None]:
