@@ -1,6 +1,7 @@
 """What test_mpi.py runs on each rank. A failed assertion aborts them all."""
 
 import sys
+from functools import partial
 
 import numpy as np
 import opt_einsum
@@ -63,6 +64,7 @@ def sharded_functions_programs_and_gradients(device):
     own = slice(RANK * 41 // COMM.size, (RANK + 1) * 41 // COMM.size)
     ao, dm, w = map(device.put, (AO[:, own], DM, W[own]))
     function = fusec.fuse(lambda ao, w: rescaled(fusec.einsum, ao, w), comm=COMM, sharded="g", min_slices=2)
+    function = function.with_options(optimize=[(0, 1), (0, 1)])  # for a product that waits for a sum
     (matrix, weights), wanted = map(device.get, function(ao, w)), rescaled(np.einsum, AO, W)
     np.testing.assert_allclose(matrix, wanted[0], atol=1e-14)
     np.testing.assert_allclose(weights, wanted[1][own])
@@ -74,6 +76,45 @@ def sharded_functions_programs_and_gradients(device):
             fusec.compile(text, comm=COMM, sharded="g")(ao)
     with pytest.raises(ValueError, match="no index of this chain"):
         fusec.einsum("ig->i", ao, comm=COMM, sharded="x")
+
+
+def standardised(ao, w):
+    x = np.einsum("ig->gi", ao).T * w
+    return (x - x.mean(1, keepdims=True)) / x.std(1, ddof=1, keepdims=True) + np.ones_like(w).sum()
+
+
+def shifted_mean(ao, bias):
+    return np.einsum("ig->ig", ao + bias[:, None]).mean()
+
+
+def counts_and_gradients_span_the_shards(device):
+    """Equal shards, and those of lengths 0 and 1."""
+    for ends in ([0, 36 // COMM.size, 24], [0, 1, 1]):
+        own = slice(*[*ends[: COMM.size], 36][RANK : RANK + 2])
+        ao, w, bias = map(device.put, (AO[:, own], W[own], DM[0]))
+        got = fusec.fuse(standardised, comm=COMM, sharded="g")(ao, w)
+        np.testing.assert_allclose(device.get(got), standardised(AO[:, :36], W[:36])[:, own])
+        for_ao, for_bias = fusec.vjp(fusec.fuse(shifted_mean, comm=COMM, sharded="g"))(ao, bias, 216.0)
+        assert_same(device.get(for_ao), np.ones(ao.shape))
+        assert_same(device.get(for_bias), np.full(6, 36.0))
+    inner = fusec.compile("ig->i", comm=COMM, sharded="g")
+    with pytest.raises(ValueError, match="needs the same comm and sharded"):
+        fusec.fuse(lambda ao: inner(ao) + 1)(ao)
+
+
+def ranks_that_are_out_of_step_raise(device):
+    ao, w, function = device.put(AO), device.put(W), fusec.compile(POTENTIAL, comm=COMM)
+    plan = function.plan(w, ao, ao)
+    others = [function.plan, partial(plan.run_slices, range(1))]
+    others += [function.with_options(min_slices=7), function.with_options(sharded="g")]
+    for other in others * bool(LAST):
+        with pytest.raises(ValueError, match="different calls"):
+            (other if RANK == LAST else function)(w, ao, ao)
+    with pytest.raises(TypeError, match="must be a string"):
+        fusec.contract(None if RANK == LAST else "ig,g->i", ao, w, comm=COMM)
+    if RANK == LAST:
+        function._calls.clear()
+    assert_same(device.get(function(w, ao, ao)), AO * W @ AO.T)
 
 
 def a_mistake_on_one_rank_raises_on_all(device):
@@ -113,7 +154,7 @@ def host_arrays_go_to_this_ranks_card(device):
 CASES = (
     *(all_ranks_share_one_plan, any_dtype_and_too_few_slices, ranks_that_find_different_paths_take_one),
     *(shards_of_any_length, sharded_functions_programs_and_gradients, a_mistake_on_one_rank_raises_on_all),
-    host_arrays_go_to_this_ranks_card,
+    *(counts_and_gradients_span_the_shards, ranks_that_are_out_of_step_raise, host_arrays_go_to_this_ranks_card),
 )
 
 if __name__ == "__main__":

@@ -176,7 +176,8 @@ PROGRAM = fusec.compile("def twice(A) -> (B) { B(i, j) = 2 * A(i, j) }\ndef tota
 
 def model(a, b, c, scale):
     product, is_positive = pair(PROGRAM["twice"](a + 1), [b], scale=scale)
-    return fusec.einsum(PRODUCT, product.sin(), c, alpha=2.0, order="F") * is_positive
+    overlap = fusec.ncon([c, c], [[1, 2], [1, 2]], conj=[True, False], order=[2, 1])
+    return fusec.einsum(PRODUCT, product.sin(), c, alpha=2.0, order="F") * is_positive + overlap
 
 
 def test_calls_are_operators_of_one_compiled_graph(leaf):

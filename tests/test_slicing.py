@@ -1,7 +1,10 @@
 """Slices: under a memory limit, on request, and a range at a time."""
 
+import random
 import re
 import tracemalloc
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import opt_einsum
@@ -9,9 +12,16 @@ import pytest
 
 import fusec
 from benchmarks.lattices import lattice
+from fusec.frontend.source import Traced
+from fusec.ir.dtypes import DType
+from fusec.ir.evaluate import evaluate
 from fusec.passes.liveness import Life, lay_out
 from fusec.runtime.libraries import base
 from fusec.runtime.memory import MemoryLimit, free_host_bytes
+from fusec.runtime.options import Options
+from fusec.runtime.stages import Wiring
+from tests.conftest import Cpu
+from tests.random_graphs import REAL, random_case
 from tests.runtime_kit import assert_same, whole
 
 RING = "abc,cde,efg,ghi,ibj,jdk,kfl,lha->"
@@ -139,6 +149,59 @@ def test_an_operand_that_is_given_twice_and_an_out_that_overlaps_it(device):
     placed = device.put(a.copy())
     fusec.einsum(CHAIN, placed, placed, placed, out=placed, alpha=2, beta=3, min_slices=400)
     assert_same(device.get(placed), 2 * a @ a @ a + 3 * a)
+
+
+def test_the_copy_for_an_overlapping_out_is_within_the_limit():
+    a, b, c = whole(100, 100), whole(100, 800), whole(800, 100)
+    limit, outs = a.nbytes * 5 // 2, [a.copy() for _ in range(3)]
+    function = fusec.compile(CHAIN, backend="library", optimize=[(0, 1), (0, 1)], memory_limit=limit)
+    peaks = [peak_of(partial(function, out, b, c, out=out), Cpu()) for out in outs]
+    assert peaks[-1] <= limit + 8192
+    assert_same(outs[-1], a @ b @ c)
+
+
+def test_ranges_are_bound_once(monkeypatch):
+    a = whole(12, 12)
+    plan = fusec.compile("ij,jk->ik", min_slices=4).plan(a, a)
+    first = plan.run_slices(range(1), a, a)
+    monkeypatch.delattr(Wiring, "stage")
+    assert_same(first + sum(plan.run_slices(range(n, n + 1), a, a) for n in range(1, plan.slices)), a @ a)
+
+
+class Given:
+    """A Graph as a Source."""
+
+    def __init__(self, graph):
+        self.graph = replace(graph, views={})
+
+    def arguments(self, args, kwargs):
+        return args
+
+    def steadiness(self, args):
+        return ()
+
+    def trace(self, arguments, outs):
+        return Traced(self.graph, tuple(range(len(arguments))), returns_tuple=True)
+
+
+@pytest.mark.parametrize("seed", range(88, 100))
+def test_random_graphs_are_exact_in_slices_and_at_the_least_limit(seed):
+    dtypes = [REAL, (DType.COMPLEX64, DType.FLOAT32), (DType.FLOAT16, DType.BOOL, DType.INT8)][seed % 3]
+    graph, arguments = random_case(seed, dtypes, largest_extent=[4, 19][seed % 2], steps=4, raw=seed % 5 == 0)
+    function = fusec.Function(
+        Given(graph), Options(backend="library", min_slices=random.Random(seed).choice([1, 2, 9]))
+    )
+    try:
+        least, plan = 0, function.with_options(memory_limit=0).plan(*arguments)
+    except fusec.FusecError as refusal:
+        least = int(re.search(r"works is (\d+) bytes", str(refusal))[1])
+        with pytest.raises(ValueError, match=f"works is {least} bytes"):
+            function.with_options(memory_limit=least - 1).plan(*arguments)
+        plan = function.with_options(memory_limit=least).plan(*arguments)
+    assert plan.workspace_bytes <= least
+    for results in (plan(*arguments), plan.run_slices(range(plan.slices)[::-1], *arguments)):
+        for got, wanted in zip(results, evaluate(graph, arguments), strict=True):
+            assert_same(got, wanted)
 
 
 def test_what_no_slice_changes_runs_once():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, overload
+from typing import Any, NoReturn, overload
 
 from fusec.errors import FusecTypeError, FusecValueError
 from fusec.frontend.einsum import EinsumSource, split_call
@@ -32,8 +32,12 @@ def contract(
 ) -> Any:
     """`alpha * einsum(subscripts, a, b) + beta * out`, with the arguments of GPU4PySCF's `contract`."""
     if not isinstance(subscripts, str):
-        raise FusecTypeError(f"the subscripts must be a string, not {type(subscripts).__name__}")
+        _collective(_refuse_subscripts, settings)(subscripts)
     return _einsum(subscripts, (a, b), out, alpha, beta, settings)
+
+
+def _refuse_subscripts(subscripts: Any) -> NoReturn:
+    raise FusecTypeError(f"the subscripts must be a string, not {type(subscripts).__name__}")
 
 
 def _einsum(
@@ -42,7 +46,7 @@ def _einsum(
     if is_torch_compiling():
         from fusec.runtime import dynamo
 
-        return dynamo.einsum((subscripts, *operands), {"alpha": alpha, "beta": beta}, settings, out)
+        return dynamo.notation("einsum", (subscripts, *operands), {"alpha": alpha, "beta": beta}, settings, out)
     factors = {} if alpha is _ONE and beta is _ZERO else {"alpha": alpha, "beta": beta}
     if type(subscripts) is str and not settings and (function := _einsums.get(subscripts)):
         return function._call(operands, factors, out)
@@ -73,6 +77,11 @@ def ncon(
     `conj` has a flag for each tensor. `order` lists the positive labels in the order to sum them in, in place of a path
     search, and `output` the negative ones in the order of the result's axes. The other keywords are `einsum`'s.
     """
+    if is_torch_compiling():
+        from fusec.runtime import dynamo
+
+        keywords = {"conj": conj, "order": order, "output": output, "alpha": alpha, "beta": beta}
+        return dynamo.notation("ncon", (tensors, network), keywords, settings, out)
     from fusec.frontend import ncon as notation
 
     def call() -> Any:

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, cached_property
 from importlib import import_module
 from itertools import count
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 from fusec.errors import FusecValueError
-from fusec.frontend.source import Source
+from fusec.frontend.source import SHARDS, Source
 from fusec.runtime.arguments import describe, download, settle, signature
 from fusec.runtime.caches import BoundedCache
 from fusec.runtime.calls import CallInto, FreshCall, Shortcut
 from fusec.runtime.libraries import Library
+from fusec.runtime.libraries.base import Run
 from fusec.runtime.options import Options
 from fusec.runtime.overlap import require_distinct_elements
 
@@ -75,6 +77,8 @@ class Caller:
                 call.run(values, outs)
                 return out
         if _are_traced(given):
+            if self._options.shards not in (None, SHARDS.get()):
+                raise FusecValueError("a sharded call inside a fused function needs the same comm and sharded on that")
             return tracing().inline(self.source, args, kwargs, out)
         if _require_gradients(given):
             if out is not None:
@@ -95,15 +99,16 @@ class Caller:
         call = self._calls.get(key)
         return call.run(values, ()) if call else self._run_settled(arguments, None)
 
-    def _run_settled(self, arguments: Sequence[Any], out: Any, slices: range | None = None) -> Any:
+    def _run_settled(
+        self, arguments: Sequence[Any], out: Any, runner: Callable[[Call], Run] = attrgetter("run")
+    ) -> Any:
         settled, written, library = self._settle(arguments, out)
         call, outs = self._find(settled, written, library), settled[len(arguments) :]
-        call = call if slices is None else call.restricted(slices)
         uploaded = [(host, describe(host), each) for host, each in zip(_as_sequence(out), outs) if each is not host]
         for host, described, _ in uploaded:
             described.library.claim(host)
             require_distinct_elements(described)
-        result = call.run(signature(settled)[1], outs)
+        result = runner(call)(signature(settled)[1], outs)
         for _, described, each in uploaded:
             download(each, library, described)
         return result if out is None else out
@@ -119,7 +124,7 @@ class Caller:
     def _find(self, arguments: list[Any], outs: int | None, library: Library) -> Call:
         """The last `outs` of the arguments are the arrays of `out`."""
         call = self._calls.get(self._key(arguments, outs))
-        if (ranks := self._options.comm) and not ranks.agree(call.token if call else ""):
+        if (ranks := self._options.comm) and not ranks.agree("find", call.token if call else ""):
             call = None  # ranks can only bind together
         return call or self._bind(arguments, outs, library)
 

@@ -6,8 +6,9 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
+from functools import cached_property
 from itertools import combinations, product
-from typing import Any, Self
+from typing import Any
 
 from fusec.errors import FusecTypeError, FusecValueError
 from fusec.frontend.casting import can_cast, convert
@@ -40,6 +41,7 @@ class _Call:
     _shortcut: tuple[Probes, object, Shortcut] | None
     run: Run
     workspace_bytes: int
+    slices: int
 
     def __init__(self, traced: Traced, arguments: list[Any], library: Library, options: Options) -> None:
         graph = shared(traced.graph)
@@ -60,10 +62,11 @@ class _Call:
     def token(self) -> str:
         return self._choices.token
 
-    def restricted(self, slices: range) -> Self:
-        """The same call, with only these of its slices."""
+    @cached_property
+    def partial(self) -> _Call:
+        """The same call, but it runs only the WANTED slices."""
         other = copy(self)
-        other._choices = replace(self._choices, slices=slices)
+        other._choices = replace(self._choices, is_partial=True)
         other._bind()
         return other
 
@@ -96,7 +99,7 @@ class _Call:
         return made[2]
 
     def _bind(self) -> list[Stage]:
-        """Sets `workspace_bytes`, and calls `_define`."""
+        """Sets `workspace_bytes` and `slices`, and calls `_define`."""
         raise NotImplementedError
 
     def _define(self, body: Script) -> None:
@@ -127,7 +130,7 @@ class FreshCall(_Call):
         body = Script(stage.script.parameters, stage.script.objects)
         body.lines += [*stage.script.lines, f"return {returned}"]
         self._define(body)
-        self.workspace_bytes = stage.workspace_bytes
+        self.workspace_bytes, self.slices = stage.workspace_bytes, stage.routine.slices
         return [stage]
 
 
@@ -145,7 +148,7 @@ class CallInto(_Call):
         # All ranks must add up dense arrays that lie alike.
         direct = wiring.stage(self._choices) if not self._options.comm and _updates_in_place(wiring) else None
         self._detour = None
-        stages = [direct] if direct else self._bind_detour()
+        stages = [direct] if direct else self._bind_detour(self._choices)
         script, arguments = Script(stages[0].script.parameters, stages[0].script.objects), self._arguments
         for number, out in enumerate(self._outs):
             if not out.is_guest:  # the array behind a Guest has been claimed from its own library
@@ -160,15 +163,16 @@ class CallInto(_Call):
         self._define(script)
         staged_bytes = 0 if direct else sum(out.nbytes for out in self._outs)
         self.workspace_bytes = staged_bytes + sum(stage.workspace_bytes for stage in stages)
+        self.slices = stages[0].routine.slices
         return stages
 
     def _take_detour(self, *values: Any) -> None:
-        if self._detour is None:
-            self._bind_detour()
+        if self._detour is None:  # the copy leaves less room, so the slices are chosen anew unless a range names them
+            self._bind_detour(self._choices if self._choices.is_partial else Choices())
         assert self._detour
         self._detour(values)
 
-    def _bind_detour(self) -> list[Stage]:
+    def _bind_detour(self, choices: Choices) -> list[Stage]:
         library, start = self._library.native, self._written.start
         wiring = self._wiring(library, "C")
         builder, copies = GraphBuilder(), []
@@ -177,7 +181,7 @@ class CallInto(_Call):
             copies.append(builder.define(free, read(source, *free)))
         copying = Traced(builder.finish(copies), tuple(range(len(copies))))
         copier = Wiring(copying, wiring.fresh + self._outs, library, Options(target=self._options.target))
-        stages = [wiring.stage(self._choices, sum(out.nbytes for out in self._outs)), copier.stage(Choices())]
+        stages = [wiring.stage(choices, sum(out.nbytes for out in self._outs)), copier.stage(Choices())]
         compute, write = (stage.run for stage in stages)
 
         def detour(values: Sequence[Any]) -> None:

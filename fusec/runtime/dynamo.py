@@ -1,6 +1,6 @@
 """A call as one operator in a graph of `torch.compile`. It is imported when the first such call is traced.
 
-PyTorch traces `call`, `einsum` and what they call, but for the functions that are marked as constant.
+PyTorch traces `call`, `notation` and what they call, but for the functions that are marked as constant.
 PyTorch 2.11 can pass only plain values to those.
 """
 
@@ -35,12 +35,15 @@ def call(function: Caller, args: tuple[Any, ...], kwargs: Mapping[str, Any], out
     return _outside_the_graph(function, *args, out=out, **kwargs)
 
 
-def einsum(args: tuple[Any, ...], factors: Mapping[str, Any], settings: Mapping[str, Any], out: Any) -> Any:
+def notation(
+    name: str, args: tuple[Any, ...], keywords: Mapping[str, Any], settings: Mapping[str, Any], out: Any
+) -> Any:
+    """`einsum` or `ncon`, by its name."""
     tensors: list[torch.Tensor] = []
-    outlines, chosen = _outlines(args, {**factors, **settings}, tensors), _outline(tuple(settings.items()), [])
+    outlines, chosen = _outlines(args, {**keywords, **settings}, tensors), _outline(tuple(settings.items()), [])
     if out is None and tensors and outlines and chosen:
-        return _results(_site_of_einsum(outlines, chosen), tensors)
-    return _outside_the_graph(api.einsum, *args, out=out, **factors, **settings)
+        return _results(_site_of_notation(name, outlines, chosen), tensors)
+    return _outside_the_graph(getattr(api, name), *args, out=out, **keywords, **settings)
 
 
 @torch.compiler.disable(reason="fusec was given out=, or something that holds state: pass the tensors themselves")
@@ -120,8 +123,8 @@ def _site_of_function(token: str, spread: tuple[Outline, Outline], count: int) -
 
 
 @torch.compiler.assume_constant_result
-def _site_of_einsum(spread: tuple[Outline, Outline], settings: Outline) -> str:
-    source = TracedFunction(partial(_Spread(*spread), api.einsum))
+def _site_of_notation(name: str, spread: tuple[Outline, Outline], settings: Outline) -> str:
+    source = TracedFunction(partial(_Spread(*spread), getattr(api, name)))
     model = api._new_einsum("", (), **dict(_filled(settings, ())))
     return _new_site(Function(source, model._options, model._order if model._order == "F" else "C"))
 
@@ -143,8 +146,7 @@ def _operator(name: str, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
 def _empty_results(name: str, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
     """A trace needs the extents, so the graph is specialised on them."""
     site, types = _sites[name], [ArrayType(as_dtype(each.dtype), (*map(int, each.shape),)) for each in tensors]
-    source = site.function.source
-    traced = source.trace([*types, *source.arguments(tuple(tensors), {})[len(tensors) :]], None)
+    traced = site.function._trace([*types, *site.function.source.arguments(tuple(tensors), {})[len(tensors) :]], None)
     site.returns_tuple = traced.returns_tuple
     model = next((each for each in tensors if each.is_cuda), tensors[0])
     results = []

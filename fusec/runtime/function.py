@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from weakref import WeakValueDictionary
 
 from fusec.errors import FusecValueError
-from fusec.frontend.source import ArrayType, Source, Traced
+from fusec.frontend.source import SHARDS, ArrayType, Source, Traced
 from fusec.runtime.aliases import without_twins
 from fusec.runtime.arguments import describe
 from fusec.runtime.callers import Call, Caller, tracing
@@ -96,7 +96,11 @@ class Function(Caller):
     def _trace(self, described: list[Any], outs: int | None) -> Traced:
         types = [ArrayType(each.dtype, each.shape) if isinstance(each, Strided) else each for each in described]
         given = len(types) - (outs or 0)
-        traced = self.source.trace(types[:given], None if outs is None else types[given:])
+        token = SHARDS.set(self._options.shards)
+        try:
+            traced = self.source.trace(types[:given], None if outs is None else types[given:])
+        finally:
+            SHARDS.reset(token)
         return traced if self._options.comm else without_twins(traced, described)  # other ranks may have none
 
     def _bind(self, arguments: list[Any], outs: int | None, library: Library) -> Call:

@@ -78,6 +78,10 @@ class Options:
             if self.device not in (None, device):
                 raise FusecValueError(f"target {self.target!r} is for device {device!r}, not {self.device!r}")
 
+    @property
+    def shards(self) -> tuple[Ranks | None, str] | None:
+        return None if self.sharded is None else (self.comm, self.sharded)
+
     def updated(self, changes: Mapping[str, Any]) -> Options:
         names = [field.name for field in fields(self)]
         if unknown := changes.keys() - set(names):

@@ -13,7 +13,9 @@ from fusec.runtime.arguments import describe
 from fusec.runtime.caches import BoundedCache, digest
 from fusec.runtime.callers import Call, Caller
 from fusec.runtime.libraries import NUMPY, Library, Strided
+from fusec.runtime.libraries.base import Run
 from fusec.runtime.options import Example
+from fusec.runtime.routines.base import WANTED
 
 if TYPE_CHECKING:
     from fusec.runtime.function import Function
@@ -56,7 +58,7 @@ class Plan(Caller):
         self.kernels = tuple(GeneratedKernel(source) for each in compiled for source in each.sources)
         self.library_calls = tuple(f"{step.library}: {step.product}" for step in steps if isinstance(step, Routed))
         self.tuning = tuning
-        self.slices: int = call.stages[0].routine.slices
+        self.slices: int = call.slices
         self.workspace_bytes: int = call.workspace_bytes
         self.flops: int = sum(launches.flops * times for launches, times in leaves)
 
@@ -69,13 +71,24 @@ class Plan(Caller):
             raise FusecTypeError(f"the slices must be a range, not {type(slices).__name__}")
         if slices and not 0 <= min(slices[0], slices[-1]) <= max(slices[0], slices[-1]) < self.slices:
             raise FusecValueError(f"this plan has the slices range({self.slices}), which do not include {slices}")
-        if (ranks := self._options.comm) and not ranks.agree(digest(str(slices))):
+        if (ranks := self._options.comm) and not ranks.agree("run slices", digest(str(slices))):
             raise FusecValueError("all ranks must ask for the same range of slices, which they then share")
         if self._options.sharded is not None:
             raise FusecValueError("each rank slices its shard in its own way, so a sharded plan runs only as a whole")
         if self.slices == 1 and not slices:
             raise FusecValueError("this plan is not sliced, so its only range is range(1): ask for min_slices")
-        return self._run_settled(self.source.arguments(args, kwargs), out, slices if self.slices > 1 else None)
+        token = WANTED.set(slices)
+        try:
+            return self._run_settled(self.source.arguments(args, kwargs), out, self._partial)
+        finally:
+            WANTED.reset(token)
+
+    def _partial(self, call: Call) -> Run:
+        if call.slices != self.slices:
+            raise FusecValueError(
+                f"with these scalars the chain has {call.slices} slices, not {self.slices}: make the plan with them"
+            )
+        return call.partial.run if self.slices > 1 else call.run
 
     @property
     def _example(self) -> Example:

@@ -1,7 +1,7 @@
 """A group of MPI ranks that make a call together.
 
 Each exchange starts with a vote. A rank that fails casts one more vote, which meets the others' next, wherever they
-are. So all raise, and none is left waiting.
+are. So all raise, and none is left waiting. A vote also says what it is for, so ranks that are out of step raise too.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, wraps
 from typing import Any, NoReturn
+from zlib import crc32
 
 import numpy as np
 
@@ -63,16 +64,16 @@ class Ranks:
 
         return collective
 
-    def agree(self, token: str = "") -> bool:
-        """Whether all ranks have the same digest. Raises if one has failed."""
-        return self._vote(int(token[:15] or "0", 16), None)
+    def agree(self, purpose: str, token: str = "") -> bool:
+        """Whether all ranks have the same digest. Raises if one has failed, or votes for another purpose."""
+        return self._vote(crc32(purpose.encode()), int(token[:15] or "0", 16), None)
 
     def gather(self, value: Any) -> list[Any]:
-        self.agree()
+        self.agree("gather")
         return self._comm.allgather(value)
 
     def broadcast(self, value: Any, root: int) -> Any:
-        self.agree()
+        self.agree(f"broadcast from {root}")
         return self._comm.bcast(value, root)
 
     def share_of(self, slices: range) -> range:
@@ -89,7 +90,7 @@ class Ranks:
         if card is not None and host is not None and size:
             driver.copy("DtoH", card, host.ctypes.data, address, size, library.stream())
         library.synchronize()
-        self.agree()
+        self.agree(f"add up {size} bytes of {dtype.label}")
         is_bitwise = dtype.is_half or dtype is DType.BOOL
         kind = mpi.Datatype.fromcode("B" if is_bitwise else dtype.real.numpy.char)
         start = address if host is None else host.ctypes.data
@@ -106,16 +107,16 @@ class Ranks:
         self._is_inside, self._has_voted_to_fail = True, False
         try:
             yield
-            self.agree()
+            self.agree("finish")
         except Exception as error:
             if not self._has_voted_to_fail:
-                self._vote(0, error)
+                self._vote(0, 0, error)
             raise
         finally:
             self._is_inside = False
 
-    def _vote(self, number: int, error: Exception | None) -> bool:
-        ballot = np.array([error is not None, number, -number], np.int64)
+    def _vote(self, purpose: int, number: int, error: Exception | None) -> bool:
+        ballot = np.array([error is not None, purpose, -purpose, number, -number], np.int64)
         self._comm.Allreduce(_mpi().IN_PLACE, ballot, _mpi().MAX)
         if ballot[0]:
             self._has_voted_to_fail = True
@@ -125,7 +126,9 @@ class Ranks:
                 rank, (kinds, message) = next(each for each in enumerate(reports) if each[1])
                 kind = next((_ERRORS[name] for name in kinds if name in _ERRORS), DeviceError)
                 raise kind(f"rank {rank} failed with {kinds[0]}: {message}")
-        return ballot[1] == -ballot[2]
+        elif ballot[1] != -ballot[2]:
+            raise FusecValueError("the ranks make different calls: all must plan, call or run slices in the same order")
+        return bool(ballot[3] == -ballot[4])
 
     def _meet_neighbours(self) -> None:
         """Ranks that may run on the same cores share them out."""

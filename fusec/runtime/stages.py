@@ -36,8 +36,8 @@ class Choices:
     decision: Decision | None = None
     token: str = ""
     """The same on all ranks of a group that have settled the same."""
-    slices: range | None = None
-    """Those to run, if not all."""
+    is_partial: bool = False
+    """Whether it runs only the WANTED slices."""
 
 
 class Wiring:
@@ -77,18 +77,20 @@ class Wiring:
 
     def stage(self, choices: Choices, held_bytes: int = 0) -> Stage:
         """The memory limit also covers the held bytes."""
-        room, options, whole = (
-            Room(self.site.options.memory_limit, self._free_bytes, held_bytes),
-            self.site.options,
-            None,
+        room = Room(self.site.options.memory_limit, self._free_bytes, held_bytes)
+        whole = (
+            launches_of(self.compilation, self.site, room.given) if self._is_plain and not choices.decision else None
         )
-        is_asked = callable(options.optimize) or isinstance(options.optimize, Tree)
-        is_one = options.min_slices == 1 and not options.comm and _products(self.graph.ops) < FEWEST_IN_A_NETWORK
-        if is_one and not (choices.decision or is_asked):
-            whole = launches_of(self.compilation, self.site, room.given)
-            if room.admits(whole.workspace_bytes):
-                return Stage(self, whole)
+        if whole and room.admits(whole.workspace_bytes):
+            return Stage(self, whole)
         return Stage(self, self._in_parts(choices, room, whole))
+
+    @property
+    def _is_plain(self) -> bool:
+        """Whether it is known, before any path is, that only a lack of memory could cut the graph into parts."""
+        options = self.site.options
+        asks_for_parts = options.min_slices > 1 or options.comm or isinstance(options.optimize, Tree)
+        return not (asks_for_parts or callable(options.optimize)) and _products(self.graph.ops) < FEWEST_IN_A_NETWORK
 
     def _in_parts(self, choices: Choices, room: Room, whole: Launches | None) -> Routine:
         from fusec.runtime.routines import fitting, groups  # most programs never need them
@@ -98,7 +100,7 @@ class Wiring:
         ranks, late = options.comm, [tensor.name for tensor in self.old_outputs]
         fit = fitting.Fitting(self.graph, self.site, room, late, twins, ranks.size if ranks else 1)
         if choices.decision:
-            return fit.follow(choices.decision, choices.slices)
+            return fit.follow(choices.decision, choices.is_partial)
         if ranks and not choices.token:
             choices.token = groups.require_alike(fit, self._order, ranks)
         if options.sharded is not None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
 from math import prod
 from typing import NamedTuple
@@ -27,27 +27,32 @@ def cut(
 
     Inputs that have one of `origins` in common become one again, unless they differ in the sizes that are `apart`.
     """
-    names = {tensor: tensor._replace(name=f"y{number}") for number, tensor in enumerate(outputs)}
-    names = {op.out: op.out for op in ops} | names
-    inputs: dict[object, Tensor | Var] = {}
+    names = {op.out: op.out for op in ops} | {each: each._replace(name=f"y{n}") for n, each in enumerate(outputs)}
     sources = {names[tensor].name: tensor.name for tensor in outputs}
+    input_names: dict[Hashable, str] = {}
+    arrays: dict[str, Tensor] = {}
+    scalars: dict[str, Var] = {}
 
-    def as_input(old: Tensor | Var) -> Tensor | Var:
-        origin, name = origins.get(old.name, old.name), f"x{len(inputs)}"
-        key = origin if isinstance(old, Var) else (origin, *[size in apart and size for size in old.shape])
-        if key not in inputs:
-            inputs[key] = Var(name, old.dtype) if isinstance(old, Var) else old._replace(name=name)
-            sources[name] = old.name
-        return inputs[key]
+    def name_of(old: str, *kind: Hashable) -> str:
+        name = input_names.setdefault((origins.get(old, old), *kind), f"x{len(input_names)}")
+        sources.setdefault(name, old)
+        return name
+
+    def array(old: Tensor) -> Tensor:
+        name = name_of(old.name, *[size in apart and size for size in old.shape])
+        return arrays.setdefault(name, old._replace(name=name))
 
     def rule(node: Expr) -> Expr:
         if isinstance(node, Read | Gather):
-            return replace(node, tensor=names.get(node.tensor) or as_input(node.tensor))  # type: ignore[arg-type]
-        return as_input(node) if isinstance(node, Var) and node not in whole.numbers else node  # type: ignore[return-value]
+            return replace(node, tensor=names.get(node.tensor) or array(node.tensor))
+        if isinstance(node, Var) and node not in whole.numbers:
+            return scalars.setdefault(name := name_of(node.name), Var(name, node.dtype))
+        return node
 
     renamed = tuple(replace(op, out=names[op.out], body=transform(op.body, rule)) for op in ops)
     extents = {index.size: whole.extents[index.size] for op in ops for index in op.free + op.summed}
-    graph = Graph(tuple(inputs.values()), renamed, tuple(map(names.__getitem__, outputs)), extents, whole.numbers)
+    inputs = tuple(arrays.get(name) or scalars[name] for name in input_names.values())
+    graph = Graph(inputs, renamed, tuple(map(names.__getitem__, outputs)), extents, whole.numbers)
     extents |= {size: whole.extents[size] for tensor in graph.arrays for size in tensor.shape}
     graph = replace(graph, views={tensor.name: whole.views[sources[tensor.name]] for tensor in graph.arrays})
     return Part(graph, {name: Pointer(origins.get(source, source), 0) for name, source in sources.items()})

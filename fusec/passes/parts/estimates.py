@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from functools import cache
 from math import prod
 
 from fusec.ir.dtypes import DType
@@ -22,7 +21,6 @@ def floor_us(op: Op, extents: Mapping[Size, int], target: Target, wasted_bytes: 
     return (points_of(op, extents) / _rate(op.out.dtype, target) + moved / target.memory_rate) / target.cycles_per_us
 
 
-@cache
 def _rate(dtype: DType, target: Target) -> float:
     rates = [atom.rate for atom in target.atoms if atom.operands is dtype.real]
     return target.units * max(rates, default=target.atoms[-1].rate) / (4 if dtype.kind == "c" else 1)

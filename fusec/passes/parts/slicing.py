@@ -15,12 +15,10 @@ from fusec.ir.integers import ceil_div
 from fusec.ir.target import Target
 from fusec.passes.liveness import aligned
 from fusec.passes.parts.cutting import bytes_of, needed_later
-from fusec.passes.parts.estimates import floor_us
+from fusec.passes.parts.estimates import floor_us, points_of
+from fusec.passes.parts.grids import Grid, Tiles
 from fusec.passes.parts.phases import Phases, obstacles, phases_of
 from fusec.passes.rewrites.canonical import canonicalize
-
-Tiles = Mapping[Size, int]
-"""The length of a piece along each sliced size. The last piece may be shorter."""
 
 # There may be more slices only while each has more work than launches.
 _MOST_TINY_SLICES = 1 << 16
@@ -32,6 +30,8 @@ _SHORTEST_FULL_RUN_BYTES = 256
 # Of cuts that cost nothing, the one that frees most memory wins.
 _LEAST_LOSS = 0.02
 _MOST_TRIED, _LARGEST_TRIED, _WORTH_A_CHANGE = 48, 3, 0.95
+# Trading cuts ends after so many estimates of an Op, which take a few seconds.
+_MOST_EFFORT = 400_000
 
 
 class Slicing(NamedTuple):
@@ -59,7 +59,7 @@ class Slicer:
         pairs = zip(separate.ops, graph.ops)
         renamed = [each for old, new in pairs for each in zip(old.free + old.summed, new.free + new.summed)]
         self._sizes = {old.size: new.size for old, new in renamed}
-        self._labels = ordered.labels
+        self._labels, self._effort = ordered.labels, 0
         self._target, self._workers, self._fixed = target, workers, obstacles(graph)
         self._late = {name for name, origin in self.origins.items() if origin in late}
         self._fastest = {
@@ -68,10 +68,23 @@ class Slicer:
             if tensor.shape
         }
 
-    def spelled(self, size: Size) -> str:
-        """By the user's name for it, if it has one."""
-        labels = [self._labels[old] for old, new in self._sizes.items() if new == size and old in self._labels]
-        return f"index {labels[0]}" if labels else "an index"
+    def explain(self, tiles: Tiles) -> str:
+        """The cuts, and what they cost."""
+        grid, phases, extents = Grid(tiles, self.graph.extents), self.phases(tiles), self.graph.extents
+
+        def repeats(op: Op) -> int:
+            """What does not depend on a sliced index is done again for each of its pieces."""
+            own = {index.size for index in op.free + op.summed}
+            return prod(count for size, count in grid.pieces.items() if size not in own and op.out in phases.summed)
+
+        points = {op: points_of(op, extents) for op in self.graph.ops}
+        ratio = sum(count * repeats(op) for op, count in points.items()) / sum(points.values())
+        cuts = [f"{self._spelled(size)} ({extents[size]}) in pieces of {tile}" for size, tile in tiles.items()]
+        return (
+            f"{grid.slices:,} slices: {', '.join(cuts)}\n"
+            f"slicing costs {ratio:.3g} times the arithmetic; steps that no slice changes, and that run once:"
+            f" {len(phases.before)}"
+        )
 
     def phases(self, tiles: Tiles) -> Phases:
         return phases_of(self.graph, {size: size for size in tiles}, self._late)
@@ -88,9 +101,12 @@ class Slicer:
     def improved(self, slicing: Slicing, most_bytes: int, given: Collection[Size] = ()) -> Slicing:
         """Takes back one size's cuts at a time, and makes up for them elsewhere, for as long as that saves time."""
         kept, before = {self._sizes.get(size) for size in given}, None
+        enough = self._effort + _MOST_EFFORT
         while slicing is not before:
             before = slicing
             for size in [size for size in before.tiles if size not in kept]:
+                if self._effort > enough:
+                    return slicing
                 other: Slicing | None = self.estimate({each: n for each, n in slicing.tiles.items() if each != size})
                 spared = [size]
                 while other and other.peak_bytes > most_bytes and other.microseconds < slicing.microseconds:
@@ -111,6 +127,7 @@ class Slicer:
 
     def estimate(self, tiles: Tiles) -> Slicing:
         whole, target = self.graph.extents, self._target
+        self._effort += len(self.graph.ops)
         piece, phases = {**whole, **tiles}, self.phases(tiles)
         slices = prod(ceil_div(whole[size], tile) for size, tile in tiles.items())
         totals = needed_later(phases.each, phases.after, self.graph.outputs)
@@ -126,6 +143,11 @@ class Slicer:
         bulk, bulky = float(sum(size**2 for size in sizes.values())), sorted(sizes, key=lambda each: -sizes[each])
         is_too_fine = ragged > _MOST_RAGGED or (slices > _MOST_TINY_SLICES and work < launches)
         return Slicing(tiles, slices, _peak(phases, totals, sizes), time, bulk, bulky, is_too_fine)
+
+    def _spelled(self, size: Size) -> str:
+        """By the user's name for it, if it has one."""
+        labels = [self._labels[old] for old, new in self._sizes.items() if new == size and old in self._labels]
+        return f"index {labels[0]}" if labels else "an index"
 
     def _smaller(self, start: Slicing, spared: Collection[Size] = ()) -> Slicing | None:
         """Halves an axis of the largest temporaries that can shrink, at the least loss of time for the memory freed."""

@@ -1,65 +1,90 @@
-"""The Graphs that clear what a loop over slices adds to, and that compute one slice and add it there."""
+"""Cuts a Graph into the parts of a loop over slices. A *total* is what the loop writes or adds to."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from math import gcd
 
 from fusec.ir.dtypes import DType
 from fusec.ir.expr import Const, Expr, Var, apply, cast, either, transform
-from fusec.ir.graph import Gather, Graph, Op, Read, Size, Tensor, read
-from fusec.passes.parts.cutting import Part, cut
+from fusec.ir.graph import Gather, Graph, Op, Read, Tensor, read
+from fusec.passes.facts import Facts
+from fusec.passes.parts.cutting import Part, bytes_of, cut, dense_view, needed_later
+from fusec.passes.parts.grids import Grid, Kind, Tiles
 from fusec.passes.parts.phases import Phases
-from fusec.passes.parts.slicing import Tiles
 
 
-def idle_sizes(total: Tensor, phases: Phases, tiles: Tiles) -> list[Size]:
-    """The sliced sizes that a total does not depend on. Only their first pieces add to it."""
-    return [size for size in tiles if size not in total.shape and size not in phases.summed[total]]
+class LoopParts:
+    """Temporaries that cross a cut lie as the `facts` would have them, or without those in C order."""
+
+    def __init__(
+        self, graph: Graph, phases: Phases, tiles: Tiles, origins: Mapping[str, str], facts: Facts | None
+    ) -> None:
+        self.grid, self._phases, self._origins = Grid(tiles, graph.extents), phases, origins
+        self._hoisted = needed_later(phases.before, phases.each + phases.after, graph.outputs)
+        self.totals = needed_later(phases.each, phases.after, graph.outputs)
+        temporaries = [tensor for tensor in self._hoisted + self.totals if tensor not in graph.outputs]
+        self.temporaries = {tensor.name: bytes_of(tensor, graph.extents) for tensor in temporaries}
+        orders = {each: facts.memory(each).order if facts else range(len(each.shape))[::-1] for each in temporaries}
+        views = {tensor.name: dense_view(tensor, order, graph.extents) for tensor, order in orders.items()}
+        self.whole = replace(graph, views={**graph.views, **views})
+        self._added = [total for total in self.totals if not set(tiles) <= set(total.shape)]
+        idle = {total: [*tiles.keys() - {*total.shape, *phases.summed[total]}] for total in self.totals}
+        self.flags = {_flag(total).name: sorted(sizes) for total, sizes in idle.items() if sizes}
+        """Scalars that are true in the first piece of the sizes that a total does not depend on. Only that adds."""
+
+    def before(self) -> Part:
+        return cut(self.whole, self._phases.before, self._hoisted, self._origins)
+
+    def clearing(self, runs_all: bool) -> Part:
+        """If all slices run, a total that each writes its own piece of needs none."""
+        totals = self._added if runs_all else self.totals
+        ops = [Op(op.out, op.free, cast(_zero(op.out), op.out.dtype)) for op in self._phases.each if op.out in totals]
+        return cut(self.whole, ops, totals, {})
+
+    def one_slice(self, kind: Kind) -> Part:
+        """Its pieces may start at any multiple of the tiles."""
+        tiles, whole = self.grid.tiles, self.whole
+        views = {**whole.views, **{_old(total).name: whole.views[total.name] for total in self._added}}
+        origins = {**self._origins, **{_old(total).name: total.name for total in self._added}}
+        piece = replace(whole, extents={**whole.extents, **dict(zip(tiles, kind))}, views=views)
+        graph, sources = cut(piece, self._adding_ops(), self.totals, origins, tiles)
+        views = dict(graph.views)
+        for tensor in graph.arrays:
+            view = views[tensor.name]
+            steps = [tiles[size] * stride for size, stride in zip(tensor.shape, view.strides) if size in tiles]
+            views[tensor.name] = view._replace(alignment=gcd(view.alignment, *steps))
+        return Part(replace(graph, views=views), sources)
+
+    def after(self) -> Part:
+        rest = [tensor for tensor in self.whole.outputs if tensor not in self._hoisted + self.totals]
+        return cut(self.whole, self._phases.after, rest, self._origins)
+
+    def _adding_ops(self) -> list[Op]:
+        terms = {total: total._replace(name=f"{total.name}_term") for total in self._added}
+
+        def rule(node: Expr) -> Expr:
+            if isinstance(node, Read | Gather):
+                return replace(node, tensor=terms.get(node.tensor, node.tensor))
+            return node
+
+        ops = []
+        for op in self._phases.each:
+            ops.append(replace(op, out=terms.get(op.out, op.out), body=transform(op.body, rule)))
+            if (total := op.out) in terms:
+                old, term = (cast(read(each, *op.free), total.dtype.arithmetic) for each in (_old(total), terms[total]))
+                term = either(_flag(total), term, _zero(total)) if _flag(total).name in self.flags else term
+                ops.append(Op(total, op.free, cast(apply("add", old, term), total.dtype)))
+        return ops
 
 
-def is_written_once(total: Tensor, tiles: Tiles) -> bool:
-    return set(tiles) <= set(total.shape)
+def _old(total: Tensor) -> Tensor:
+    return total._replace(name=f"{total.name}_old")
 
 
-def flag_of(total: Tensor) -> Var:
-    """Whether a slice adds to a total that has idle sizes."""
+def _flag(total: Tensor) -> Var:
     return Var(f"{total.name}_counts", DType.BOOL)
-
-
-def clearing(whole: Graph, phases: Phases, totals: Sequence[Tensor]) -> Part:
-    ops = [Op(op.out, op.free, cast(_zero(op.out), op.out.dtype)) for op in phases.each if op.out in totals]
-    return cut(whole, ops, totals, {})
-
-
-def one_slice(
-    whole: Graph, phases: Phases, totals: Sequence[Tensor], origins: Mapping[str, str], tiles: Tiles, lengths: Tiles
-) -> Part:
-    """With pieces of these `lengths`, which may start at any multiple of the `tiles`."""
-    added = {total: total._replace(name=f"{total.name}_term") for total in totals if not is_written_once(total, tiles)}
-    old = {total: total._replace(name=f"{total.name}_old") for total in added}
-
-    def rule(node: Expr) -> Expr:
-        is_added = isinstance(node, Read | Gather) and node.tensor in added
-        return replace(node, tensor=added[node.tensor]) if is_added else node  # type: ignore[attr-defined, type-var]
-
-    ops = []
-    for op in phases.each:
-        ops.append(replace(op, out=added.get(op.out, op.out), body=transform(op.body, rule)))
-        if op.out in added:
-            before, term = (cast(read(each[op.out], *op.free), op.out.dtype.arithmetic) for each in (old, added))
-            term = either(flag_of(op.out), term, _zero(op.out)) if idle_sizes(op.out, phases, tiles) else term
-            ops.append(Op(op.out, op.free, cast(apply("add", before, term), op.out.dtype)))
-    views = {**whole.views, **{copy.name: whole.views[total.name] for total, copy in old.items()}}
-    origins = {**origins, **{copy.name: total.name for total, copy in old.items()}}
-    graph, sources = cut(replace(whole, extents={**whole.extents, **lengths}, views=views), ops, totals, origins, tiles)
-    views = dict(graph.views)
-    for tensor in graph.arrays:
-        view = views[tensor.name]
-        steps = [tiles[size] * stride for size, stride in zip(tensor.shape, view.strides) if size in tiles]
-        views[tensor.name] = view._replace(alignment=gcd(view.alignment, *steps))
-    return Part(replace(graph, views=views), sources)
 
 
 def _zero(tensor: Tensor) -> Const:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -17,6 +18,9 @@ from fusec.runtime.scripts import Script
 
 if TYPE_CHECKING:
     from fusec.runtime.routines.launches import Launches
+
+WANTED: ContextVar[range] = ContextVar("wanted")
+"""The slices that a partial routine is to run now."""
 
 
 class Site(NamedTuple):

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from sys import maxsize
 from typing import NamedTuple
 
 from fusec.ir.expr import factors_of
 from fusec.ir.graph import Graph, Read, Size, accesses
+from fusec.passes.parts.grids import Tiles
 from fusec.passes.parts.networks import is_large
-from fusec.passes.parts.slicing import Slicer, Slicing, Tiles
+from fusec.passes.parts.slicing import Slicer, Slicing
 from fusec.passes.rewrites import ordered, ordered_views, paths
+from fusec.passes.rewrites.canonical import canonicalize
 from fusec.runtime.compilation import Compilation
 from fusec.runtime.memory import Room
 from fusec.runtime.routines.base import Routine, Site
@@ -28,6 +30,13 @@ class Decision(NamedTuple):
     microseconds: float
 
 
+class _Attempt(NamedTuple):
+    routine: Routine
+    decision: Decision | None
+    needed_bytes: int
+    """The least limit under which it is chosen."""
+
+
 @dataclass
 class Fitting:
     graph: Graph
@@ -35,58 +44,72 @@ class Fitting:
     room: Room
     late: Collection[str] = ()
     """The inputs that are the old values of outputs."""
-    twins: Mapping[str, str] | None = None
+    twins: Mapping[str, str] = field(default_factory=dict)
     """Inputs that are the same array as another, where the graph does not say so."""
     workers: int = 1
 
     def choose(self, whole: Routine | None = None) -> tuple[Routine, Decision | None]:
         """`whole` is the graph in one Program, if that has been tried already."""
-        site, options = self.site, self.site.options
-        graph, given = ordered(self.graph, options.optimize), _sliced_by_tree(self.graph, options.optimize)
-        slices = self._fewest_slices
-        if not whole and slices == 1 and not given and (options.schedule or not is_large(graph)):
-            # An optimizer is not asked twice.
-            own = (graph, replace(options, optimize=None)) if callable(options.optimize) else (self.graph, options)
-            whole = launches_of(Compilation(own[0], site.machine, own[1]), site, self.room.given)
-            if self.room.admits(whole.workspace_bytes):
-                return whole, None
+        optimize = self.site.options.optimize
+        graph, given = ordered(self.graph, optimize), _sliced_by_tree(self.graph, optimize)
+        if not (whole or given) and self._fewest_slices == 1:
+            whole = self._whole(graph)
+        if whole and self.room.admits(whole.workspace_bytes):
+            return whole, None
+        least = self._first_that_fits(graph, given, has_whole=whole is not None)
+        if whole and whole.workspace_bytes <= least.needed_bytes:
+            least = _Attempt(whole, None, whole.workspace_bytes)
+        # The default is only a share of what is free, so the allocator has the last word.
+        if not (self.room.is_default or self.room.admits(least.needed_bytes)):
+            raise self.room.refusal(least.needed_bytes)
+        return least.routine, least.decision
 
-        slicer, aim = self._slicer(graph), maxsize
-        needs = [whole.workspace_bytes] if whole else []
-        for slicing in slicer.ever_finer(given):
-            if slicing.peak_bytes <= aim and self.room.admits(slicing.peak_bytes) and (slicing.tiles or not whole):
-                best = slicer.improved(slicing, min(aim, self.room.bytes), given) if slicing.tiles else slicing
-                routine, decision = self._made(slicer, graph, slicer.at_least(slices, best))
-                if self.room.admits(routine.workspace_bytes):
-                    return routine, decision
-                aim = best.peak_bytes * self.room.bytes // routine.workspace_bytes
-        routine, decision = self._made(slicer, graph, slicer.at_least(slices, slicing))
-        needs.append(max(slicing.peak_bytes, routine.workspace_bytes))
-        if self.room.admits(needs[-1]):
-            return routine, decision
-        if self.room.is_default:  # it is only a share of what is free, so the allocator has the last word
-            return (whole, None) if whole and needs[0] <= needs[-1] else (routine, decision)
-        raise self.room.refusal(min(needs))
-
-    def follow(self, decision: Decision, wanted: range | None = None) -> Routine:
+    def follow(self, decision: Decision, is_partial: bool = False) -> Routine:
         """Another rank's operands, or another out, may lie differently."""
         graph = replace(decision.ordered, views=ordered_views(self.graph))
-        return self._routine(self._slicer(graph), graph, decision.tiles, wanted)
+        return self._routine(self._slicer(graph), graph, decision.tiles, is_partial)
 
     @property
     def _fewest_slices(self) -> int:
         return max(self.site.options.min_slices, self.workers)
 
+    def _whole(self, graph: Graph) -> Routine | None:
+        """In one Program, unless the ordered graph is too large for that."""
+        site, options = self.site, self.site.options
+        if is_large(graph) and not options.schedule:
+            return None
+        if callable(options.optimize):  # it is not asked twice
+            compilation = Compilation(canonicalize(graph), site.machine, replace(options, optimize=None))
+        else:
+            compilation = Compilation(self.graph, site.machine, options)
+        return launches_of(compilation, site, self.room.given)
+
+    def _first_that_fits(self, graph: Graph, given: Collection[Size], has_whole: bool) -> _Attempt:
+        """Or else the finest. A routine can take more than was estimated, and then the aim is lowered in proportion."""
+        slicer, room, aim = self._slicer(graph), self.room, maxsize
+        for slicing in slicer.ever_finer(given):
+            if slicing.peak_bytes <= aim and room.admits(slicing.peak_bytes) and (slicing.tiles or not has_whole):
+                best = slicer.improved(slicing, min(aim, room.bytes), given) if slicing.tiles else slicing
+                if room.admits((attempt := self._attempt(slicer, graph, best)).needed_bytes):
+                    return attempt
+                aim = best.peak_bytes * room.bytes // attempt.needed_bytes
+        return self._attempt(slicer, graph, slicing)
+
+    def _attempt(self, slicer: Slicer, graph: Graph, coarsest: Slicing) -> _Attempt:
+        slicing = slicer.at_least(self._fewest_slices, coarsest)
+        routine, decision = (
+            self._routine(slicer, graph, slicing.tiles),
+            Decision(graph, slicing.tiles, slicing.microseconds),
+        )
+        return _Attempt(routine, decision, max(coarsest.peak_bytes, routine.workspace_bytes))
+
     def _slicer(self, graph: Graph) -> Slicer:
         return Slicer(graph, self.site.machine.target, self.late, self._fewest_slices)
 
-    def _made(self, slicer: Slicer, graph: Graph, slicing: Slicing) -> tuple[Routine, Decision]:
-        return self._routine(slicer, graph, slicing.tiles), Decision(graph, slicing.tiles, slicing.microseconds)
-
-    def _routine(self, slicer: Slicer, graph: Graph, tiles: Tiles, wanted: range | None = None) -> Routine:
+    def _routine(self, slicer: Slicer, graph: Graph, tiles: Tiles, is_partial: bool = False) -> Routine:
         if not tiles:
             return routine_of(graph, self.site.for_parts, self.room.given)
-        return sliced(slicer, tiles, self.site, self.room.given, self.twins or {}, wanted)
+        return sliced(slicer, tiles, self.site, self.room.given, self.twins, is_partial)
 
 
 def _sliced_by_tree(graph: Graph, optimize: object) -> list[Size]:

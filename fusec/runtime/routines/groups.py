@@ -7,9 +7,11 @@ from dataclasses import replace
 from itertools import zip_longest
 
 from fusec.errors import FusecValueError
+from fusec.ir.expr import factors_of
 from fusec.ir.graph import Graph, Size
 from fusec.passes.parts.cutting import bytes_of, cut, dense_view
 from fusec.passes.parts.sharding import rounds_of, sharded_sizes
+from fusec.passes.rewrites import paths
 from fusec.runtime.caches import digest
 from fusec.runtime.ranks import Ranks
 from fusec.runtime.routines.base import Routine, Series, Use
@@ -22,8 +24,10 @@ def require_alike(fitting: Fitting, order: str | None, ranks: Ranks) -> str:
     graph, label = fitting.graph, fitting.site.options.sharded
     graph, sizes = (graph, set[Size]()) if label is None else sharded_sizes(graph, label)
     steps = digest(repr((graph.ops, graph.numbers)))[:8]
-    lines = [*_arrays(graph, sizes, label), f"a result in order {order}", f"steps and constants of digest {steps}"]
-    if not ranks.agree(whole := digest(*lines)):
+    lines = [f"sharded={label!r}", *_arrays(graph, sizes, label), f"a result in order {order}"]
+    lines += [f"steps and constants of digest {steps}"]
+    lines += [f"min_slices={fitting.site.options.min_slices}"] if label is None else []  # each shard has its own
+    if not ranks.agree("compare", whole := digest(*lines)):
         first, *others = ranks.gather(lines)
         pairs = [(rank, *pair) for rank, theirs in enumerate(others, 1) for pair in zip_longest(first, theirs)]
         rank, ours, theirs = next(each for each in pairs if each[1] != each[2])
@@ -64,11 +68,12 @@ def sharded(fitting: Fitting) -> Routine:
     graph = replace(graph, views={**graph.views, **views})
     held = {tensor.name: bytes_of(tensor, graph.extents) for tensor in temporaries}
     room, uses = fitting.room.without(sum(held.values())), list[Use]()
-    is_search = isinstance(options.optimize, str) or callable(options.optimize)
+    alone = replace(options, sharded=None, comm=None, schedule=None)
+    path = paths.strategy_for(options.optimize, graph).path
     for number, (ops, results, partial) in enumerate(rounds):
-        part = cut(graph, ops, results, fitting.twins or {})
-        alone = replace(options, sharded=None, comm=None, schedule=None, progress=options.progress and not number)
-        alone = alone if is_search or not number else replace(alone, optimize=None)
-        uses.append(Use(Fitting(part.graph, site._replace(options=alone), room).choose()[0], part.sources))
+        part = cut(graph, ops, results, fitting.twins)
+        is_on_path = not path or any(len(factors_of(op.body)) == paths.operand_count(path) for op in ops)
+        own = replace(alone, optimize=alone.optimize if is_on_path else None, progress=alone.progress and not number)
+        uses.append(Use(Fitting(part.graph, site._replace(options=own), room).choose()[0], part.sources))
         uses += [sum_over_ranks(tensor, graph, site) for tensor in partial]
     return Series(uses, held, lambda: "\n\nand then:\n\n".join(use.routine.explain() for use in uses))

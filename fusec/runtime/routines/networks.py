@@ -34,9 +34,10 @@ _TYPICAL_SPAN, _LONGEST_SPAN = 1 << 14, 1 << 30
 
 def routine_of(ordered: Graph, site: Site, room: int = maxsize) -> Routine:
     """For a graph whose products are pairwise."""
-    if not is_large(ordered):
-        return launches_of(Compilation(ordered, site.machine, site.options), site, room)
-    whole, steps, temporaries = network_of(canonicalize(ordered), site.machine.target)
+    graph = canonicalize(ordered)  # the rewrites would make the names again that they gave it
+    if not is_large(graph):
+        return launches_of(Compilation(graph, site.machine, site.options), site, room)
+    whole, steps, temporaries = network_of(graph, site.machine.target)
     tables = _Tables()
     uses = [
         Use(routine_of(step.graph, site, room), step.sources)

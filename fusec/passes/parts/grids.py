@@ -1,0 +1,42 @@
+"""Numbers the slices."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from itertools import product
+from math import prod
+
+from fusec.ir.graph import Size
+from fusec.ir.integers import ceil_div
+
+Tiles = Mapping[Size, int]
+"""The length of a piece along each sliced size. The last piece may be shorter."""
+
+Kind = tuple[int, ...]
+"""The lengths of one slice's pieces."""
+
+
+class Grid:
+    """A slice's number has a digit for each sliced size."""
+
+    def __init__(self, tiles: Tiles, extents: Mapping[Size, int]) -> None:
+        self.tiles, self.usual = tiles, tuple(tiles.values())
+        self.pieces = {size: ceil_div(extents[size], tile) for size, tile in tiles.items()}
+        self.slices = prod(self.pieces.values())
+        self._axes = [(extents[size], tile, self.pieces[size]) for size, tile in tiles.items()]
+
+    def kinds(self) -> dict[Kind, int]:
+        """With the number of slices of each."""
+        axes = [
+            [(tile, extent // tile), (extent % tile, 1)][: 1 + bool(extent % tile)] for extent, tile, _ in self._axes
+        ]
+        return {tuple(length for length, _ in each): prod(count for _, count in each) for each in product(*axes)}
+
+    def locate(self, number: int) -> tuple[list[int], Kind]:
+        """Where a slice's pieces start, and its kind."""
+        starts, kind = [], []
+        for extent, tile, pieces in self._axes:
+            number, digit = divmod(number, pieces)
+            starts.append(digit * tile)
+            kind.append(min(tile, extent - digit * tile))
+        return starts, tuple(kind)
