@@ -1,5 +1,6 @@
 """What test_mpi.py runs on each rank. A failed assertion aborts them all."""
 
+import re
 import sys
 from functools import partial
 
@@ -102,6 +103,18 @@ def counts_and_gradients_span_the_shards(device):
         fusec.fuse(lambda ao: inner(ao) + 1)(ao)
 
 
+def the_least_limit_serves_all_rounds(device):
+    def chain(ao, dm):
+        return np.tanh(np.einsum(POTENTIAL, ao.sum(0), ao, ao).sum() * dm @ dm) @ dm
+
+    function = fusec.fuse(chain, comm=COMM, sharded="g", backend="library")
+    operands = device.put(AO), device.put(whole(40, 40))
+    with pytest.raises(ValueError, match="the least that works") as refusal:
+        function.with_options(memory_limit=0).plan(*operands)
+    least = int(re.search(r"works is (\d+)", str(refusal.value))[1])
+    assert function.with_options(memory_limit=least).plan(*operands).workspace_bytes <= least
+
+
 def ranks_that_are_out_of_step_raise(device):
     ao, w, function = device.put(AO), device.put(W), fusec.compile(POTENTIAL, comm=COMM)
     plan = function.plan(w, ao, ao)
@@ -154,7 +167,8 @@ def host_arrays_go_to_this_ranks_card(device):
 CASES = (
     *(all_ranks_share_one_plan, any_dtype_and_too_few_slices, ranks_that_find_different_paths_take_one),
     *(shards_of_any_length, sharded_functions_programs_and_gradients, a_mistake_on_one_rank_raises_on_all),
-    *(counts_and_gradients_span_the_shards, ranks_that_are_out_of_step_raise, host_arrays_go_to_this_ranks_card),
+    *(counts_and_gradients_span_the_shards, the_least_limit_serves_all_rounds, ranks_that_are_out_of_step_raise),
+    host_arrays_go_to_this_ranks_card,
 )
 
 if __name__ == "__main__":

@@ -160,6 +160,10 @@ def test_the_copy_for_an_overlapping_out_is_within_the_limit():
     assert_same(outs[-1], a @ b @ c)
 
 
+def test_slices_on_request_may_be_tiny():
+    assert fusec.compile("ij,jk->ik", min_slices=10**5).plan(np.empty((300, 40)), np.empty((40, 500))).slices >= 10**5
+
+
 def test_ranges_are_bound_once(monkeypatch):
     a = whole(12, 12)
     plan = fusec.compile("ij,jk->ik", min_slices=4).plan(a, a)

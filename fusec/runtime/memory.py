@@ -83,8 +83,11 @@ class Room:
         other._whole = self.bytes + self._held
         return other
 
-    def refusal(self, needed: int) -> FusecValueError:
-        return FusecValueError(
+    def require(self, needed: int) -> None:
+        """The default is only a share of what is free, so there the allocator has the last word."""
+        if self.is_default or self.admits(needed):
+            return
+        raise FusecValueError(
             f"no slicing of this chain meets memory_limit: the least that works is {needed + self._held} bytes,"
             f" and the limit is {self.bytes + self._held}"
         )

@@ -40,7 +40,10 @@ class Ranks:
     def of(comm: Any) -> Ranks:
         mpi = sys.modules.get("mpi4py.MPI")
         if not (mpi and isinstance(comm, mpi.Intracomm)):
-            raise FusecTypeError(f"comm must be a communicator of mpi4py, such as MPI.COMM_WORLD, not {comm!r}")
+            raise FusecTypeError(
+                "comm must be a communicator of mpi4py, such as MPI.COMM_WORLD, given from outside any fused function,"
+                f" not {comm!r}"
+            )
         if comm == mpi.COMM_NULL:
             raise FusecValueError("comm is the null communicator: this rank is not in the group")
         if (ranks := comm.Get_attr(_key())) is None:

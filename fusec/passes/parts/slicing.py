@@ -20,7 +20,7 @@ from fusec.passes.parts.grids import Grid, Tiles
 from fusec.passes.parts.phases import Phases, obstacles, phases_of
 from fusec.passes.rewrites.canonical import canonicalize
 
-# There may be more slices only while each has more work than launches.
+# To save memory, there may be more slices only while each has more work than launches.
 _MOST_TINY_SLICES = 1 << 16
 # Each size whose last piece is shorter doubles the kinds of slice that are bound.
 _MOST_RAGGED, _RAGGED_COST, _SHORTEST_RAGGED = 2, 1.03, 16
@@ -45,6 +45,7 @@ class Slicing(NamedTuple):
     bulky: list[Tensor]
     """The temporaries, largest first."""
     is_too_fine: bool
+    """Whether it has very many slices, each with more launches than work."""
 
 
 class Slicer:
@@ -133,15 +134,15 @@ class Slicer:
         totals = needed_later(phases.each, phases.after, self.graph.outputs)
         work = sum(floor_us(op, piece, target, self._waste(op, tiles, piece, op.out in totals)) for op in phases.each)
         once = sum(floor_us(op, whole, target) + target.launch_us for op in phases.before + phases.after)
-        launches, ragged = len(phases.each) * target.launch_us, sum(bool(whole[size] % tiles[size]) for size in tiles)
-        time = (once + ceil_div(slices, self._workers) * (work + launches)) * _RAGGED_COST**ragged
+        launches = len(phases.each) * target.launch_us
+        time = (once + ceil_div(slices, self._workers) * (work + launches)) * _RAGGED_COST ** self._ragged(tiles)
         sizes = {
             op.out: aligned(bytes_of(op.out, whole if op.out in totals or op.out not in phases.summed else piece))
             for op in self.graph.ops
             if op.out not in self.graph.outputs
         }
         bulk, bulky = float(sum(size**2 for size in sizes.values())), sorted(sizes, key=lambda each: -sizes[each])
-        is_too_fine = ragged > _MOST_RAGGED or (slices > _MOST_TINY_SLICES and work < launches)
+        is_too_fine = slices > _MOST_TINY_SLICES and work < launches
         return Slicing(tiles, slices, _peak(phases, totals, sizes), time, bulk, bulky, is_too_fine)
 
     def _spelled(self, size: Size) -> str:
@@ -156,7 +157,7 @@ class Slicer:
             axes = dict.fromkeys(size for each in start.bulky[first : first + _LARGEST_TRIED] for size in each.shape)
             options = [each for size in axes if size not in tried for each in self._finer(start, size, 2)]
             tried.update(axes)
-            if options := [each for each in options if each.bulk < start.bulk]:
+            if options := [each for each in options if each.bulk < start.bulk and not each.is_too_fine]:
                 return min(options, key=lambda each: _loss(start, each) / log(start.bulk / each.bulk + 1e-9))
         return None
 
@@ -173,8 +174,11 @@ class Slicer:
             longest = ceil_div(extent, pieces)
             lengths = ceil_div(longest, _GRAIN) * _GRAIN, longest, longest - 1
             tiles.append(next(tile for tile in lengths if ceil_div(extent, tile) >= pieces))
-        options = [self.estimate({**start.tiles, size: tile}) for tile in dict.fromkeys(tiles)]
-        return [each for each in options if not each.is_too_fine]
+        options = [{**start.tiles, size: tile} for tile in dict.fromkeys(tiles)]
+        return [self.estimate(each) for each in options if self._ragged(each) <= _MOST_RAGGED]
+
+    def _ragged(self, tiles: Tiles) -> int:
+        return sum(bool(self.graph.extents[size] % tile) for size, tile in tiles.items())
 
     @property
     def _heavy_sizes(self) -> list[Size]:

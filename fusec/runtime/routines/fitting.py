@@ -30,7 +30,7 @@ class Decision(NamedTuple):
     microseconds: float
 
 
-class _Attempt(NamedTuple):
+class Attempt(NamedTuple):
     routine: Routine
     decision: Decision | None
     needed_bytes: int
@@ -50,19 +50,20 @@ class Fitting:
 
     def choose(self, whole: Routine | None = None) -> tuple[Routine, Decision | None]:
         """`whole` is the graph in one Program, if that has been tried already."""
+        routine, decision, needed_bytes = self.nearest(whole)
+        self.room.require(needed_bytes)
+        return routine, decision
+
+    def nearest(self, whole: Routine | None = None) -> Attempt:
+        """What fits, or else what needs least."""
         optimize = self.site.options.optimize
         graph, given = ordered(self.graph, optimize), _sliced_by_tree(self.graph, optimize)
         if not (whole or given) and self._fewest_slices == 1:
             whole = self._whole(graph)
+        unsliced = [Attempt(whole, None, whole.workspace_bytes)] if whole else []
         if whole and self.room.admits(whole.workspace_bytes):
-            return whole, None
-        least = self._first_that_fits(graph, given, has_whole=whole is not None)
-        if whole and whole.workspace_bytes <= least.needed_bytes:
-            least = _Attempt(whole, None, whole.workspace_bytes)
-        # The default is only a share of what is free, so the allocator has the last word.
-        if not (self.room.is_default or self.room.admits(least.needed_bytes)):
-            raise self.room.refusal(least.needed_bytes)
-        return least.routine, least.decision
+            return unsliced[0]
+        return min([*unsliced, self._first_that_fits(graph, given, bool(whole))], key=lambda each: each.needed_bytes)
 
     def follow(self, decision: Decision, is_partial: bool = False) -> Routine:
         """Another rank's operands, or another out, may lie differently."""
@@ -84,7 +85,7 @@ class Fitting:
             compilation = Compilation(self.graph, site.machine, options)
         return launches_of(compilation, site, self.room.given)
 
-    def _first_that_fits(self, graph: Graph, given: Collection[Size], has_whole: bool) -> _Attempt:
+    def _first_that_fits(self, graph: Graph, given: Collection[Size], has_whole: bool) -> Attempt:
         """Or else the finest. A routine can take more than was estimated, and then the aim is lowered in proportion."""
         slicer, room, aim = self._slicer(graph), self.room, maxsize
         for slicing in slicer.ever_finer(given):
@@ -95,13 +96,13 @@ class Fitting:
                 aim = best.peak_bytes * room.bytes // attempt.needed_bytes
         return self._attempt(slicer, graph, slicing)
 
-    def _attempt(self, slicer: Slicer, graph: Graph, coarsest: Slicing) -> _Attempt:
+    def _attempt(self, slicer: Slicer, graph: Graph, coarsest: Slicing) -> Attempt:
         slicing = slicer.at_least(self._fewest_slices, coarsest)
         routine, decision = (
             self._routine(slicer, graph, slicing.tiles),
             Decision(graph, slicing.tiles, slicing.microseconds),
         )
-        return _Attempt(routine, decision, max(coarsest.peak_bytes, routine.workspace_bytes))
+        return Attempt(routine, decision, max(coarsest.peak_bytes, routine.workspace_bytes))
 
     def _slicer(self, graph: Graph) -> Slicer:
         return Slicer(graph, self.site.machine.target, self.late, self._fewest_slices)

@@ -9,6 +9,7 @@ from itertools import zip_longest
 from fusec.errors import FusecValueError
 from fusec.ir.expr import factors_of
 from fusec.ir.graph import Graph, Size
+from fusec.passes.liveness import aligned
 from fusec.passes.parts.cutting import bytes_of, cut, dense_view
 from fusec.passes.parts.sharding import rounds_of, sharded_sizes
 from fusec.passes.rewrites import paths
@@ -52,8 +53,7 @@ def agreed(fitting: Fitting, ranks: Ranks) -> tuple[Routine, Decision]:
     best = ranks.broadcast(own, offers.index(min(offers)))
     if mine != min(offers)[1]:
         routine = fitting.follow(best)
-        if not (fitting.room.is_default or fitting.room.admits(routine.workspace_bytes)):
-            raise fitting.room.refusal(routine.workspace_bytes)
+        fitting.room.require(routine.workspace_bytes)
     return routine, best
 
 
@@ -66,14 +66,17 @@ def sharded(fitting: Fitting) -> Routine:
     temporaries = [tensor for each in rounds for tensor in each.results if tensor not in graph.outputs]
     views = {each.name: dense_view(each, range(len(each.shape))[::-1], graph.extents) for each in temporaries}
     graph = replace(graph, views={**graph.views, **views})
-    held = {tensor.name: bytes_of(tensor, graph.extents) for tensor in temporaries}
-    room, uses = fitting.room.without(sum(held.values())), list[Use]()
+    held = {tensor.name: aligned(bytes_of(tensor, graph.extents)) for tensor in temporaries}
+    room, uses, needs = fitting.room.without(sum(held.values())), list[Use](), [0]
     alone = replace(options, sharded=None, comm=None, schedule=None)
     path = paths.strategy_for(options.optimize, graph).path
     for number, (ops, results, partial) in enumerate(rounds):
         part = cut(graph, ops, results, fitting.twins)
         is_on_path = not path or any(len(factors_of(op.body)) == paths.operand_count(path) for op in ops)
         own = replace(alone, optimize=alone.optimize if is_on_path else None, progress=alone.progress and not number)
-        uses.append(Use(Fitting(part.graph, site._replace(options=own), room).choose()[0], part.sources))
-        uses += [sum_over_ranks(tensor, graph, site) for tensor in partial]
-    return Series(uses, held, lambda: "\n\nand then:\n\n".join(use.routine.explain() for use in uses))
+        routine, _, needed_bytes = Fitting(part.graph, site._replace(options=own), room).nearest()
+        uses += [Use(routine, part.sources), *(sum_over_ranks(tensor, graph, site) for tensor in partial)]
+        needs.append(needed_bytes)
+    series = Series(uses, held, lambda: "\n\nand then:\n\n".join(use.routine.explain() for use in uses))
+    fitting.room.require(max(sum(held.values()) + max(needs), series.workspace_bytes))
+    return series
