@@ -92,6 +92,15 @@ def test_a_product_fetches_ahead_only_from_arrays_that_are_too_large_for_the_cac
     assert len(prefetches(1 << 18)) >= 2 and not prefetches(400)
 
 
+def test_a_stream_fetches_ahead_only_from_an_array_that_is_too_large_for_the_cache():
+    def prefetches(x):
+        step, plan = step_of("ij->j", x)
+        assert_same(plan(x), x.sum(0))
+        return any(isinstance(each, Prefetch) for each in statements(step.kernel.body))
+
+    assert prefetches(whole(1001, 3001)) and not prefetches(whole(101, 3001))
+
+
 def test_a_large_sum_over_short_rows_reads_them_in_order():
     step, _ = step_of("nchw->nh", np.empty((64, 256, 56, 56), np.float32), target="avx512")
     (tile,) = [tile for index, tile in step.schedule.tiles if index.size == "n1"]

@@ -49,7 +49,7 @@ def test_the_real_peak_is_within_the_limit(device, backend):
     )
     placed, function = list(map(device.put, operands)), fusec.compile(subscripts, backend=backend)
     unlimited = function.plan(*placed)
-    limit = unlimited.workspace_bytes // 4
+    limit = min(unlimited.workspace_bytes // 4, 160 << 10 if backend == "library" else 1 << 20)
     plan = function.with_options(memory_limit=limit).plan(*placed)
     np.testing.assert_allclose(device.get(plan(*placed)), opt_einsum.contract(subscripts, *operands), rtol=1e-11)
     plan(*placed)

@@ -17,6 +17,7 @@ from fusec.ir.lanes import (
     Let,
     Load,
     Pace,
+    Prefetch,
     Ref,
     Scope,
     Space,
@@ -30,7 +31,7 @@ from fusec.ir.nest import Contract, Map, Nest, Operation, Reduce, TileRead
 from fusec.passes.cores.blocking import Blocking
 from fusec.passes.cores.blocks import Access, Block, Reach
 from fusec.passes.cores.cursors import Cursor
-from fusec.passes.cores.prefetching import lookaheads
+from fusec.passes.cores.prefetching import STREAM_LEAD_BYTES, is_streamed, lookaheads
 from fusec.passes.cores.storage import storage_of
 from fusec.passes.lowering.addressing import Addressing
 from fusec.passes.lowering.expressions import lowered
@@ -223,7 +224,12 @@ class CoreLowering:
     def _move(self, block: Block, access: Access, inside: Inside, is_store: bool) -> _Moved:
         layout, address, reach = block.layout, self._address, block.reach[access]
         if reach in (Reach.VECTOR, Reach.BROADCAST):
-            return _Moved(self._place(access, layout, inside, is_store))
+            place = self._place(access, layout, inside, is_store)
+            if is_store or reach is Reach.BROADCAST or not is_streamed(access, self._blocking):
+                return _Moved(place)
+            row = self._place(access, layout._replace(vector=()), inside).source
+            ahead = ints.integer(ints.add(row.offset, STREAM_LEAD_BYTES // access.dtype.itemsize))
+            return _Moved(place, each_vector=(Prefetch(Ref(row.buffer, ahead)),))
         ours = Layout(layout.vector, layout.registers if reach is Reach.PATCH else ())
         theirs = Layout(ours.registers, ours.vector)
         buffer = address.allocate("patch", access.dtype, Space.PRIVATE, ours.slots)

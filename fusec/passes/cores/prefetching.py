@@ -1,4 +1,4 @@
-"""Finds the tiles of main memory that a kernel's products can fetch ahead, a few lines before each of their passes."""
+"""Finds what a kernel can fetch ahead: a tile, a few lines before each pass of its products, or a stream as it goes."""
 
 from __future__ import annotations
 
@@ -11,11 +11,14 @@ from fusec.ir.integers import ceil_div
 from fusec.ir.layout import count
 from fusec.ir.nest import Contract, Loop, Operation
 from fusec.passes.cores.blocking import Blocking
+from fusec.passes.cores.blocks import Access
 from fusec.passes.facts import run_length
 
 # A core would stall on a longer burst, as it has few buffers for lines that are on their way.
 _LONGEST_BURST = 40
 _LONGEST_SEGMENT = 4
+# A page, since a core's own prefetchers stop at the end of one.
+STREAM_LEAD_BYTES = 4096
 
 
 class Lookahead(NamedTuple):
@@ -33,6 +36,15 @@ class Lookahead(NamedTuple):
     """The segments that each pass takes."""
     share: float
     """Of all the read's bytes, those that come this way."""
+
+
+def is_streamed(access: Access, blocking: Blocking) -> bool:
+    """Whether a kernel without products reads a large array in runs so long that a load can hint at a later one."""
+    facts = blocking.facts
+    if not isinstance(access, Read) or any(isinstance(operation, Contract) for operation in blocking.blocks):
+        return False
+    run = run_length(facts.axes(access), blocking.spans)[0] * access.dtype.itemsize
+    return facts.size(access) > blocking.target.cache_bytes and run >= 2 * STREAM_LEAD_BYTES
 
 
 def lookaheads(blocking: Blocking) -> Iterator[Lookahead]:
