@@ -16,7 +16,8 @@ BY_NAME = {case.name: case for case in CASES + ODD_AND_EVEN}
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_the_peers_paths_compute_each_workload(case):
-    case = replace(case, dtype="complex128", extents={label: min(n, 4) for label, n in case.extents.items()})
+    # A chain may pick the elements of a short index by number.
+    case = replace(case, dtype="complex128", extents={label: n if n <= 6 else 4 for label, n in case.extents.items()})
     operands, paths = random_operands(case, np), survey(case).paths
     expected = case.chain(lambda *arguments: np.einsum(*arguments, optimize=("greedy", 10**9)), *operands)
     ternary = {whole: peers._with_ternary_step(path) for whole, path in paths.items()}
