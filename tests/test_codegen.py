@@ -260,6 +260,39 @@ def test_object_code_runs_in_another_process(tmp_path):
     assert float(subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path)) == pytest.approx(0.25)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="relies on how Linux places mappings")
+def test_code_links_when_free_pages_are_gigabytes_apart():
+    """As they are between large arrays, or between the ranges that CUDA reserves."""
+    script = """if True:
+        import ctypes, mmap
+        import numpy as np
+        import fusec
+        from fusec.codegen import native
+        from fusec.runtime import cpu
+
+        libc, apart, count, loaded = ctypes.CDLL(None), 3 << 30, 8, []
+        libc.mmap.restype = ctypes.c_void_p
+
+        def reserve(size):
+            return libc.mmap(None, ctypes.c_size_t(size), 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)
+
+        def load_among_holes(*arguments, load=native.load):
+            start = reserve(count * apart)
+            while reserve(mmap.PAGESIZE) > start:
+                pass
+            for hole in range(start, start + count * apart, apart):
+                assert libc.munmap(ctypes.c_void_p(hole), mmap.PAGESIZE) == 0
+            loaded.append(load(*arguments))
+            return loaded[-1]
+
+        native.load = cpu.load = load_among_holes
+        print(fusec.fuse(lambda x: np.exp(x).sum())(np.ones(3)), len(loaded))
+    """
+    result, loads = subprocess.check_output([sys.executable, "-c", script]).split()
+    assert float(result) == pytest.approx(3 * np.e)
+    assert int(loads) == 2  # the pool and the kernel
+
+
 def test_the_host_is_a_known_target():
     assert cpu_target(native.host_name(), 1).device == "cpu"
     assert native.host().name in native.version()

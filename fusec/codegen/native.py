@@ -96,7 +96,9 @@ def _binding() -> Any:
 
 @cache
 def _linker() -> Any:
-    return _binding().create_lljit_compiler()
+    # JITLink keeps an object in one block. The default linker maps its sections one by one, and aborts the process if
+    # they fall 2 GiB apart. LLVM does not yet use JITLink for Windows.
+    return _binding().create_lljit_compiler(use_jit_link=platform.system() != "Windows")
 
 
 def _machine(processor: Processor) -> Any:
