@@ -101,10 +101,12 @@ def test_a_stream_fetches_ahead_only_from_an_array_that_is_too_large_for_the_cac
     assert prefetches(whole(1001, 3001)) and not prefetches(whole(101, 3001))
 
 
-def test_a_large_sum_over_short_rows_reads_them_in_order():
-    step, _ = step_of("nchw->nh", np.empty((64, 256, 56, 56), np.float32), target="avx512")
-    (tile,) = [tile for index, tile in step.schedule.tiles if index.size == "n1"]
-    assert tile == 1
+@pytest.mark.parametrize("shape", [(64, 256, 56, 56), (40, 301, 75, 45)])
+@pytest.mark.parametrize("target", ["avx2", "avx512"])
+def test_a_large_sum_over_short_rows_reads_them_in_order(target, shape):
+    step, _ = step_of("nchw->nh", np.empty(shape, np.float32), target=target)
+    tiles = {index.size: tile for index, tile in step.schedule.tiles}
+    assert tiles["n1"] == 1 and tiles["n2"] >= shape[2]
 
 
 def test_a_long_float32_sum_keeps_its_later_terms():

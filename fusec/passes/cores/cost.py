@@ -57,7 +57,8 @@ class CoreCost(Estimate):
         # Cores take blocks as they come, and end together but for the last few, which may be longer than the average.
         longest, rounds = cycles / blocks * self._unevenness(counts), (ceil_div(blocks, units) + blocks / units) / 2
         shared = max(longest, cycles / blocks * rounds) + FITTED.straggling * longest * (1 - 1 / units)
-        shared = max(shared, self._waits.missed_bytes / target.memory_rate) + FITTED.waking
+        # Cores that only just keep up with main memory fall short of its rate.
+        shared = overlapped(shared, self._waits.missed_bytes / target.memory_rate, norm=FITTED.overlap) + FITTED.waking
         time = min(cycles, shared) / target.cycles_per_us + target.launch_us
         if counts:
             moved = (prod(counts) + 1) * self.facts.size(self.nest.result)
