@@ -163,3 +163,15 @@ def test_of_several_paths_the_one_that_fuses_best_is_taken(device):
 def test_an_array_is_copied_only_where_that_is_faster():
     assert "packed_x0" in plan_for("ikb,jkb->bij", *[(1024, 512, 64)] * 2, dtype=np.float16).explain()
     assert "packed" not in plan_for("ikb,jkb->ijb", *[(16, 16, 50_000)] * 2, dtype=np.float32).explain()
+
+
+@pytest.mark.parametrize(
+    ("subscripts", "shapes", "dtype"),
+    [
+        ("afcb,fade->debca", [(49, 14, 13, 5), (14, 49, 204, 63)], np.float64),
+        ("ecba,de->cabd", [(8, 828, 33, 14), (317, 8)], np.float32),
+    ],
+)
+def test_blocks_that_share_sectors_of_a_large_result_do_not_sweep(subscripts, shapes, dtype):
+    plan = plan_for(subscripts, *shapes, dtype=dtype)
+    assert "tiles" in plan.explain() and "sweeping" not in plan.explain()

@@ -107,8 +107,20 @@ class Traffic:
         run = self._runs(result, self._spans(layout, self.layouts.moves_whole_vectors(result, layout)))[1]
         if self._padded(result, run, _SECTOR_BYTES) == run:
             return 0
-        open_bytes = prod(self._runs(result, self.nest.tiles)) * self.target.units * self.occupancy.resident
-        return min(1, open_bytes * FITTED.open_crowding / self.target.cache_bytes) ** 2 / run
+        tile_runs, tile_run = self._runs(result, self.nest.tiles)
+        open_bytes = tile_runs * tile_run * self.target.units * self.occupancy.resident
+        crowding = open_bytes * FITTED.open_crowding / self.target.cache_bytes
+        # A sector at the edge of a tile also waits for the neighbouring block.
+        return max(min(1, crowding) ** 2 / run, min(1, crowding * self._drift(result)) ** 2 / max(run, tile_run))
+
+    def _drift(self, result: Read) -> float:
+        """The tiles by which blocks that share sectors come apart in the course of a sweep, as in a random walk."""
+        run, cut = run_length(self.facts.axes(result), self.nest.tiles)
+        size = run * result.dtype.itemsize
+        shares_sectors = cut and cut.index in self.nest.grid and self._padded(result, size, _SECTOR_BYTES) > size
+        if not (self._swept and shares_sectors):
+            return 1
+        return max(1, self.trips[self._swept] / self._together(self._swept)) ** 0.5
 
     def _waste(self, access: Read, run: float, cut: Axis, levels: tuple[Index, ...], is_store: bool) -> float:
         """A short run costs more than its bytes, unless the runs beside it are moved at the same time."""
