@@ -138,6 +138,28 @@ def test_a_wrong_result_gets_no_time(spoil, monkeypatch):
     assert "the result is" in row.failures["numpy"]
 
 
+@pytest.mark.parametrize("good_calls", [1, 4], ids=["at once", "in a later burst"])
+def test_a_peer_that_fails_while_it_is_timed_leaves_the_others_their_times(good_calls, monkeypatch):
+    results = [A @ B] * good_calls
+
+    def call():
+        if not results:
+            raise MemoryError("the card is full")
+        return results.pop()
+
+    monkeypatch.setitem(peers.PEERS, "torch", peers.Peer(lambda steps: Contender(call), "numpy"))
+    row = Race(task_of_call("product", fusec.compile("ij,jk"), (A, B)), ["torch", "numpy"]).finish()
+    assert set(row.call_us) == {"fusec", "numpy"}
+    assert row.failures == {"torch": "MemoryError: the card is full"}
+
+
+def test_a_finished_race_empties_the_memory_pools(monkeypatch):
+    race, released = Race(task_of_call("product", fusec.compile("ij,jk"), (A, B)), ["numpy"]), []
+    monkeypatch.setattr("fusec.benchmarking.measuring.release_memory", released.append)
+    race.finish()
+    assert released == [np]
+
+
 @pytest.mark.parametrize("operand", [A, np.zeros(3), np.zeros((0, 3))], ids=["not finite", "zero", "empty"])
 def test_results_without_a_norm_can_be_right(operand):
     report = fusec.benchmark(fusec.fuse(lambda x: x * np.log(x + 1)), operand, peers=["numpy"])

@@ -52,7 +52,7 @@ class Race:
             except Exception as error:
                 if name == "fusec" and isinstance(error, task.mistakes):
                     raise
-                self._row.failures[name] = f"{type(error).__name__}: {error}"
+                self._fail(name, error)
         del expected
         release_memory(task.xp)
 
@@ -73,6 +73,10 @@ class Race:
             row.workspace_bytes, row.plan_flops = int(plan.workspace_bytes), int(plan.flops)
         return contender, as_tuple(results)
 
+    def _fail(self, name: str, error: BaseException) -> None:
+        self._row.failures[name] = f"{type(error).__name__}: {error}"
+        self._contenders.pop(name, None)
+
     def _expected(self) -> list[Array]:
         return [seen_by(self._task.xp, each) for each in as_tuple(self._task.expected())]
 
@@ -89,11 +93,21 @@ class Race:
     def finish(self) -> Row:
         task, row = self._task, self._row
         with np.errstate(all="ignore"):
-            row.call_us = timing.alternating_us(self._contenders, **_PACES[task.xp.__name__])
+            row.call_us = self._call_times()
         if task.xp is not np and (ours := self._contenders.get("fusec")):
             row.device_us, row.host_us = task.device_us(ours.call), timing.host_us(ours, bursts=3)
         self._contenders.clear()
+        release_memory(task.xp)  # for the processes that are timed next
         return row
+
+    def _call_times(self) -> dict[str, float]:
+        """A loop needs more memory than a first call, so a contender can still fail. The rest then start again."""
+        while True:
+            try:
+                return timing.alternating_us(self._contenders, **_PACES[self._task.xp.__name__])
+            except timing.BurstError as error:
+                self._fail(error.name, error.__cause__ or error)
+            release_memory(self._task.xp)
 
 
 def relative_error(result: Array, expected: Array, xp: ModuleType) -> float:

@@ -13,6 +13,14 @@ class Contender(NamedTuple):
     """Returns once a result, and all work before it, is finished."""
 
 
+class BurstError(Exception):
+    """Names the contender that raised its cause."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self.name = name
+
+
 def on_current_stream(call: Callable[[], Any], xp: ModuleType) -> Contender:
     """For a call on NumPy's arrays, or on the card that is current for CuPy."""
     return Contender(call) if xp.__name__ == "numpy" else Contender(call, lambda result: xp.cuda.Device().synchronize())
@@ -37,12 +45,19 @@ def alternating_us(
     The contenders take turns, so that all meet the same clock rates. The pauses keep a GPU below its power limit, and
     let one library's spinning threads fall asleep before the next starts.
     """
-    calls = {name: max(1, round(burst_seconds * 1e6 / burst_us(each, 2))) for name, each in contenders.items()}
+
+    def burst(name: str, calls: int) -> float:
+        try:
+            return burst_us(contenders[name], calls)
+        except Exception as error:
+            raise BurstError(name) from error
+
+    calls = {name: max(1, round(burst_seconds * 1e6 / burst(name, 2))) for name in contenders}
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(bursts):
-        for name, contender in contenders.items():
+        for name in contenders:
             time.sleep(pause_seconds)
-            times[name].append(burst_us(contender, calls[name]))
+            times[name].append(burst(name, calls[name]))
     return {name: statistics.median(each) for name, each in times.items()}
 
 
