@@ -12,6 +12,9 @@ import fusec
 from fusec.codegen import native
 from fusec.ir.dtypes import DType
 from fusec.ir.lanes import Buffer, Load, Prefetch, Space, Store, Transpose, statements
+from fusec.ir.nest import Contract
+from fusec.passes.cores.blocking import Blocking
+from fusec.passes.cores.storage import storage_of
 from fusec.runtime import pool
 from tests.lanes_kit import at, index, kernel_of, loop, pointer, run_natively
 from tests.runtime_kit import assert_same, whole
@@ -43,6 +46,19 @@ def test_a_product_is_a_loop_of_vector_multiply_adds_that_stays_in_registers(tar
     count, inner = max((sum(bool(re.search(multiply_add, line)) for line in body), body) for body in loops)
     assert count >= fewest and len(inner) <= 2 * count + 4
     assert not [line for line in inner if re.search(r"%rsp|\[sp|xor|fneg", line)]
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float32"])
+@pytest.mark.parametrize("target", PROCESSORS)
+def test_the_passes_of_a_long_sum_go_through_its_running_sums_in_one_run(target, dtype):
+    a, b = whole(1001, 1303, dtype=dtype), whole(1303, 1103, dtype=dtype)
+    step, plan = step_of("ik,kj->ij", a, b, target=target)
+    program = plan._stages[0].outcome.compiled.program
+    blocking = Blocking(step.nest, step.schedule, program.facts, program.target)
+    ((product, block),) = [each for each in blocking.blocks.items() if isinstance(each[0], Contract)]
+    pitch = max(storage_of(blocking)[product.target].strides)
+    assert (pitch - block.layout._replace(outer=()).reach(block.along)) * a.itemsize <= program.target.line_bytes
+    assert_same(plan(a, b), a @ b)
 
 
 @pytest.mark.parametrize("target", PROCESSORS)

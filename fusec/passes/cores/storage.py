@@ -7,11 +7,9 @@ from typing import NamedTuple
 
 from fusec.ir.graph import Index
 from fusec.ir.integers import ceil_div
-from fusec.ir.nest import Tile, TileRead
+from fusec.ir.nest import Contract, Operation, Tile, TileRead
 from fusec.passes.cores.blocking import Blocking
 from fusec.passes.cores.blocks import Block, Reach
-
-_Use = tuple[Block, TileRead]
 
 
 class Storage(NamedTuple):
@@ -23,43 +21,69 @@ class Storage(NamedTuple):
     panel_stride: int = 0
 
 
+class _Use(NamedTuple):
+    operation: Operation
+    block: Block
+    read: TileRead
+
+
 def storage_of(blocking: Blocking) -> dict[Tile, Storage]:
     uses: dict[Tile, list[_Use]] = defaultdict(list)
-    for block in blocking.parts:
-        for access in block.reach:
-            if isinstance(access, TileRead):
-                uses[access.tile].append((block, access))
+    for operation, block in blocking.blocks.items():
+        for part in block.parts:
+            for access in part.reach:
+                if isinstance(access, TileRead):
+                    uses[access.tile].append(_Use(operation, part, access))
     return {tile: _storage(tile, each, blocking) if tile.indices else Storage((), 1) for tile, each in uses.items()}
 
 
 def _storage(tile: Tile, uses: list[_Use], blocking: Blocking) -> Storage:
     """Each axis is as long as any Block reaches, so no access to a tile needs a mask. The writer is the first use."""
     sizes, fastest = list(map(blocking.longest, tile.indices)), blocking.fastest_axes[tile]
-    for block, read in uses:
+    for _, block, read in uses:
         for axis, at in enumerate(read.subscripts):
             if isinstance(at, Index):
                 sizes[axis] = max(sizes[axis], block.layout.reach(at))
-    line, panel = blocking.target.line_bytes // tile.dtype.itemsize, _panel(tile, uses, blocking)
-    panel = panel if panel < sizes[fastest] else 0
+    writer, *readers = uses
+    is_swept = _is_swept_in_parts(writer, blocking) and not any(_sums_along(fastest, each) for each in readers)
+    panel = _panel([writer] if is_swept else readers if tile.staged else [])
+    panel = panel if panel < sizes[fastest] and panel % blocking.width(tile.dtype) == 0 else 0
+    line = blocking.target.line_bytes // tile.dtype.itemsize
     strides, stride = [0] * len(sizes), 1
-    for axis in _order(*uses[min(1, len(uses) - 1)], fastest):
+    for axis in _order(writer if (is_swept and panel) or not readers else readers[0], fastest):
         strides[axis], stride = stride, panel if axis == fastest and panel else stride * sizes[axis]
         if stride % (4 * line) == 0 and stride != panel:  # such rows would start in the same few sets of the cache
             stride += line
     return Storage(tuple(strides), stride * (ceil_div(sizes[fastest], panel) if panel else 1), fastest, panel, stride)
 
 
-def _panel(tile: Tile, uses: list[_Use], blocking: Blocking) -> int:
-    """As wide as a product's register block, so that each of its passes reads one run."""
-    for block, read in uses[1:] if tile.staged else ():
+def _is_swept_in_parts(writer: _Use, blocking: Blocking) -> bool:
+    """Whether a product comes back to the tile for each part of its sum, with passes that go across the vectors.
+
+    In rows, each pass would end by waiting for lines that no prefetcher foresees.
+    """
+    operation, block, _ = writer
+    passes = [digit.index for digit in block.layout.outer if digit.index not in block.summed and digit.size > 1]
+    comes_back = any(loop.index in block.summed for loop in blocking.loops[operation])
+    return isinstance(operation, Contract) and comes_back and passes[:1] != [block.along]
+
+
+def _sums_along(axis: int, reader: _Use) -> bool:
+    """Such a product would have to find the panel of each term."""
+    return isinstance(reader.operation, Contract) and reader.read.subscripts[axis] in reader.block.summed
+
+
+def _panel(products: list[_Use]) -> int:
+    """As wide as a product's register block, so that its passes go through one run."""
+    for _, block, read in products:
         if block.reach[read] is Reach.VECTOR and block.along not in block.summed:
-            width = next(digit.step for digit in block.layout.outer if digit.index == block.along)
-            return width if width % blocking.width(tile.dtype) == 0 else 0
+            return next(digit.step for digit in block.layout.outer if digit.index == block.along)
     return 0
 
 
-def _order(reader: Block, read: TileRead, fastest: int) -> list[int]:
-    """The axes as the first reader walks them."""
-    walked = [*reader.summed, *(digit.index for digit in reader.layout.registers + reader.layout.outer)]
+def _order(use: _Use, fastest: int) -> list[int]:
+    """The axes as this use walks them."""
+    _, block, read = use
+    walked = [*block.summed, *(digit.index for digit in block.layout.registers + block.layout.outer)]
     places = [[*walked, at].index(at) for at in read.subscripts]
     return sorted(range(len(places)), key=lambda axis: (axis != fastest, places[axis]))
