@@ -35,6 +35,7 @@ class Blocking:
         self.spans = {index: min(size, facts.likely(index)) for index, size in nest.tiles.items()}
         self.trips = {index: ceil_div(facts.likely(index), size) for index, size in nest.tiles.items()}
         self.loops = dict(operations(nest.body)) | ({nest.mirror: ()} if nest.mirror else {})
+        self._looped = nest.looped
         self.blocks: dict[Operation, Block] = {}
         self.fastest_axes: dict[Tile, int] = {}
         self._in_place: dict[Tile, Access] = {}
@@ -53,6 +54,9 @@ class Blocking:
     @property
     def parts(self) -> list[Block]:
         return [part for block in self.blocks.values() for part in block.parts]
+
+    def comes_in_parts(self, step: Contract | Reduce) -> bool:
+        return not self._looped.isdisjoint(step.summed)
 
     def indices(self, access: Access) -> list[Index]:
         return self.facts.order(access) if isinstance(access, Read) else access.indices

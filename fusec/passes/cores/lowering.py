@@ -62,7 +62,7 @@ class CoreLowering:
         return (cursor.rewind() for cursor in self._cursors if cursor.lookahead.level is loop)
 
     def start(self, step: Contract | Reduce) -> Iterator[Statement]:
-        if self._comes_in_parts(step):
+        if self._blocking.comes_in_parts(step):
             tile, width = self._tiles[step.target], self._address.target.vector_bytes // 8
             slots = Layout((Digit(None, width, 1),), (Digit(None, ints.ceil_div(tile.length, width), width),))
             place = self._address.slot(tile, slots)
@@ -185,7 +185,7 @@ class CoreLowering:
             folds = self._halving(own, held.slots // free.slots, count(layout.vector), reducer)
         place = self._place(block.target, layout._replace(vector=free.vector), inside).source
         result = cast(Load(own), place.buffer.dtype)
-        store = Store(place, apply(reducer, Load(place), result) if self._comes_in_parts(step) else result)
+        store = Store(place, apply(reducer, Load(place), result) if self._blocking.comes_in_parts(step) else result)
         return (*clear, *terms, *self._unrolled(free, folds, (store,)))
 
     def _halving(self, first: Ref, length: int, widest: int, reducer: str) -> Body:
@@ -201,9 +201,6 @@ class CoreLowering:
                 halves = Layout()
             steps += self._address.each_slot(halves, (Store(low, apply(reducer, Load(low), Load(high))),))
         return steps
-
-    def _comes_in_parts(self, step: Contract | Reduce) -> bool:
-        return bool(self._address.looped.intersection(step.summed))
 
     def _evaluate(self, block: Block, inside: Inside, sums: Ref | None = None) -> tuple[Body, Body, Body, Expr]:
         """The statements for each register block, for each vector and for each lane; and then the value."""

@@ -45,27 +45,28 @@ def _storage(tile: Tile, uses: list[_Use], blocking: Blocking) -> Storage:
             if isinstance(at, Index):
                 sizes[axis] = max(sizes[axis], block.layout.reach(at))
     writer, *readers = uses
-    is_swept = _is_swept_in_parts(writer, blocking) and not any(_sums_along(fastest, each) for each in readers)
-    panel = _panel([writer] if is_swept else readers if tile.staged else [])
+    is_revisited = _revisits(writer, blocking) and not any(_sums_along(fastest, each) for each in readers)
+    panel = _panel([writer] if is_revisited else readers if tile.staged else [])
     panel = panel if panel < sizes[fastest] and panel % blocking.width(tile.dtype) == 0 else 0
     line = blocking.target.line_bytes // tile.dtype.itemsize
     strides, stride = [0] * len(sizes), 1
-    for axis in _order(writer if (is_swept and panel) or not readers else readers[0], fastest):
+    for axis in _order(writer if (is_revisited and panel) or not readers else readers[0], fastest):
         strides[axis], stride = stride, panel if axis == fastest and panel else stride * sizes[axis]
         if stride % (4 * line) == 0 and stride != panel:  # such rows would start in the same few sets of the cache
             stride += line
     return Storage(tuple(strides), stride * (ceil_div(sizes[fastest], panel) if panel else 1), fastest, panel, stride)
 
 
-def _is_swept_in_parts(writer: _Use, blocking: Blocking) -> bool:
+def _revisits(writer: _Use, blocking: Blocking) -> bool:
     """Whether a product comes back to the tile for each part of its sum, with passes that go across the vectors.
 
     In rows, each pass would end by waiting for lines that no prefetcher foresees.
     """
     operation, block, _ = writer
+    if not (isinstance(operation, Contract) and blocking.comes_in_parts(operation)):
+        return False
     passes = [digit.index for digit in block.layout.outer if digit.index not in block.summed and digit.size > 1]
-    comes_back = any(loop.index in block.summed for loop in blocking.loops[operation])
-    return isinstance(operation, Contract) and comes_back and passes[:1] != [block.along]
+    return passes[:1] != [block.along]
 
 
 def _sums_along(axis: int, reader: _Use) -> bool:
