@@ -108,6 +108,18 @@ def test_a_permutation_through_shared_memory(launch, target, dtype):
     assert step.kernel.shared_bytes
 
 
+@pytest.mark.parametrize(("launch", "target"), GPUS)
+@pytest.mark.parametrize(("dtype", "fill"), [("float64", 0), ("float64", 2), ("float16", 0), ("complex64", 0)])
+def test_a_transposed_atom_has_its_lanes_along_odd_rows(launch, target, dtype, fill):
+    extents, choices = {"i": 45, "j": 51, "k": 70}, {"transposed": True, "fill": fill}
+    step, program = run_as_one_kernel(einsum_of("ik,jk->ij"), dtype, "ik,jk", extents, launch, target, **choices)
+    stores = [
+        Layouts(step.nest, schedule, program.facts, target).of[step.nest.store]
+        for schedule in (step.schedule, step.schedule._replace(transposed=False))
+    ]
+    assert stores[0].vector[0].index != stores[1].vector[0].index
+
+
 def weighted(einsum, w, a):
     return einsum("g,ig,jg->ij", w.real, a, a.conj())
 

@@ -39,6 +39,9 @@ class Schedule(NamedTuple):
     """Whether each warp keeps to its own rows, so that one product's sums feed the next from registers."""
     vectors: tuple[Index, ...] = ()
     """On a CPU, the index that each product's vectors run along."""
+    transposed: bool = False
+    """Whether a matrix atom's rows, and not its columns, run along the fastest index. Adjacent rows are in adjacent
+    lanes, so a result that must be stored element by element sends each sector once."""
 
     def __str__(self) -> str:
         tiles = " ".join(f"{index}={size}" for index, size in self.tiles)
@@ -49,6 +52,7 @@ class Schedule(NamedTuple):
             f"shared out to {self.fill} blocks a unit": self.fill,
             "stored through shared memory": self.relayed,
             "chained in registers": self.chained,
+            "atom transposed": self.transposed,
         }
         return ", ".join([f"tiles {tiles or 'none'}", *(text for text, is_on in extras.items() if is_on)])
 

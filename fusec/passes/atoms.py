@@ -11,7 +11,7 @@ from fusec.ir.expr import Apply, Expr
 from fusec.ir.graph import Index, Op
 from fusec.ir.integers import ceil_div
 from fusec.ir.layout import Dealer, Digit, Digits, Layout, count
-from fusec.ir.nest import Contract, Tile, TileRead
+from fusec.ir.nest import Contract, Schedule, Tile, TileRead
 from fusec.ir.target import Atom, Fragment, Target
 from fusec.passes.fusion import factors
 
@@ -86,16 +86,18 @@ class Chain(NamedTuple):
 
 
 def cover(
-    contract: Contract, order: Sequence[Index], tiles: Mapping[Index, int], threads: int, chain: Chain
+    contract: Contract, order: Sequence[Index], tiles: Mapping[Index, int], schedule: Schedule, chain: Chain
 ) -> Covering:
     """`order` lists the indices, first those that adjacent lanes had best run along."""
     left, right = contract.left, contract.right
     alone = [index for index in order if (index in left.subscripts) != (index in right.subscripts)]
     # The operand with the fastest index gives the columns, unless the other way round pads less.
     ways = [(left, right), (right, left)][:: 1 if alone[0] in right.subscripts else -1]
+    if schedule.transposed and contract.atom.instruction:
+        ways.reverse()
     ways = [way for way in ways if any(index in chain.rows and index in way[0].subscripts for index in alone)] or ways
     best = min((_Cover(contract, operands, order, tiles, chain) for operands in ways), key=_Cover.atoms)
-    return best.finish(threads)
+    return best.finish(schedule.threads)
 
 
 class _Cover(Dealer):

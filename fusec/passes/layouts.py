@@ -45,6 +45,7 @@ class Layouts:
 
     def __init__(self, nest: Nest, schedule: Schedule, facts: Facts, target: Target) -> None:
         self.tiles, self.threads, self.facts, self.target = nest.tiles, schedule.threads, facts, target
+        self.schedule = schedule
         self.operations = [operation for operation, _ in operations(nest.body)]
         self.coverings: dict[Contract, Covering] = {}
         self.of: dict[Map | Reduce, Layout] = {}
@@ -119,7 +120,7 @@ class Layouts:
             return min(ranks, default=1), -self.facts.speed(index), -contract.domain.index(index)
 
         order = sorted(contract.domain, key=sluggishness)
-        covering = self.coverings[contract] = cover(contract, order, self.tiles, self.threads, self._chain)
+        covering = self.coverings[contract] = cover(contract, order, self.tiles, self.schedule, self._chain)
         self.in_registers[contract.target] = self._writers[contract.target] = covering.c
         for operand, layout in zip(covering.operands, (covering.a, covering.b)):
             matrix_dtype = contract.atom.operands if contract.atom.instruction and type(operand) is TileRead else None

@@ -135,8 +135,8 @@ def blueprint_from_json(data: Any) -> Blueprint:
         threads, stages, fill = _count(fields["threads"]), _count(fields["stages"]), _count(fields["fill"], least=0)
         swept = Index(str(fields["swept"]), "") if fields["swept"] else None
         vectors = tuple(Index(str(name), "") for name in fields.get("vectors", ()))
-        switches = bool(fields["relayed"]), bool(fields["chained"])
-        return Schedule(tiles, threads, str(fields["atom"]), stages, fill, swept, *switches, vectors)
+        relayed, chained, transposed = map(bool, (fields["relayed"], fields["chained"], fields.get("transposed")))
+        return Schedule(tiles, threads, str(fields["atom"]), stages, fill, swept, relayed, chained, vectors, transposed)
 
     detours = tuple(checked_detour(name, steps) for name, steps in data["paths"].items())
     return Blueprint(detours, tuple((name, step(fields)) for name, fields in data["stored"].items()))

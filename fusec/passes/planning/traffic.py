@@ -53,6 +53,10 @@ class Traffic:
         is_whole = self.layouts.moves_whole_vectors(access, layout)
         instructions = count(layout.registers) if is_whole else layout.slots
         warp_runs, warp_size = self._runs(access, self._spans(layout, is_whole))
+        if self.layouts.schedule.transposed and access == operation.target:
+            # A lane's other columns are in runs that this instruction skips.
+            along = self.facts.contiguous_run(access)[0]
+            warp_runs /= count(tuple([digit for digit in layout.vector if digit.index != along]))
         lines = instructions * warp_runs * self._padded(access, warp_size, target.line_bytes) / target.line_bytes
         is_wide = count(layout.vector) * access.dtype.itemsize == target.vector_bytes
         if access == operation.target:

@@ -69,6 +69,8 @@ class WarpSpace(Space):
         products = self.group.products
         if len(products) > 1:
             yield lambda schedule: schedule._replace(chained=not schedule.chained)
+        if products and self.facts.contiguous_run(self.group.result)[1] == 1:
+            yield lambda schedule: schedule._replace(transposed=not schedule.transposed)
         if products and self.fills:
             for index in (None, *sorted(self.group.root.free, key=self.facts.bound)[-2:]):
                 yield partial(Schedule._replace, swept=index)
