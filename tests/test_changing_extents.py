@@ -60,6 +60,15 @@ def test_shared_kernels_are_right_for_each_extent(restart, device, subscripts):
         assert_same(device.get(got), np.einsum(subscripts, *SWEEPS[subscripts](ao[:n], dm[:n, :n], w), optimize=True))
 
 
+@pytest.mark.parametrize("first", [700, 701, 512])
+def test_a_short_extent_after_a_long_one_still_fills_the_card(restart, first):
+    function, (a, b), w = fusec.compile("g,ig,jg->ij", target="sm_90"), np.empty((2, 829, G)), np.empty(G)
+    for n in (first, 260, 320, 384, 448):
+        ((launches, _),) = function.plan(w, a[:n], b[:n])._stages[0].routine.leaves()
+        program = launches.outcome.compiled.program
+        assert program.bind(launches.outcome.graph).launches[0].blocks >= 0.8 * program.target.units
+
+
 def test_facts_admit_only_what_their_kernels_can_take():
     def facts(i, j=40, g=4096):
         graph, _ = traced(*CHAINS["density"][:3], {"i": i, "j": j, "g": g}, seed=0)

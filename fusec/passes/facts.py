@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import field, replace
 from functools import cached_property, lru_cache
+from itertools import count, takewhile
 from math import gcd, prod
 from operator import mul
 from typing import NamedTuple
@@ -125,9 +126,14 @@ class Facts:
         """Each share of a split sum lies as the whole does, which its kernel was scheduled for."""
         own = [axis + len(counts) for axis in self.memory(whole).order]
         orders = ((partial, (*own, *reversed(range(len(counts))))),) if partial != whole else ()
-        sizes = tuple((size, Extent(count * (_MORE_SHARES if self.is_swept else 1))) for size, count in counts.items())
+        sizes = tuple((size, Extent(ways * (_MORE_SHARES if self.is_swept else 1))) for size, ways in counts.items())
         met = {**self.met, **counts} if self.is_swept else self.met
         return replace(self, sizes=self.sizes + sizes, orders=self.orders + orders, met=met)
+
+    def most_shares(self, result: Tensor) -> list[int]:
+        """For each loop that is shared out, if the kernel of `result` has been made."""
+        sizes = takewhile(self.extents.__contains__, (share_of(result, loop).size for loop in count()))
+        return [self.extents[size].bound for size in sizes]
 
     def admits(self, other: Facts) -> bool:
         """Whether kernels that assume these facts are right for a call that has the other's."""
@@ -226,6 +232,10 @@ def run_length(axes: Sequence[Axis], counts: Mapping[Index, int]) -> tuple[float
     return run, None
 
 
+def share_of(result: Tensor, loop: int) -> Index:
+    return Index(f"share{loop}", f"{result.name}_shares{loop}")
+
+
 def facts_of(graph: Graph, target: Target) -> Facts:
     work = sum(prod([graph.extents[index.size] for index in op.free + op.summed]) for op in graph.ops)
     specialise = work >= _WORTH_SPECIALISING
@@ -258,8 +268,9 @@ def _classify(extent: int, specialise: bool, widest: int) -> Extent:
         return Extent(2 if extent <= 2 else 4 ** ceil_div((extent - 1).bit_length(), 2))
     if 0 < extent <= LARGEST_EXACT:
         return Extent(extent, extent)
-    # Fine classes while a whole extent can be one tile, then four an octave.
-    grain = 8 if extent <= 128 else 1 << ((extent - 1).bit_length() - 3)
+    # Fine classes while a whole extent can be one tile, then four an octave. While it is a few tiles, one more matters.
+    quarter = 1 << ((extent - 1).bit_length() - 3) if extent > 128 else 8
+    grain = min(quarter, 64) if extent <= 1024 else quarter
     return Extent(max(1, ceil_div(extent, grain)) * grain, gcd(extent, widest))
 
 

@@ -8,13 +8,13 @@ from dataclasses import replace
 
 from fusec.errors import CompilerFault
 from fusec.ir import nest as tiled
-from fusec.ir.graph import Index, Op, Tensor, accesses
+from fusec.ir.graph import Op, Tensor, accesses
 from fusec.ir.lanes import Kernel, Space, references
 from fusec.ir.nest import Contract, Nest, Schedule, operations
 from fusec.ir.target import Target
 from fusec.passes.cores.blocking import Blocking
 from fusec.passes.cores.lowering import CoreLowering
-from fusec.passes.facts import Facts
+from fusec.passes.facts import Facts, share_of
 from fusec.passes.fusion import Declined
 from fusec.passes.layouts import Layouts
 from fusec.passes.lowering import Lowering, lower
@@ -58,7 +58,7 @@ def assemble(assigned: list[Assigned], assigner: Assigner, reasons: Mapping[Tens
         nest = unsplit = tile(kernel.space.group, schedule, facts, target)
         if schedule.fill:
             counts = kernel.space.cost(schedule).shares(schedule.fill)
-            shares = [Index(f"share{n}", f"{out.name}_shares{n}") for n in range(len(counts))]
+            shares = [share_of(out, loop) for loop in range(len(counts))]
             nest, total = split(nest, shares)
             facts = facts.with_shares({share.size: n for share, n in zip(shares, counts)}, nest.result.tensor, out)
         if total:

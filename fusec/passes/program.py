@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, partial
 from math import gcd, prod
 from operator import mul
@@ -105,6 +105,16 @@ class Program:
         """The kernels that add up the shares of a split sum."""
         shares = {step.nest.result.tensor for step in self.kernels if step.nest.result != step.unsplit.result}
         return [step for step in self.kernels if shares.intersection(_tensors(step)) - {step.nest.result.tensor}]
+
+    def refilled(self, schedules: Mapping[str, Schedule]) -> Program:
+        """With other schedules, by their results' names. They may differ from the old ones only in `fill`."""
+        steps = [
+            replace(step, schedule=schedules.get(step.unsplit.result.tensor.name, step.schedule))
+            if isinstance(step, Step) and step.schedule.fill
+            else step
+            for step in self.steps
+        ]
+        return replace(self, steps=tuple(steps), choices=tuple({**dict(self.choices), **schedules}.items()))
 
     def bind(self, graph: Graph, most_blocks: int = maxsize) -> Binding:
         """With fewer blocks, the shares of a split sum take less memory."""

@@ -109,9 +109,10 @@ class Programs(NamedTuple):
         own = ways.facts(detours) if ways else facts
         if own.sizes != facts.sizes:
             return self._plan(facts, ways)
-        alike = {id(found.compiled.program): found for _, found in nearby if found.detours == detours}.values()
-        times = [(sweeps.microseconds(found.compiled.program, own), found) for found in alike]
-        old_us, old = min(times, key=lambda pair: pair[0])
+        alike = {id(found.compiled.program.facts): found for _, found in nearby if found.detours == detours}.values()
+        times = [(*sweeps.refitted(found.compiled.program, own), found) for found in alike]
+        old_us, program, old = min(times, key=lambda each: each[0])
+        old = old._replace(compiled=old.compiled._replace(program=program))
         if old_us < inf and any(other.likely_extents == facts.likely_extents for other, _ in nearby):
             return old
         programs, refused = [found.compiled.program for found in alike], [found.refused for found in alike]

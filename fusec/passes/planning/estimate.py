@@ -27,6 +27,8 @@ class Estimate(ABC):
     def shares(self, fill: int) -> list[int]:
         """How many ways each of the outer loops is split."""
         counts = share_counts(self.nest, fill * self.target.units, self.trips.__getitem__)
+        if made_for := self.facts.most_shares(self.nest.result.tensor):
+            counts = list(map(min, counts, made_for))
         while counts and counts[-1] == 1:
             counts.pop()
         return counts

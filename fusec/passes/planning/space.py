@@ -70,6 +70,11 @@ class Space(ABC):
         swept = own.get(schedule.swept.name) if schedule.swept else None
         return self._choice(self._tidied(schedule._replace(tiles=tiles, swept=swept)), [schedule.fill])
 
+    def refilled(self, schedule: Schedule) -> Choice:
+        """The same kernel with the best number of blocks, which only its arguments depend on."""
+        shares = self.cost(schedule).shares
+        return self._choice(schedule, list(filter(shares, FILLS)))
+
     def cost(self, schedule: Schedule) -> Estimate:
         context = self.group, schedule, self.facts, self.target
         form = looped_indices(schedule, self.facts), schedule.atom, schedule.swept, schedule.relayed
@@ -90,7 +95,7 @@ class Space(ABC):
             fills = {fill if fill and cost.splittable and cost.shares(fill) else 0 for fill in fills}
             _, time, fill = min((us / WORTHWHILE**n, us, n) for n in fills for us in [cost.microseconds(n)])
         choice = Choice(schedule._replace(fill=fill), time, fit.resident, fit.excess, fit.scarcest)
-        if any(each._replace(fill=schedule.fill, stages=schedule.stages) == schedule for each in self.spilled):
+        if _for_registers(schedule) in map(_for_registers, self.spilled):
             return choice._replace(excess=max(choice.excess, 1.01), scarcest="registers")
         return choice
 
@@ -168,6 +173,11 @@ class Space(ABC):
             for index in dict.fromkeys([*(self.facts.order(main) if main else ()), *op.free, *op.summed]):
                 left_over /= tiles.setdefault(index, self._nearest(index, max(1, left_over)))
         return {index: tiles[index] for index in self.menus}
+
+
+def _for_registers(schedule: Schedule) -> Schedule:
+    """Without the choices that hardly change how many a kernel needs."""
+    return schedule._replace(fill=0, stages=1, transposed=False)
 
 
 def both(first: Move, second: Move) -> Move:

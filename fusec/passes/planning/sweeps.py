@@ -62,22 +62,29 @@ def is_worth_making(new: Program, old_us: float, kernels: int, programs: Sequenc
     return new.microseconds < old_us * (_WORTH_A_KERNEL if kernels + wanted <= _MOST_KERNELS else _WORTH_ONE_TOO_MANY)
 
 
-def microseconds(program: Program, facts: Facts) -> float:
-    """Of a program's choices, on other extents."""
+def refitted(program: Program, facts: Facts) -> tuple[float, Program]:
+    """A program's time on other extents, and its kernels with as many blocks as suit those."""
     # A program from disk needs no search, which is slow to import.
     from fusec.passes.fusion import Declined
     from fusec.passes.planning.assigning import Assigner
     from fusec.passes.planning.grouping import Grouping
+    from fusec.passes.planning.search import Scheduled
 
     if not program.facts.admits(facts):
-        return inf
+        return inf, program
     known = replace(program.facts, met={**program.facts.likely_extents, **facts.likely_extents})
     policy = Policy("generated" if all(isinstance(choice, Schedule) for _, choice in program.choices) else "auto")
     try:
         steps = Grouping(Assigner(known, program.target, policy)).follow(program.choices)
     except Declined:
-        return inf
-    return sum(step.microseconds for step in steps)
+        return inf, program
+    total, refilled = 0.0, {}
+    for step, (name, given) in zip(steps, program.choices):
+        if isinstance(step, Scheduled) and step.choice.schedule == given and given.fill:
+            step = step._replace(choice=step.space.refilled(step.choice.schedule))
+            refilled[name] = step.choice.schedule
+        total += step.microseconds
+    return total, program.refilled(refilled)
 
 
 def _admits_any_length(facts: Facts) -> bool:
