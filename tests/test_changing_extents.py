@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import fusec
+from fusec.codegen import nvrtc
 from fusec.codegen.targets import cuda_target
 from fusec.passes.facts import facts_of
 from fusec.passes.rewrites import rewrite
@@ -67,6 +68,19 @@ def test_a_short_extent_after_a_long_one_still_fills_the_card(restart, first):
         ((launches, _),) = function.plan(w, a[:n], b[:n])._stages[0].routine.leaves()
         program = launches.outcome.compiled.program
         assert program.bind(launches.outcome.graph).launches[0].blocks >= 0.8 * program.target.units
+
+
+def test_a_sweep_keeps_its_old_kernels_if_a_new_one_spills(restart, monkeypatch):
+    function, (a, b), w = fusec.compile("g,ig,jg->ij", target="sm_90"), np.empty((2, 829, G)), np.empty(G)
+    old, spilled = function.plan(w, a[:511], b[:511]), []
+
+    def spill(source, architecture):
+        spilled.append(source)
+        return nvrtc.Cubin(b"", "", 255, spill_bytes=16)
+
+    monkeypatch.setattr(nvrtc, "compile", spill)
+    assert function.plan(w, a[:271], b[:271]).kernels == old.kernels
+    assert sum("mma.sync" in source for source in spilled) == 1
 
 
 def test_facts_admit_only_what_their_kernels_can_take():

@@ -18,7 +18,7 @@ from fusec.passes.planning.policy import Policy
 from fusec.passes.program import Program
 from fusec.passes.rewrites.paths import Detours
 from fusec.runtime.caches import BoundedCache
-from fusec.runtime.compiler import Compiled, compile_program, machine_codes
+from fusec.runtime.compiler import Compiled, compile_program, machine_codes, sources_of
 from fusec.runtime.dumps import Dump, no_dump
 from fusec.runtime.machine import Machine
 from fusec.runtime.stored_programs import StoredProgram, key_of, load_program, store_program
@@ -119,9 +119,15 @@ class Programs(NamedTuple):
         policy = sweeps.following(self.policy, programs)._replace(spilled=frozenset().union(*refused))
         wide = sweeps.widened(own, [other for other, _ in nearby])
         new = make_program(wide, self.target, policy)
-        kernels = len({source for found in alike for source in found.compiled.sources}) + len(policy.spilled)
-        is_worth_making = sweeps.is_worth_making(new, old_us, kernels, programs)
-        return self._replace(policy=policy)._compile(detours, wide, new) if is_worth_making else old
+        if old_us == inf:
+            return self._replace(policy=policy)._compile(detours, wide, new)
+        sources = set(sources_of(new, self.machine)).union(*(found.compiled.sources for found in alike))
+        if not sweeps.is_worth_making(new, old_us, len(sources) + len(policy.spilled), programs):
+            return old
+        # A second attempt might be one kernel too many.
+        compiled = compile_program(new, self.machine, self.dump)
+        spilled = policy.spilled | {step.schedule for step in compiled.spilled}
+        return old._replace(refused=spilled) if compiled.spilled else Found(detours, compiled, spilled)
 
     def _compile(self, detours: Detours, facts: Facts, program: Program) -> Found:
         """Spills are slow, and among matrix instructions they have been seen to give wrong values."""

@@ -55,11 +55,10 @@ def following(policy: Policy, programs: Sequence[Program]) -> Policy:
 
 
 def is_worth_making(new: Program, old_us: float, kernels: int, programs: Sequence[Program]) -> bool:
-    """Beside so many kernels. One may be lost to spilling, and two are kept back for an extent that no
-    program admits."""
+    """`kernels` counts its own too. For an extent that no program admits, two are kept back, and one for a spill."""
     is_covered = any(_admits_any_length(program.facts) for program in (new, *programs))
-    wanted = len(new.kernels) - len(new.totals) + 1 + (0 if is_covered else 2)
-    return new.microseconds < old_us * (_WORTH_A_KERNEL if kernels + wanted <= _MOST_KERNELS else _WORTH_ONE_TOO_MANY)
+    has_room = kernels + (0 if is_covered else 3) <= _MOST_KERNELS
+    return new.microseconds < old_us * (_WORTH_A_KERNEL if has_room else _WORTH_ONE_TOO_MANY)
 
 
 def refitted(program: Program, facts: Facts) -> tuple[float, Program]:
