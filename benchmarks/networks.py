@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -20,21 +19,6 @@ from fusec.benchmarking.timing import Contender, alternating_us
 
 NETWORK = "abcdef,bgheij,magfik,lchdjm->kl"
 GRIDS = ((2, 100), (5, 40), (8, 25), (10, 20))
-
-SHARDED = """
-import time, numpy as np, fusec
-from mpi4py import MPI
-comm = MPI.COMM_WORLD
-a, b = np.random.default_rng(comm.rank).random((2, 256, 65536 // comm.size))
-call, times = fusec.compile("g,ig,jg->ij", comm=comm, sharded="g"), []
-for _ in range(8):
-    comm.Barrier()
-    start = time.perf_counter()
-    call(a[0], a, b)
-    times.append(time.perf_counter() - start)
-if comm.rank == 0:
-    print(sorted(times[1:])[3])
-"""
 
 
 def contender(xp, function, operands):
@@ -85,14 +69,7 @@ def ranks(xp):
     """Always on the CPU, with one thread a rank."""
     folders = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     environment = os.environ | {"PATH": folders, "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
-
-    def seconds(count):
-        return float(
-            subprocess.check_output(["mpiexec", "-n", str(count), sys.executable, "-c", SHARDED], env=environment)
-        )
-
-    one, two = map(statistics.median, zip(*[(seconds(1), seconds(2)) for _ in range(5)]))
-    print(f"g,ig,jg->ij, sharded: {one * 1e3:.1f} ms on one rank, {two * 1e3:.1f} on two, {one / two:.2f} times faster")
+    subprocess.run(["mpiexec", "-n", "2", sys.executable, "-m", "benchmarks.ranks"], env=environment, check=True)
 
 
 def main():
