@@ -19,7 +19,7 @@ from fusec.ir.evaluate import evaluate
 from fusec.ir.expr import Apply, Const, Var, apply, cast, product, walk
 from fusec.ir.graph import Affine, Gather, Index, Position, Read, Tensor, accesses, indices_in, read
 from fusec.ir.verify_graph import verify
-from fusec.passes.rewrites import paths, rewrite
+from fusec.passes.rewrites import path_search, rewrite
 from fusec.passes.rewrites.complex_functions import FORMULAS
 from tests.interpreted import Interpreted
 from tests.random_graphs import evaluate_rewritten, random_case, with_views
@@ -410,9 +410,9 @@ class TestCanonical:
         def density(n, g):
             return rewrite(einsum_graph("ig,ij,jg->g", np.empty((n, g)), np.empty((n, n)), np.empty((n, g))))
 
-        first, searches = density(50, 500), paths._search.cache_info().misses
+        first, searches = density(50, 500), path_search._search.cache_info().misses
         assert density(47, 497).ops == first.ops
-        assert paths._search.cache_info().misses == searches
+        assert path_search._search.cache_info().misses == searches
         assert density(64, 64).ops == first.ops
 
     def test_sizes_that_are_equal_by_chance_stay_distinct(self):

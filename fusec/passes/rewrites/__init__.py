@@ -14,12 +14,13 @@ from fusec.passes.rewrites.canonical import canonicalize
 from fusec.passes.rewrites.complex_numbers import split_complex
 from fusec.passes.rewrites.degenerate import drop_degenerate_axes
 from fusec.passes.rewrites.merging import merge_axes
-from fusec.passes.rewrites.paths import Detours, Network, Path, Strategy, strategy_for
+from fusec.passes.rewrites.paths import Detours, Network, Path
 from fusec.passes.rewrites.products import order_products
 from fusec.passes.rewrites.raw_bytes import expose_bytes
 from fusec.passes.rewrites.repacking import REPACKED, repack
 from fusec.passes.rewrites.simplify import simplify
 from fusec.passes.rewrites.splitting import split_axes
+from fusec.passes.rewrites.strategies import Strategy, strategy_for
 
 
 def rewrite(

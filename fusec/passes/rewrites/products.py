@@ -12,7 +12,9 @@ from typing import NamedTuple
 from fusec.ir.expr import Expr, factors_of, product
 from fusec.ir.graph import Graph, Index, Op, Read, Tensor, accesses, indices_in, substitute
 from fusec.passes.rewrites.draft import Draft
-from fusec.passes.rewrites.paths import Path, Strategy, find_path, operand_count
+from fusec.passes.rewrites.path_search import find_path
+from fusec.passes.rewrites.paths import Path, operand_count
+from fusec.passes.rewrites.strategies import Strategy
 
 _LONG = 16  # factors
 

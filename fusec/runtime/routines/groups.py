@@ -12,7 +12,8 @@ from fusec.ir.graph import Graph, Size
 from fusec.passes.liveness import aligned
 from fusec.passes.parts.cutting import bytes_of, cut, dense_view
 from fusec.passes.parts.sharding import rounds_of, sharded_sizes
-from fusec.passes.rewrites import paths
+from fusec.passes.rewrites.paths import operand_count
+from fusec.passes.rewrites.strategies import strategy_for
 from fusec.runtime.caches import digest
 from fusec.runtime.ranks import Ranks
 from fusec.runtime.routines.base import Routine, Series, Use
@@ -69,10 +70,10 @@ def sharded(fitting: Fitting) -> Routine:
     held = {tensor.name: aligned(bytes_of(tensor, graph.extents)) for tensor in temporaries}
     room, uses, needs = fitting.room.without(sum(held.values())), list[Use](), [0]
     alone = replace(options, sharded=None, comm=None, schedule=None)
-    path = paths.strategy_for(options.optimize, graph).path
+    path = strategy_for(options.optimize, graph).path
     for number, (ops, results, partial) in enumerate(rounds):
         part = cut(graph, ops, results, fitting.twins)
-        is_on_path = not path or any(len(factors_of(op.body)) == paths.operand_count(path) for op in ops)
+        is_on_path = not path or any(len(factors_of(op.body)) == operand_count(path) for op in ops)
         own = replace(alone, optimize=alone.optimize if is_on_path else None, progress=alone.progress and not number)
         routine, _, needed_bytes = Fitting(part.graph, site._replace(options=own), room).nearest()
         uses += [Use(routine, part.sources), *(sum_over_ranks(tensor, graph, site) for tensor in partial)]
