@@ -9,6 +9,8 @@ import fusec
 from fusec.codegen import nvrtc
 from fusec.codegen.targets import cuda_target
 from fusec.passes.facts import facts_of
+from fusec.passes.planning import sweeps
+from fusec.passes.planning.policy import Policy
 from fusec.passes.rewrites import rewrite
 from fusec.runtime import compiler, programs, templates
 from fusec.runtime.caches import BoundedCache
@@ -68,6 +70,23 @@ def test_a_short_extent_after_a_long_one_still_fills_the_card(restart, first):
         ((launches, _),) = function.plan(w, a[:n], b[:n])._stages[0].routine.leaves()
         program = launches.outcome.compiled.program
         assert program.bind(launches.outcome.graph).launches[0].blocks >= 0.8 * program.target.units
+
+
+@pytest.mark.parametrize("n", [710, 746])
+def test_a_reused_kernel_gets_more_shares_where_its_old_fill_gives_only_one(n):
+    def facts(n):
+        graph, _ = traced(*CHAINS["potential"][:3], {"i": n, "j": n, "g": G}, seed=0)
+        return (graph := rewrite(graph)), facts_of(graph, target)
+
+    target = cuda_target("sm_90")
+    wide = sweeps.widened(facts(385)[1], [facts(300)[1]])
+    ((name, chosen),) = programs.make_program(wide, target, Policy()).choices
+    tiles = tuple((index, size) for (index, _), size in zip(chosen.tiles, (16, 64, 128)))
+    small = chosen._replace(tiles=tiles, threads=128, stages=3, fill=1)
+    program = programs.make_program(wide, target, Policy(steps=((name, small),)))
+    graph, own = facts(n)
+    old, new = (each.bind(graph).launches[0].blocks for each in (program, sweeps.refitted(program, own)[1]))
+    assert old < 0.6 * target.units < target.units < new
 
 
 def test_a_sweep_keeps_its_old_kernels_if_a_new_one_spills(restart, monkeypatch):

@@ -25,10 +25,10 @@ class Estimate(ABC):
         self.blocks, self.splittable = nest.blocks(self.trips.__getitem__), splittable_loops(nest)
 
     def shares(self, fill: int) -> list[int]:
-        """How many ways each of the outer loops is split."""
+        """How many ways each of the outer loops is split. A kernel that has been made keeps its shares, if only one."""
         counts = share_counts(self.nest, fill * self.target.units, self.trips.__getitem__)
         if made_for := self.facts.most_shares(self.nest.result.tensor):
-            counts = list(map(min, counts, made_for))
+            return list(map(min, counts, made_for))
         while counts and counts[-1] == 1:
             counts.pop()
         return counts

@@ -72,8 +72,7 @@ class Space(ABC):
 
     def refilled(self, schedule: Schedule) -> Choice:
         """The same kernel with the best number of blocks, which only its arguments depend on."""
-        shares = self.cost(schedule).shares
-        return self._choice(schedule, list(filter(shares, FILLS)))
+        return self._choice(schedule, FILLS)
 
     def cost(self, schedule: Schedule) -> Estimate:
         context = self.group, schedule, self.facts, self.target
