@@ -7,7 +7,9 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from multiprocessing import get_context
 
 import cupy
 import numpy as np
@@ -104,13 +106,18 @@ def first_calls(subscripts):
     print(f"{subscripts}: cold {cold:.2f} s, from disk {first:.0f} ms; import fusec {imported:.0f} ms")
 
 
-def main():
-    with tempfile.TemporaryDirectory() as folder:
+def from_cold(function, *arguments):
+    """In a new process with an empty cache, so that it finds no kernel of another sweep."""
+    with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1, get_context("spawn")) as process:
         os.environ["FUSEC_CACHE_DIR"] = folder
-        for is_symmetric in (True, False):
-            print("the same array twice:" if is_symmetric else "two arrays:")
-            sweep(is_symmetric)
-        warm_calls()
+        process.submit(function, *arguments).result()
+
+
+def main():
+    for is_symmetric in (True, False):
+        print("the same array twice:" if is_symmetric else "two arrays:", flush=True)
+        from_cold(sweep, is_symmetric)
+    from_cold(warm_calls)
     compileall.compile_dir(fusec.__path__[0], quiet=1)  # as pip does, even where Python writes no bytecode
     for subscripts in (DENSITY, POTENTIAL):
         first_calls(subscripts)
