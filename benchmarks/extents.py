@@ -7,15 +7,14 @@ import subprocess
 import sys
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
-from multiprocessing import get_context
 
 import cupy
 import numpy as np
 import torch
 
 import fusec
+from benchmarks.cold import from_cold
 from fusec.benchmarking.timing import Contender, alternating_us, host_us
 
 G = 4096
@@ -104,13 +103,6 @@ def first_calls(subscripts):
         cold, warm = run(folder)[1], [run(folder) for _ in range(3)]
     imported, first = (statistics.median(each) * 1e3 for each in zip(*warm))
     print(f"{subscripts}: cold {cold:.2f} s, from disk {first:.0f} ms; import fusec {imported:.0f} ms")
-
-
-def from_cold(function, *arguments):
-    """In a new process with an empty cache, so that it finds no kernel of another sweep."""
-    with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1, get_context("spawn")) as process:
-        os.environ["FUSEC_CACHE_DIR"] = folder
-        process.submit(function, *arguments).result()
 
 
 def main():

@@ -4,7 +4,6 @@ import argparse
 import os
 import subprocess
 import sys
-import tempfile
 import time
 from functools import partial
 from importlib import import_module
@@ -14,6 +13,7 @@ import numpy as np
 import opt_einsum
 
 import fusec
+from benchmarks.cold import from_cold
 from benchmarks.lattices import lattice
 from fusec.benchmarking.timing import Contender, alternating_us
 
@@ -25,14 +25,13 @@ def contender(xp, function, operands):
     return Contender(partial(function, *operands), lambda result: xp is np or result.device.synchronize())
 
 
-def large(xp, grid=None):
-    """Each in a new process, with an empty cache."""
-    if grid is None:
-        for number in range(len(GRIDS)):
-            with tempfile.TemporaryDirectory() as folder:
-                call = f"import {xp.__name__} as xp, benchmarks.networks as n; n.large(xp, n.GRIDS[{number}])"
-                subprocess.run([sys.executable, "-c", call], env=os.environ | {"FUSEC_CACHE_DIR": folder}, check=True)
-        return
+def large(xp):
+    for grid in GRIDS:
+        from_cold(one_lattice, xp.__name__, grid)
+
+
+def one_lattice(library, grid):
+    xp = import_module(library)
     subscripts, operands = lattice(*grid)
     path, found = opt_einsum.contract_path(subscripts, *operands)
     theirs = opt_einsum.contract_expression(subscripts, *[each.shape for each in operands], optimize=path)

@@ -38,6 +38,11 @@ def restart(tmp_path, monkeypatch):
     return forget
 
 
+def graph_and_facts(name, **extents):
+    graph = rewrite(traced(*CHAINS[name][:3], extents, seed=0)[0])
+    return graph, facts_of(graph, cuda_target("sm_90"))
+
+
 def forbid(monkeypatch, module, name):
     monkeypatch.setattr(module, name, lambda *_: pytest.fail(f"{name} was called"))
 
@@ -74,17 +79,13 @@ def test_a_short_extent_after_a_long_one_still_fills_the_card(restart, first):
 
 @pytest.mark.parametrize("n", [710, 746])
 def test_a_reused_kernel_gets_more_shares_where_its_old_fill_gives_only_one(n):
-    def facts(n):
-        graph, _ = traced(*CHAINS["potential"][:3], {"i": n, "j": n, "g": G}, seed=0)
-        return (graph := rewrite(graph)), facts_of(graph, target)
-
     target = cuda_target("sm_90")
-    wide = sweeps.widened(facts(385)[1], [facts(300)[1]])
+    (_, first), (_, second), (graph, own) = (graph_and_facts("potential", i=m, j=m, g=G) for m in (300, 385, n))
+    wide = sweeps.widened(second, [first])
     ((name, chosen),) = programs.make_program(wide, target, Policy()).choices
     tiles = tuple((index, size) for (index, _), size in zip(chosen.tiles, (16, 64, 128)))
     small = chosen._replace(tiles=tiles, threads=128, stages=3, fill=1)
     program = programs.make_program(wide, target, Policy(steps=((name, small),)))
-    graph, own = facts(n)
     old, new = (each.bind(graph).launches[0].blocks for each in (program, sweeps.refitted(program, own)[1]))
     assert old < 0.6 * target.units < target.units < new
 
@@ -104,8 +105,7 @@ def test_a_sweep_keeps_its_old_kernels_if_a_new_one_spills(restart, monkeypatch)
 
 def test_facts_admit_only_what_their_kernels_can_take():
     def facts(i, j=40, g=4096):
-        graph, _ = traced(*CHAINS["density"][:3], {"i": i, "j": j, "g": g}, seed=0)
-        return facts_of(rewrite(graph), cuda_target("sm_90"))
+        return graph_and_facts("density", i=i, j=j, g=g)[1]
 
     assert facts(501).admits(facts(300)) and facts(500).admits(facts(300))
     assert not facts(500).admits(facts(301))
