@@ -28,7 +28,10 @@ def amplitudes(basis):
 
 @contextmanager
 def fused_update_amps():
-    """PySCF's own function, with its updates of diagonals written as subtractions, and `lib.einsum` as NumPy's."""
+    """PySCF's own function, with its updates of diagonals written as subtractions, and `lib.einsum` as NumPy's.
+
+    `lib.direct_sum` is made of NumPy's functions, so it traces as it is.
+    """
     from pyscf import lib
     from pyscf.cc import rccsd
 

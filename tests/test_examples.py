@@ -28,3 +28,16 @@ def test_the_water_dimer_agrees_with_pyscf():
     assert len(results) == 5
     for name, (ours, theirs) in results.items():
         np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-10, err_msg=name)
+
+
+@pytest.mark.parametrize("functional", ["lda", "pbe", "m06l"])
+def test_the_exchange_correlation_step_agrees_with_pyscf(functional):
+    pyscf = pytest.importorskip("pyscf")
+    from examples.exchange_correlation import NumInt
+
+    mol = pyscf.M(atom="O 0 0 0; H 0 0.8 0.6; H 0 -0.8 0.6; Ne 0 0 9", basis="6-31g", verbose=0)
+    mf = mol.RKS(xc=functional)
+    grids, dm = mf.grids.set(level=0).build(with_non0tab=True), mf.get_init_guess()
+    for given in (dm, np.asarray(dm) - np.eye(mol.nao) / 1e6):  # the second has no orbitals, and negative occupations
+        for ours, theirs in zip(*[each.nr_rks(mol, grids, functional, given) for each in (NumInt(), mf._numint)]):
+            np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-10)

@@ -24,12 +24,11 @@ from fusec.support.forks import delaying_forks
 
 _einsums: BoundedCache[Any, Dispatcher] = BoundedCache(4096)
 """The key is the subscripts, together with the settings if there are any."""
-_ONE, _ZERO, _ABSENT = 1.0, 0.0, object()
-"""A call tells by identity that `alpha` and `beta` have their defaults, and then compiles no scaling."""
+_ABSENT = object()
 
 
 def einsum(
-    subscripts: Any = _ABSENT, /, *operands: Any, out: Any = None, alpha: Any = _ONE, beta: Any = _ZERO, **settings: Any
+    subscripts: Any = _ABSENT, /, *operands: Any, out: Any = None, alpha: Any = 1.0, beta: Any = 0.0, **settings: Any
 ) -> Any:
     """`alpha * numpy.einsum(subscripts, *operands) + beta * out`, as fused kernels.
 
@@ -39,7 +38,7 @@ def einsum(
 
 
 def contract(
-    subscripts: str, a: Any, b: Any, alpha: Any = _ONE, beta: Any = _ZERO, out: Any = None, **settings: Any
+    subscripts: str, a: Any, b: Any, alpha: Any = 1.0, beta: Any = 0.0, out: Any = None, **settings: Any
 ) -> Any:
     """`alpha * einsum(subscripts, a, b) + beta * out`, with the arguments of GPU4PySCF's `contract`."""
     if not isinstance(subscripts, str):
@@ -58,7 +57,8 @@ def _einsum(
         from fusec.integrations.torch import dynamo
 
         return dynamo.notation("einsum", (subscripts, *operands), {"alpha": alpha, "beta": beta}, settings, out)
-    factors = {} if alpha is _ONE and beta is _ZERO else {"alpha": alpha, "beta": beta}
+    is_plain = type(alpha) is float is type(beta) and alpha == 1.0 and beta == 0.0
+    factors = {} if is_plain else {"alpha": alpha, "beta": beta}
     if type(subscripts) is str and not settings and (dispatcher := _einsums.get(subscripts)):
         return dispatcher.call(operands, factors, out)
     return _collective(_call_einsum, settings)(subscripts, operands, factors, out, settings)
@@ -79,8 +79,8 @@ def ncon(
     order: Sequence[int] | None = None,
     output: Sequence[int] | None = None,
     out: Any = None,
-    alpha: Any = _ONE,
-    beta: Any = _ZERO,
+    alpha: Any = 1.0,
+    beta: Any = 0.0,
     **settings: Any,
 ) -> Any:
     """Contracts tensors whose axes have integer labels. Positive ones are summed; -1, -2, ... are the result's axes.
@@ -100,7 +100,7 @@ def ncon(
             raise FusecValueError("order and optimize both give the path: use one of them")
         own = settings if order is None else {**settings, "optimize": notation.path_of(subscripts, order)}
         dispatcher = _einsum_dispatcher(subscripts, own, notation.conjugated(conj, len(subscripts.inputs)))
-        return dispatcher.call(operands, {} if alpha is _ONE and beta is _ZERO else {"alpha": alpha, "beta": beta}, out)
+        return dispatcher.call(operands, {"alpha": alpha, "beta": beta}, out)
 
     return _collective(call, settings)()
 

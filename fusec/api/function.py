@@ -68,11 +68,13 @@ class Function(Caller):
         dispatcher, options = self._dispatcher, self._dispatcher.options
         arguments, outs, library = self._examples(args, kwargs, out)
         with waiting():
-            is_tunable = not options.comm and dispatcher.find(arguments, outs, library).launchers[0].is_one_program
-        if not is_tunable:
+            launcher = None if options.comm else dispatcher.find(arguments, outs, library).launchers[0]
+        if not (launcher and launcher.is_one_program):
             raise FusecValueError(
                 "a sliced chain, a large network or one with comm= cannot be tuned: tune one slice or step"
             )
+        if not launcher.artifact.program.steps:
+            raise FusecValueError(f"{self._name or 'the function'} computes no array, so there is nothing to tune")
         described = list(map(describe, arguments))
         traced, order = dispatcher.trace(described, outs), dispatcher.order_for(described)
         trials = Trials(traced, arguments, described, lambda each: signature(each)[1], library, options, order)

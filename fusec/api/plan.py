@@ -56,7 +56,6 @@ class Plan(Caller):
         is_plain = library is NUMPY and all(map(is_, args, arguments))
         self._fixed = arguments[len(args) : len(arguments) - self._outs] if is_plain else None
         """The keywords and captured values, which a call from Numba does not pass."""
-        self._has_own_out = kwargs.get("out") is not None
         self._watch = self.source.watch(args, kwargs) if is_plain and hasattr(self.source, "watch") else None
 
         leaves = [leaf for launcher in call.launchers for leaf in leaves_of(launcher.routine)]
@@ -96,6 +95,8 @@ class Plan(Caller):
 
     def _partial(self, call: Call) -> Run:
         """The function that runs only the wanted slices of the call."""
+        if call.traced.writes and self.slices > 1:
+            raise call.traced.writes[0].target.refusal("this plan writes to {}, so it runs only as a whole")
         if call.slices != self.slices:
             raise FusecValueError(
                 f"with these scalars the chain has {call.slices} slices, not {self.slices}: make the plan with them"
@@ -121,11 +122,14 @@ class Plan(Caller):
             return numba_calls.refusal("it is sliced, or is a large network, or has comm=")
         if self._fixed is None or self._target.device != "cpu":
             return numba_calls.refusal("its positional arguments must be NumPy arrays and numbers, on the CPU")
-        if self._has_own_out:
-            return numba_calls.refusal("its function has a parameter named out, so give that another name")
+        if any(each.seal for each in self._launchers[0].argument_map.inputs.values()):
+            return numba_calls.refusal("it was made for an array from fusec.index or fusec.constant: use a plain one")
+        passed = self._launchers[0].argument_map.given_count - self._outs - len(self._fixed)
+        if any(each.position >= passed for each in self._bound.traced.writes):
+            return numba_calls.refusal("it writes to a keyword or a captured array, so pass that array by position")
         launcher, *others = self._bound.generated().launchers if self.library_calls else self._launchers
         if others:
-            return numba_calls.refusal("it goes through a copy of out, so make it without out")
+            return numba_calls.refusal("it reads what it overwrites, and so goes through a copy: return that result")
         captures = Captures(self._watch, launcher, self._fixed, self._outs, pinned)
         return numba_calls.function_type(launcher, captures, self._outs, pinned)
 

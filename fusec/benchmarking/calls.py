@@ -1,7 +1,7 @@
 """Makes a Task of a user's call, and measures it."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -14,12 +14,12 @@ from fusec.api.function import Function
 from fusec.api.plan import Plan
 from fusec.benchmarking import timing
 from fusec.benchmarking.arrays import exportable, is_tensor, module_for
-from fusec.benchmarking.dialects import Declined
+from fusec.benchmarking.dialects import Skipped
 from fusec.benchmarking.measuring import measure, new_report
 from fusec.benchmarking.peers import chosen_peers
 from fusec.benchmarking.reports import Report
 from fusec.benchmarking.results import Row
-from fusec.benchmarking.tasks import TOLERANCES, Steps, Task
+from fusec.benchmarking.tasks import TOLERANCES, PeerChain, Task
 from fusec.benchmarking.transcripts import Transcript
 from fusec.errors import DeviceError, FusecTypeError, FusecValueError
 from fusec.frontend.source import ArrayType
@@ -67,6 +67,10 @@ def task_of_call(name: str, caller: Function | Plan, args: Sequence[Any], tolera
     described = list(map(describe, arguments))
     types = [ArrayType(each.dtype, each.shape) if isinstance(each, Strided) else each for each in described]
     traced = caller.source.trace(types, None)
+    if traced.writes:
+        raise traced.writes[0].target.refusal(
+            "benchmark repeats a call, which must change nothing, but this writes to {}"
+        )
     graph, feeds = traced.graph, dict(zip(traced.graph.inputs, traced.feeds))
     arrays = [at for each, at in feeds.items() if isinstance(each, Tensor)]
     distinct = {described[at]: arguments[at] for at in arrays}
@@ -78,11 +82,12 @@ def task_of_call(name: str, caller: Function | Plan, args: Sequence[Any], tolera
     exported = {each: exportable(xp, array) for each, array in distinct.items()}
     given = [exported[described[at]] if at in arrays else each for at, each in enumerate(arguments)]
     inputs = dict(zip(graph.inputs, traced.inputs(given)))
-    steps: Steps | str
+    steps: PeerChain | str
+    expected: Callable[[], Any]
     try:
         transcript = Transcript(graph, {each: value for each, value in inputs.items() if isinstance(each, Var)})
         transcript.chain(xp, {})  # the expected result needs every function in NumPy or CuPy
-    except Declined as reason:
+    except Skipped as reason:
         unfused = dispatcher.derived(caller.source, replace(dispatcher.options, backend="library", schedule=None))
         steps, expected = str(reason), partial(unfused, *args)
         row.notes.append("the result was checked against fusec's own unfused plan")
@@ -91,8 +96,8 @@ def task_of_call(name: str, caller: Function | Plan, args: Sequence[Any], tolera
             value if each in feeds else xp.asarray(value) for each, value in inputs.items() if type(each) is Tensor
         ]
         operands += map(xp.asarray, transcript.constants)
-        steps = Steps(transcript.chain, transcript.paths, operands, xp, transcript.half and transcript.half.label)
-        expected = partial(steps.in_double_precision)
+        steps = PeerChain(transcript.chain, transcript.paths, operands, xp, transcript.half and transcript.half.label)
+        expected = steps.in_double_precision
         row.einsums, row.flops = [each.rstrip() for each in transcript.paths], transcript.flops
     if is_rounded := dispatcher.options.precision == "tf32":
         row.notes.append("fusec may round to TF32, and the peers may not")
@@ -127,4 +132,4 @@ def _device_of(arguments: Sequence[Any]) -> int | None:
 
 def _tolerance_for(graph: Graph) -> float:
     """The tolerance of the coarsest dtype in the chain. Integers must be exact."""
-    return max(TOLERANCES.get(node.dtype.label, 0) for op in graph.ops for node in walk(op.body))
+    return max((TOLERANCES.get(node.dtype.label, 0) for op in graph.ops for node in walk(op.body)), default=0)

@@ -10,7 +10,7 @@ import numpy as np
 from nvmath import CudaDataType
 from nvmath.bindings import cutensor
 
-from fusec.benchmarking.dialects import Declined
+from fusec.benchmarking.dialects import Skipped
 
 # Each dtype has cuTENSOR's name for it, the type of its arithmetic, and the type of alpha and beta.
 _TYPES = {
@@ -41,7 +41,7 @@ class PlannedStep:
     def _make_plan(self, operands: Sequence[cupy.ndarray]) -> None:
         handle, dtype = _handle(), operands[0].dtype
         if dtype.name not in _TYPES:
-            raise Declined(f"it has no {dtype.name}")
+            raise Skipped(f"it has no {dtype.name}")
         _, arithmetic, scalar = _TYPES[dtype.name]
         extents = {label: n for labels, x in zip(self._inputs, operands) for label, n in zip(labels, x.shape)}
         self._shape = tuple(extents[label] for label in self._result)

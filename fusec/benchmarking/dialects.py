@@ -14,14 +14,14 @@ _SPECIAL = {
 }
 
 
-class Declined(Exception):
+class Skipped(Exception):
     """A peer has nothing of its own to offer for a chain. The message says why."""
 
 
 def function_of(xp: ModuleType, name: str) -> Callable[..., Any]:
     found = _exceptions(xp).get(name) or getattr(xp, name, None)
     if not (found := found or getattr(import_module(_SPECIAL[xp.__name__]), name, None)):
-        raise Declined(f"it has no {name}")
+        raise Skipped(f"it has no {name}")
     return found
 
 

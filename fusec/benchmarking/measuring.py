@@ -21,7 +21,7 @@ from fusec.api.process import cache_info
 from fusec.benchmarking import timing
 from fusec.benchmarking.arrays import as_tuple, dtype_name, module_for, release_memory, seen_by
 from fusec.benchmarking.ceilings import ceilings
-from fusec.benchmarking.dialects import Declined
+from fusec.benchmarking.dialects import Skipped
 from fusec.benchmarking.peers import PEERS, absent_peers, jax_settings_restored
 from fusec.benchmarking.reports import Report
 from fusec.benchmarking.results import Row
@@ -33,14 +33,19 @@ from fusec.support.limits import core_count
 _PACES: dict[str, dict[str, Any]] = {"numpy": {}, "cupy": {"burst_seconds": 0.008, "pause_seconds": 0.012}}
 
 
+Announce = Callable[[str], None]
+"""Tells the progress bar which phase of a task begins."""
+
+
 class Race:
     """The contenders of one task. One that fails, or is wrong, gets a reason and no time."""
 
-    def __init__(self, task: Task, names: Sequence[str], announce: Callable[[str], None] = lambda name: None) -> None:
+    def __init__(self, task: Task, names: Sequence[str], announce: Announce | None = None) -> None:
         self._task, self._row, self._contenders = task, task.row, dict[str, timing.Contender]()
         expected = None
         for name in ("fusec", *names):
-            announce(name)
+            if announce:
+                announce(name)
             release_memory(task.xp)
             try:
                 contender, results = self._first_call(name)
@@ -49,7 +54,7 @@ class Race:
                 self._row.errors[name] = self._checked_error(results, expected)
                 self._contenders[name] = contender
                 del results
-            except Declined as reason:
+            except Skipped as reason:
                 self._row.skipped[name] = str(reason)
             except Exception as error:
                 if name == "fusec" and isinstance(error, task.mistakes):
@@ -63,7 +68,7 @@ class Race:
         if name == "fusec":
             start, contender = time.perf_counter(), timing.on_current_stream(task.call, task.xp)
         elif isinstance(task.steps, str):
-            raise Declined(task.steps)
+            raise Skipped(task.steps)
         else:
             import_module(PEERS[name].package)
             start, contender = time.perf_counter(), PEERS[name].prepare(task.steps)
@@ -92,7 +97,7 @@ class Race:
             errors.append(error := relative_error(seen_by(xp, result), wanted, xp))
             if not error <= self._task.tolerance:
                 raise ValueError(f"the result is wrong: its relative error is {error:.1e}")
-        return max(errors)
+        return max(errors, default=0)
 
     def finish(self) -> Row:
         task, row = self._task, self._row
@@ -148,9 +153,9 @@ _races: list[Race] = []
 """The race that this process has prepared and has yet to time."""
 
 
-def _prepare(make_task: Callable[[], Task], names: Sequence[str], *announce: Callable[[str], None]) -> None:
+def _prepare(make_task: Callable[[], Task], names: Sequence[str], announce: Announce | None = None) -> None:
     with np.errstate(all="ignore"):
-        _races.append(Race(make_task(), names, *announce))
+        _races.append(Race(make_task(), names, announce))
 
 
 def _finish() -> tuple[Row, dict[str, str]]:
@@ -191,7 +196,7 @@ def measure(
 
 
 def _here(
-    tasks: Sequence[Callable[[], Task]], names: Sequence[str], announce: Callable[[str], None]
+    tasks: Sequence[Callable[[], Task]], names: Sequence[str], announce: Announce
 ) -> Iterator[Callable[..., Any]]:
     """Prepares each task in this process, and then yields a function that calls another where the task is."""
     for task in tasks:
@@ -202,7 +207,7 @@ def _here(
 def _in_waves(
     tasks: Sequence[Callable[[], Task]], names: Sequence[str], workers: list[ProcessPoolExecutor]
 ) -> Iterator[Callable[..., Any]]:
-    """Does as `_here`, but the workers each prepare a task at once, and are idle while any one is timed."""
+    """Yields what `_here` does. The workers each prepare a task at once, and are idle while any one is timed."""
     for first in range(0, len(tasks), len(workers)):
         wave = [worker.submit(_prepare, task, names) for worker, task in zip(workers, tasks[first:])]
         wait(wave)

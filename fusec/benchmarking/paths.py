@@ -15,13 +15,13 @@ from fusec.benchmarking.workloads import Array, Case, Einsum
 _MOST_OPERANDS = 6
 
 
-class Step(NamedTuple):
+class PathStep(NamedTuple):
     positions: tuple[int, ...]
     """The step takes the operands at these positions from the list, and appends its result."""
     subscripts: str
 
 
-Paths = dict[str, list[Step]]
+Paths = dict[str, list[PathStep]]
 """The steps of each einsum, by its subscripts."""
 
 
@@ -48,11 +48,11 @@ def _outline(shape: Sequence[int]) -> np.ndarray:
     return np.broadcast_to(0.0, shape).view(_Outline)
 
 
-def cheapest(subscripts: str, shapes: Sequence[Sequence[int]]) -> tuple[list[Step], Any]:
+def cheapest(subscripts: str, shapes: Sequence[Sequence[int]]) -> tuple[list[PathStep], Any]:
     """The steps of one einsum, and opt_einsum's account of them."""
     search = "optimal" if len(shapes) <= _MOST_OPERANDS else "auto-hq"
     _, found = opt_einsum.contract_path(subscripts, *shapes, shapes=True, optimize=search)
-    return [Step(positions, step) for positions, _, step, *_ in found.contraction_list], found
+    return [PathStep(positions, step) for positions, _, step, *_ in found.contraction_list], found
 
 
 def survey(case: Case) -> Survey:

@@ -1,4 +1,4 @@
-"""The libraries that fusec is timed against. A peer makes a Contender of a chain's Steps, or raises Declined.
+"""The libraries that fusec is timed against. A peer makes a Contender of a PeerChain, or raises Skipped.
 
 Paths and plans are made beforehand, results are allocated by the call, and no peer may lower the precision.
 """
@@ -15,20 +15,20 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fusec.benchmarking.arrays import dtype_name
-from fusec.benchmarking.dialects import Declined, function_of
-from fusec.benchmarking.paths import Step, along_paths, stepwise
-from fusec.benchmarking.tasks import Steps
+from fusec.benchmarking.dialects import Skipped, function_of
+from fusec.benchmarking.paths import PathStep, along_paths, stepwise
+from fusec.benchmarking.tasks import PeerChain
 from fusec.benchmarking.timing import Contender, on_current_stream
 from fusec.benchmarking.workloads import Array, Einsum
 from fusec.errors import FusecValueError
 
 
-def _bound(steps: Steps, library: ModuleType, einsum: Einsum) -> Callable[..., Any]:
+def _bound(steps: PeerChain, library: ModuleType, einsum: Einsum) -> Callable[..., Any]:
     """The chain as a function of its operands."""
     return partial(steps.chain(library, {"float32": steps.half} if steps.half else {}), einsum)
 
 
-def _widened(steps: Steps, library: ModuleType, einsum: Einsum) -> Callable[..., Any]:
+def _widened(steps: PeerChain, library: ModuleType, einsum: Einsum) -> Callable[..., Any]:
     """The chain as a function that on a CPU computes half types in float32, which is far faster there."""
     if not (half := steps.half) or steps.xp is not np:
         return _bound(steps, library, einsum)
@@ -42,19 +42,19 @@ def _widened(steps: Steps, library: ModuleType, einsum: Einsum) -> Callable[...,
     return function
 
 
-def _own_operands(steps: Steps) -> list[Array]:
+def _own_operands(steps: PeerChain) -> list[Array]:
     if not all(isinstance(operand, steps.xp.ndarray) for operand in steps.operands):
-        raise Declined("it cannot take PyTorch's bfloat16")
+        raise Skipped("it cannot take PyTorch's bfloat16")
     return steps.operands
 
 
-def _einsum(steps: Steps) -> Contender:
+def _einsum(steps: PeerChain) -> Contender:
     """The peer that is NumPy's or CuPy's own einsum."""
     function = _widened(steps, steps.xp, along_paths(steps.xp, steps.paths))
     return on_current_stream(partial(function, *_own_operands(steps)), steps.xp)
 
 
-def _torch(steps: Steps, compiled: bool = False) -> Contender:
+def _torch(steps: PeerChain, compiled: bool = False) -> Contender:
     import torch
 
     bound = _widened(steps, torch, stepwise(steps.paths, lambda subscripts: partial(torch.einsum, subscripts)))
@@ -69,7 +69,7 @@ def _torch(steps: Steps, compiled: bool = False) -> Contender:
     return Contender(call) if steps.xp is np else Contender(call, lambda result: torch.cuda.synchronize())
 
 
-def _jax(steps: Steps) -> Contender:
+def _jax(steps: PeerChain) -> Contender:
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     import jax
 
@@ -90,22 +90,22 @@ def jax_settings_restored() -> Iterator[None]:
             sys.modules["jax"].config.update("jax_enable_x64", str(was_on).lower() in ("1", "true"))
 
 
-def _require_einsums(steps: Steps) -> None:
+def _require_einsums(steps: PeerChain) -> None:
     if not steps.paths:
-        raise Declined("the chain has no sum of products")
+        raise Skipped("the chain has no sum of products")
 
 
-def _tblis(steps: Steps) -> Contender:
+def _tblis(steps: PeerChain) -> Contender:
     import pytblis
 
     _require_einsums(steps)
     if steps.half:
-        raise Declined(f"it has no {steps.half}")
+        raise Skipped(f"it has no {steps.half}")
     einsum = stepwise(steps.paths, lambda subscripts: partial(pytblis.einsum, subscripts))
     return Contender(partial(_bound(steps, np, einsum), *_own_operands(steps)))
 
 
-def _cutensor(steps: Steps) -> Contender:
+def _cutensor(steps: PeerChain) -> Contender:
     from fusec.benchmarking.cutensor import PlannedStep
 
     _require_einsums(steps)
@@ -113,26 +113,26 @@ def _cutensor(steps: Steps) -> Contender:
     return on_current_stream(partial(function, *_own_operands(steps)), steps.xp)
 
 
-def _cutensor_ternary(steps: Steps) -> Contender:
+def _cutensor_ternary(steps: PeerChain) -> Contender:
     """Makes one call of the first two steps of each path, if the second takes the first's result."""
     merged = {whole: _with_ternary_step(path) for whole, path in steps.paths.items()}
     if merged == steps.paths:
-        raise Declined("no einsum starts with a product of three operands")
+        raise Skipped("no einsum starts with a product of three operands")
     return _cutensor(steps._replace(paths=merged))
 
 
-def _with_ternary_step(path: list[Step]) -> list[Step]:
+def _with_ternary_step(path: list[PathStep]) -> list[PathStep]:
     count = sum(len(step.positions) - 1 for step in path) + 1
     match path:
-        case [Step((a, b), first), Step((product, c), second), *rest] if product == count - 2:
+        case [PathStep((a, b), first), PathStep((product, c), second), *rest] if product == count - 2:
             third = [place for place in range(count) if place not in (a, b)][c]
             pair, third_and_result = first.partition("->")[0], second.partition(",")[2]
-            return [Step((a, b, third), f"{pair},{third_and_result}"), *rest]
+            return [PathStep((a, b, third), f"{pair},{third_and_result}"), *rest]
     return path
 
 
 class Peer(NamedTuple):
-    prepare: Callable[[Steps], Contender]
+    prepare: Callable[[PeerChain], Contender]
     package: str
     devices: tuple[str, ...] = ("cpu", "cuda")
 

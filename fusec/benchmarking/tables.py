@@ -41,12 +41,8 @@ class Overview:
         cells.append(_figure(row.speedup, ".2f"))
         if self._has_device:
             cells += [_figure(row.device_us), _figure(row.host_us)]
-        cells += [
-            _figure(row.floor_us),
-            _figure(row.floor_share, ".0%"),
-            _giga(row.flops_per_s),
-            _giga(row.bytes_per_s),
-        ]
+        cells += [_figure(row.floor_us), _figure(row.floor_share, ".0%")]
+        cells += [_giga(row.flops_per_s), _giga(row.bytes_per_s)]
         cells.append("-" if row.workspace_bytes is None else in_bytes(row.workspace_bytes))
         cells.append(_figure(row.first_call_s.get("fusec"), ".2f"))
         return "\n".join([table_line(row.name, cells, self._widths), *(f"  {each}" for each in _remarks(row))])

@@ -27,7 +27,7 @@ TOLERANCES = {
 _WIDEST = {name: "complex128" if "complex" in name else "float64" for name in TOLERANCES}
 
 
-class Steps(NamedTuple):
+class PeerChain(NamedTuple):
     """A chain as the peers run it."""
 
     chain: Callable[[ModuleType, Mapping[str, str]], Chain]
@@ -52,7 +52,7 @@ class Task:
     xp: ModuleType
     call: Callable[[], Any]
     plan: Callable[[], Plan]
-    steps: Steps | str
+    steps: PeerChain | str
     """A string says why no peer can run the chain."""
     expected: Callable[[], Any]
     result_dtypes: list[str]
@@ -65,7 +65,8 @@ class Task:
 def task_of_case(case: Case, device: str) -> Task:
     xp, cost, chain = module_for(device), survey(case), case.chain
     operands = random_operands(case, xp)
-    steps = Steps(lambda xp, dtypes: chain, cost.paths, operands, xp, "float16" if case.dtype == "float16" else None)
+    half = "float16" if case.dtype == "float16" else None
+    steps = PeerChain(lambda xp, dtypes: chain, cost.paths, operands, xp, half)
     if isinstance(chain, partial) and chain.func is one_einsum and len(operands) == 2:
         function: Function = compile(*chain.args)
         call = partial(contract, *chain.args, *operands)

@@ -13,13 +13,13 @@ from typing import Any
 
 import numpy as np
 
-from fusec.benchmarking.dialects import Declined, function_of
+from fusec.benchmarking.dialects import Skipped, function_of
 from fusec.benchmarking.paths import Paths, cheapest
 from fusec.benchmarking.workloads import Chain
 from fusec.ir.dtypes import DType
-from fusec.ir.expr import Apply, Const, Expr, Var, factors_of, walk
-from fusec.ir.graph import Gather, Graph, Index, Op, Position, Read, Tensor, accesses, indices_in
-from fusec.ir.operators import compute
+from fusec.ir.expr import Apply, Expr, Var, factors_of, walk
+from fusec.ir.graph import Gather, Graph, Index, Op, Position, Put, Read, Scatter, Tensor, accesses, indices_in
+from fusec.ir.graph.evaluate import value_of
 
 _SIGNS = {
     **{"add": "+", "subtract": "-", "multiply": "*", "divide": "/", "floor_divide": "//", "remainder": "%"},
@@ -34,7 +34,7 @@ _SAMPLES = 1000
 
 
 class Transcript:
-    """The source of one chain. `scalars` has the inputs' values. It raises Declined if no such source exists."""
+    """The source of one chain. `scalars` has the inputs' values. It raises Skipped if no such source exists."""
 
     def __init__(self, graph: Graph, scalars: Mapping[Var, Any]) -> None:
         self.paths: Paths = {}
@@ -43,7 +43,8 @@ class Transcript:
         """The chain takes these after the graph's arrays."""
         self.half = _half_type(graph)
         """If arrays and results are all of one half type, peers compute in that, or in float32 as they prefer."""
-        self._graph, self._scalars = graph, {**graph.numbers, **scalars}
+        self._graph, given = graph, {**graph.numbers, **scalars}
+        self._scalars = {each.name: np.asarray(value).astype(each.dtype.numpy) for each, value in given.items()}
         self._functions: set[str] = set()
         self._numbers: dict[str, Any] = {}
         self._dtypes: set[str] = set()
@@ -70,7 +71,9 @@ class Transcript:
         return names["chain"]
 
     def _op(self, op: Op) -> str:
-        frame, present = op.free + op.summed, indices_in(op.body)
+        if isinstance(op.body, Scatter | Put):
+            raise Skipped("the chain writes at computed subscripts, which einsums and views cannot spell")
+        frame, present = op.indices, indices_in(op.body)
         if op.summed and op.reducer == "add" and set(frame) <= set(present):
             text = self._contraction(op)
         else:
@@ -105,12 +108,12 @@ class Transcript:
         """Emits the expression as an array, for a place where a Python number will not do."""
         if not _is_number(expr):
             return self._value(expr, frame)
-        return self._constant(self._known(expr, {}))
+        return self._constant(value_of(expr, {}, self._scalars))
 
     def _value(self, expr: Expr, frame: Sequence[Index]) -> str:
         """Emits the expression so that it broadcasts against an array with an axis for each index of `frame`."""
         if _is_number(expr):
-            self._numbers[name := f"number{len(self._numbers)}"] = self._known(expr, {}).item()
+            self._numbers[name := f"number{len(self._numbers)}"] = value_of(expr, {}, self._scalars).item()
             return name
         match expr:
             case Read() | Gather():
@@ -155,14 +158,15 @@ class Transcript:
         shape, indices = self._graph.shape(access.tensor), indices_in(access)
 
         def offset(grid: Mapping[Index, Any]) -> Any:
-            return sum(self._known(at, grid) * prod(shape[axis + 1 :]) for axis, at in enumerate(subscripts))
+            values = [value_of(at, grid, self._scalars) for at in subscripts]
+            return sum(value * prod(shape[axis + 1 :]) for axis, value in enumerate(values))
 
         if len(list(accesses(access))) == 1 and indices and prod(self._shape(indices)) == prod(shape) > 0:
             axes = sorted(indices, key=lambda index: -offset({each: int(each == index) for each in indices}))
             places = np.random.default_rng(0).integers(prod(shape), size=_SAMPLES)
             if np.array_equal(offset(dict(zip(axes, np.unravel_index(places, self._shape(axes))))), places):
                 return axes
-        raise Declined("the chain reads windows or computed subscripts, which einsums and views cannot spell")
+        raise Skipped("the chain reads windows or computed subscripts, which einsums and views cannot spell")
 
     def _aligned(self, text: str, axes: list[Index], frame: Sequence[Index]) -> str:
         order = tuple(axes.index(index) for index in frame if index in axes)
@@ -170,19 +174,6 @@ class Transcript:
             text = self._call("transpose", text, order)
         keys = [":" if index in axes else "None" for index in frame]
         return f"{text}[{', '.join(keys)}]" if "None" in keys[len(keys) - len(axes) :] else text
-
-    def _known(self, expr: Expr, grid: Mapping[Index, Any]) -> np.ndarray:
-        """The value of an expression that reads no array."""
-        match expr:
-            case Const(number, dtype):
-                return np.asarray(number, dtype.numpy)
-            case Var(_, dtype):
-                return np.asarray(self._scalars[expr]).astype(dtype.numpy)
-            case Position(at):
-                return np.asarray(sum(grid[index] * step for index, step in at.terms) + at.offset, np.int64)
-            case Apply(operator, arguments, dtype):
-                return compute(operator, [self._known(argument, grid) for argument in arguments], dtype.numpy)
-        raise TypeError(expr)
 
     def _constant(self, array: np.ndarray) -> str:
         self.constants.append(array)
@@ -214,7 +205,7 @@ def _half_type(graph: Graph) -> DType | None:
 def _subscripts(frames: Sequence[Sequence[Index]], free: Sequence[Index]) -> str:
     indices = dict.fromkeys(index for frame in frames for index in frame)
     if len(indices) > len(ascii_letters):
-        raise Declined(f"a product has {len(indices)} indices, and einsum has only {len(ascii_letters)} letters")
+        raise Skipped(f"a product has {len(indices)} indices, and einsum has only {len(ascii_letters)} letters")
     letters = dict(zip(indices, ascii_letters))
     *inputs, output = ("".join(letters[index] for index in frame) for frame in (*frames, free))
     return f"{','.join(inputs)}->{output}"

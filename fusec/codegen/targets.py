@@ -48,16 +48,10 @@ def _scalar_fmas(single_rate: float, double_rate: float) -> list[Atom]:
     ]
 
 
-def _vector_fma(vector_bytes: int) -> tuple[Atom, ...]:
-    """Three atoms for each dtype, with vectors along the columns, along a batch index, and along the sum."""
-    atoms = []
-    columns, batch, terms = (Fragment(vector=(name,)) for name in ("n0", "b0", "k0"))
-    for dtype in _ARITHMETIC_TYPES:
-        width = vector_bytes // max(dtype.itemsize, 4)
-        atoms.append(Atom("vector-fma", dtype, dtype, (("n0", width),), Fragment(), columns, columns, 2 * width))
-        atoms.append(Atom("batch-fma", dtype, dtype, (("b0", width),), batch, batch, batch, 2 * width))
-        atoms.append(Atom("dot-fma", dtype, dtype, (("k0", width),), terms, terms, terms, 2 * width))
-    return tuple(atoms)
+def _vector_fma(dtype: DType, vector_bytes: int) -> Atom:
+    """A CPU's multiply-add. Its vectors are written along the columns, but a schedule may turn them to any index."""
+    width, columns = vector_bytes // max(dtype.itemsize, 4), Fragment(vector=("n0",))
+    return Atom("vector-fma", dtype, dtype, (("n0", width),), Fragment(), columns, columns, 2 * width)
 
 
 class GpuFigures(NamedTuple):
@@ -141,7 +135,9 @@ _BLAS_FRACTION, _BLAS_TYPES = 0.86, (DType.FLOAT32, DType.FLOAT64)
 
 
 def typical_device(name: str) -> GpuFigures:
-    return _row(name)[0]
+    if name not in CUDA_TARGETS:
+        raise FusecValueError(f"unknown target {name!r}: the GPU targets are {', '.join(CUDA_TARGETS)}")
+    return _TYPICAL_GPUS[CUDA_TARGETS[name]]
 
 
 def cuda_target(name: str, multiprocessors: int | None = None) -> GpuTarget:
@@ -152,7 +148,7 @@ def cuda_target(name: str, multiprocessors: int | None = None) -> GpuTarget:
 
 def device_target(name: str, device: GpuFigures) -> GpuTarget:
     """The instructions of the architecture `name`, with the limits and rates of `device`."""
-    _, architecture = _row(name)
+    architecture = _ARCHITECTURES[CUDA_TARGETS[name]]
     atoms, rounding_atoms = _cuda_atoms(architecture, device)
     halves = (DType.FLOAT16, DType.BFLOAT16) if architecture.half_mma_rate else (DType.FLOAT16,)
     float64_rate = max(atom.rate for atom in atoms if atom.dtype is DType.FLOAT64)
@@ -191,12 +187,6 @@ def device_target(name: str, device: GpuFigures) -> GpuTarget:
     return replace(target, **_CALIBRATED.get(name, {}))
 
 
-def _row(name: str) -> tuple[GpuFigures, _Architecture]:
-    if name not in CUDA_TARGETS:
-        raise FusecValueError(f"unknown target {name!r}: the GPU targets are {', '.join(CUDA_TARGETS)}")
-    return _TYPICAL_GPUS[CUDA_TARGETS[name]], _ARCHITECTURES[CUDA_TARGETS[name]]
-
-
 def _cuda_atoms(architecture: _Architecture, device: GpuFigures) -> tuple[tuple[Atom, ...], tuple[Atom, ...]]:
     """The exact atoms, fastest first, and those that round."""
     matrix, rounding = [], []
@@ -214,7 +204,8 @@ def _cuda_atoms(architecture: _Architecture, device: GpuFigures) -> tuple[tuple[
 
 def cpu_target(name: str, cores: int) -> CpuTarget:
     if name not in _CPU_REGISTERS:
-        raise FusecValueError(f"unknown target {name!r}: the CPU targets are {', '.join(_CPU_REGISTERS)}")
+        known = f"the CPU targets are {', '.join(_CPU_REGISTERS)}, and a GPU target is a name such as sm_90"
+        raise FusecValueError(f"unknown target {name!r}: {known}")
     registers, vector_bytes, cache = _CPU_REGISTERS[name]
     return CpuTarget(
         name=name,
@@ -222,7 +213,7 @@ def cpu_target(name: str, cores: int) -> CpuTarget:
         vector_bytes=vector_bytes,
         vector_registers=registers,
         l2_bytes=cache << 10,
-        atoms=_vector_fma(vector_bytes),
+        atoms=tuple(_vector_fma(dtype, vector_bytes) for dtype in _ARITHMETIC_TYPES),
         library_rates=tuple(
             (dtype, _BLAS_FRACTION * min(2 * vector_bytes, 64) / dtype.itemsize) for dtype in _BLAS_TYPES
         ),
@@ -239,9 +230,4 @@ def named_target(name: str, processors: int | None = None) -> Target:
     """The target of a name, with so many SMs or cores. By default it has a typical GPU's SMs, or one core."""
     if not isinstance(name, str):
         raise FusecValueError(f"target must be a name such as 'sm_90' or 'avx2', not {name!r}")
-    if name.startswith("sm"):
-        return cuda_target(name, processors)
-    try:
-        return cpu_target(name, processors or 1)
-    except FusecValueError as error:
-        raise FusecValueError(f"{error}, and a GPU target is a name such as sm_90") from None
+    return cuda_target(name, processors) if name.startswith("sm") else cpu_target(name, processors or 1)

@@ -19,7 +19,7 @@ class Artifact(NamedTuple):
     """The recipe for the launches. If it has been serialised, its kernels have parameters but no bodies."""
     sources: Sequence[str]
     codes: Sequence[MachineCode]
-    """There is a source and a code for each of the Program's kernels."""
+    """There is a source and a code for each of the Program's `lanes`."""
     spilled: frozenset[Spill] = frozenset()
     """There is one for each kernel that was compiled on the way to this artifact, and spilled registers."""
     origin: str = ""

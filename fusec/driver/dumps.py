@@ -41,7 +41,7 @@ class Dump(NamedTuple):
             self._write(f"graph{next(numbers)}-{name}.txt", show_graph(graph))
 
         observe("traced", traced)
-        rewrite(traced, optimize, observe, variant)
+        rewrite(traced, optimize, observe, variant, device=self.toolchain.target.device)
 
     def program(self, program: Program) -> None:
         """Writes the plan, and the nest, lanes and source of each kernel, in place of those of an earlier attempt."""

@@ -10,6 +10,7 @@ from fusec.driver.memory import MemoryLimit
 from fusec.ir.dtypes import DType
 from fusec.ir.expr import Number
 from fusec.ir.graph import Graph, Tensor
+from fusec.ir.graph.picks import Store
 
 if TYPE_CHECKING:
     from fusec.driver.toolchains import Toolchain
@@ -44,9 +45,9 @@ class Job(NamedTuple):
     feeds: tuple[int, ...]
     checked: tuple[Tensor, ...]
     """The flags of its checks of subscripts."""
-    order: str | None
-    """The order of fresh results, or None if the last arguments are outs."""
-    overlaps: bool
+    order: str
+    """That of the fresh results."""
+    stores: tuple[Store, ...]
     backend: str
     precision: str
     optimize: Any

@@ -24,9 +24,9 @@ def sources_of(program: Program, toolchain: Toolchain) -> list[str]:
     """Verifies each kernel, and prints it in the toolchain's language."""
     from fusec.ir.lanes.verifier import verify  # a program from disk does not need it
 
-    for step in program.kernels:
-        verify(step.kernel)
-    return [toolchain.source(step.kernel) for step in program.kernels]
+    for kernel in program.lanes:
+        verify(kernel)
+    return [toolchain.source(kernel) for kernel in program.lanes]
 
 
 def machine_codes(sources: Sequence[str], toolchain: Toolchain, may_compile: bool = True) -> list[MachineCode]:

@@ -21,6 +21,7 @@ from fusec.support.caches import BoundedCache, digest, disk_folder, publish
 from fusec.support.decoding import checked, field_of
 
 FORMAT = 1
+_FOLDER = "tuning"
 # A record serves extents within this many doublings of its own.
 _NEARBY = 1
 # A record marks a repacked chain by this key among its paths.
@@ -67,7 +68,7 @@ _looked_up: BoundedCache[Hashable, Record | None] = BoundedCache(2048)
 
 
 def records_folder() -> Path:
-    return disk_folder() / "tuning"
+    return disk_folder() / _FOLDER
 
 
 def record_files() -> list[Path]:
@@ -81,6 +82,8 @@ def bounds_of(facts: Facts) -> dict[str, int]:
 
 def record_for(facts: Facts, target: str, backend: str, precision: str) -> Record | None:
     """The nearest record, as it was when this process first looked, or since then last stored one."""
+    if not (_unwritten or os.path.isdir(f"{disk_folder()}{os.sep}{_FOLDER}")):  # most users never tune
+        return None
     key = facts, target, backend, precision
     try:
         return _looked_up[key]

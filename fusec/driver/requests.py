@@ -15,7 +15,7 @@ from fusec.ir.graph import Graph, Op
 from fusec.ir.target import Target
 from fusec.passes.facts import Facts, facts_of, has_little_work
 from fusec.passes.plan.choices import LibraryExclusion, PlanChoices, Policy
-from fusec.passes.rewrite.paths import PLAIN, Network, Path, Variant
+from fusec.passes.rewrite.paths import PLAIN, Einsum, Path, Variant
 
 
 class GivenPlan(NamedTuple):
@@ -41,7 +41,7 @@ class Request:
     graph: Graph
     """The rewritten graph, in its PLAIN variant."""
     facts: Facts
-    free_paths: Mapping[Network, Path]
+    free_paths: Mapping[Einsum, Path]
     """The paths in `graph` that were fusec's own choice, and that a variant may therefore change."""
     toolchain: Toolchain
     precision: str
@@ -67,7 +67,7 @@ class Request:
             toolchain = toolchain.with_rounding
         if dump := Dump.if_wanted(traced, toolchain, optimize, precision, policy.backend, given):
             dump.graphs(traced, optimize, PLAIN)
-        graph, free_paths = rewritten(traced, optimize, PLAIN)
+        graph, free_paths = rewritten(traced, optimize, PLAIN, toolchain.target.device)
         facts = facts_of(graph, toolchain.target)
         may_vary = policy.backend != "library"  # variants are for the sake of generated kernels
         return Request(
@@ -116,7 +116,7 @@ class Request:
         if variant == PLAIN:
             return self.graph, self.facts
         if variant not in self._variants:
-            graph = rewritten(self.traced, self.optimize, variant).graph
+            graph = rewritten(self.traced, self.optimize, variant, self.target.device).graph
             facts, others = facts_of(graph, self.target), [each.facts_of(variant) for each in self.covered]
             self._variants[variant] = graph, joined(facts, others) if others else facts
         return self._variants[variant]

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from enum import IntEnum
 from math import log2, prod
 
-from fusec.ir.graph import Extents, Size, points_of
+from fusec.ir.graph import Size, points_of, usual_extents
 from fusec.ir.integers import ceil_div
 from fusec.ir.target import Target
 from fusec.passes.facts import Facts
@@ -35,7 +35,7 @@ def distance(likely: Mapping[Size, int], alignments: tuple[int, ...], facts: Fac
 def is_wasteful(program: Program, facts: Facts) -> bool:
     """Whether short extents would leave most of the processors idle, or on a GPU most of each tile empty."""
     planned, target = program.facts.likely_extents, program.target
-    given = Extents({**planned, **{size: extent.bound for size, extent in facts.sizes}})
+    given = usual_extents({**planned, **{size: extent.bound for size, extent in facts.sizes}})
     share = sum(points_of(op, given) for op in facts.ops) / max(1, sum(points_of(op, planned) for op in facts.ops))
     expected_us = fair_us = 0.0
     for step in program.kernels:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import groupby
 from textwrap import indent
 
@@ -11,6 +12,7 @@ from fusec.explaining.following import Follower
 from fusec.explaining.glossaries import Glossary
 from fusec.explaining.phrasing import extents_of, formula, letters_of, phrased
 from fusec.explaining.steps import Accounts, Entry, inputs_read
+from fusec.explaining.subscripts import plainly
 from fusec.ir.graph import Op, bytes_of
 from fusec.ir.graph.provenance import Provenance
 from fusec.ir.nest.printer import show
@@ -29,7 +31,7 @@ _CLEARLY_LONGER = 1.5
 def details(launchers: Sequence[Launcher], accounts: Accounts) -> str:
     lines = list(_inputs(accounts.follower.glossary(launchers[0].argument_map.graph)))
     for number, launcher in enumerate(launchers):
-        lines += ["", "and then, to copy the results into out:"] if number else []
+        lines += ["", "and then, to copy the results into place:"] if number else []
         for item in launcher.routine.contents():
             match item:
                 case ThroughTables():
@@ -84,7 +86,7 @@ def _program(launches: Launches, entries: Sequence[Entry]) -> Iterator[str]:
 
 
 def _described(op: Op, glossary: Glossary) -> str:
-    extents = extents_of(op.free + op.summed, glossary.letters[op.out.name], glossary.graph.extents)
+    extents = extents_of(op.indices, glossary.letters[op.out.name], glossary.graph.extents)
     return f"{formula(op, glossary)}    ({', '.join(filter(None, [str(op.out.dtype), extents]))})"
 
 
@@ -92,24 +94,21 @@ def _entry(entry: Entry, program: Program) -> Iterator[str]:
     step, glossary = entry.step, entry.glossary
     *fused, result = (glossary.values[op.out.name].name for op in entry.ops)
     fusing = f", fusing {', '.join(fused)}" if fused else ""
-    time = (
-        f"estimated at {in_seconds(entry.microseconds / 1e6)}"
-        if entry.microseconds
-        else "counted with its partial sums"
-    )
+    seconds = entry.microseconds / 1e6
+    time = f"estimated at {in_seconds(seconds)}" if seconds else "counted with its partial sums"
     yield f"{entry.title} computes {result}{fusing}, {time}:"
     if entry.value.line:
         yield f"  {entry.value.line}"
     if isinstance(step, Routed):
         yield f"  {phrased(step.product, glossary, glossary.letters[entry.ops[0].out.name])}"
-    else:
+    elif isinstance(step, Step):
         yield from _nest(step, program, glossary)
     if step.note:
         yield f"  ({step.note})"
 
 
 def _nest(step: Step, program: Program, glossary: Glossary) -> list[str]:
-    text = indent(f"{step.schedule}\n{show(step.nest)}", "  ")
+    text = indent(f"{step.schedule}\n{show(step.nest, partial(plainly, glossary=glossary))}", "  ")
     letters = letters_of(step, program, glossary)
     return [phrased(line, glossary, letters) for line in text.splitlines()]
 

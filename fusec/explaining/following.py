@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from fusec.driver.requests import Request
 from fusec.errors import CompilerFault
-from fusec.explaining.glossaries import Glossary, Product
+from fusec.explaining.glossaries import Glossary, TracedExtent
 from fusec.ir.graph import Derivation, Graph
 from fusec.ir.graph.provenance import Provenance
 from fusec.passes.rewrite import rewrite
@@ -52,15 +52,15 @@ class Follower:
             if name == "canonical":
                 glossary = glossary.renamed(before.ops, graph)
             elif name == "merge" and graph.ops != before.ops:
-                extents = {size: Product.of(extent, size) for size, extent in before.extents.items()}
+                extents = {size: TracedExtent.of(extent, size) for size, extent in before.extents.items()}
                 merged = glossary.followed(merge_axes(replace(before, extents=extents)))
                 glossary = replace(merged, graph=graph)
             elif graph is not before:
                 glossary = glossary.followed(graph, _NEW_LETTERS.get(name, ""))
 
-        if (
-            rewrite(request.traced, request.optimize, observe, variant, verifies=False).ops
-            != request.graph_of(variant).ops
-        ):
+        again = rewrite(
+            request.traced, request.optimize, observe, variant, verifies=False, device=request.target.device
+        )
+        if again.ops != request.graph_of(variant).ops:
             raise CompilerFault("the rewrites gave other steps when they were run again")
         return glossary

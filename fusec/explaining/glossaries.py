@@ -9,9 +9,9 @@ from functools import cached_property
 from math import prod
 
 from fusec.explaining.letters import Letters, assign, complete, halves, joined
-from fusec.explaining.names import Value, is_copy, unused, values_of
+from fusec.explaining.names import Value, is_copy, names_of_keys, unused, values_of
 from fusec.ir.expr import Var, walk
-from fusec.ir.graph import Gather, Graph, Index, Op, Read, Size, accesses
+from fusec.ir.graph import Gather, Graph, Index, Inversion, Op, Read, Scatter, Size, accesses
 from fusec.ir.graph.provenance import Provenance
 
 # The compiler names some values after others. Each pattern has the user's form of such a name.
@@ -23,24 +23,30 @@ _DERIVED_NAMES = {
     r"(.+)_term": "term({})",
     r"(.+)_counts": "counts({})",
     r"(.+)_partial": "partial({})",
+    r"(.+)_score": "scores({})",
+    r"(.+)_shift\d+": "shift({})",
+    r"(.+)_shift\d+_repair": "repair({})",
+    r"(.+)_weights\d+": "weights({})",
+    r"(.+?)(?:_running)?_tile": "tile({})",
+    r"(.+)_running": "running({})",
     r"packed_(.+)": "packed({})",
 }
 _MOST_FACTORS_SHOWN = 3
 
 
-class Product(int):
+class TracedExtent(int):
     """An extent that remembers the sizes that it is the product of, through any pass that multiplies extents."""
 
     sizes: tuple[Size, ...]
 
     @classmethod
-    def of(cls, extent: int, *sizes: Size) -> Product:
+    def of(cls, extent: int, *sizes: Size) -> TracedExtent:
         product = cls(extent)
         product.sizes = sizes
         return product
 
-    def __mul__(self, other: int) -> Product:
-        return Product.of(int(self) * int(other), *self.sizes, *getattr(other, "sizes", ()))
+    def __mul__(self, other: int) -> TracedExtent:
+        return TracedExtent.of(int(self) * int(other), *self.sizes, *getattr(other, "sizes", ()))
 
     __rmul__ = __mul__
 
@@ -61,7 +67,7 @@ class Glossary:
             size: f"#{each}" if each.lstrip("-").isdigit() else each for size, each in provenance.letters.items()
         }
         letters = {
-            op.out.name: {index: spelled[index.size] for index in op.free + op.summed if index.size in spelled}
+            op.out.name: {index: spelled[index.size] for index in op.indices if index.size in spelled}
             for op in graph.ops
         }
         complete(graph, letters, users := frozenset(spelled.values()))
@@ -96,6 +102,12 @@ class Glossary:
             own = self.values[source.out.name]
             if op is whole:
                 values[name] = values[name]._replace(line=own.line or values[name].line)
+            elif name not in values and isinstance(source.body, Scatter):
+                keys, is_inversion = names_of_keys(source, self.values), isinstance(op.body, Inversion)
+                is_partial = op.summed or not op.operands
+                word = f"terms({keys})" if is_inversion else f"partial({own.name})" if is_partial else f"rows({keys})"
+                values[name] = Value(unused(word, taken), own.line, is_inversion=is_inversion)
+                taken.add(values[name].name)
             elif name not in values:
                 value = Value(values[whole.out.name].name) if op.is_named else _partial_product(op, values)
                 values[name] = Value(unused(value.name, taken), own.line, value.factors)
@@ -113,7 +125,7 @@ class Glossary:
             values |= {
                 name: same.values[was] for was, name in zip(_names_in(old), _names_in(new)) if was in same.values
             }
-            known, indices = same.letters[old.out.name], zip(old.free + old.summed, new.free + new.summed)
+            known, indices = same.letters[old.out.name], zip(old.indices, new.indices)
             letters[new.out.name] = {index: known[was] for was, index in indices if was in known}
         return Glossary(later, values, letters, self.users_letters)
 
@@ -135,13 +147,13 @@ class Glossary:
 
     def _letters(self, op: Op, source: Op, later: Graph, new_letter: str) -> Letters:
         """The letters of the indices that an Op has kept, and of those that it has merged, split or added."""
-        known, indices = self.letters[source.out.name], op.free + op.summed
+        known, indices = self.letters[source.out.name], op.indices
         letters = {index: known[index] for index in indices if index in known}
-        gone = [index for index in source.free + source.summed if index not in indices and index in known]
+        gone = [index for index in source.indices if index not in indices and index in known]
         pieces: list[Index] = []
-        for index in [index for index in indices if index not in source.free + source.summed]:
+        for index in [index for index in indices if index not in source.indices]:
             extent = later.extents[index.size]
-            if isinstance(extent, Product):
+            if isinstance(extent, TracedExtent):
                 merged = [_take(gone, size) for size in extent.sizes]
                 if all(merged):
                     assign(letters, index, joined([known[each] for each in reversed(merged) if each]))

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from itertools import chain, count
 
-from fusec.ir.graph import Graph, Index, Op, Read, accesses, read
-from fusec.passes.rewrite.links import Links, Slot, spanning_index
+from fusec.ir.graph import Graph, Index, read
+from fusec.passes.rewrite.links import Links, Slot, spanned_axes
 
 Letters = dict[Index, str]
 """The letters of one Op or kernel, which are all different. A letter may be a word."""
@@ -41,9 +41,9 @@ def joined(letters: Sequence[str]) -> str:
 
 def complete(graph: Graph, letters: dict[str, Letters], users: Collection[str]) -> None:
     """Fills the gaps in `letters`, which has each Op's by its result's name. No new letter is among the `users`."""
-    if all(len(letters[op.out.name]) == len(op.free + op.summed) for op in graph.ops):
+    if all(len(letters[op.out.name]) == len(op.indices) for op in graph.ops):
         return
-    ties = [(letters[op.out.name], list(_ties(op, graph))) for op in graph.ops]
+    ties = [(letters[op.out.name], list(spanned_axes([*op.reads, read(op.out, *op.free)], graph))) for op in graph.ops]
     axes: dict[Slot, str] = {}
     while sum([_spread(own, pairs, axes) for own, pairs in (*ties, *reversed(ties))]):
         pass
@@ -56,22 +56,13 @@ def complete(graph: Graph, letters: dict[str, Letters], users: Collection[str]) 
     unspent = iter(spare)
     for op, (own, pairs) in zip(graph.ops, ties):
         _spread(own, pairs, axes)
-        for index in op.free + op.summed:
+        for index in op.indices:
             if index not in own and graph.extents[index.size] != 1:
                 known = linked[links.root((op.out.name, index))]
                 numbered = (letter for n in count(1) if (letter := f"i{n}") not in users)
                 own[index] = next(each for each in chain(known, unspent, spare, numbered) if each not in own.values())
                 known[own[index]] = None
         _spread(own, pairs, axes)
-
-
-def _ties(op: Op, graph: Graph) -> Iterator[tuple[Slot, Index]]:
-    """Each axis that the Op reads or defines whole, with its index."""
-    for access in (*accesses(op.body), read(op.out, *op.free)):
-        if isinstance(access, Read):
-            for axis, (at, size) in enumerate(zip(access.subscripts, access.tensor.shape)):
-                if index := spanning_index(at, size, graph):
-                    yield (access.tensor.name, axis), index
 
 
 def _spread(own: Letters, ties: Sequence[tuple[Slot, Index]], axes: dict[Slot, str]) -> int:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence
 from itertools import count
 from typing import NamedTuple
 
 from fusec.explaining.python_source import Instruction, Line, SourceReader
 from fusec.ir.expr import Apply, factors_of
-from fusec.ir.graph import Graph, Op, Read
-from fusec.ir.graph.provenance import Provenance, Stack, Statement
+from fusec.ir.graph import Graph, Op, Read, Scatter, accesses
+from fusec.ir.graph.provenance import PlaceInText, Provenance, Stack
 from fusec.passes.rewrite.simplify import simplify
 
 # What these do in Python counts as done by the line that calls them.
@@ -23,6 +23,8 @@ class Value(NamedTuple):
     line: Line | None = None
     factors: tuple[str, ...] = ()
     """The factors of a partial product."""
+    is_inversion: bool = False
+    """Whether it lists the terms of each row of a scatter."""
 
 
 class _Call(NamedTuple):
@@ -47,14 +49,23 @@ def values_of(graph: Graph, provenance: Provenance) -> dict[str, Value]:
     taken.update(holders)
     for own in [*live, *wanted]:
         if own not in values:
-            name, line, _ = wanted[own]
+            name, line, *_ = wanted[own]
             holder = wanted.get(holders.get(name, ""))
             is_elsewhere = not holder or holder.line != line
-            values[own] = Value(
-                unused(f"{name}@{line.number}" if line and is_elsewhere and "@" not in name else name, taken), line
-            )
+            if line and is_elsewhere and "@" not in name:
+                name = f"{name}@{line.number}"
+            values[own] = Value(unused(name, taken), line)
             taken.add(values[own].name)
+    for op in graph.ops:
+        for table in accesses(op.body.inverse[0]) if isinstance(op.body, Scatter) and op.body.inverse else ():
+            values[table.tensor.name] = Value(f"terms({names_of_keys(op, values)})", is_inversion=True)
     return values
+
+
+def names_of_keys(op: Op, values: Mapping[str, Value]) -> str:
+    """The arrays from which the keys of a Scatter come."""
+    assert isinstance(op.body, Scatter)
+    return ",".join(dict.fromkeys(values[each.tensor.name].name for key in op.body.keys for each in accesses(key)))
 
 
 def unused(name: str, taken: Container[str]) -> str:
@@ -70,10 +81,10 @@ def _wanted_values(graph: Graph, provenance: Provenance) -> dict[str, Value]:
     results = {each: f"result{n}" if len(graph.outputs) > 1 else "result" for n, each in enumerate(graph.outputs)}
     reader, libraries = SourceReader(), _library_folders()
     places = [provenance.places.get(op.out.name, ()) for op in graph.ops]
-    stacks = [[] if isinstance(place, Statement) else _users_calls(place, libraries, reader) for place in places]
+    stacks = [[] if isinstance(place, PlaceInText) else _users_calls(place, libraries, reader) for place in places]
     values = {}
     for op, place, calls, following in zip(graph.ops, places, stacks, [*stacks[1:], []]):
-        if isinstance(place, Statement):
+        if isinstance(place, PlaceInText):
             value = Value(place.target, _line_of(place))
         elif calls:
             shown = next((each for _, each in reversed(calls) if not each.is_forwarding), calls[0].instruction)
@@ -91,7 +102,7 @@ def _word_for(op: Op) -> str:
     return op.body.operator if isinstance(op.body, Apply) else "value"
 
 
-def _line_of(statement: Statement) -> Line:
+def _line_of(statement: PlaceInText) -> Line:
     text, at, _ = statement
     start = text.rfind("\n", 0, at) + 1
     end = text.find("\n", at)

@@ -7,11 +7,12 @@ from collections.abc import Iterable, Mapping
 
 from fusec.explaining.glossaries import Glossary
 from fusec.explaining.letters import Letters, assign
+from fusec.explaining.subscripts import plainly, sides_of
 from fusec.ir.dtypes import DType
-from fusec.ir.expr import Apply, Expr, Var, transform
-from fusec.ir.graph import ComplexMatrix, Index, Op, Position, Size, read
+from fusec.ir.expr import Apply, Expr, Var, product, transform
+from fusec.ir.graph import ComplexMatrix, Index, Op, Position, Read, Size, SparseTerm, read
 from fusec.passes.plan.program import Program, Step
-from fusec.passes.tile.fusion import fuse
+from fusec.passes.tile.fusion import fusions
 
 _NAME = re.compile(r"(?<![\w.])[A-Za-z_]\w*")
 _COMPARISONS = {"less_equal": "<=", "equal": "==", "not_equal": "!="}
@@ -34,12 +35,16 @@ def phrased(text: object, glossary: Glossary, letters: Letters) -> str:
 
 
 def formula(op: Op, glossary: Glossary) -> str:
-    body = str(transform(transform(op.body, _without_matrix), _as_shown))
-    if isinstance(op.body, Apply) and body.startswith("("):
+    def shown(value: Expr) -> str:
+        return str(transform(transform(plainly(value, glossary), _without_matrix), _as_shown))
+
+    target, value = sides_of(op) or (read(op.out, *op.free), op.body)
+    body = shown(value)
+    if isinstance(value, Apply) and body.startswith("(") and body.endswith(")"):
         body = body[1:-1]
     if op.summed:
         body = f"{_REDUCTIONS[op.reducer]}({','.join(map(str, op.summed))}; {body})"
-    return phrased(f"{read(op.out, *op.free)} = {body}", glossary, glossary.letters[op.out.name])
+    return phrased(f"{shown(target)} = {body}", glossary, glossary.letters[op.out.name])
 
 
 def _without_matrix(node: Expr) -> Expr:
@@ -52,6 +57,9 @@ def _as_shown(node: Expr) -> Expr:
     match node:
         case Position(at):
             return Var(str(at) if at.index else f"({at})", node.dtype)
+        case SparseTerm(factors, at, coefficients):
+            table = Var(f"({len(coefficients)} nonzeros)[{','.join(map(str, at))}]", node.dtype)
+            return product([*factors, table])
         case Apply(operator, (left, right)) if operator in _COMPARISONS:
             return Var(f"({left} {_COMPARISONS[operator]} {right})", node.dtype)
         case Apply("multiply" | "add" as operator, (left, right), DType.BOOL):
@@ -65,22 +73,26 @@ def extents_of(indices: Iterable[Index], letters: Letters, extents: Mapping[Size
 
 def letters_of(step: Step, program: Program, glossary: Glossary) -> Letters:
     """A kernel has indices of its own. Each takes its letter from the last of its Ops that runs along it."""
-    ops = [glossary.definitions[tensor.name] for tensor in (*step.fused, step.unsplit.result.tensor)]
+    ops = [glossary.definitions[tensor.name] for tensor in (*step.fused, step.result)]
     if step in program.totals:
         return _letters_of_total(step, ops[-1], glossary)
     letters: Letters = {}
-    for fused in reversed(fuse(ops, program.facts).ops):
-        op = glossary.definitions[fused.out.name]
-        for own, written in zip(fused.free + fused.summed, op.free + op.summed):
-            if own not in letters:
-                assign(letters, own, glossary.letters[op.out.name][written])
+    own_indices = {piece for index in step.unsplit.tiles for piece in index.pieces}
+    group = min(fusions(ops, program.facts), key=lambda each: each.indices != own_indices)
+    for fused in reversed(group.ops):
+        # The Ops that a running extreme adds have no indices of their own.
+        if op := glossary.definitions.get(fused.out.name.removesuffix("_running")):
+            for own, written in (*zip(fused.free, op.free), *zip(fused.summed, op.summed)):
+                if own not in letters:
+                    assign(letters, own, glossary.letters[op.out.name][written])
     return letters
 
 
 def _letters_of_total(step: Step, last: Op, glossary: Glossary) -> Letters:
     """The Op that adds up partial sums is in no Graph, so its kernel's letters come from the axes of its result."""
     letters: Letters = {}
-    for at, written in zip(step.unsplit.result.subscripts, last.free):
+    result = step.unsplit.result
+    for at, written in zip(result.subscripts if isinstance(result, Read) else (), last.free):
         for piece in at.index.pieces if at.index else ():
             if piece.size == written.size and piece not in letters:
                 letters[piece] = glossary.letters[last.out.name][written]

@@ -45,7 +45,7 @@ class Instruction(NamedTuple):
     expression: str
     """A short form of what it computes, or nothing if there is none."""
     destination: Destination
-    """That of the whole expression which it is a part of."""
+    """Where the value goes of the whole expression that the instruction is a part of."""
     is_forwarding: bool = False
     """Whether it only passes its function's `*args` on, and returns the result."""
 

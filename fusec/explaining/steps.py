@@ -10,6 +10,7 @@ from fusec.explaining.following import Follower
 from fusec.explaining.glossaries import Glossary
 from fusec.explaining.names import Value
 from fusec.ir.graph import Graph, Op, Tensor, points_of
+from fusec.passes.plan.inverting import Inverting
 from fusec.passes.plan.library_routes import Routed
 from fusec.passes.plan.program import Step
 from fusec.runtime.execute.launchers import Launcher
@@ -22,7 +23,7 @@ class Entry(NamedTuple):
 
     title: str
     """Kernels are counted as in `Plan.kernels`, from 1."""
-    step: Step | Routed
+    step: Step | Routed | Inverting
     ops: list[Op]
     microseconds: float
     """The estimate for one run."""
@@ -62,7 +63,8 @@ def accounts_of(launchers: Sequence[Launcher]) -> Accounts:
                 glossary = follower.rewritten(launches.request, launches.artifact.variant)
             entries[launches] = []
             for step in launches.artifact.program.steps:
-                counts[kind := f"{step.library} call" if isinstance(step, Routed) else "kernel"] += 1
+                kind = "inversion" if isinstance(step, Inverting) else "kernel"
+                counts[kind := f"{step.library} call" if isinstance(step, Routed) else kind] += 1
                 ops, time = _ops_of(step, launches, glossary), _microseconds(step, launches)
                 entries[launches].append(Entry(f"{kind} {counts[kind]}", step, ops, time, runs, glossary))
     return Accounts(entries, follower)
@@ -73,14 +75,13 @@ def inputs_read(graph: Graph) -> list[Tensor]:
     return [each for each in graph.inputs if isinstance(each, Tensor) and each in read]
 
 
-def _ops_of(step: Step | Routed, launches: Launches, glossary: Glossary) -> list[Op]:
+def _ops_of(step: Step | Routed | Inverting, launches: Launches, glossary: Glossary) -> list[Op]:
     if isinstance(launches, ThroughTables):
         return [launches.tabulation.op]
-    result = step.result if isinstance(step, Routed) else step.unsplit.result.tensor
-    return [glossary.definitions[tensor.name] for tensor in (*step.fused, result)]
+    return [glossary.definitions[tensor.name] for tensor in (*step.fused, step.result)]
 
 
-def _microseconds(step: Step | Routed, launches: Launches) -> float:
+def _microseconds(step: Step | Routed | Inverting, launches: Launches) -> float:
     """The estimate at the call's own extents. That of a split sum includes the kernel that adds up its parts."""
     program = launches.artifact.program
     if isinstance(step, Step) and not step.fused and step in program.totals:

@@ -62,15 +62,15 @@ def _costliest(entries: Sequence[Entry], total: float) -> Iterator[str]:
             entry.title + (f" and {len(group) - 1} more" if len(group) > 1 else ""),
             f"{sum(each.runs for each in group):,} runs" if entry.runs > 1 else "",
             f"fused with {counted(len(entry.ops) - 1, 'other step')}" if len(entry.ops) > 1 else "",
-            extents_of(op.free + op.summed, glossary.letters[op.out.name], glossary.graph.extents),
+            extents_of(op.indices, glossary.letters[op.out.name], glossary.graph.extents),
         ]
-        yield f"{_share(_time(group), total)}{formula(op, glossary)}"
+        yield f"{_part_of(_time(group), total)}{formula(op, glossary)}"
         if entry.value.line:
             yield f"{indent}{entry.value.line}"
         yield indent + ", ".join(filter(None, facts))
     if rest := ranked[_MOST_STEPS:]:
-        yield f"{_share(sum(map(_time, rest)), total)}{counted(len(rest), 'other step')}"
+        yield f"{_part_of(sum(map(_time, rest)), total)}{counted(len(rest), 'other step')}"
 
 
-def _share(microseconds: float, total: float) -> str:
+def _part_of(microseconds: float, total: float) -> str:
     return f"{microseconds / total:5.0%} {in_seconds(microseconds / 1e6):>9}  "

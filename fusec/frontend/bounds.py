@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from fusec.frontend.casting import limits
 from fusec.ir.dtypes import DType
 from fusec.ir.expr import TRUE, Apply, Const, Expr, Number, Var
-from fusec.ir.graph import Affine, Index, Position, Read, substitute
+from fusec.ir.graph import Affine, Index, Position, Put, Read, substitute
 from fusec.ir.graph.builder import GraphBuilder
 
 Span = tuple[int, int]
@@ -142,7 +142,7 @@ class Bounds:
     def _definition(self, element: Read) -> Expr | None:
         """The expression that gives an element, if an elementwise Op does."""
         op = self._builder.definitions.get(element.tensor)
-        if op is None or op.summed or not self._ops_left:
+        if op is None or op.summed or isinstance(op.body, Put) or not self._ops_left:
             return None
         self._ops_left -= 1
         return substitute(op.body, dict(zip(op.free, element.subscripts)))

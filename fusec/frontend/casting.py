@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,10 @@ def as_dtype(spelling: Any) -> DType:
         return BY_NAME[name if name in BY_NAME else np.dtype(spelling).name]
     except (KeyError, TypeError, ValueError, SyntaxError):
         raise FusecTypeError(f"dtype {name} is not supported; these are: {', '.join(BY_NAME)}") from None
+
+
+dtype_of = cache(as_dtype)
+"""The DType for the `dtype` of an array."""
 
 
 def is_scalar(value: Any) -> bool:

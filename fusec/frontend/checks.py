@@ -8,7 +8,7 @@ from math import nan
 from fusec.frontend.bounds import Bounds
 from fusec.frontend.casting import select
 from fusec.ir.dtypes import DType
-from fusec.ir.expr import TRUE, Const, Expr, Number, Var, apply, cast
+from fusec.ir.expr import TRUE, Apply, Const, Expr, Number, Var, apply, cast
 from fusec.ir.graph import indices_in
 from fusec.ir.graph.builder import Check, GraphBuilder
 
@@ -21,6 +21,19 @@ def out_of_range(
         return None
     # A negative subscript is huge as an unsigned number, so one comparison sees both ends.
     return both(guard, apply("less_equal", builder.number(extent, DType.UINT64), cast(subscript, DType.UINT64)))
+
+
+def from_end(subscript: Expr, extent: Expr) -> Expr:
+    """The position for an int64 subscript that counts from the end if it is negative."""
+    return apply("select", apply("less", subscript, Const(0, DType.INT64)), apply("add", subscript, extent), subscript)
+
+
+def without_from_end(position: Expr) -> tuple[Expr, Expr] | None:
+    """The arguments that `from_end` made the position of, if it did."""
+    match position:
+        case Apply("select", (_, Apply("add", (_, extent)), own), DType.INT64) if position == from_end(own, extent):
+            return own, extent
+    return None
 
 
 def add_check(builder: GraphBuilder, is_outside: Expr, message: str) -> None:
@@ -36,6 +49,14 @@ def poisoned(value: Expr, is_outside: Expr) -> Expr:
     wide = value.dtype.arithmetic
     poison = Const(complex(nan, nan) if wide.kind == "c" else nan, wide)
     return select(is_outside, poison, value, value.dtype)
+
+
+def unpoisoned(value: Expr) -> tuple[Expr, Expr] | None:
+    """The arguments that `poisoned` made the value of, if it did and they are no halves."""
+    match value:
+        case Apply("select", (is_outside, _, inner)) if value == poisoned(inner, is_outside):
+            return inner, is_outside
+    return None
 
 
 def both(guard: Expr, condition: Expr) -> Expr:

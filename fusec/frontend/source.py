@@ -6,18 +6,19 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import field, replace
+from types import MappingProxyType
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from fusec.errors import FusecTypeError
+from fusec.errors import FusecValueError
 from fusec.ir.dtypes import DType
 from fusec.ir.graph import Graph, Tensor
 from fusec.ir.graph.builder import Check
-from fusec.ir.graph.picks import Picked
+from fusec.ir.graph.picks import Picked, Store
 from fusec.ir.nodes import value_class
 from fusec.support.scripts import Script
-from fusec.support.structures import ARRAY, Structure
+from fusec.support.structures import ARRAY, Structure, tuple_of
 from fusec.support.terms import Term, moved, positions_in, value_of
 
 
@@ -59,16 +60,65 @@ class ArrayType(NamedTuple):
     shape: tuple[int, ...]
 
 
+class Overlap(NamedTuple):
+    """How an argument lies in the memory of one that the function writes to. All distances count bytes."""
+
+    offset: int
+    """From the written argument's address to the other's."""
+    written_strides: tuple[int, ...]
+    strides: tuple[int, ...]
+    is_encoded_alike: bool
+    """Whether the same bytes are the same value in both."""
+
+
+OVERLAPS: ContextVar[Mapping[tuple[int, int], Overlap]] = ContextVar("overlaps", default=MappingProxyType({}))
+"""While a chain is traced for arguments that share memory: by the position of a written one, and that of another."""
+
+
+def are_nested(strides: Sequence[int], shape: Sequence[int], itemsize: int) -> bool:
+    """Whether each axis steps over all the faster ones, as in any slice or transpose of a dense array."""
+    span = itemsize
+    for stride, extent in sorted(zip(map(abs, strides), shape)):
+        if extent > 1 and stride < span:
+            return False
+        span += stride * max(extent - 1, 0)
+    return True
+
+
+class Target(NamedTuple):
+    """An array that a call writes to, as an error speaks of it."""
+
+    name: str = "out"
+    before: str = ""
+    after: str = ""
+    """The words around the cause, which show the user's line that first writes to it."""
+
+    def refusal(self, cause: str) -> FusecValueError:
+        """The cause has `{}` for the name."""
+        return FusecValueError(f"{self.before}{cause.format(self.name)}{self.after}")
+
+
+class Write(NamedTuple):
+    """What a function does to one of its arguments."""
+
+    position: int
+    whole: Tensor
+    """The whole argument afterwards. It is computed only by a call that stores nothing."""
+    is_tracked: bool
+    """Whether it was written while gradients were on."""
+    target: Target
+
+
 @value_class
 class Traced:
     graph: Graph
     feeds: tuple[int, ...]
     """For each input of the graph, the position of the argument that supplies it. The `out` arrays count as
-    further arguments; an Op may read one only if it defines that output, and only at its own free indices."""
+    further arguments."""
     pinned: tuple[int, ...] = ()
     """The positions of the scalar arguments whose values shaped the graph: another value needs another trace."""
     structure: Structure = field(default=ARRAY, compare=False)
-    """What a call gives, in which the graph's outputs are the arrays."""
+    """What a call gives, in which the graph's outputs that are not stored are the arrays."""
     detached: frozenset[Tensor] = frozenset()
     """No gradient passes through these."""
     checks: tuple[Check, ...] = ()
@@ -76,9 +126,15 @@ class Traced:
     constants: Mapping[Tensor, np.ndarray] = field(default_factory=dict, compare=False)
     """The graph's last inputs, which no argument feeds, with their values in C order."""
     numbers: tuple[Term, ...] = ()
-    """The numbers among the results that depend on the arguments."""
+    """The results that the host gives: numbers that depend on the arguments, and written arguments themselves."""
     picked: Picked = field(default=Picked(), compare=False)
     """Its windows, and then its scalars, are the graph's inputs between those that are fed and the constants."""
+    stores: tuple[Store, ...] = ()
+    """The outputs that go into arguments. All inputs have the values from before the call."""
+    writes: tuple[Write, ...] = field(default=(), compare=False)
+    """The arguments that a function changes. The stores of a front end are theirs, and are its last outputs."""
+    tables: Mapping[Tensor, Any] = field(default_factory=dict, compare=False)
+    """The runtime's inversions of sealed arrays, which are the inputs after the constants, and its checks of them."""
 
     @property
     def host_reads(self) -> list[int]:
@@ -101,13 +157,16 @@ class Traced:
         """The same trace, for a call that has its arguments in other places."""
         feeds, pinned = tuple(map(place_of, self.feeds)), tuple(map(place_of, self.pinned))
         numbers = tuple([moved(each, place_of) for each in self.numbers])
-        return replace(self, feeds=feeds, pinned=pinned, numbers=numbers, picked=self.picked.moved(place_of))
+        stores = tuple([each._replace(position=place_of(each.position)) for each in self.stores])
+        writes = tuple([each._replace(position=place_of(each.position)) for each in self.writes])
+        picked = self.picked.moved(place_of)
+        return replace(self, feeds=feeds, pinned=pinned, numbers=numbers, picked=picked, stores=stores, writes=writes)
 
-
-class WrittenOut(FusecTypeError):
-    """A function writes its results to its own `out`, so it must be traced with those arrays as the outs."""
-
-    writes = 1
+    def without_stores(self) -> Traced:
+        """A trace that changes nothing. It gives a tuple of this one's arrays, and then of each written argument."""
+        results = self.graph.outputs[: len(self.graph.outputs) - len(self.stores)]
+        graph = replace(self.graph, outputs=(*results, *[each.whole for each in self.writes]))
+        return replace(self, graph=graph, structure=tuple_of(len(graph.outputs)), numbers=(), stores=(), writes=())
 
 
 class Source(Protocol):

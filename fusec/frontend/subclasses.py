@@ -8,10 +8,18 @@ from functools import lru_cache
 import numpy as np
 
 from fusec.errors import FusecTypeError
+from fusec.frontend.seals import Sealed
 
 _ARRAY_CLASSES = (("numpy", "ndarray"), ("cupy", "ndarray"), ("torch", "Tensor"))
 _NUMBER_MODULES = ("builtins", "numpy", "ml_dtypes")
-_OPERATORS = ("__array_ufunc__", "__array_function__", "__add__", "__mul__", "__matmul__", "sum")
+_OPERATORS = (
+    *("__array_ufunc__", "__array_function__", "sum", "__neg__", "__abs__", "__invert__", "__lt__", "__gt__"),
+    *(
+        f"__{way}{name}__"
+        for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or", "xor")
+        for way in ("", "r")
+    ),
+)
 _EXPORTS = ("__dlpack__", "__cuda_array_interface__")
 _DISPATCHERS = frozenset({"__array_function__", "__torch_function__", "__torch_dispatch__"})
 # A subclass may replace these without changing any value that is computed from it.
@@ -41,7 +49,7 @@ def plain_class(kind: type) -> type | None:
 def has_own_arithmetic(kind: type) -> bool:
     """Whether an operator, a method or a library's function can mean something else than on the plain array."""
     if plain_class(kind) is None:
-        return is_wrapper(kind) and any(hasattr(kind, name) for name in _OPERATORS)
+        return is_wrapper(kind) and _has_operators(kind)
     return bool(_replaced(kind)) and not is_symbolic_tensor(kind)
 
 
@@ -72,10 +80,26 @@ def is_wrapper(kind: type) -> bool:
     return hasattr(kind, "__array__") and not is_traced and not any(hasattr(kind, name) for name in _EXPORTS)
 
 
+def is_array_like(kind: type) -> bool:
+    return any(hasattr(kind, name) for name in ("__array__", *_EXPORTS))
+
+
+@lru_cache(maxsize=1024)
+def is_container(kind: type) -> bool:
+    """Whether a class that converts to an array only holds its values, and so is no library's array."""
+    return plain_class(kind) is None and not _has_operators(kind)
+
+
+def _has_operators(kind: type) -> bool:
+    return any(name in vars(base) for base in kind.__mro__[:-1] for name in _OPERATORS)
+
+
 def _replaced(kind: type) -> set[str]:
     """The names of the plain class that have another meaning in this one."""
     base = plain_class(kind)
     assert base is not None
+    if issubclass(kind, Sealed):  # it only refuses changes
+        return set()
     subclasses = [each for each in kind.__mro__ if each not in base.__mro__ and each is not np.memmap]
     names = {name for each in subclasses for name in vars(each) if hasattr(base, name)} - _HARMLESS
     if "__torch_function__" in names:  # a Parameter switches it off

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from fusec.errors import FusecTypeError
-from fusec.frontend.modes import SavedModes
+from fusec.frontend.modes import SavedModes, tensor_device
 from fusec.frontend.source import ArrayType, Probes, Source, Traced
 from fusec.frontend.tracing import is_leaf
+from fusec.runtime.execute.checks import assuming_passed
 
 _VALUE = object()
 """Marks the place of an array or a number among a FlatSource's constants."""
@@ -48,5 +49,10 @@ class FlatSource:
         given = dict(zip(places, arguments))
         with self.modes.restored():
             traced = self.source.trace([given.get(*pair) for pair in enumerate(self.constants)], outs)
+            is_on_host = tensor_device() == "cpu"
         places += range(count, count + len(outs or ()))
-        return replace(traced.moved(places.index), checks=() if self.is_checked else traced.checks)
+        if self.is_checked and traced.checks:
+            # On a GPU the earlier call has returned even if a check failed.
+            graph = assuming_passed(traced.graph, traced.checks) if is_on_host else traced.graph
+            traced = replace(traced, graph=graph, checks=())
+        return traced.moved(places.index)

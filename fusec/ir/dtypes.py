@@ -48,6 +48,10 @@ class DType(Enum):
         """The type of one part of a complex number."""
         return BY_NAME[f"float{4 * self.itemsize}"] if self.kind == "c" else self
 
+    def holds(self, other: DType) -> bool:
+        """Whether it is the other type, or both are floating and it is wider."""
+        return self is other or (self.kind == other.kind == "f" and self.itemsize > other.itemsize)
+
     @property
     def unsigned(self) -> DType:
         """The unsigned integer of the same size."""

@@ -102,6 +102,19 @@ def cast(value: Expr, dtype: DType) -> Expr:
     return value if value.dtype is dtype else Apply("cast", (value,), dtype)
 
 
+def uncast(value: Expr) -> Expr:
+    while isinstance(value, Apply) and value.operator == "cast":
+        value = value.arguments[0]
+    return value
+
+
+def unwidened(value: Expr) -> Expr:
+    """The same number, without the casts that only widen it."""
+    while isinstance(value, Apply) and value.operator == "cast" and value.dtype.holds(value.arguments[0].dtype):
+        value = value.arguments[0]
+    return value
+
+
 def bitcast(value: Expr, dtype: DType) -> Expr:
     return value if value.dtype is dtype else Apply("bitcast", (value,), dtype)
 

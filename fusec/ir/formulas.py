@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from fusec.ir.dtypes import DType
-from fusec.ir.expr import Apply, Const, Expr, apply, cast
+from fusec.ir.expr import Const, Expr, apply, bitcast, cast
 
 
 def _binary(operator: str, swapped: bool = False) -> Callable[[Term, Term | float], Term]:
@@ -58,7 +58,7 @@ class Term:
 
     def view(self, dtype: DType) -> Term:
         """The same bits as another dtype."""
-        return self if dtype is self.dtype else Term(Apply("bitcast", (self.expr,), dtype), self._shrink)
+        return Term(bitcast(self.expr, dtype), self._shrink)
 
 
 def call(operator: str, *values: Term | float) -> Term:

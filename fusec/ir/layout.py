@@ -16,9 +16,6 @@ class Digit(NamedTuple):
     size: int
     step: int
 
-    def __str__(self) -> str:
-        return f"{self.index or 'copies'}:{self.size}" + (f"*{self.step}" if self.step > 1 else "")
-
 
 Digits = tuple[Digit, ...]
 
@@ -114,6 +111,3 @@ class Layout(NamedTuple):
 
     def renamed(self, names: Mapping[Index | None, Index]) -> Layout:
         return Layout(*(tuple([Digit(names.get(index), size, step) for index, size, step in part]) for part in self))
-
-    def __str__(self) -> str:
-        return " ".join(f"{name}({' '.join(map(str, part))})" for name, part in zip(self._fields, self) if part)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, fields
+from operator import attrgetter
 from typing import Any, TypeVar, dataclass_transform
 
 T = TypeVar("T")
@@ -12,10 +13,21 @@ T = TypeVar("T")
 def value_class(kind: type[T]) -> type[T]:
     """A hashable dataclass that the type checker keeps frozen.
 
-    With `frozen=True`, each class would compile twice the methods on import, and each node take twice as long to build.
+    A dataclass compiles each of its methods on import, which a short program notices, so only `__init__` is made so.
+    With `frozen=True`, each node would also take twice as long to build.
     """
-    kind.__repr__ = _repr  # type: ignore[assignment]
-    return dataclass(kind, repr=False, unsafe_hash="__hash__" not in vars(kind))  # type: ignore[call-overload]
+    kind.__doc__ = kind.__doc__ or kind.__name__  # or else the signature is worked out, to serve as that
+    kind = dataclass(kind, repr=False, eq=False)
+    # The class is a field here so that the key is a tuple even of one field, and is not empty.
+    key = attrgetter("__class__", *[each.name for each in fields(kind) if each.compare])  # type: ignore[arg-type]
+    methods = {
+        "__repr__": _repr,
+        "__eq__": lambda one, other: key(one) == key(other) if type(other) is type(one) else NotImplemented,
+        "__hash__": lambda value: hash(key(value)),
+    }
+    for name in methods.keys() - vars(kind).keys():
+        setattr(kind, name, methods[name])
+    return kind
 
 
 def _repr(value: Any) -> str:

@@ -41,6 +41,8 @@ FLOATING = {
     "fma": lambda a, b, c: a * b + c,
 }
 
+COSTLY = frozenset(FLOATING) - {"floor", "ceil", "trunc", "rint", "copysign", "fmin", "fmax"}
+"""The floating operators, but for those that cost no more than an addition."""
 COMPLEX = {**_ufuncs("real imag conjugate"), "complex": lambda re, im: _join(re, im)}
 
 # Integer arithmetic that optimisers can reason about. It is undefined on overflow, and for a dividend < 0 or a

@@ -11,7 +11,27 @@ from math import gcd, prod
 from operator import mul
 from typing import NamedTuple
 
-from fusec.ir.graph import Extents, Graph, Index, Op, Read, Size, Tensor, View, points_of
+from fusec.ir.expr import Expr, walk
+from fusec.ir.graph import (
+    Affine,
+    Extents,
+    Gather,
+    Graph,
+    Index,
+    Op,
+    Overwrite,
+    Position,
+    Read,
+    Size,
+    SparseTerm,
+    Tensor,
+    View,
+    accesses,
+    indices_in,
+    points_of,
+    usual_extents,
+    usual_size,
+)
 from fusec.ir.integers import ceil_div
 from fusec.ir.nodes import value_class
 from fusec.ir.target import Target
@@ -51,6 +71,8 @@ class Axis(NamedTuple):
     """The extent that schedules are chosen for."""
     step: int = 1
     """How far the fused index counts before this piece moves."""
+    is_indirect: bool = False
+    """Whether the index moves a computed subscript, so that nothing is known of where its next element lies."""
 
 
 class _Reading(NamedTuple):
@@ -86,7 +108,9 @@ class Facts:
     """The axes of those temporaries that must lie in a certain way, fastest first."""
     serves_sweep: bool = False
     """Whether these facts serve a sweep, in which the extents range widely below their bounds."""
-    _reads: dict[int, tuple[_Reading, Read]] = field(default_factory=dict, init=False, compare=False, repr=False)
+    _reads: dict[int, tuple[_Reading, Read | Gather]] = field(
+        default_factory=dict, init=False, compare=False, repr=False
+    )
 
     def __hash__(self) -> int:
         return self._hash
@@ -104,11 +128,24 @@ class Facts:
 
     @cached_property
     def likely_extents(self) -> Extents[int]:
-        return Extents({size: self.met.get(size, extent.bound) for size, extent in self.sizes})
+        return usual_extents({size: self.met.get(size, extent.bound) for size, extent in self.sizes})
 
     def likely(self, index: Index) -> int:
         """The extent that schedules are chosen for."""
         return self.likely_extents[index.size]
+
+    def is_masked(self, index: Index) -> bool:
+        """Whether a mask ends the sum over this index early."""
+        return usual_size(index.size) in self.extents
+
+    @cached_property
+    def homes(self) -> dict[Tensor, Tensor]:
+        """For each result that is overwritten in place: the last tensor that lies in its memory."""
+        results, homes = {op.out for op in self.ops}, dict[Tensor, Tensor]()
+        for op in reversed(self.ops):
+            if isinstance(op.body, Overwrite) and op.body.replaced.tensor in results:
+                homes[op.body.replaced.tensor] = homes.get(op.out, op.out)
+        return homes
 
     def elements(self, tensor: Tensor) -> int:
         return prod(self.extents[size].bound for size in tensor.shape)
@@ -117,12 +154,13 @@ class Facts:
         return self.is_wide or (self.is_temporary(tensor) and self.elements(tensor) > NARROW_SPAN)
 
     def is_temporary(self, tensor: Tensor) -> bool:
-        return tensor not in self._given
+        return self.homes.get(tensor, tensor) not in self._given
 
     def memory(self, tensor: Tensor) -> Memory:
         """A temporary is dense, and runs fastest along what runs fastest in the arrays that it meets."""
         if tensor not in self._memories:
-            self._memories[tensor] = self._of_temporary(tensor)
+            home = self.homes.get(tensor)
+            self._memories[tensor] = self.memory(home) if home else self._of_temporary(tensor)
         return self._memories[tensor]
 
     def _of_temporary(self, tensor: Tensor) -> Memory:
@@ -161,19 +199,19 @@ class Facts:
             and all(ours[:2] == theirs[:2] and theirs.alignment % ours.alignment == 0 for ours, theirs in memories)
         )
 
-    def axes(self, read: Read) -> list[Axis]:
+    def axes(self, read: Read | Gather) -> list[Axis]:
         """The axes along which a read moves, fastest first."""
         return self._about(read).axes
 
-    def order(self, read: Read) -> list[Index]:
+    def order(self, read: Read | Gather) -> list[Index]:
         """The indices of a read, fastest first. A fused index is as fast as the first of its pieces."""
         return self._about(read).order
 
-    def size(self, read: Read) -> int:
+    def size(self, read: Read | Gather) -> int:
         """The bytes that a read covers."""
         return self._about(read).size
 
-    def contiguous_run(self, read: Read) -> tuple[Index | None, int]:
+    def contiguous_run(self, read: Read | Gather) -> tuple[Index | None, int]:
         """The index along which a read has stride 1, and how many elements one aligned load may take along it."""
         return self._about(read).contiguous_run
 
@@ -181,7 +219,7 @@ class Facts:
         """How much of the inputs and outputs runs quickly along an index."""
         return self._locality[index.pieces[0].size]
 
-    def _about(self, read: Read) -> _Reading:
+    def _about(self, read: Read | Gather) -> _Reading:
         # Every schedule asks about the same nodes, and hashing one takes as long as answering.
         if (known := self._reads.get(id(read))) is None:
             axes = self._axes(read)
@@ -191,24 +229,38 @@ class Facts:
             known = self._reads[id(read)] = _Reading(axes, order, size, self._contiguous_run(read)), read
         return known[0]
 
-    def _axes(self, read: Read) -> list[Axis]:
+    def _axes(self, read: Read | Gather) -> list[Axis]:
         axes = []
         for number in self.memory(read.tensor).order:
-            for index, _ in sorted(read.subscripts[number].terms, key=lambda term: abs(term[1])):
+            if not isinstance(at := _plain(read.subscripts[number]), Affine):
+                axes += [axis._replace(is_indirect=True) for axis in self._axes_within(at)]
+                continue
+            for index, _ in sorted(at.terms, key=lambda term: abs(term[1])):
                 sizes = [piece.size for piece in index.pieces]
                 place = sizes.index(read.tensor.shape[number]) if len(sizes) > 1 else 0
                 extents = [self.likely_extents[size] for size in sizes]
                 axes.append(Axis(index, extents[place], prod(extents[:place])))
-        return list(dict.fromkeys(axes))
+        firsts = {axis[:3]: axis for axis in reversed(axes)}
+        return [*dict.fromkeys(firsts[axis[:3]] for axis in axes)]
 
-    def _contiguous_run(self, read: Read) -> tuple[Index | None, int]:
+    def _axes_within(self, subscript: Expr) -> list[Axis]:
+        """A computed subscript is likeliest to move little where the arrays that it reads do."""
+        counted = [index for node in walk(subscript) if isinstance(node, Position) for index in indices_in(node)]
+        inner = sorted([self._axes(each) for each in accesses(subscript) if isinstance(each, Read)], key=len)
+        return [Axis(index, self.likely(index)) for index in counted] + [axis for each in inner[::-1] for axis in each]
+
+    def _contiguous_run(self, read: Read | Gather) -> tuple[Index | None, int]:
         order, is_contiguous, alignment = self.memory(read.tensor)
         if not is_contiguous:
             return None, 1
-        fastest, shape = read.subscripts[order[0]], read.tensor.shape
+        subscripts, shape = [*map(_plain, read.subscripts)], read.tensor.shape
+        if not isinstance(fastest := subscripts[order[0]], Affine):
+            return None, 1
+        if isinstance(read, Gather):  # a vector must lie either inside the tensor or outside
+            alignment = gcd(alignment, self.extents[shape[order[0]]].multiple)
         for index, factor in fastest.terms:
             first, *rest = index.pieces
-            factors = read.factors(index)
+            factors = [index in indices_in(Position(at) if isinstance(at, Affine) else at) for at in subscripts]
             moved = [axis for axis in order if factors[axis] and (not rest or shape[axis] == first.size)]
             if factor == 1 and moved == [order[0]]:
                 others = [factor for other, factor in fastest.terms if other != index]
@@ -219,10 +271,15 @@ class Facts:
     def _locality(self) -> Counter[Size]:
         """A weight for each size, which is larger the more elements of the arrays run quickly along it."""
         weights: Counter[Size] = Counter()
+        gathers = {each for op in self.ops for each in accesses(op.body) if isinstance(each, Gather)}
         for tensor, memory in self.arrays:
             weight = self.elements(tensor)
             for axis in memory.order:
-                weights[tensor.shape[axis]] += -1 if tensor.shape[axis] in self.slow_sizes else weight
+                # A Gather's indices have sizes of their own, even where they run along a whole axis.
+                subscripts = [_plain(each.subscripts[axis]) for each in gathers if each.tensor == tensor]
+                indices = [at.index for at in subscripts if isinstance(at, Affine) and at.index]
+                for size in {tensor.shape[axis], *(index.size for index in indices)}:
+                    weights[size] += -1 if size in self.slow_sizes else weight
                 weight //= self.extents[tensor.shape[axis]].bound
         return weights
 
@@ -235,9 +292,14 @@ class Facts:
         return {tensor for tensor, _ in self.arrays}
 
 
+def _plain(subscript: Affine | Expr) -> Affine | Expr:
+    """A Gather's subscript is affine too if it is a bare Position."""
+    return subscript.at if isinstance(subscript, Position) else subscript
+
+
 def coverage(axis: Axis, counts: Mapping[Index, int]) -> float:
     """How many of an axis's values are among so many adjacent values of each index."""
-    index, extent, step = axis
+    index, extent, step, _ = axis
     covered = counts.get(index, 1) / step
     return extent if covered >= extent else covered if covered > 1 else 1
 
@@ -246,6 +308,8 @@ def run_length(axes: Sequence[Axis], counts: Mapping[Index, int]) -> tuple[float
     """How many of those elements are adjacent in a dense array, and the axis that ends the run."""
     run = 1.0
     for axis in axes:
+        if axis.is_indirect:
+            return run, axis
         run *= (covered := coverage(axis, counts))
         if covered < axis.extent:
             return run, axis
@@ -258,7 +322,8 @@ def split_index(result: Tensor, loop: int) -> Index:
 
 
 def has_little_work(graph: Graph) -> bool:
-    return sum([points_of(op, graph.extents) for op in graph.ops]) < _WORTH_SPECIALISING
+    extents = usual_extents(graph.extents)
+    return sum([points_of(op, extents) for op in graph.ops]) < _WORTH_SPECIALISING
 
 
 def facts_of(graph: Graph, target: Target, may_be_coarse: bool = True) -> Facts:
@@ -273,6 +338,9 @@ def facts_of(graph: Graph, target: Target, may_be_coarse: bool = True) -> Facts:
     widest = widest if specialise and target.aligns_vectors else 1
     spans = [_span(graph.shape(tensor), graph.views[tensor.name]) // tensor.dtype.itemsize for tensor in arrays]
     sizes = [(size, _classify(extent, specialise, widest)) for size, extent in graph.extents.items()]
+    sizes = [(size, Extent(each.bound) if usual_size(size) in graph.extents else each) for size, each in sizes]
+    unrolled = {index.size for op in graph.ops if isinstance(op.body, SparseTerm) for index in op.body.indices}
+    sizes = [(size, Extent(*[graph.extents[size]] * 2) if size in unrolled else each) for size, each in sizes]
     memories = [(tensor, _describe(graph.views[tensor.name], tensor.dtype.itemsize, widest)) for tensor in arrays]
     is_wide = max([0, *spans, *graph.extents.values()]) > NARROW_SPAN
     met = graph.extents if specialise and max(map(long_indices, graph.ops), default=0) > _FEW_INDICES else {}

@@ -1,4 +1,4 @@
-"""Rough times from a device's peak rates, for choices among many that are made before anything is planned."""
+"""Rough times from a device's peak rates, for choices made before planning, and how simultaneous times add up."""
 
 from __future__ import annotations
 
@@ -25,3 +25,11 @@ def unfused_us(op: Op, extents: Mapping[Size, int], target: Target, wasted_bytes
     rate = peak_rate([op.out.dtype.real], target) / (4 if op.out.dtype.kind == "c" else 1)
     moved = sum([bytes_of(tensor, extents) for tensor in (op.out, *op.operands)]) + wasted_bytes
     return (points_of(op, extents) / rate + moved / target.memory_rate) / target.cycles_per_us
+
+
+def overlapped(*cycles: float, norm: float) -> float:
+    """The time of simultaneous things. A norm of 1 gives their sum, and infinity the longest."""
+    total = 0.0
+    for each in cycles:
+        total += each**norm
+    return total ** (1 / norm)

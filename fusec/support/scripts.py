@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache
+from types import FunctionType
 from typing import Any
 
 
 class Script:
     """A function, line by line. Objects enter by number and never as text, so equal lines are compiled once.
 
-    A line can call the function again, as `run(*given)`.
+    The objects are the defaults of further parameters. In a closure each would take a cell, which thousands of bound
+    calls would leave for the garbage collector to go through. A line can call the function again, as `run(*given)`.
     """
 
     def __init__(self, parameters: Sequence[str], objects: Sequence[Any] = ()) -> None:
@@ -23,27 +25,31 @@ class Script:
 
     def emit_values(self) -> str:
         """Emits the tuple of the parameters."""
-        return f"({''.join(f'{each}, ' for each in self.parameters)})"
+        return f"({', '.join(self.parameters)},)" if self.parameters else "()"
 
     def function(self, *last_lines: str) -> Callable[..., Any]:
-        return _compiled(len(self.objects), (*self.parameters,), (*self.lines, *last_lines))(*self.objects)
+        function = _compiled(len(self.objects), (*self.parameters,), (*self.lines, *last_lines))()
+        function.__defaults__ = (*self.objects,)
+        return function
+
+    def function_on_globals(self, *last_lines: str) -> Callable[..., Any]:
+        """The same function with the objects as its globals, which Numba takes to be constants."""
+        make = _compiled(0, (*self.parameters,), (*self.lines, *last_lines))
+        return FunctionType(make.__code__, {f"k{number}": each for number, each in enumerate(self.objects)})()
 
 
 def disable(function: Callable[..., Any]) -> None:
-    """Makes a script's function give None from now on, whoever holds it. Calls that have begun run on as they were.
-
-    The function gets other code, which must name as many objects as its closure holds.
-    """
-    code, objects = function.__code__, [None] * len(function.__code__.co_freevars)
-    script = Script(code.co_varnames[: code.co_argcount])
-    function.__code__ = script.function("return", f"[{', '.join(map(script.name, objects))}]").__code__
+    """Makes a script's function give None from now on, whoever holds it. Calls that have begun run on as they were."""
+    # The new code must refer to its own function if the old does.
+    lines = ("return", "run") if function.__closure__ else ("return",)
+    function.__code__ = _compiled(function.__code__.co_argcount, (), lines)().__code__
 
 
 @lru_cache(maxsize=1024)
-def _compiled(objects: int, parameters: tuple[str, ...], lines: tuple[str, ...]) -> Callable[..., Any]:
-    known, given = ", ".join(f"k{number}" for number in range(objects)), ", ".join(parameters)
-    body = "".join(f"        {line}\n" for line in lines).replace("*given", given)
-    source = f"def make({known}):\n    def run({given}):\n{body}    return run"
+def _compiled(objects: int, parameters: tuple[str, ...], lines: tuple[str, ...]) -> Callable[[], Any]:
+    names = ", ".join([*parameters, *[f"k{number}" for number in range(objects)]])
+    body = "".join([f"        {line}\n" for line in lines]).replace("*given", ", ".join(parameters))
+    source = f"def make():\n    def run({names}):\n{body}    return run"
     namespace: dict[str, Any] = {}
     exec(compile(source, "<fusec script>", "exec"), namespace)
     return namespace["make"]

@@ -6,7 +6,8 @@ from abc import ABC, abstractmethod
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import fields, is_dataclass
-from types import SimpleNamespace
+from functools import partial
+from types import MethodType, SimpleNamespace
 from typing import Any
 
 from fusec.support.scripts import Script
@@ -78,22 +79,26 @@ def structure_of(
     value: Any,
     leaf: Callable[[Any], Structure],
     key: Callable[[Any], Any] = lambda key: key,
+    class_of: Callable[[Any], type] = type,
 ) -> Structure:
-    """Calls `leaf` on all in the value that is no container, in order, and `key` on the keys of its dicts."""
-    kind = type(value)
+    """Calls `leaf` on all in the value that is no container, in order, and `key` on the keys of its dicts.
+
+    `class_of` gives the class of a container, which may be a stand-in.
+    """
+    kind = class_of(value)
     make: Callable[[list[Any]], Any]
     if kind in (tuple, list) or (issubclass(kind, tuple) and _is_written_in_c(kind)):
         make, parts = kind, value
     elif issubclass(kind, tuple) and hasattr(kind, "_make"):
-        make, parts = kind._make, value
+        make, parts = MethodType(tuple.__new__, kind), value
     elif kind is dict:
-        make, parts = _Dict([*map(key, value)]), value.values()
+        make, parts = partial(_dict, [*map(key, value)]), value.values()
     elif issubclass(kind, dict | SimpleNamespace) or is_dataclass(kind):
-        attributes, items = _attributes(value), dict(value.items()) if issubclass(kind, dict) else {}
+        attributes, items = _attributes(value, kind), dict(value.items()) if issubclass(kind, dict) else {}
         make, parts = _Instance(kind, [*attributes], [*map(key, items)]), [*attributes.values(), *items.values()]
     else:
         return leaf(value)
-    return Nest(make, [structure_of(part, leaf, key) for part in parts])
+    return Nest(make, [structure_of(part, leaf, key, class_of) for part in parts])
 
 
 def flattened(results: Any, is_array: Callable[[Any], bool]) -> tuple[list[Any], Structure]:
@@ -114,18 +119,14 @@ def _is_written_in_c(kind: type) -> bool:
     return hasattr(kind, "n_sequence_fields") or (kind.__module__, kind.__name__) == ("torch", "Size")
 
 
-def _attributes(value: Any) -> dict[str, Any]:
-    names = [each.name for each in fields(value)] if is_dataclass(value) else []
-    names += ["default_factory"] if isinstance(value, defaultdict) else []
-    return {name: getattr(value, name) for name in names if hasattr(value, name)} | getattr(value, "__dict__", {})
+def _attributes(value: Any, kind: type) -> dict[str, Any]:
+    names = [each.name for each in fields(kind)] if is_dataclass(kind) else []
+    names += ["default_factory"] if issubclass(kind, defaultdict) else []
+    return {name: getattr(value, name) for name in names if hasattr(value, name)} | dict(getattr(value, "__dict__", {}))
 
 
-class _Dict:
-    def __init__(self, keys: Sequence[Any]) -> None:
-        self._keys = keys
-
-    def __call__(self, parts: list[Any]) -> Any:
-        return dict(zip(self._keys, parts))
+def _dict(keys: Sequence[Any], parts: list[Any]) -> Any:
+    return dict(zip(keys, parts))
 
 
 class _Instance:

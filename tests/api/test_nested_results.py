@@ -63,6 +63,10 @@ def assert_alike(got, want, get=as_numpy):
     [
         everything,
         lambda x: [x + 1],
+        lambda x: None,
+        lambda x: len(x),
+        lambda x: (x, Frozen),
+        lambda x: {"a": [], "b": (None, 0.5)},
         lambda x: (x + 1, None),
         lambda x: (x + 1, 3, 0.5, True, x.dtype, len(x), (), {}),
         lambda x: Frozen([x + 1]),
@@ -130,8 +134,6 @@ def holding_itself(x):
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (lambda x: None, "at least one array, not None"),
-        (lambda x: {"a": []}, "at least one array"),
         (lambda x: (x, {1}), "cannot return a set"),
         (lambda x: (x, (each for each in x)), "cannot return a generator"),
         (holding_itself, "holds itself"),

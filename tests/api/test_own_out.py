@@ -97,13 +97,12 @@ def test_a_nested_function_fills_a_temporary():
     assert_same(fusec.fuse(function)(H), accumulate(H, np.ones((2, 2))))
 
 
-def test_other_writes_to_it_are_refused():
-    total = TOTAL.copy()
-    with pytest.raises(fusec.FusecError, match=r"(?s)never changes its arguments.*out \+= h"):
-        fusec.fuse(lambda h, out: accumulate(h, out) + 1)(H, out=total)
-    with pytest.raises(fusec.FusecError, match="must lie apart"):
-        fusec.fuse(accumulate)(total, out=total)
-    assert_same(total, TOTAL)
+@pytest.mark.usefixtures("tier")
+def test_it_is_written_like_any_argument():
+    total, want = TOTAL.copy(), TOTAL.copy()
+    assert_same(fusec.fuse(lambda h, out: accumulate(h, out) + 1)(H, out=total), accumulate(H, want) + 1)
+    assert fusec.fuse(accumulate)(total, out=total) is total
+    assert_same(total, accumulate(want, want))
 
 
 @pytest.mark.parametrize(

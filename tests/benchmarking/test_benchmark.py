@@ -11,7 +11,7 @@ import fusec
 from fusec.benchmarking import ceilings, peers
 from fusec.benchmarking.arrays import as_tuple
 from fusec.benchmarking.calls import task_of_call
-from fusec.benchmarking.dialects import Declined
+from fusec.benchmarking.dialects import Skipped
 from fusec.benchmarking.measuring import Race
 from fusec.benchmarking.paths import along_paths
 from fusec.benchmarking.reports import Report
@@ -69,7 +69,7 @@ def test_transcripts_of_random_graphs_mean_the_same():
     for seed in range(150):
         graph, arguments = random_case(seed, dtypes=[DType.FLOAT64, DType.INT32], steps=2)
         given = dict(zip(graph.inputs, arguments))
-        with suppress(Declined), np.errstate(all="ignore"):
+        with suppress(Skipped), np.errstate(all="ignore"):
             transcript = Transcript(graph, given)
             arrays = [value for each, value in given.items() if isinstance(each, Tensor)] + transcript.constants
             results = transcript.chain(np, {})(along_paths(np, transcript.paths), *arrays)

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 import pytest
 
-from fusec.benchmarking import generator, peers
+from fusec.benchmarking import peers, suites
 from fusec.benchmarking.arrays import random_operands
 from fusec.benchmarking.paths import along_paths, shrunk, stepwise, survey
 from fusec.benchmarking.workloads import CASES, ODD_AND_EVEN
@@ -34,7 +34,7 @@ def test_only_cases_too_large_for_a_cpu_shrink():
 
 def test_the_generator_repeats_itself_and_keeps_its_promises():
     def drawn(seed):
-        return [*generator.variants(seed), *generator.chains(seed, 3), *generator.pairs(seed, 8)]
+        return [*suites.variants(seed), *suites.chains(seed, 3), *suites.pairs(seed, 8)]
 
     cases = drawn(5)
     assert [(case.operands, case.extents) for case in cases] == [(case.operands, case.extents) for case in drawn(5)]

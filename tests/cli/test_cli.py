@@ -63,7 +63,7 @@ def test_suites_prepared_in_other_processes_are_reported_in_order(fusec, device,
 
 
 def test_a_wrong_result_fails_the_benchmark(fusec, monkeypatch):
-    monkeypatch.setattr(tasks.Steps, "in_double_precision", lambda steps: steps.operands[0].sum(1) * 1.001)
+    monkeypatch.setattr(tasks.PeerChain, "in_double_precision", lambda steps: steps.operands[0].sum(1) * 1.001)
     assert "fusec failed: ValueError: the result is wrong" in fusec("bench ij->i --size i=3,j=4 --peers", 1)
 
 

@@ -20,7 +20,7 @@ from fusec.codegen.targets import cpu_target
 from fusec.errors import CompilerFault, DeviceError
 from fusec.ir.dtypes import DType
 from fusec.ir.expr import TRUE, Const, Var, apply, cast
-from fusec.ir.lanes import BLOCK, THREAD, Barrier, Buffer, Commit, Copy, Let, Load, Scope, Shuffle, Space, Store, Wait
+from fusec.ir.lanes import BLOCK, THREAD, Buffer, Commit, Copy, Let, Load, Scope, Shuffle, Space, Store, Wait
 from tests.kits.lanes_kit import (
     F64,
     SM_80,
@@ -159,14 +159,13 @@ def copies(dtype, threads):
     return kernel_of((source, out, count), *body, threads=threads, private=(own,), shared=((tile, 64),)), widths
 
 
-@everywhere
+@on_warps
 @pytest.mark.parametrize("dtype", [DType.INT8, DType.FLOAT16, DType.FLOAT32, F64], ids=str)
 def test_copies(run, dtype):
-    threads = 1 if run is run_natively else 4
-    kernel, widths = copies(dtype, threads)
+    kernel, widths = copies(dtype, 4)
     source = small_numbers(2, widths[-1], dtype=dtype.numpy)
     out, expected = np.full((2, len(widths), 4, 4, widths[-1]), -1, dtype.numpy)
-    run(kernel, 4 // threads, source, out, 2)
+    run(kernel, 1, source, out, 2)
     for row, width in enumerate(widths):
         expected[row, :, :2, :width], expected[row, :, 2, :width] = source[:, :width], 0
     np.testing.assert_array_equal(out, expected)
@@ -198,7 +197,6 @@ def awkward_names():
         Let(x, Const(2, DType.INT32)),
         Scope("*/ \\\n", (Let(x, Const(100, DType.INT32)), Store(at(out, 0), cast(total, F64)))),
         loop(x, x, unrolled(LANE, 1, Store(at(out, x, 1), apply("j0", cast(op("multiply", x, LANE), F64))))),
-        Barrier(),
         Store(at(out, 3), cast(x, F64)),
     )
 
@@ -217,7 +215,6 @@ def test_kernels_compile_for_gpus_from_several_threads_and_keep_to_registers(tar
     with ThreadPoolExecutor(2) as pool:
         cubins = list(pool.map(lambda kernel: compile_for(target.name, kernel), kernels))
     for kernel, cubin in zip(kernels, cubins):
-        assert 0 < cubin.registers <= 255
         assert cubin.spill_bytes == 0
         assert not kernel.private or " 0 bytes stack frame" in cubin.log
 
@@ -231,7 +228,7 @@ REPORT = "Function properties for {}\n 8 bytes stack frame, {}, 4 bytes spill lo
 
 def test_the_spills_of_all_functions_add_up():
     log = REPORT.format("kernel", "4 bytes spill stores") + REPORT.format("helper", "8 bytes spill stores")
-    assert nvrtc.resources(log + "Used 40 registers") == (40, 12)
+    assert nvrtc.spilled_bytes(log + "Used 40 registers") == 12
 
 
 @pytest.mark.parametrize(
@@ -246,7 +243,7 @@ def test_the_spills_of_all_functions_add_up():
 )
 def test_a_log_that_cannot_be_read_does_not_pass_for_one_without_spills(log):
     with pytest.raises(CompilerFault, match="known form"):
-        nvrtc.resources(log)
+        nvrtc.spilled_bytes(log)
 
 
 def test_the_prelude_has_only_what_a_kernel_uses():

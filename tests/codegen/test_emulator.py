@@ -4,11 +4,25 @@ import numpy as np
 import pytest
 
 from fusec.codegen import emulator
-from fusec.codegen.targets import cpu_target
 from fusec.errors import CompilerFault
 from fusec.ir.dtypes import DType
 from fusec.ir.expr import Const, cast
-from fusec.ir.lanes import BLOCK, THREAD, Barrier, Buffer, Commit, Copy, Load, MatrixLoad, Mma, Space, Store, Wait
+from fusec.ir.lanes import (
+    BLOCK,
+    THREAD,
+    Barrier,
+    Branch,
+    Buffer,
+    Commit,
+    Copy,
+    Load,
+    MatrixLoad,
+    Mma,
+    Space,
+    Store,
+    Wait,
+)
+from fusec.ir.target import Atom, Fragment
 from tests.kits.lanes_kit import F64, at, emulate, index, kernel_of, loop, op, pointer, vector
 
 SOURCE, OUT = pointer("source"), pointer("out")
@@ -68,6 +82,7 @@ def test_reports(message):
         ([FETCH, Commit(), Commit(), Wait(1), Barrier(), READ_OTHER], [2, 1, 4, 3]),
         ([Store(at(OUT, THREAD), Load(at(SOURCE, THREAD, 6), op("less", THREAD, 2)))], [7, 8, 0, 0]),
         ([Store(at(OUT, THREAD, 3), ONE, op("less", THREAD, 1))], [0, 0, 0, 1]),
+        ([Branch(op("less", THREAD, 2), (Store(at(OUT, THREAD), Load(at(SOURCE, THREAD, 6))),))], [7, 8, 0, 0]),
     ],
 )
 def test_passes(body, expected):
@@ -110,9 +125,10 @@ def test_a_pointer_may_start_inside_its_allocation():
     assert out[0] == 1
 
 
-@pytest.mark.parametrize(("name", "expected"), [("vector-fma", [6, 8, 10, 12]), ("batch-fma", [6, 10, 16, 24])])
-def test_any_atom_is_emulated_from_its_table(name, expected):
-    atom = next(atom for atom in cpu_target("avx2", 1).atoms if atom.name == name and atom.dtype is F64)
+@pytest.mark.parametrize(("digit", "expected"), [("n0", [6, 8, 10, 12]), ("b0", [6, 10, 16, 24])])
+def test_any_atom_is_emulated_from_its_table(digit, expected):
+    along = Fragment(vector=(digit,))
+    atom = Atom("vector", F64, F64, ((digit, 4),), along if digit == "b0" else Fragment(), along, along, rate=8)
     own, out = Buffer("own", F64, Space.PRIVATE, 8), np.zeros(4)
     kernel = kernel_of(
         (SOURCE, OUT),

@@ -10,6 +10,7 @@ from fusec.ir.expr import Apply, Const, Var, apply
 from fusec.ir.lanes import (
     THREAD,
     Barrier,
+    Branch,
     Buffer,
     Commit,
     Copy,
@@ -130,6 +131,8 @@ BODIES = {
     "1, 2 or 4 matrices, in `load 3 transposed matrices to": [MatrixLoad(at(OWN, 0), at(TILE, 0), 3, True)],
     "cannot load float64": [MatrixLoad(at(OWN, 0), at(TILE, 0), 1, False)],
     "stays in a whole warp": [Let(X, Shuffle(ONE, 32))],
+    "cannot work together, in `if .n < 1.:": [Branch(op("less", N, 1), (Barrier(),))],
+    "cannot work together": [Branch(op("less", N, 1), (Let(X, Shuffle(ONE, 1)),))],
     "only a serial loop can poll": [replace(unrolled(K, 2), polls=True)],
     "end in an asynchronous copy": [Fetch((TILE,), (unrolled(K, 2, READ),), (), ())],
     "its own tiles": [Fetch((), (ARRIVAL,), (), ())],

@@ -222,7 +222,7 @@ def test_a_matrix_unit_kernel_that_spills_is_replaced(folder, monkeypatch):
     def spill_once(source, architecture):
         if "mma.sync" in source and not spilled:
             spilled.append(source)
-            return nvrtc.Cubin(b"", "", 255, spill_bytes=16)
+            return MachineCode(b"", spill_bytes=16)
         return compile_source(source, architecture)
 
     monkeypatch.setattr(nvrtc, "compile", spill_once)

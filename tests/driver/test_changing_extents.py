@@ -17,6 +17,7 @@ from fusec.passes.plan.binding import bind
 from fusec.passes.plan.choices import Policy
 from fusec.passes.rewrite import rewrite
 from fusec.passes.rewrite.paths import PLAIN
+from fusec.support.caches import MachineCode
 from tests.kits.random_graphs import random_case
 from tests.kits.runtime_kit import assert_same, whole
 from tests.passes.test_schedules import CHAINS, DTYPES, traced
@@ -95,7 +96,7 @@ def test_a_sweep_keeps_its_old_kernels_if_a_new_one_spills(restart, monkeypatch)
 
     def spill(source, architecture):
         spilled.append(source)
-        return nvrtc.Cubin(b"", "", 255, spill_bytes=16)
+        return MachineCode(b"", spill_bytes=16)
 
     monkeypatch.setattr(nvrtc, "compile", spill)
     assert function.plan(w, a[:271], b[:271]).kernels == old.kernels
@@ -150,7 +151,7 @@ def test_a_template_gives_what_the_rewrites_would(monkeypatch):
                 for name, view in graph.views.items()
             }
             other = replace(graph, views=views) if attempt > 1 else graph
-            assert rewriting.rewritten(other, None, PLAIN).graph == rewrite(other)
+            assert rewriting.rewritten(other, None, PLAIN, "cuda").graph == rewrite(other)
     assert sum(bool(each.templates) for each in rewriting.TEMPLATES.structures.values()) > 20
 
 
@@ -164,4 +165,7 @@ def test_templates_follow_the_extents(monkeypatch, name):
             chain, dtype, operands, {label: int(random.integers(least, most)) for label in extents}, seed=0
         )
         paths = {}
-        assert rewriting.rewritten(graph, None, PLAIN) == (rewrite(graph, observe_path=paths.__setitem__), paths)
+        assert rewriting.rewritten(graph, None, PLAIN, "cuda") == (
+            rewrite(graph, observe_path=paths.__setitem__),
+            paths,
+        )

@@ -16,7 +16,7 @@ from fusec.errors import CompilerFault
 from fusec.passes.plan.choices import Policy
 from fusec.passes.plan.tuning_candidates import Breeder
 from fusec.passes.plan.variants import all_variants
-from fusec.runtime.dispatch.calls import FreshCall
+from fusec.runtime.dispatch.calls import Call
 from fusec.runtime.execute.launchers import Launcher
 from fusec.runtime.execute.trials import Trials
 from tests.kits.runtime_kit import assert_same, run_python, whole
@@ -103,13 +103,13 @@ def test_tuning_swaps_the_launches_of_its_own_chain_only(later_is_faster, monkey
     for function in functions * 3:
         function(A, B)
     untuned, tuned = functions[0].plan(A, B), functions[0].tune(A, B, population=1, generations=1, progress=False)
-    swap, swapped = FreshCall.swap, []
+    swap, swapped = Call.swap, []
 
     def noted_swap(call, launchers):
         swapped.append(launchers[0].artifact.sources)
         swap(call, launchers)
 
-    monkeypatch.setattr(FreshCall, "swap", noted_swap)
+    monkeypatch.setattr(Call, "swap", noted_swap)
     for function in (*functions, untuned) * 3:
         function(A, B)
     assert swapped == [sources(tuned)] * 2
@@ -272,3 +272,8 @@ def test_children_differ_in_schedule_grouping_route_and_path():
     assert len(set(children)) == 80
     assert {len(child.steps) for child in children} == {1, 2} and len({child.variant for child in children}) > 1
     assert {"cuBLAS", "cuTENSOR"} & {choice for child in children for _, choice in child.steps}
+
+
+def test_a_function_without_arrays_has_nothing_to_tune():
+    with pytest.raises(fusec.FusecError, match="nothing to tune"):
+        fusec.fuse(lambda x: None).tune(np.ones(3))

@@ -95,9 +95,8 @@ def test_all_slices_count_towards_a_steps_time():
 
 
 def test_a_copy_into_out_is_a_step_too():
-    program = fusec.compile("def f(double(N) A) -> (C) { C(p) += A(p); C(p) *= A(p) }")
-    plan = program.plan(np.ones(5), out=np.ones(5))
-    assert "out[i] = result[i]" in summary_of(plan) and "to copy the results into out" in plan.explain()
+    plan = fusec.fuse(lambda a: a * a[::-1]).plan(a := np.ones(5), out=a)
+    assert "out[i] = result[i]" in summary_of(plan) and "to copy the results into place" in plan.explain()
 
 
 def test_a_split_sum_on_a_gpu_is_one_step():

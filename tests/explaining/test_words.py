@@ -264,3 +264,24 @@ def test_a_condition_reads_as_python_does():
 def test_places_hold_only_code_and_numbers():
     (stack,) = graph_of(lambda a: a * a, A).provenance.places.values()
     assert [tuple(map(type, call)) for call in stack] == [(CodeType, int)]
+
+
+def test_a_scatter_is_shown_by_its_index_array():
+    def messages(x, senders, receivers):
+        np.add.at(total := np.zeros(x.shape), receivers, x[senders])
+        return total
+
+    edges = [np.zeros(count, int) for count in (3000, 3000, 5, 5)]
+    shown = "\n".join(formulas(messages, np.ones((900, 40)), *edges[:2]))
+    assert re.search(r"= x\[senders\[\w\],\w\]", shown) and "select(" not in shown.partition("inversion")[2]
+    assert re.search(r"sum\((\w); .*\[terms\(receivers\)\[\w,\1\],\w\]\)", shown)
+    assert re.match(r"\w+\[receivers\[(\w)\],\w\] = sum\(\1;", formulas(messages, np.ones((9, 4)), *edges[2:])[-1])
+
+
+def test_an_assignment_is_shown_at_its_subscripts():
+    def replace_rows(x, rows, new):
+        x[rows] = new
+
+    assert re.search(
+        r"\[last\(rows\[i\]\),(\w)\] = new\[i,\1\]", formulas(replace_rows, np.ones((90, 4)), np.arange(3), A)[-1]
+    )

@@ -35,6 +35,7 @@ xp.std(x, axis=0, correction=1); xp.cumulative_sum(x, axis=1, include_initial=Tr
 xp.concat([x, y], axis=None); xp.stack([x, y], axis=-1); xp.expand_dims(x, axis=1); xp.squeeze(x[:1, :], axis=0)
 xp.moveaxis(x, 0, 1); xp.permute_dims(x, (1, 0)); xp.repeat(x, 2, axis=0); xp.reshape(x, (-1,), copy=True)
 xp.roll(x, 1, axis=0); xp.tile(x, (2,)); xp.triu(x, k=1); xp.broadcast_to(x, xp.broadcast_shapes((2, 1, 1), x.shape))
+xp.take_along_axis(x, xp.argmax(y, axis=1, keepdims=True), axis=1)
 xp.take(x, xp.asarray([2, 0]), axis=1); xp.searchsorted(xp.arange(3, dtype=x.dtype), x, side="right")
 xp.meshgrid(x[0, :], y[1, :], indexing="ij"); xp.asarray(x, dtype=xp.float64, copy=True); x.mT @ y.T
 xp.from_dlpack(x)

@@ -38,7 +38,7 @@ REFUSALS = re.compile(
 
 UNSETTLED = {
     # The evaluator has SciPy's functions, which differ here from the C library's that kernels and PyTorch use.
-    r"lgamma|gammaln": lambda x, y: np.isinf(x) | (abs(x) < 1e-308),
+    r"lgamma|gammaln": lambda x, y: abs(x) < 1e-308,
     r"[jy][01]\(": lambda x, y: np.isfinite(x) & (abs(x) > 100),
     r"erfinv": lambda x, y: x == 0,
     # Only for float16, and only on a CPU, do the libraries not take this power as a square root.
@@ -220,8 +220,7 @@ def test_an_array_of_rank_zero_is_changed_in_place_but_a_scalar_is_not():
         return total, alias, scalar, kept, nested, also_kept
 
     assert not differences(Interpreted(function)(np.ones(3)), function(np.ones(3)))
-    with pytest.raises(fusec.FusecError, match="never changes its arguments"):
-        Interpreted(lambda x: operator.iadd(x, 1))(np.ones(()))
+    assert Interpreted(lambda x: operator.iadd(x, 1))(one := np.ones(())) is one and one == 2
 
 
 def test_a_tensor_with_a_numpy_array_or_function_follows_numpy():

@@ -65,6 +65,11 @@ def test_tensors_from_numbers(program):
     assert_as_eager(program, torch, torch.tensor(data(3, 3)), 0.5)
 
 
+@pytest.mark.parametrize("program", ["t = x * 1; row = t[y]; row += 1 | t", "t = x * 1; row = t[y]; t += 1 | row"])
+def test_a_tensor_of_rank_zero_picks_a_view(program):
+    assert_as_eager(program, torch, torch.tensor(data(3, 3)), torch.tensor(1))
+
+
 @pytest.mark.parametrize(
     "program",
     [
@@ -72,7 +77,6 @@ def test_tensors_from_numbers(program):
         *("torch.nn.functional.dropout(torch.arange(3.)) * x", "torch.nn.init.orthogonal_(torch.eye(3)) * x"),
         *("torch.distributions.Normal(0., 1.).sample() * x", "x @ torch.nn.Linear(3, 3).weight.double()"),
         *("t = torch.zeros(2, 3); t.t_() | t", "t = torch.zeros(3); t.numpy()[0] = 1 | t * x"),
-        *("t = x.clone(); row = t[y]; row += 1 | t", "t = x.clone(); row = t[y]; t += 1 | row"),
         *("torch.mm(x[0], x[0])", "torch.dot(x, x)", "torch.bmm(x[None], torch.stack([x, x]))", "x[0].tril()"),
         *("x.split([1, 1])", "x.long().mean()", "x.masked_fill(x, 0)", "t = x.to(torch.uint8); t[0] = 300 | t"),
     ],

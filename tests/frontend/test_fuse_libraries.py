@@ -70,7 +70,6 @@ def test_methods_that_numpy_lacks_work_on_its_arrays():
         ("torch.sort(x)", "torch.sort cannot be traced"),
         ("x.to('cuda')", "cannot move an array"),
         ("x + torch.randn(3)", "torch.randn may change between calls"),
-        ("x.mul_(2)", "never changes its arguments"),
     ],
 )
 def test_pytorch_refusals(text, message):

@@ -130,8 +130,8 @@ def test_tensors_that_only_objects_hold(model):
 
 
 def test_what_a_module_cannot_do_is_refused(model):
-    norm = nn.BatchNorm1d(4).double()
-    with pytest.raises(fusec.FusecError, match=r"line \d.*running statistics"):
+    norm = nn.BatchNorm1d(4, momentum=None).double()  # which asks for the value of its count
+    with pytest.raises(fusec.FusecError, match=r"line \d.*not known while tracing"):
         fusec.fuse(lambda x: norm(x))(X)
     assert norm.num_batches_tracked == 0
     model.head.register_full_backward_hook(lambda *_: None)

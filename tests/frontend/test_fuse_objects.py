@@ -250,7 +250,7 @@ def test_nothing_is_kept_alive():
     [
         *("layer.weight = x", "del layer.weight", "layer.doubled = x", "setattr(layer, 'new', 1)", "Layer.shift = 2"),
         *("vars(layer)['new'] = 1", "object.__setattr__(layer, 'weight', x)", "table['a'] = x", "table.pop('a')"),
-        *("table.setdefault('b', 1)", "table['rows'].append(x)", "table['rows'][0] += 1", "table |= {'b': 1}"),
+        *("table.setdefault('b', 1)", "table['rows'].append(x)", "table['rows'][0] = x", "table |= {'b': 1}"),
     ],
 )
 def test_changes_are_refused_and_not_made(change):
@@ -323,3 +323,23 @@ def test_pyscfs_coupled_cluster_step():
         want = rccsd.update_amps(solver, t1, t2, eris)
         with fused_update_amps() as fused:
             assert_same(Interpreted(fused.source)(*arguments), want, tolerance=100)
+
+
+def test_super_looks_along_the_bases_of_a_class():
+    class Pair(tuple):
+        def __new__(cls, first, second):
+            return super().__new__(cls, (first, second))
+
+        @classmethod
+        def of(cls, value):
+            return cls(value, 2)
+
+    class Doubled(Pair):
+        @classmethod
+        def of(cls, value):
+            return super().of(2 * value)
+
+    def function(x):
+        return (pair := Doubled.of(x))[0] + pair[1] * isinstance(pair, Doubled)
+
+    assert_same(Interpreted(function)(np.ones(3)), function(np.ones(3)))

@@ -1,11 +1,18 @@
 """State that is easy to miss: properties with effects, patched libraries, clocks and classes that pose as others."""
 
 import abc
+import builtins
+import collections
 import copy
+import dataclasses
+import functools
+import logging
 import operator
 import sys
 import time
 import types
+import typing
+import warnings
 import weakref
 
 import numpy as np
@@ -14,6 +21,7 @@ import pytest
 import fusec
 from tests.frontend.test_fuse_python import assert_follows
 from tests.kits.interpreted import Interpreted, assert_same, data
+from tests.kits.tiers_kit import interpreting
 
 X = data(3)
 GAIN = 2.0
@@ -43,6 +51,33 @@ def test_a_property_runs_as_often_as_it_does_eagerly():
     assert sum(isinstance(each, np.ndarray) for each in interpreted.source.arguments((x, ours), {})) == 2
 
 
+def test_a_property_that_changes_more_than_its_object(monkeypatch):
+    totals, history = {"calls": 0.0}, [1.0]
+
+    class Counter:
+        made = 0.0
+
+        @property
+        def next(self):
+            monkeypatch.setitem(globals(), "GAIN", GAIN + 1)
+            totals["calls"] += 1
+            Counter.made += 1
+            history.append(1.0)
+            return 0.0
+
+    def function(x):
+        before = GAIN + 2 * totals["calls"] + 4 * Counter.made
+        return x * (counter.next + GAIN + 2 * totals["calls"] + 4 * Counter.made - before)
+
+    counter, interpreted = Counter(), Interpreted(function)
+    for _ in range(3):
+        assert_same(interpreted(X), X * 7)
+    with pytest.raises(fusec.FusecError, match="a property changes history"):
+        Interpreted(lambda x: x * (counter.next + len(history)))(X)
+    with pytest.raises(fusec.FusecError, match="cannot change a list"):
+        Interpreted(lambda x: (history.append(2.0), counter.next * x, history.pop())[1])(X)
+
+
 def test_a_patch_to_a_library(monkeypatch):
     assert_follows(
         lambda x: np.negative(x),
@@ -50,6 +85,161 @@ def test_a_patch_to_a_library(monkeypatch):
         lambda: monkeypatch.setattr(np, "negative", lambda x: x * GAIN),
         lambda: monkeypatch.setitem(globals(), "GAIN", 3.0),
     )
+
+
+def test_values_that_the_user_puts_into_a_librarys_module(monkeypatch):
+    def put(module, name, value):
+        return lambda: monkeypatch.setattr(module, name, value, raising=False)
+
+    weights, options = X.copy(), {"gain": 2.0}
+    put(np, "OPTIONS", options)()
+    put(builtins, "OFFSET", 1.0)()
+    assert_follows(
+        lambda x: x * getattr(np, "SCALE", 1) * np.OPTIONS["gain"] + OFFSET,  # noqa: F821
+        *[put(np, "SCALE", value) for value in (2, 3, 2.5, weights)],
+        lambda: weights.fill(5),
+        lambda: options.update(gain=3.0),
+        put(builtins, "OFFSET", 2.0),
+    )
+
+
+def test_a_patch_that_pytorch_would_call(monkeypatch):
+    torch = pytest.importorskip("torch")
+    x = torch.tensor(X)
+    for function, holder in ((torch.nn.ReLU(), torch.nn.functional), (lambda x: x.relu(), torch.Tensor)):
+        assert_same((interpreted := Interpreted(function))(x), function(x))
+        with monkeypatch.context() as patch, pytest.raises(fusec.FusecError, match="relu has been replaced"):
+            patch.setattr(holder, "relu", lambda x, **_: x * GAIN)
+            interpreted(x)
+
+
+def test_a_warning_is_given_while_tracing():
+    with pytest.warns(UserWarning, match="slow"):
+        assert_same(Interpreted(lambda x: warnings.warn("slow", stacklevel=1) or -x)(X), -X)
+
+
+def test_an_operator_may_give_way_to_the_other_operand():
+    class Left:
+        def __mul__(self, other):
+            return NotImplemented
+
+    class Right:
+        def __rmul__(self, other):
+            return GAIN
+
+    assert_same(Interpreted(lambda x: Left() * Right() * x)(X), GAIN * X)
+
+
+@pytest.mark.parametrize(("name", "is_imported"), [("numbers", 0), ("scipy", 0), ("numpy.mine", 0), ("einops", 1)])
+def test_a_module_that_is_named_like_a_library(monkeypatch, name, is_imported):
+    module = types.ModuleType(name)
+    module.__file__ = __file__
+    exec("gain = 2.0\ndef scaled(x): return x * gain\nclass Options: offset = 1.0", vars(module))
+    if is_imported:
+        monkeypatch.setitem(sys.modules, name, module)
+    scaled, options = module.scaled, module.Options
+    for function in (lambda x: scaled(x), lambda x: x * module.gain):
+        assert_follows(function, lambda: setattr(module, "gain", module.gain + 1))
+    assert_follows(lambda x: x + options.offset, lambda: setattr(options, "offset", 2.0))
+
+
+def test_all_that_is_asked_of_a_logger(request):
+    logger = logging.getLogger("test_fuse_state.child")
+    logger.parent.setLevel(logging.INFO)
+    request.addfinalizer(lambda: logging.disable(logging.NOTSET))
+    assert_follows(
+        lambda x: x * logging.getLogger(logger.name).isEnabledFor(logging.ERROR) + logger.parent.level + logger.level,
+        lambda: logging.disable(logging.ERROR),
+        lambda: logger.setLevel(logging.DEBUG),
+        lambda: logger.parent.setLevel(logging.ERROR),
+    )
+    for change in (lambda x: logger.setLevel(0), lambda x: logging.disable(0)):
+        with pytest.raises(fusec.FusecError, match="outside"):
+            Interpreted(change)(X)
+
+
+def test_the_class_of_a_named_tuple():
+    weights, Pair = X.copy(), collections.namedtuple("Pair", "a b")
+
+    class Term(typing.NamedTuple):
+        factor: float
+        weight: np.ndarray = weights
+
+    pair = Pair(X + 1, 2.0)
+    assert_follows(
+        lambda x: x * getattr(pair, "gain", pair.b) + getattr(Pair(*pair), "_offset", pair.a) * Term(1.0).weight,
+        lambda: setattr(Pair, "gain", 3.0),
+        lambda: setattr(Pair, "_offset", 7.0),
+        lambda: setattr(Pair, "_offset", 8.0),
+        lambda: weights.fill(5),
+    )
+
+
+class Window:
+    """Its subscripts count from the end, and its length is not the array's."""
+
+    shape = (2,)
+
+    def __init__(self):
+        self.values = data(3, seed=2) + np.arange(3) * 8
+
+    def __array__(self, dtype=None, copy=None):
+        return self.values
+
+    def __getitem__(self, key):
+        return self.values[::-1][key]
+
+    def __len__(self):
+        return 2
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, w: x * w[0] + w[:] + sum(w) + next(reversed(w)),
+        lambda x, w: x * len(w) * w.shape[0] + (w == 1) + np.asarray(w)[0],
+        lambda x, w: x * w + np.flip(w) + fusec.einsum("i,i", w, w),
+    ],
+)
+def test_an_object_that_converts_to_an_array_keeps_its_own_ways(function):
+    window, fused = Window(), fusec.fuse(function)
+    with interpreting():
+        for _ in range(2):
+            assert_same(fused(X, window), function(X, window))
+            window.values = window.values * 2
+
+
+def test_parts_of_structured_and_object_arrays():
+    records, blocks = np.ones(3, [("mass", "f8"), ("charge", "f8")]), np.array([X, X[:2]], object)
+    assert_follows(
+        lambda x: x * records["mass"] + sum(each.sum() for each in blocks) + blocks[0] * len(blocks),
+        lambda: records["mass"].fill(2),
+        lambda: blocks.__setitem__(0, X * 5),
+    )
+
+
+@dataclasses.dataclass(slots=True)
+class Material:
+    moduli: list
+
+    def scaled(self, x, factor):
+        return x * self.moduli[0] * factor
+
+    doubled = functools.partialmethod(scaled, factor=2)
+
+
+def test_slots_deep_copies_and_partial_methods():
+    material, pair = Material([2.0]), collections.namedtuple("Pair", "a b")(X, data)
+
+    def function(x):
+        shallow, deep = copy.copy(material), copy.deepcopy(material)
+        shallow.moduli = [3.0]
+        deep.moduli[0] += x
+        deep.moduli[0] += copy.deepcopy(pair).a + (Material in type(deep).__mro__) + len(str(Material))
+        return shallow.doubled(x) + deep.doubled(x) + material.doubled(x)
+
+    assert_follows(function, lambda: material.moduli.insert(0, 5.0))
+    assert material == Material([5.0, 2.0])
 
 
 def test_copies_getters_and_proxies():
@@ -105,7 +295,29 @@ def through_an_error(x):
         return x * error.gain()
 
 
-OPTIONS = {"weight": X}
+class TableError(Exception):
+    table = X
+
+
+class Batches:
+    def __init__(self):
+        self.buffer = np.zeros(3)
+
+    @property
+    def next(self):
+        self.buffer += 1
+        return self.buffer
+
+
+def with_a_subclass(x):
+    class Doubling(Material):
+        def scaled(self, x, factor):
+            return 2 * x
+
+    return Doubling([1.0]).scaled(x, 1)
+
+
+OPTIONS, BATCHES = {"weight": X}, Batches()
 
 
 @pytest.mark.parametrize(
@@ -113,6 +325,9 @@ OPTIONS = {"weight": X}
     [
         (lambda x: x * getattr(x[:2], "scale", 1.0), "passes scale on"),
         (through_an_error, "GAIN, which a method of GainError reads"),
+        (lambda x: x * TableError.table, "TableError.table may change"),
+        (lambda x: x * BATCHES.next + BATCHES.next, "overwrites an array"),
+        (with_a_subclass, "define it outside"),
         (lambda x: x * len(str(OPTIONS)), "text is not known"),
     ],
 )

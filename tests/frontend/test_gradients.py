@@ -8,7 +8,7 @@ import pytest
 import scipy.special
 
 import fusec
-from fusec.frontend.gradients import derivatives, keyed_sums, pull_back
+from fusec.frontend.gradients import derivatives, pull_back
 from fusec.ir import operators
 from fusec.ir.dtypes import DType
 from fusec.ir.expr import Const, apply
@@ -238,10 +238,8 @@ def test_a_reshape_is_undone_in_the_gradient():
 
 
 @pytest.mark.parametrize("seed", range(150))
-def test_random_subscripts_are_transposed_exactly(seed, monkeypatch):
+def test_random_subscripts_are_transposed_exactly(seed):
     choice, builder = random.Random(seed), GraphBuilder()
-    if seed % 2:
-        monkeypatch.setattr(keyed_sums, "_LEAST_SAVING", -(10**9))
     indices = [builder.index(choice.randint(1, 5)) for _ in range(choice.randint(1, 3))]
     shapes = [[choice.randint(1, 7) for _ in range(choice.randint(1, 3))], [builder.extents[i.size] for i in indices]]
     x, weights = (builder.array(DType.FLOAT64, shape) for shape in shapes)
@@ -351,14 +349,14 @@ def test_compiled_gradients_of_a_strided_window_and_a_maximum(device):
     assert_same(tuple(map(device.get, function(*map(device.put, arguments)))), interpreted(function)(*arguments))
 
 
-@pytest.mark.parametrize(("rows", "count"), [(7, 30), (3000, 60)], ids=["comparing", "along lists"])
+@pytest.mark.parametrize(("rows", "count"), [(7, 30), (3000, 60)], ids=["few rows", "many rows"])
 def test_compiled_gradients_of_a_gather(device, rows, count):
     table, keys, g = np.zeros((rows, 128)), abs(data(count, dtype="i4")) * 2, data(count, 128)
     expected = np.zeros_like(table)
     np.add.at(expected, keys, g)
     function, arguments = fusec.vjp(lambda table, keys: table[keys], 0), [*map(device.put, (table, keys, g))]
     assert_same(device.get(function(*arguments)), expected)
-    assert function.plan(*arguments).flops < 2_000_000
+    assert function.plan(*arguments).flops < 100 * (rows + count) * 128
 
 
 def test_a_vjp_inside_a_fused_function_sees_what_is_captured():

@@ -59,7 +59,7 @@ IN_THE_TEXT = [
     # Statements
     ("def f(X) -> Y { @X = 1 }", "X is an input and cannot be written"),
     ("def f(float(N) X) -> Y { @N = 1 }", "N is a size and cannot be written"),
-    ("Y(@0) = X(0)", "a subscript on the left must be a bare index"),
+    ("Y(@0) = X(0)", "a subscript on the left of = must be a bare index"),
     ("Y(i, @i) = X(i)", "index i stands twice on the left"),
     ("def f(float(N) X) -> Y { Y(@N) = X(N) }", "N is a size and cannot also be an index"),
     ("Y(i) = A(i, @k)", "index k is not on the left; to reduce over it, write +=!"),
@@ -90,6 +90,7 @@ IN_THE_TEXT = [
 ]
 
 IN_THE_TYPES = [
+    ("Y(@X(i)) +=! X(i)", "a subscript of Y is float32; convert it with int32(...)"),
     ("Y(i) = X(@X(i))", "a subscript of X is float32; convert it with int32(...)"),
     ("Y(i) = @X(i) ? 1 : 0", "? needs a bool, not float32; compare, as in x != 0"),
     ("Y(i) = !@X(i)", "! needs a bool"),
@@ -104,6 +105,7 @@ IN_THE_TYPES = [
 VECTOR = "def f(float(N) X, int8 s) -> Y { Y(i) = X(i) * s }"
 
 IN_THE_CALL = [
+    ("Y(@To(e), u) +=! M(e, u)", (ints(2, 3), f32(3, 2)), "nothing says how long Y is along this subscript"),
     ("C(i,j) +=! A(i,k) * B(@k,j)", (f32(2, 64), f32(48, 2)), "index k is 64 in A but 48 in B"),
     ("def f(A, B) -> c { c +=! A(k) * B(@k) }", (f32(3), f32(1)), "index k is 3 in A but 1 in B"),
     ("t +=! A(i,@i)", (f32(2, 3),), "index i is 2 in A but 3 in A"),

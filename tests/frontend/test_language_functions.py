@@ -110,3 +110,7 @@ def test_normcdf_is_accurate_far_into_the_lower_tail(device):
     x = np.linspace(-12.5, 3, 500, dtype=np.float32)
     got = device.get(fusec.compile(call("normcdf", 1))(device.put(x)))
     np.testing.assert_allclose(got, special.ndtr(x.astype(np.float64)), rtol=1.5e-6)
+
+
+def test_lgamma_is_infinite_at_both_infinities():
+    assert_same(run("Y(i) = lgamma(x(i))", np.array([-np.inf, np.inf, 1])), np.array([np.inf, np.inf, 0]))

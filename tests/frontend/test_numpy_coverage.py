@@ -6,6 +6,7 @@ from itertools import islice
 
 import numpy as np
 import pytest
+import scipy.integrate
 import scipy.special
 
 import fusec
@@ -124,7 +125,6 @@ def test_every_name_of_numpy_is_traced_or_has_a_reason():
         ("np.unravel_index(abs(x), (2, 2))", "indices must be integers"),
         ("np.pad(x.astype(int), 1, constant_values=np.nan)", "cannot be padded with NaN"),
         ("np.copyto(x.astype(int), 2.5)", "Cannot cast"),
-        ("np.copyto(x, y)", "never changes its arguments"),
     ],
 )
 def test_a_refusal_gives_its_reason(text, message):
@@ -151,6 +151,45 @@ def test_a_running_product_stays_at_zero_and_at_infinity(dtype):
 def test_a_running_product_of_float32_may_cross_its_whole_range():
     x = np.float32([2.0**-15] * 8 + [2.0**29] * 8 + [0.5] * 4)
     assert_same(Interpreted(lambda x: x.cumprod())(x), x.cumprod())
+
+
+@pytest.mark.parametrize(("dtype", "reach"), [("f2", 6), ("f4", 50), ("f8", 400)])
+@pytest.mark.parametrize("length", [7, 40])
+def test_a_running_product_overflows_only_where_numpy_s_does(dtype, reach, length):
+    exponents = np.random.default_rng(0).normal(0, reach, (300, length)).round().clip(-2 * reach, 2 * reach)
+    x = (np.exp2(exponents) * np.sign(data(300, length))).astype(dtype)
+    assert_same(Interpreted(lambda x: x.cumprod(1))(x), x.cumprod(1))
+
+
+@pytest.mark.parametrize("mode", ["reflect", "symmetric"])
+def test_a_wide_odd_reflection_of_infinities(mode):
+    function = function_of(f"np.pad(x, ((0, 0), (11, 20)), {mode!r}, reflect_type='odd')")
+    x = np.random.default_rng(0).choice([1, 2, -3, np.inf, -np.inf, 1e308], (40, 3))
+    assert_same(Interpreted(function)(x, None), function(x, None))
+
+
+@pytest.mark.usefixtures("tier")
+def test_the_logarithm_of_gamma_at_its_ends():
+    x = np.array([-np.inf, -2, 0, 1, np.inf, np.nan])
+    assert_same(fusec.fuse(lambda x: scipy.special.gammaln(x))(x), scipy.special.gammaln(x))
+
+
+def test_an_array_that_the_function_has_made_takes_a_new_shape():
+    def function(x, uses_view):
+        table = alias = x * 2
+        row = table[0]
+        table.shape = 2, -1
+        table[1] += 1
+        return row if uses_view else alias
+
+    assert_same(Interpreted(function)(data(4, 3), False), function(data(4, 3), False))
+    with pytest.raises(fusec.FusecError, match="may share memory"):
+        Interpreted(function)(data(4, 3), True)
+
+
+def test_scipy_s_trapezoid():
+    function = lambda x: scipy.integrate.trapezoid(x, dx=0.5, axis=0)  # noqa: E731
+    assert_same(Interpreted(function)(data(4, 3)), function(data(4, 3)))
 
 
 def test_the_gradient_of_a_running_product_passes_its_zero():

@@ -1,5 +1,7 @@
 """An array with arithmetic of its own is never taken for a plain one."""
 
+import copy
+
 import numpy as np
 import pytest
 
@@ -139,3 +141,16 @@ def test_tensors_that_are_not_plain():
                 call(tensor)
     with pytest.raises(fusec.FusecError):
         compiled(others[0])
+
+
+def test_a_tag_may_be_called_origin():
+    grid = A.view(Tagged)
+    grid.origin = 0.5
+    assert_same(Interpreted(lambda grid: grid - grid.origin)(grid), A - 0.5)
+
+
+def test_a_copy_does_not_drop_a_tensors_tags():
+    tensor = pytest.importorskip("torch").ones(2)
+    tensor.scale = 2
+    with pytest.raises(fusec.FusecError, match="attributes of its own"):
+        Interpreted(lambda x: x * getattr(copy.copy(x), "scale", 1))(tensor)

@@ -6,13 +6,15 @@ import re
 import numpy as np
 import pytest
 
+import fusec
 from fusec.errors import FusecError, FusecIndexError
 from fusec.frontend.casting import as_dtype
 from fusec.frontend.modes import tensors_on
 from fusec.frontend.tracing.operations.torch import names as torch_names
 from tests.frontend.test_eager import rng_for
-from tests.frontend.test_eager_gradients import as_tuple, assert_none, faults_of
+from tests.frontend.test_eager_gradients import KINKS, as_tuple, assert_none, faults_of, grids
 from tests.kits import torch_cases
+from tests.kits.eager_cases import lines
 from tests.kits.eager_kit import differences, eagerly, function_of, unused_names
 from tests.kits.interpreted import Interpreted
 from tests.kits.runtime_kit import run_python
@@ -29,8 +31,7 @@ LEFT_OUT = {
         **{f"fractional_max_pool2d{end}": "image, 2, 2" for end in ("", "_with_indices")},
         **{f"fractional_max_pool3d{end}": "volume, 1, 1" for end in ("", "_with_indices")},
     },
-    "scatters": {f"max_unpool{rank}d": "x, x.long(), 2" for rank in (1, 2, 3)},
-    "indexes with several arrays": {"grid_sample": "image, image[..., :2]", "ctc_loss": "x, i, i[0], i[0]"},
+    "a step for each time": {"ctc_loss": "x, i, i[0], i[0]"},
     "kernel for one card's formats": {
         "grouped_mm": "x, y",
         **dict.fromkeys(("scaled_mm", "scaled_grouped_mm"), "x, y, v, F.ScalingType.RowWise, v, F.ScalingType.RowWise"),
@@ -119,7 +120,6 @@ def test_autocast_on_a_card(text, dtype):
         ("F.dropout(x)", "draws random numbers: .* p=0 or eval mode"),
         ("F.scaled_dot_product_attention(x, x, x, dropout_p=0.1)", "draws random numbers"),
         ("F.rrelu(x, training=True)", "draws random numbers"),
-        ("F.batch_norm(x, v, v, training=True)", "updates its running statistics .* use eval mode"),
         ("F.one_hot(i)", "without num_classes"),
         ("x.topk(2)", "topk cannot be traced, since it sorts"),
         ("x.nonzero()", "depends on the values"),
@@ -129,7 +129,6 @@ def test_autocast_on_a_card(text, dtype):
         ("x.stride()", "lies in memory"),
         ("x * x.get_device()", "get_device cannot be traced"),
         ("(x * 1).unsqueeze_(0)", "use the form that makes a view"),
-        ("F.elu(x, inplace=True)", "never changes its arguments"),
         ("F.layer_norm(x, (4,))", "does not fit the shape"),
         ("F.conv1d(x, y.mT)", "do not fit an input"),
     ],
@@ -148,6 +147,48 @@ def test_subscripts_are_checked(text):
         Interpreted(long_tail(text))(*operands_for(text))
 
 
+@pytest.mark.parametrize(
+    "text",
+    lines("""
+F.elu(x, 0.5); F.celu(x, 2); F.softplus(x, 2, 2); x.logit(0.5); torch.special.entr(x); torch.xlogy(x, y)
+torch.special.xlog1py(x, y); torch.polar(x, y); F.binary_cross_entropy(x.clamp(0, 1), y.clamp(0, 1), reduction="none")
+F.kl_div(x, y, reduction="none")
+"""),
+)
+def test_derivatives_at_poles_and_on_kinks(text):
+    faults = [*faults_of(function_of(text), grids(text, KINKS), rng_for(text), order=2)]
+    assert len(faults) == 2 + 3
+    assert_none(faults)
+
+
+def test_a_nan_reaches_the_gradient_of_a_robust_loss():
+    x, y = torch.tensor([[torch.nan, 0.5, 3], [0, 0, 0]])
+    assert_none(faults_of(function_of("F.huber_loss(x, y)"), (x, y), rng_for(""), order=1))
+
+
+@pytest.mark.parametrize("write", ["t.copy_(y)", "t.zero_()", "operator.setitem(t, slice(None), y)"])
+def test_what_is_wholly_overwritten_has_a_gradient_of_zeros(write):
+    x, y = (each.requires_grad_() for each in operands_for(write))
+    fusec.fuse(function_of(f"(t := x * 2, {write}, t + y)[2]"))(x, y).sum().backward()
+    assert x.grad.equal(torch.zeros_like(x))
+
+
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
+@pytest.mark.parametrize("size", [3, 7, 13])
+def test_interpolation_spreads_a_nan_to_neighbours_of_weight_zero(mode, size):
+    function = function_of(f"F.interpolate(x, {size}, mode={mode!r}, align_corners=True)")
+    x = torch.arange(49.0).double().repeat(49, 1).fill_diagonal_(torch.nan).view(1, 49, 7, 7)
+    assert not differences(Interpreted(function)(x, None), function(x, None), ulps=100, scale=50.0)
+
+
+def test_a_distribution_validates_its_arguments_on_each_call():
+    function, (x, y) = function_of("torch.distributions.Normal(x, y, True).log_prob(x * y)"), operands_for("")
+    traced = Interpreted(function)
+    assert not differences(traced(x, y.exp()), function(x, y.exp()), scale=1.0)
+    with pytest.raises(ValueError, match="outside its distribution's domain"):
+        traced(x, y)
+
+
 def test_covariances():
     function, operands = long_tail("(x[0].cov(fweights=i[0], aweights=p[1, 0]), y[0].corrcoef())"), operands_for("")
     assert not differences(Interpreted(function)(*operands), function(*operands), ulps=100, scale=1.0)
@@ -155,9 +196,13 @@ def test_covariances():
         Interpreted(function)(*operands)
 
 
-def test_a_variance_is_checked():
-    with pytest.raises(FusecError, match="a variance is negative"):
-        Interpreted(long_tail("F.gaussian_nll_loss(x, y, y)"))(*operands_for(""))
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("F.gaussian_nll_loss(x, y, y)", "a variance is negative"), ("F.binary_cross_entropy(p, y)", "between 0 and 1")],
+)
+def test_values_that_pytorch_rejects_are_checked(text, message):
+    with pytest.raises(FusecError, match=message):
+        Interpreted(long_tail(text))(*operands_for(""))
 
 
 def test_the_weight_of_an_update_needs_no_new_trace():

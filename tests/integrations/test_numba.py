@@ -110,7 +110,7 @@ def test_a_function_that_captures_only_modules_needs_no_interpreter():
     assert not captured.called
 
 
-def test_a_function_with_its_own_out_is_refused():
-    plan = fusec.fuse(lambda x, out: x + out).plan(x := whole(4), out=whole(4))
-    with pytest.raises(numba.TypingError, match="parameter named out"):
+def test_a_function_that_writes_to_a_keyword_is_refused():
+    plan = fusec.fuse(lambda x, out: np.add(x, x, out=out)).plan(x := whole(4), out=whole(4))
+    with pytest.raises(numba.TypingError, match="pass that array by position"):
         numba.njit(lambda x: plan(x))(x)

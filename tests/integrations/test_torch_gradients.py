@@ -134,7 +134,7 @@ def test_captured_parameters_get_the_gradients_of_the_call_that_was_made(leaf):
 def test_only_the_needed_gradients_are_computed_and_nothing_is_traced_twice(leaf, monkeypatch):
     function, a, b = fusec.compile(PRODUCT), leaf(2, 3), leaf(3, 2).detach()
     function(a, b).sum().backward()
-    assert [wrt for *_, wrt in function._dispatcher.gradients] == [(0,)]
+    assert [wrt for *_, wrt in function._dispatcher.related] == [(0,)]
     monkeypatch.delattr(EinsumSource, "trace")
     function(a, b).sum().backward()
     torch.testing.assert_close(a.grad, 2 * b.sum(1).expand(2, 3))
@@ -152,11 +152,11 @@ def test_a_backward_pass_computes_only_the_gradients_that_it_uses(leaf):
         return torch.einsum("zi,ij,zj->z", x, w, x)
 
     def computed(dispatcher):
-        return [wrt for *_, wrt in dispatcher.gradients]
+        return [wrt for *_, wrt in dispatcher.related]
 
     function, x, w = fusec.fuse(energy), leaf(5000, 8), leaf(8, 8)
     torch.testing.assert_close(forces_and_their_gradients(function, x, w), forces_and_their_gradients(energy, x, w))
-    (of_force,) = function._dispatcher.gradients.values()
+    (of_force,) = function._dispatcher.related.values()
     assert (computed(function._dispatcher), computed(of_force)) == ([(0,)], [(1,)])
 
     function(2 * x, 2 * w).sum().backward(inputs=[w])

@@ -22,10 +22,11 @@ class Block(nn.Module):
         super().__init__()
         self.norm, self.attention = nn.LayerNorm(WIDTH), nn.MultiheadAttention(WIDTH, 2, batch_first=True)
         self.mlp = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 16), nn.GELU(), nn.Linear(16, WIDTH))
+        self.register_buffer("causal", CAUSAL)
 
     def forward(self, x):
         normed = self.norm(x)
-        x = x + self.attention(normed, normed, normed, attn_mask=CAUSAL)[0]
+        x = x + self.attention(normed, normed, normed, attn_mask=self.causal)[0]
         return x + self.mlp(x)
 
 
@@ -43,7 +44,7 @@ def seeded_and_interpreted():
 def losses_of(model, words, is_autocast):
     optimiser, losses = torch.optim.SGD(model.parameters(), lr=0.3), []
     for _ in range(4):
-        with torch.autocast("cpu", torch.bfloat16, is_autocast):
+        with torch.autocast(words.device.type, torch.bfloat16, is_autocast):
             loss = F.cross_entropy(model(words).flatten(0, 1), words.roll(1, 1).flatten())
         optimiser.zero_grad()
         loss.backward()
@@ -54,12 +55,19 @@ def losses_of(model, words, is_autocast):
 
 @pytest.mark.parametrize("is_autocast", [False, True])
 @pytest.mark.parametrize("block", [encoder_layer, Block])
-def test_a_transformer_trains_with_the_same_losses(block, is_autocast):
-    model = nn.Sequential(nn.Embedding(WORDS, WIDTH), block(), nn.Linear(WIDTH, WORDS))
-    words = torch.randint(WORDS, (2, LENGTH))
+@pytest.mark.parametrize(
+    ("place", "jit"),
+    [("cpu", "background"), *(pytest.param("cuda", jit, marks=pytest.mark.gpu) for jit in ("background", "wait"))],
+)
+def test_a_transformer_trains_with_the_same_losses(place, jit, block, is_autocast):
+    if place == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs PyTorch with CUDA")
+    model = nn.Sequential(nn.Embedding(WORDS, WIDTH), block(), nn.Linear(WIDTH, WORDS)).to(place)
+    words = torch.randint(WORDS, (2, LENGTH)).to(place)
     want = losses_of(copy.deepcopy(model), words, is_autocast)
     assert want[-1] < want[0] * 0.9
-    assert losses_of(fusec.fuse(model), words, is_autocast) == pytest.approx(want, rel=2e-2 if is_autocast else 1e-5)
+    got = losses_of(fusec.fuse(model, jit=jit), words, is_autocast)
+    assert got == pytest.approx(want, rel=2e-2 if is_autocast else 1e-5)
 
 
 @pytest.mark.parametrize("block", [encoder_layer, Block])
@@ -78,6 +86,19 @@ def test_an_encoder_gives_zeros_for_the_padding_that_its_fast_path_drops(padding
     for has_gradients in (True, False):
         with torch.set_grad_enabled(has_gradients):
             torch.testing.assert_close(fusec.fuse(model)(x, None, padding), model(x, None, padding))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_masks_mean_what_they_do_on_the_fast_path():
+    layer, x = encoder_layer().eval(), torch.randn(2, LENGTH, WIDTH)
+    hides_a_query, biases = torch.ones(LENGTH, LENGTH).triu() > 0, torch.eye(LENGTH) * -0.5
+
+    def function(x):
+        attended = layer.self_attn(x, x, x, need_weights=False, attn_mask=hides_a_query)[0]
+        return attended, layer(x, hides_a_query), layer(x, biases, PADDING)
+
+    with torch.no_grad():
+        torch.testing.assert_close(fusec.fuse(function)(x), function(x), equal_nan=True)
 
 
 def test_a_whole_transformer_takes_masks():

@@ -79,5 +79,5 @@ ALIAS = re.compile(
 )
 """Finds the cases that only give another name to a function that has a case."""
 
-FINITE_ONLY = re.compile(r"int\(|long\(|ij,jk|multi_dot|i,j->i|lgamma|linear_ramp|matrix_power|unsafe")
+FINITE_ONLY = re.compile(r"int\(|long\(|ij,jk|multi_dot|i,j->i|linear_ramp|matrix_power|unsafe")
 """An integer from NaN is not defined, and whether infinities give NaN depends on the order of a sum's products."""

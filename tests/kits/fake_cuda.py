@@ -249,9 +249,6 @@ class ndarray:
     def prod(self, axis, dtype, out):
         on_stream(np.prod, self, axis, dtype, out)
 
-    def take(self, indices, axis, out):
-        on_stream(lambda a, at, out: np.take(a, at % a.shape[axis], axis, out), self, indices, out)
-
     def max(self, axis, function=np.max):
         result = ndarray([extent for at, extent in enumerate(self.shape) if at not in axis], self.dtype)
         on_stream(function, self, axis, result)
@@ -299,12 +296,38 @@ def ufuncs(module):
     return {name: of(function) for name, function in vars(module).items() if isinstance(function, np.ufunc)}
 
 
-def elementwise_kernel(inputs, outputs, source, name):
+def take_rows(table, keys, count, places, width, out):
+    is_inside, rows = (keys >= 0) & (keys < count), table.reshape(-1, count, width)[:, keys % count]
+    out[...] = np.where(is_inside[:, None], rows, table.dtype.type(0)).reshape(out.shape)
+
+
+def put_rows(keys, values, width, count, out):
+    out[keys[keys < count]] = values[keys < count]
+
+
+def merge_runs(labels, run, merged):
+    for start in range(0, len(labels), 2 * run):
+        merged[start : start + 2 * run] = np.sort(labels[start : start + 2 * run])
+
+
+def reduce_runs(ufunc, labels, terms, count, width, start, pieces, out):
+    assert (np.diff(labels) > 0).all()
+    keys, rows = np.divmod(labels[labels < count * len(out)], count)
+    out[...] = start
+    ufunc.at(out, keys, terms[rows])
+
+
+def elementwise_kernel(inputs, outputs, source, name, preamble=""):
     meanings = {
         "fusec_select": lambda condition, a, b, out: np.copyto(out, np.where(condition, a, b)),
         "fusec_arange": lambda first, step, out: np.copyto(out, first + step * np.arange(len(out))),
+        "fusec_label": lambda keys, out: np.copyto(out, keys * len(keys) + np.arange(len(keys))),
+        **{"fusec_take": take_rows, "fusec_put": put_rows, "fusec_merge": merge_runs},
     }
-    return partial(on_stream, meanings[name])
+    for ufunc in (np.add, np.multiply, np.maximum, np.minimum):
+        meanings[f"fusec_{ufunc.__name__}_runs"] = partial(reduce_runs, ufunc)
+        meanings[f"fusec_{ufunc.__name__}_pieces"] = lambda *arguments: None  # the runs here take each term itself
+    return lambda *arguments, size=None: on_stream(meanings[name], *arguments)
 
 
 def asarray(array):

@@ -59,7 +59,14 @@ class Interpreted:
             self._pinned.update(traced.pinned)
             self._known.setdefault(self._key(given), []).append(traced)
         values = traced.inputs([as_numpy(each) if at in traced.feeds else each for at, each in enumerate(given)])
-        results = evaluate_checked(traced, values)
+        results = evaluate_checked(traced.without_stores(), values)
+        for write, value in zip(traced.writes[::-1], results[::-1]):
+            array = given[write.position]
+            array[...] = (
+                value
+                if isinstance(array, np.ndarray)
+                else array.new_tensor(value.astype(write.whole.dtype.arithmetic.numpy))
+            )
         return traced.results(results, given)
 
     def _key(self, given):

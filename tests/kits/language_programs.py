@@ -75,6 +75,11 @@ def _relu(x):
     return np.maximum(x, 0)
 
 
+def _reduced_at(ufunc, start, key, values):
+    ufunc.at(start, key, values)
+    return start
+
+
 def _softmax(x):
     e = np.exp(x - x.max(-1, keepdims=True))
     return e / e.sum(-1, keepdims=True)
@@ -164,6 +169,23 @@ PROGRAMS = {
         "def bag(float(E,D) Table, int64(B,L) Id) -> (O) { O(b,d) +=! Table(Id(b,l), d) }",
         (f32(11, 5), ints(11, 4, 3, dtype=np.int64)),
         lambda table, ids: table[ids].sum(1),
+    ),
+    "messages": Program(
+        """def send(float(N,U) X, int(E) From, int(E) To, float(E) W) -> (float(N,U) Y) {
+            Y(To(e), u) +=! X(From(e), u) * W(e)
+        }""",
+        (f32(5, 3), ints(5, 12), ints(4, 12), f32(12)),
+        lambda x, senders, receivers, w: _reduced_at(np.add, np.zeros_like(x), receivers, x[senders] * w[:, None]),
+    ),
+    "segment maxima": Program(
+        "Y(b, n) = X(b, n) where n in 0:3; Y(b, Id(b, e) % 3) max= X(b, e) + F(k)",
+        (f64(2, 9), ints(7, 2, 9), f64(4)),
+        lambda x, ids, f: _reduced_at(np.maximum, x[:, :3].copy(), ([[0], [1]], ids % 3), x + f.max()),
+    ),
+    "joint histogram": Program(
+        "def count(int(E) A, int(E) B) -> (int(3,4) H) { H(A(e), B(e) > 1 ? B(e) - 2 : 3) -=! 1 }",
+        (ints(3, 20), ints(5, 20)),
+        lambda a, b: _reduced_at(np.subtract, np.zeros((3, 4), np.int32), (a, np.where(b > 1, b - 2, 3)), 1),
     ),
     "perceptron": Program(
         """def mlp(float(B,M) X, float(N,M) W1, float(N) B1, float(O,N) W2, float(O) B2, float(P,O) W3, float(P) B3)

@@ -79,6 +79,11 @@ def sharded_functions_programs_and_gradients(device):
     assert_same(device.get(fusec.compile("S(i) +=! A(i, g)", comm=COMM, sharded="g")(ao)), AO.sum(1))
     gradient = fusec.vjp(fusec.compile(DENSITY, comm=COMM, sharded="g"), wrt=1)(ao, dm, ao, w)
     assert_same(device.get(gradient), AO * W @ AO.T)
+    bins = np.arange(41) % 6
+    scatter = fusec.compile(
+        "def f(float64(N,G) A, B) -> (float64(N) S) { S(B(g)) +=! A(0, g) }", comm=COMM, sharded="g"
+    )
+    assert_same(device.get(scatter(ao, device.put(bins[own]))), np.bincount(bins, AO[0]))
     for text, reason in [("S(i) max=! A(i, g)", "a maximum is taken"), ("S(g, h) +=! A(i, g) * A(i, h)", "in pairs")]:
         with pytest.raises(ValueError, match=reason):
             fusec.compile(text, comm=COMM, sharded="g")(ao)

@@ -16,7 +16,7 @@ np.isreal(x); np.iscomplex(x); np.isneginf(x); np.isposinf(x); np.select([x == 1
 np.less(x, y, dtype=bool); np.absolute(x, dtype="f8"); np.add(x, y, order="C", subok=False)
 special.xlogy(x, y); special.xlog1py(x, y); special.entr(x); special.kl_div(x, y)
 special.logit(x); special.log_expit(x); special.ndtr(x); special.log_ndtr(x); special.ndtri(x); special.exprel(x)
-np.i0(x % 8); special.huber(x, y); special.exp10(x)
+np.i0(x % 8); special.huber(x, y); special.exp10(x); special.psi(x) + 9; special.i0e(x); special.i1e(x)
 """)
 
 ARRAYS = lines("""
@@ -90,6 +90,9 @@ np.linalg.matrix_power(x, 0); np.linalg.matrix_power(x, 2); np.linalg.cross(x, y
 np.linalg.trace(x, offset=1); np.linalg.diagonal(x); np.linalg.matmul(x, y); np.linalg.tensordot(x, y, axes=1)
 np.linalg.vecdot(x, y, axis=0); np.linalg.matrix_transpose(x)
 x * np.can_cast(x, "f4"); x.astype(np.common_type(x, y)); len(np.einsum_path("ij,jk", x, y)[0])
+x[np.ix_((y[0] != 0) * 2, [1, 0])]; np.take_along_axis(x, (y != 0) * 1, 0); np.bincount((y[0] != 0) * 2, x[0], 4)
+(np.put_along_axis(t := x.copy(), (y != 0) * 2, y, -1), t)[1]; ((t := x.copy()).put([4, -1, 4], y), t)[1]
+(np.place(t := x.copy(), y != 0, x), t)[1]; np.add.reduceat(x, [0, 2, 1], -1); np.multiply.reduceat(x, [1], dtype="c16")
 x.take(np.diag_indices_from(x)[0]); np.tril_indices_from(x); np.triu_indices_from(x, 1)
 """)
 if hasattr(np, "unstack"):  # these are new in NumPy 2.1
@@ -103,6 +106,7 @@ SUBSTITUTED = lines("""
 special.softmax(x); special.softmax(x, -1); special.log_softmax(x, 0)
 special.logsumexp(x, -1, abs(y)); special.logsumexp(x, b=y, return_sign=True)
 np.sum([x, y], axis=0); np.maximum.reduce([x, y, x * 2]); np.linalg.norm([x.sum(), 2]); np.exp([x, y]); x + [y, x]
+np.complex128(x); np.bool_(x.sum()); np.zeros(2, np.float32) * (np.float32 == x.dtype)
 np.r_[x, y]; np.r_[0, x, 1:3, y[0]]; np.c_[x, y]; np.r_["-1", x, y]
 np.require(x, "c16", "C"); x * np.broadcast(x, y[:1], 1).size; divmod(x, y); np.transpose([x, y])
 np.polynomial.polynomial.polyval(x, np.eye(2)); np.polynomial.chebyshev.chebval(x, y[0])

@@ -15,7 +15,7 @@ import numpy as np
 
 from fusec.ir.dtypes import DType
 from fusec.ir.expr import Const, Var, apply, cast, product
-from fusec.ir.graph import Affine, Gather, Position, Tensor, View, read
+from fusec.ir.graph import Affine, Gather, Position, Put, Scatter, Tensor, View, read
 from fusec.ir.graph.builder import GraphBuilder
 from fusec.ir.graph.evaluate import evaluate
 
@@ -23,14 +23,17 @@ REAL = (DType.FLOAT64, DType.FLOAT32, DType.INT32)
 LARGEST_INPUT = 2
 
 
-def random_case(seed, dtypes=REAL, largest_extent=6, smallest_extent=1, steps=5, largest_volume=20_000, raw=False):
+def random_case(
+    seed, dtypes=REAL, largest_extent=6, smallest_extent=1, steps=5, largest_volume=20_000, raw=False, indexed=False
+):
     """A graph with its views, and its arguments.
 
     It has up to `steps` steps, none over more than `largest_volume` points. With `raw`, some arrays are misaligned or
     byte-swapped. Half dtypes are stored only: the arithmetic is in float32.
+    With `indexed`, half of the steps are gathers, Scatters and Puts.
     """
     maker = _Maker(seed, dtypes, range(smallest_extent, largest_extent + 1), largest_volume, raw)
-    return maker.run(steps)
+    return maker.run(steps, indexed)
 
 
 def view_of(array):
@@ -115,10 +118,11 @@ class _Maker:
         self.dtypes, self.extents, self.largest_volume, self.raw = dtypes, extents, largest_volume, raw
         self.builder, self.arguments, self.bounds = GraphBuilder(), [], {}
 
-    def run(self, steps):
+    def run(self, steps, indexed):
         indices = self.more_indices([], self.random.randint(1, 4))
         tensors = [self.array([self.extent_of(index) for index in indices])]
         kinds = [self.contraction] * 5 + [self.elementwise] * 3 + [self.reduction, self.view, self.window, self.gather]
+        kinds += [self.gather, self.scatter, self.scatter, self.put] * 3 * indexed
         for _ in range(self.random.randint(1, steps)):
             source = tensors[-1] if self.chance(0.8) else self.random.choice(tensors)
             tensors.append(self.random.choice(kinds)(self.tamed(source), tensors))
@@ -317,3 +321,61 @@ class _Maker:
         else:
             subscripts[axis] = Position(Affine.of(indices[axis]) + -1)
         return self.define(self.bounds[source], indices, cast(Gather(source, tuple(subscripts)), self.dtype))
+
+    def table(self, indices, values):
+        """An element of a new index array with these values."""
+        tensor = self.array(values.shape, self.random.choice([DType.INT32, DType.INT64]))
+        self.arguments[-1] = self.layout(values.shape, tensor.dtype, 0.8)
+        self.arguments[-1][...] = values
+        return cast(read(tensor, *indices), DType.INT64)
+
+    def scatter(self, source, tensors):
+        """One key or two, some out of range. They may crowd into one row, and may vary along the kept indices."""
+        indices, value = self.whole(source)
+        summed = self.some(indices, 0.5) or indices[:1]
+        kept = [index for index in indices if index not in summed]
+        places = self.more_indices(kept, self.random.choice([1, 1, 1, 2]))
+        if not places:
+            return self.elementwise(source, tensors)
+        keys = []
+        for place in places:
+            along = self.some(summed, 0.9) + self.some(kept, 0.1)
+            values = self.values.integers(-1, self.extent_of(place) + 1, [*map(self.extent_of, along)])
+            is_crowded = self.values.random(values.shape) < self.random.choice([0, 0, 0.7])
+            keys.append(self.table(along, np.where(is_crowded, self.extent_of(place) // 2, values)))
+        reducer = self.random.choice(["add"] * 3 + ["maximum", "minimum"] * (self.dtype.kind != "c"))
+        body = Scatter(value, tuple(keys), tuple(Position(Affine.of(place)) for place in places))
+        result = self.define(self.bounds[source], self.some(places + kept, 1), body, summed, reducer)
+        if reducer == "add":
+            return result
+        indices, value = self.whole(result)  # a row without terms is infinite
+        return self.define(4, indices, self.clamped(value, 4))
+
+    def put(self, source, tensors):
+        """Assigns or adds the source to distinct elements of another tensor, or moves elements within that."""
+        indices, value = self.whole(source)
+        summed, free, keys, places = [], [], [], []
+        for index in indices:
+            if self.chance(0.5) or (index is indices[-1] and not keys):
+                count = self.extent_of(index)
+                free.append(self.builder.index(count + self.random.randint(0, 3)))
+                keys.append(self.table([index], self.values.permutation(self.extent_of(free[-1]) + 2)[:count] - 1))
+                summed.append(index)
+                places.append(Position(Affine.of(free[-1])))
+            else:
+                free.append(index)
+        shape = tuple(map(self.extent_of, free))
+        if not keys or math.prod(shape) > 2 * self.largest_volume:
+            return self.elementwise(source, tensors)
+        fitting = [each for each in tensors if self.builder.shape(each) == shape and each.dtype is self.dtype]
+        old = self.random.choice(fitting) if fitting and self.chance(0.7) else self.array(shape, self.dtype)
+        if self.chance(0.3):
+            old = self.define(2 * self.bounds[old], free, apply("add", *[read(old, *free)] * 2))
+        if self.chance(0.6):
+            at = dict(zip(places, keys if self.chance(0.7) else [Position(Affine.of(index)) for index in summed]))
+            positions = [Position(Affine.of(index)) for index in free]
+            value = apply("add", value, Gather(old, tuple(at.get(each, each) for each in positions)))
+        body = Put(value, tuple(keys), tuple(places), read(old, *free))
+        tensor = self.builder.define(free, body, summed)
+        self.bounds[tensor] = self.bounds[source] + self.bounds[old]
+        return tensor

@@ -10,16 +10,16 @@ import numpy as np
 
 from fusec.codegen import emulator
 from fusec.ir.expr import Var
-from fusec.ir.graph import Tensor
+from fusec.ir.graph import Inversion, Tensor
 from fusec.passes import facts as facts_module
 from fusec.passes.liveness import Pointer
-from fusec.passes.plan.binding import Launch, bind
+from fusec.passes.plan.binding import FixedLaunches, Launch, bind
 from fusec.passes.plan.choices import Policy
 from fusec.passes.plan.kernel_or_library import Assigner
 from fusec.passes.plan.planner import assemble
 from fusec.passes.plan.scheduler import Scheduled
 from fusec.passes.tile.flattening import ways_to_fuse_indices
-from fusec.passes.tile.fusion import Declined, fuse
+from fusec.passes.tile.fusion import Declined, fusions
 from fusec.runtime.devices.device import device_for
 from fusec.support.scripts import Script
 from tests.kits.random_graphs import allocation
@@ -28,16 +28,20 @@ from tests.kits.random_graphs import allocation
 def facts_for(graph, target, largest_exact):
     """The facts that a large graph would get, or with `largest_exact=None` those of a tiny one."""
     threshold = 1 << 62 if largest_exact is None else 0
-    with mock.patch.multiple(facts_module, _WORTH_SPECIALISING=threshold, LARGEST_EXACT=largest_exact):
+    uncached = facts_module._classify.__wrapped__  # or one test would get the size classes of another
+    with mock.patch.multiple(
+        facts_module, _WORTH_SPECIALISING=threshold, LARGEST_EXACT=largest_exact, _classify=uncached
+    ):
         return facts_module.facts_of(graph, target)
 
 
-def random_program(graph, target, seed, fusing=0.8, largest_tile=32):
+def random_program(graph, target, seed, fusing=0.8, largest_tile=32, most_threads=128, tries=20):
     chooser = random.Random(seed)
     target = replace(target, processors=chooser.choice([1, 2, 3]))
     if target.device == "cuda":
         # With one block on each SM, a random schedule has all the registers, and does not spill.
-        target = replace(target, block_sizes=target.block_sizes[:2], blocks_per_sm=1)
+        sizes = tuple(size for size in target.block_sizes if size <= most_threads)
+        target = replace(target, block_sizes=sizes, blocks_per_sm=1)
     facts = facts_for(graph, target, chooser.choice([None, 0, 0, 8, 32]))
     definitions = {op.out: op for op in graph.ops}
     stored = {tensor for tensor in definitions if tensor in graph.outputs or chooser.random() > fusing}
@@ -52,24 +56,27 @@ def random_program(graph, target, seed, fusing=0.8, largest_tile=32):
     kernels, assigner = {}, Assigner(facts, target, Policy())
     while pending := [tensor for tensor in definitions if tensor in stored and tensor not in kernels]:
         ops = members(pending[0])
+        if len(ops) == 1 and isinstance(ops[0].body, Inversion):
+            kernels[pending[0]] = assigner.assign(ops)
+            continue
         try:
-            group = fuse(ops, facts)
+            group = fusions(ops, facts)[0]
             ways = ways_to_fuse_indices(group, facts) if assigner.scheduler.space_type.fuses_indices else []
             space = assigner.scheduler.space(group, chooser.choice([(), *ways, *ways]))
-            choice, fused = random_choice(space, chooser, largest_tile), tuple(op.out for op in ops[:-1])
+            choice, fused = random_choice(space, chooser, largest_tile, tries), tuple(op.out for op in ops[:-1])
             kernels[pending[0]] = Scheduled(space, choice, fused) if choice else assigner.assign(ops)
         except Declined:
             stored.add(chooser.choice(ops[:-1]).out)
     program = assemble([kernels[tensor] for tensor in definitions if tensor in kernels], assigner, {}, "by chance")
     for step in program.kernels:
-        planned = kernels.get(step.unsplit.result.tensor)
+        planned = kernels.get(step.result)
         if target.device == "cuda" and planned and planned.choice.schedule is step.schedule:
             assert step.kernel.shared_bytes <= planned.space.cost(step.schedule).occupancy.shared_bytes, step.nest
     return program
 
 
-def random_choice(space, chooser, largest_tile):
-    for _ in range(20):
+def random_choice(space, chooser, largest_tile, tries=20):
+    for _ in range(tries):
         tiles = {
             index: chooser.choice([size for size in menu if size <= largest_tile] or menu)
             for index, menu in space.menus.items()
@@ -113,7 +120,8 @@ def run(program, graph, arguments, outputs, launch):
         return {**given, **graph.numbers}[argument] if isinstance(argument, Var) else argument
 
     for step, bound in zip(program.steps, binding.launches, strict=True):
-        launch(step.kernel, bound.blocks, [resolve(argument) for argument in bound.arguments])
+        for kernel, each in bound.launches if isinstance(bound, FixedLaunches) else [(step.kernel, bound)]:
+            launch(kernel, each.blocks, [resolve(argument) for argument in each.arguments])
 
 
 def emulated(kernel, blocks, arguments):

@@ -12,7 +12,7 @@ from fusec.passes.gpu.schedule import GpuSchedule
 from fusec.passes.plan.choices import PlanChoices
 from fusec.passes.plan.scheduler import Scheduler
 from fusec.passes.rewrite import rewrite
-from fusec.passes.tile.fusion import fuse
+from fusec.passes.tile.fusion import fusions
 from tests.kits.random_programs import facts_for
 from tests.passes.test_mechanisms import as_one_kernel, einsum_of
 from tests.passes.test_schedules import TARGETS, traced
@@ -26,7 +26,7 @@ def product():
 
 def space_on(target):
     facts = facts_for(graph := product(), target, largest_exact=8)
-    return Scheduler(facts, target).space(fuse(graph.ops, facts), ())
+    return Scheduler(facts, target).space(fusions(graph.ops, facts)[0], ())
 
 
 @pytest.mark.parametrize(

@@ -17,8 +17,9 @@ from fusec.passes.plan.planner import assemble
 from fusec.passes.plan.scheduler import Scheduled
 from fusec.passes.rewrite import rewrite
 from fusec.passes.rewrite.paths import Variant
+from fusec.passes.schedule.memo import Memo
 from fusec.passes.tile.flattening import ways_to_fuse_indices
-from fusec.passes.tile.fusion import fuse
+from fusec.passes.tile.fusion import fusions
 from tests.kits.random_programs import emulated, facts_for, on_cpu, on_gpu, random_program
 from tests.passes.test_schedules import TARGETS, check_program, traced
 
@@ -35,7 +36,7 @@ def as_one_kernel(graph, target, tile=32, way=None, persistent=False, **choices)
     if target.device == "cuda":
         target = replace(target, blocks_per_sm=1)  # so that no kernel spills
     facts = facts_for(graph, target, largest_exact=8)
-    assigner, group = Assigner(facts, target, Policy()), fuse(graph.ops, facts)
+    assigner, group = Assigner(facts, target, Policy()), fusions(graph.ops, facts)[0]
     space = assigner.scheduler.space(group, () if way is None else ways_to_fuse_indices(group, facts)[way])
     tiles = tuple((index, max([n for n in menu if n <= tile] or menu)) for index, menu in space.menus.items())
     schedule = replace(next(space.starts()), tiles=tiles)
@@ -100,7 +101,7 @@ def test_sums_feed_the_next_product_from_registers(launch, target, dtype, atom):
         shifted_chain, dtype, "mk,lk,ln", extents, launch, target, register_operand=True, **atom
     )
     last = [each for each, _ in operations(step.nest.body) if isinstance(each, Contract)][-1]
-    layouts = Layouts(step.nest, step.schedule, program.facts, target)
+    layouts = Layouts(step.nest, step.schedule, program.facts, target, Memo())
     assert [read.tile in layouts.in_shared for read in last.tile_reads] == [False, True]
 
 
@@ -131,7 +132,7 @@ def test_a_transposed_atom_has_its_lanes_along_odd_rows(launch, target, dtype, b
     extents, choices = {"i": 45, "j": 51, "k": 70}, {"transposed": True, "blocks_per_processor": blocks}
     step, program = run_as_one_kernel(einsum_of("ik,jk->ij"), dtype, "ik,jk", extents, launch, target, **choices)
     stores = [
-        Layouts(step.nest, schedule, program.facts, target).of[step.nest.store]
+        Layouts(step.nest, schedule, program.facts, target, Memo()).of[step.nest.store]
         for schedule in (step.schedule, replace(step.schedule, transposed=False))
     ]
     assert stores[0].vector[0].index != stores[1].vector[0].index

@@ -137,7 +137,7 @@ def test_a_template_serves_new_extents(text):
 
     def transform(graph, has_stand_ins):
         runs.append(has_stand_ins)
-        return _transformed(None, PLAIN, graph, has_stand_ins)
+        return _transformed(None, PLAIN, "cpu", graph, has_stand_ins)
 
     for n in (6, 8, 10, 12):
         graph, _ = traced(function_of(text), *operands(n))

@@ -28,7 +28,7 @@ def runs(launch, counts, marks=()):
 
 
 def check(graph, arguments, launch, target, seed, **choices):
-    rewritten = rewrite(graph)
+    rewritten = rewrite(graph, device=target.device)
     check_program(random_program(rewritten, target, seed, **choices), graph, rewritten, arguments, launch)
 
 
@@ -48,7 +48,8 @@ def check_program(program, graph, rewritten, arguments, launch):
 )
 def test_random_graphs(launch, target, seed):
     sizes = {"smallest_extent": 1 + seed % 2, "largest_extent": [6, 12, 20, 40][seed % 4]}
-    check(*random_case(seed, DTYPES[seed % 3], raw=seed % 7 == 0, **sizes), launch, target, seed)
+    threads = 512 if launch is emulated and seed % 5 < 2 else 128  # on a GPU, so many could make some kernels spill
+    check(*random_case(seed, DTYPES[seed % 3], raw=seed % 7 == 0, **sizes), launch, target, seed, most_threads=threads)
 
 
 def shifted_product(einsum, a, b):

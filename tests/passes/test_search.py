@@ -20,12 +20,13 @@ from fusec.passes.plan.scheduler import Scheduler
 from fusec.passes.rewrite import rewrite
 from fusec.passes.schedule.space import ScheduleSpace
 from fusec.passes.tile.flattening import ways_to_fuse_indices
-from fusec.passes.tile.fusion import fuse
+from fusec.passes.tile.fusion import fusions
+from fusec.support.caches import MachineCode
 from tests.kits.random_programs import facts_for
 from tests.passes.test_schedules import CHAINS, TARGETS, traced
 
 BY_NAME = {case.name: case for case in CASES}
-NO_CODE = nvrtc.Cubin(b"", "", 32, spill_bytes=0)
+NO_CODE = MachineCode(b"", spill_bytes=0)
 
 
 @pytest.fixture
@@ -61,7 +62,7 @@ def planned(name):
 def test_the_memo_changes_no_estimate_and_none_is_below_the_floor(name, target):
     graph, chooser = rewrite(traced(*CHAINS[name], seed=0)[0]), random.Random(0)
     scheduler = Scheduler(facts := facts_for(graph, TARGETS[target], largest_exact=8), TARGETS[target])
-    group, fitting = fuse(graph.ops, facts), 0
+    group, fitting = fusions(graph.ops, facts)[0], 0
     ways = ways_to_fuse_indices(group, facts)[:1] if scheduler.space_type.fuses_indices else []
     for way in [(), *ways]:
         space = scheduler.space(group, way)

@@ -251,7 +251,7 @@ def test_jax_takes_over_a_result_without_a_copy(jax, to_jax, device):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(library, "_from_dlpack", lambda array: taken.append(array) or jax.dlpack.from_dlpack(array))
         result = fusec.einsum("ij->ji", a)
-    assert result.unsafe_buffer_pointer() == describe(taken[-1]).address
+    assert result.unsafe_buffer_pointer() == describe(next(each for each in taken if each.ndim == 2)).address
 
 
 def test_jax_outs_and_tracers_are_refused(jax, to_jax):

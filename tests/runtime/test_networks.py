@@ -9,7 +9,7 @@ import pytest
 
 import fusec
 from benchmarks.lattices import lattice
-from fusec.runtime.dispatch.calls import FreshCall
+from fusec.runtime.dispatch.calls import Call
 from tests.conftest import Cuda
 from tests.kits.runtime_kit import assert_same, whole
 
@@ -157,7 +157,7 @@ def test_a_captured_network_keeps_its_tables_after_its_call_is_forgotten():
         stream.begin_capture()
         result = function(*placed)
         graph = stream.end_capture()
-    for cache in (function._dispatcher.calls, function._dispatcher.shortcuts, FreshCall._recent_launchers):
+    for cache in (function._dispatcher.calls, function._dispatcher.shortcuts, Call._recent_launchers):
         cache.clear()
     gc.collect()
     others = lattice(3, 8)

@@ -9,6 +9,8 @@ import numpy as np
 import pytest
 
 import fusec
+from fusec.runtime.dispatch import shortcuts
+from fusec.support.scripts import disable
 from tests.kits.runtime_kit import whole
 
 A, B = whole(6, 6), whole(6, 6, seed=1)
@@ -64,8 +66,24 @@ def test_a_swap_retires_the_shortcuts_and_leaves_plans_alone():
     for _ in range(3):
         function(A, B), plan(A, B)
     old = dispatcher.shortcuts[dispatcher.token]
-    assert old((A, B), ()) is not None
+    assert old((A, B)) is not None
     bound_call(function, None).swap(bound_call(fusec.compile("ij,kj->ik"), None).launchers)
-    assert old((A, B), ()) is None and (function(A, B) == A @ B.T).all()
-    assert (dispatcher.shortcuts[dispatcher.token]((A, B), ()) == A @ B.T).all()
+    assert old((A, B)) is None and (function(A, B) == A @ B.T).all()
+    assert (dispatcher.shortcuts[dispatcher.token]((A, B)) == A @ B.T).all()
     assert (plan(A, B) == A @ B).all()
+
+
+def test_two_threads_that_missed_a_swap_get_no_live_shortcut(monkeypatch):
+    def ask():
+        return body.shortcut((A, B), 2, (), None, {})
+
+    def after_another_thread(shortcut):
+        monkeypatch.undo()
+        results.append(ask()((A, B)))
+        disable(shortcut)
+
+    call, results = bound_call(fusec.compile("ij,jk->ik"), None), []
+    body = call._present_body()
+    call.swap(call.launchers)
+    monkeypatch.setattr(shortcuts, "disable", after_another_thread)
+    assert ask()((A, B)) is None and results == [None]

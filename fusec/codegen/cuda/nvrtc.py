@@ -6,10 +6,11 @@ import os
 import re
 import threading
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 from fusec.codegen.cuda import hazards
 from fusec.errors import CompilerFault, DeviceError
+from fusec.support.caches import MachineCode
 
 # Each step rounds as IEEE 754 says. Only an `fma` of Lanes is fused, so a value is the same for all its readers.
 _OPTIONS = ("--std=c++17", "--fmad=false", "--ptxas-options=--verbose", "--disable-warnings")
@@ -19,13 +20,6 @@ KEEP_LOOPS = "// ptxas -O2\n"
 _CAUTIOUS = ("--ptxas-options=-O1",)
 # Early releases of cuda-bindings let a second thread call the library before the first has loaded it.
 _loading = threading.Lock()
-
-
-class Cubin(NamedTuple):
-    image: bytes
-    log: str
-    registers: int
-    spill_bytes: int
 
 
 def version() -> str:
@@ -40,7 +34,7 @@ def architectures() -> list[int]:
     return list(numbers)
 
 
-def compile(source: str, architecture: str) -> Cubin:
+def compile(source: str, architecture: str) -> MachineCode:
     """Compiles a kernel to a cubin. Threads may call this at once."""
     _require_support(architecture)
     usual = ("--ptxas-options=-O2",) if source.startswith(KEEP_LOOPS) else ()
@@ -51,7 +45,7 @@ def compile(source: str, architecture: str) -> Cubin:
     raise CompilerFault("ptxas lets a matrix instruction start before its sums are there, even when it is cautious")
 
 
-def _compile(source: str, architecture: str, extra_options: tuple[str, ...] = ()) -> Cubin:
+def _compile(source: str, architecture: str, extra_options: tuple[str, ...] = ()) -> MachineCode:
     options = [option.encode() for option in (f"--gpu-architecture={architecture}", *_OPTIONS, *extra_options)]
     if _call("nvrtcVersion") >= [12, 9]:
         options.append(b"--no-cache")  # NVRTC's own cache starts the driver, and skips ptxas and its report
@@ -66,16 +60,16 @@ def _compile(source: str, architecture: str, extra_options: tuple[str, ...] = ()
         image = _read("nvrtcGetCUBIN", program)
     finally:
         _call("nvrtcDestroyProgram", program)
-    return Cubin(image, log, *resources(log))
+    return MachineCode(image, log, spilled_bytes(log))
 
 
-def resources(log: str) -> tuple[int, int]:
-    """A kernel's registers and its spilled bytes, from ptxas's log. A log that does not tell both is a fault."""
-    registers, spills = re.search(r"Used (\d+) registers", log), re.findall(r"(\d+) bytes spill stores", log)
+def spilled_bytes(log: str) -> int:
+    """What a kernel spills, from ptxas's log. A log that is cut short or in another form is a fault."""
+    registers, spills = re.search(r"Used \d+ registers", log), re.findall(r"(\d+) bytes spill stores", log)
     # Each function that was not inlined has a report of its own.
     if not registers or not spills or len(spills) != log.count("Function properties for"):
         raise CompilerFault(f"ptxas's log does not tell a kernel's registers and spills in a known form:\n{log}")
-    return int(registers[1]), sum(map(int, spills))
+    return sum(map(int, spills))
 
 
 def _require_support(architecture: str) -> None:

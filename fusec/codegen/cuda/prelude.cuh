@@ -78,6 +78,37 @@ __device__ inline bfloat16 float32_to_bfloat16(float32 a) {
 #endif
 }
 
+// One instruction at the full rate rounds into the upper half of a word, where the two conversions take a slow one.
+__device__ inline float32 rounded_to_bfloat16(float32 a) {
+#if __CUDA_ARCH__ >= 800
+  uint32 result;
+  asm("cvt.rn.bf16x2.f32 %0, %1, 0f00000000;" : "=r"(result) : "f"(a));
+  return bitcast<float32>(result);
+#else
+  return bitcast<float32>(uint32(float32_to_bfloat16(a)) << 16);
+#endif
+}
+
+__device__ inline float32 maximum_float32(float32 a, float32 b) {
+#if __CUDA_ARCH__ >= 800
+  float32 result;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
+  return result;
+#else
+  return a > b || a != a ? a : b;
+#endif
+}
+
+__device__ inline float32 minimum_float32(float32 a, float32 b) {
+#if __CUDA_ARCH__ >= 800
+  float32 result;
+  asm("min.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
+  return result;
+#else
+  return a < b || a != a ? a : b;
+#endif
+}
+
 __device__ inline uint32 leading_19_bits(float32 a) {
   uint32 result;
   asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(result) : "f"(a));

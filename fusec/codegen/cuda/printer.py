@@ -179,6 +179,8 @@ class _Printer:
             case lanes.Scope(label, body):
                 comment = re.sub(r"[^ -~]|[\\?]", " ", label)
                 return [f"{{  // {comment}", *self.body(body, dict(names)), "}"]
+            case lanes.Branch(condition, body):
+                return [f"if ({self.expr(condition, names)}) {{", *self.body(body, dict(names)), "}"]
         raise CompilerFault(f"not a statement of Lanes: {statement}")
 
     def store(self, place: str, value: str, mask: Expr, names: Names) -> str:
@@ -220,10 +222,16 @@ class _Printer:
                 return f"bool({self.load(expr, names)})" if expr.dtype is DType.BOOL else self.load(expr, names)
             case lanes.Shuffle(value, distance):
                 return f"{expr.dtype}(__shfl_xor_sync(~0u, {self.expr(value, names)}, {distance}))"
+            case lanes.Ballot(condition):
+                return f"__ballot_sync(~0u, {self.expr(condition, names)})"
+            case lanes.BitCount(word):
+                return f"__popc({self.expr(word, names)})"
             case Apply(operator, (left, right)) if _is_infix(expr):
                 symbol, own = _INFIX[operator]
                 text = f"{self.expr(left, names, own or 1)} {symbol} {self.expr(right, names, own + 1)}"
                 return f"({text})" if own < level else text
+            case Apply("cast", (Apply("cast", (value,), DType.BFLOAT16),), DType.FLOAT32) if value.dtype is expr.dtype:
+                return f"rounded_to_bfloat16({self.expr(value, names)})"
             case Apply():
                 return self.call(expr, names)
         raise CompilerFault(f"not an expression of Lanes: {expr}")

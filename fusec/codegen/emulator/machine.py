@@ -14,6 +14,7 @@ from fusec.codegen.emulator.memory import Memory, PrivateMemory, Races, SharedMe
 from fusec.codegen.representation import slots
 from fusec.errors import CompilerFault
 from fusec.ir import lanes
+from fusec.ir.dtypes import DType
 from fusec.ir.expr import TRUE, Apply, Const, Expr, Var
 from fusec.ir.integers import all_of
 from fusec.ir.lanes import BLOCK, THREAD, Body, Buffer, Kernel, Pace, Ref, Space
@@ -34,6 +35,9 @@ _QUICK: dict[str, Callable[..., Any]] = {
     "less": operator.lt,
     "bitwise_and": operator.and_,
 }
+
+# All threads run a Branch, and this masks the accesses of those that it leaves out.
+_IN_BRANCH = Var("in branch", DType.BOOL)
 
 
 def run(kernel: Kernel, blocks: int, arguments: Sequence[Any]) -> None:
@@ -130,6 +134,8 @@ class _Machine:
                 return self.loop(statement, variables)
             case lanes.Scope(_, body):
                 return self.body(body, variables)
+            case lanes.Branch(condition, body):
+                return self.body((lanes.Let(_IN_BRANCH, condition), *body), variables)
         raise CompilerFault(f"not a statement of Lanes: {statement}")
 
     def store(self, target: Ref, value: Thunk, mask: Expr, variables: Variables) -> Thunk:
@@ -212,6 +218,7 @@ class _Machine:
 
     def place(self, ref: Ref, mask: Expr, variables: Variables) -> Thunk:
         """Gives the offset and the mask, which is None if all of it is true."""
+        mask = all_of(mask, _IN_BRANCH) if _IN_BRANCH.name in variables else mask
         offset, wanted = self.expr(ref.offset, variables), self.expr(mask, variables)
         promised = self.lanes if ref.contiguous else None
         if mask == TRUE and promised is None:
@@ -247,4 +254,10 @@ class _Machine:
             case lanes.Shuffle(shuffled, distance):
                 value, partners = self.expr(shuffled, variables), self.threads[:, 0] ^ distance
                 return lambda: np.broadcast_arrays(value(), self.threads)[0][partners]
+            case lanes.Ballot(condition):
+                value = self.expr(condition, variables)
+                return lambda: warps.ballot(np.broadcast_arrays(value(), self.threads)[0])
+            case lanes.BitCount(word):
+                value = self.expr(word, variables)
+                return lambda: warps.bit_count(value())
         raise CompilerFault(f"not an expression of Lanes: {expr}")

@@ -52,3 +52,13 @@ def _places(atom: Atom, fragment: Fragment, roles: str) -> tuple[np.ndarray, np.
     places = np.arange(math.prod(shape)).reshape([sizes[name] for name in in_matrix])
     places = places.transpose([in_matrix.index(name) for name in in_warp]).ravel()
     return places, np.argsort(places), shape
+
+
+def ballot(conditions: np.ndarray) -> np.ndarray:
+    """Each thread's word, for a column of their conditions."""
+    words = np.packbits(conditions.ravel(), bitorder="little").view(np.uint32)
+    return np.repeat(words, 32)[:, None]
+
+
+def bit_count(words: np.ndarray) -> np.ndarray:
+    return (words[..., None] >> np.arange(32, dtype=np.uint32) & 1).sum(-1, np.int32)

@@ -83,8 +83,8 @@ def constant(const: Const) -> Value:
     return Value(str(bits_of(const)) if const.dtype.is_half else const.spelling.lower(), const.dtype)
 
 
-class Function:
-    """The lines of one function's body, and what the module must declare for them."""
+class Emitter:
+    """Collects the lines of one function's body, and what the module must declare for them."""
 
     def __init__(self) -> None:
         self.lines: list[str] = []
@@ -148,7 +148,7 @@ class Function:
             name = self.call(first.type, f"llvm.{_INTRINSICS[operator]}.{first.suffix}", *map(str, arguments))
         elif operator in elementary.FUNCTIONS:
             inlining = "alwaysinline" if elementary.instructions(operator, dtype) <= _MOST_INLINED else "noinline"
-            return self._call_internal(operator, inlining, Function._elementary, operator, arguments)
+            return self._call_internal(operator, inlining, Emitter._elementary, operator, arguments)
         else:
             return self._from_library(operator, arguments)
         return Value(name, dtype, width)
@@ -192,7 +192,7 @@ class Function:
     def _from_library(self, operator: str, arguments: list[Value]) -> Value:
         first = arguments[0]
         if first.width:  # out of line: a call for each lane of each unrolled vector would take long to compile
-            return self._call_internal(f"{operator}.lanes", "noinline", Function._lane_by_lane, operator, arguments)
+            return self._call_internal(f"{operator}.lanes", "noinline", Emitter._lane_by_lane, operator, arguments)
         if operator in _DOUBLE_ONLY and first.dtype is DType.FLOAT32:
             return self.cast(self._from_library(operator, [self.cast(first, DType.FLOAT64)]), first.dtype)
         if operator in SCIPY_FUNCTIONS:  # with Cython's flag for skipping dispatch
@@ -223,7 +223,7 @@ class Function:
         self,
         name: str,
         inlining: str,
-        body: Callable[[Function, str, list[Value]], Value],
+        body: Callable[[Emitter, str, list[Value]], Value],
         operator: str,
         arguments: list[Value],
     ) -> Value:
@@ -231,7 +231,7 @@ class Function:
         first = arguments[0]
         function = f"{name}.{first.suffix}"
         if function not in self.declarations:
-            inner = Function()
+            inner = Emitter()
             inner.declarations = self.declarations
             parameters = [argument._replace(name=f"%x{number}") for number, argument in enumerate(arguments)]
             result = body(inner, operator, parameters)

@@ -8,13 +8,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from fusec.codegen.llvm.instructions import Function, Value, constant, element_type, vector_type
+from fusec.codegen.llvm.instructions import Emitter, Value, constant, element_type, vector_type
 from fusec.codegen.representation import stored
 from fusec.errors import CompilerFault
 from fusec.ir import lanes
 from fusec.ir.dtypes import DType
-from fusec.ir.expr import TRUE, Apply, Const, Expr, Var, apply
-from fusec.ir.lanes import BLOCK, THREAD, Body, Buffer, Kernel, Pace, Ref, Space
+from fusec.ir.expr import TRUE, Apply, Const, Expr, Var
+from fusec.ir.lanes import BLOCK, THREAD, Body, Buffer, Kernel, Pace, Ref
 
 SCRATCH_BYTES = 4 << 20
 _SPARE_BYTES = 1024  # more than any vector
@@ -75,7 +75,7 @@ def source(kernel: Kernel) -> str:
 
 class _Printer:
     def __init__(self, kernel: Kernel) -> None:
-        self.code = Function()
+        self.code = Emitter()
         self.loop_hints: list[str] = []
         self.pointers: dict[str, str] = {}
         self.code.label("entry")
@@ -111,16 +111,11 @@ class _Printer:
                 scope.values[var.name], scope.first_lane[var.name] = value, first
             case lanes.Store(target, expr, mask):
                 self.store(target, self.expr(expr, scope), mask, scope)
-            case lanes.Copy():
-                self.copy(statement, scope)
             case lanes.Transpose(target, rows):
                 self.transpose(target.buffer, rows)
             case lanes.Prefetch(ref):  # for reading, into the second cache, as data
-                self.code.call(
-                    "void", "llvm.prefetch.p0", f"ptr {self.pointer(ref, scope)[0]}", "i32 0", "i32 2", "i32 1"
-                )
-            case lanes.Commit() | lanes.Wait() | lanes.Barrier():
-                pass  # one thread, whose copies land at once
+                pointer, _ = self.pointer(ref, scope)
+                self.code.call("void", "llvm.prefetch.p0", f"ptr {pointer}", "i32 0", "i32 2", "i32 1")
             case lanes.Loop(var, _, Const(int(width)), body, Pace.VECTOR):
                 numbers = ", ".join(f"{element_type(var.dtype)} {lane}" for lane in range(width))
                 self.body(body, scope.inside(var, Value(f"<{numbers}>", var.dtype, width), width))
@@ -131,14 +126,6 @@ class _Printer:
                 self.body(body, scope)
             case _:
                 raise CompilerFault(f"a CPU cannot run {type(statement).__name__}")
-
-    def copy(self, copy: lanes.Copy, scope: _Scope) -> None:
-        target, origin = copy.target.buffer, copy.source.buffer
-        zero_fills = target.space is Space.PRIVATE or origin.space is Space.GLOBAL
-        writes = self.expr(copy.wanted if zero_fills else copy.mask, scope)
-        reads = self.expr(apply("bitwise_and", copy.mask, copy.wanted), scope)
-        value = self.read(self.either(reads, self.pointer(copy.source, scope)[0], "@zeros"), origin.dtype, copy.width)
-        self.write(self.either(writes, self.pointer(copy.target, scope)[0], self.sink), value)
 
     def transpose(self, buffer: Buffer, rows: int) -> None:
         """Transposes in rounds of shuffles, which interleave the matrix's two halves or do the reverse, whichever is

@@ -25,8 +25,7 @@ class CudaToolchain(Toolchain):
 
     @uninterrupted
     def compile(self, source: str) -> MachineCode:
-        cubin = nvrtc.compile(source, self.architecture)
-        return MachineCode(cubin.image, cubin.log, cubin.spill_bytes)
+        return nvrtc.compile(source, self.architecture)
 
     def warming_up(self) -> AbstractContextManager[object]:
         """Compiles an empty kernel, because NVRTC's first kernel takes a tenth of a second more than the others."""

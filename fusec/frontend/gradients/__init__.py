@@ -2,7 +2,7 @@
 
 reverse       visits the Ops and their expressions, last first
 derivatives   passes a cotangent through one elementwise operator
-scattering    passes it through a read: `inversion` solves the subscripts, and `keyed_sums` serves those made of data
+scattering    passes it through a read: `inversion` solves the subscripts, and those made of data give a Scatter
 source        makes a Source of the gradients of another
 """
 

@@ -98,7 +98,7 @@ def digamma(x: Term) -> Term:
     series = reduce(lambda total, term: (total + term) * step, _DIGAMMA_TERMS[::-1], x.constant(0))
     near = reduce(lambda total, shift: total - 1 / (y + shift), range(_DIGAMMA_SHIFT), far.call("log") - 0.5 / far)
     angle = is_left.select(x - x.call("rint"), 0.25) * math.pi
-    regular = near - series - is_left.select(math.pi / angle.call("tan"), 0)
+    regular = near - series - is_left.select(angle.call("cos") / angle.call("sin") * math.pi, 0)
     is_pole = is_left * x.equals(x.call("rint"))
     return is_pole.select(x.equals(0).select(x.constant(math.inf).call("copysign", -x), math.nan), regular)
 

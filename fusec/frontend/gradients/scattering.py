@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from fusec.frontend.gradients.inversion import Forms, Solution, is_in_range, moved, without_shift
-from fusec.frontend.gradients.keyed_sums import sum_by_keys
 from fusec.frontend.operands import long_product
 from fusec.ir.expr import Const, Expr, apply, factors_of, product
-from fusec.ir.graph import Affine, Gather, Index, Position, Read, Tensor, indices_in
+from fusec.ir.graph import Affine, Gather, Index, Position, Read, Tensor, indices_in, read
 from fusec.ir.graph.builder import GraphBuilder
 
 # How many times the forward step's work one Op may do, by also visiting points that lie outside its ranges.
@@ -28,8 +27,11 @@ def scatter(builder: GraphBuilder, access: Read | Gather, terms: Expr, indices: 
     subscripts = [form or Affine.of(builder.index(extent)) for form, extent in zip(found, shape)]
     if isinstance(access, Gather) and None in found:
         keys = {at.terms[0][0]: key for at, key, form in zip(subscripts, access.subscripts, found) if form is None}
-        terms = sum_by_keys(builder, keys, terms, indices, placing)
-        indices = placing = [*keys, *placing]
+        # Where it can be, the result is laid out as the tensor is.
+        placing = [
+            *dict.fromkeys([*(at.index for at in subscripts if at.index and at.index not in forms.made), *placing])
+        ]
+        terms, indices = read(builder.scatter(placing, keys, terms, indices), *placing), placing
 
     solution = Solution(builder, subscripts, shifts, shape)
     for constraint in forms.constraints:

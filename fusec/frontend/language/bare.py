@@ -27,7 +27,7 @@ def new_inputs(statement: Statement, is_tensor: Callable[[str], bool]) -> list[N
     """The uses of tensors and scalars that nothing has named before, in the order of the text."""
     uses = _Uses(statement, is_tensor)
     reads = uses.reads()
-    taken = uses.indices(reads) | uses.bindings.keys()
+    taken = uses.indices([statement.target, *reads]) | uses.bindings.keys()
     names = [node for node in uses.nodes if isinstance(node, Name) and node.name.lower() not in NOT_FINITE]
     scalars = [node for node in names if node.name not in taken]
     measured = [node for node in uses.nodes if isinstance(node, Extent)]
@@ -38,11 +38,12 @@ class _Uses:
     def __init__(self, statement: Statement, is_tensor: Callable[[str], bool]) -> None:
         clauses, self.is_tensor, self.reduces = statement.clauses, is_tensor, statement.operator.name != "="
         self.bindings = {each.name.name: each.value for each in clauses if isinstance(each, Binding)}
-        self.left = {index.name for index in statement.target.children}
+        self.left = {each.name for each in statement.target.children if isinstance(each, Name | Dots)}
+        keys = [each for each in statement.target.children if not isinstance(each, Name | Dots)]
         self.ranged = {each.name.name for each in clauses if isinstance(each, Range)}
         self.bounds = [bound for each in clauses if isinstance(each, Range) for bound in (each.start, each.stop)]
         witnesses = [each for each in clauses if isinstance(each, Node)]
-        self.nodes = postorder([statement.value, *self.bindings.values(), *self.bounds, *witnesses])
+        self.nodes = postorder([*keys, statement.value, *self.bindings.values(), *self.bounds, *witnesses])
 
     def reads(self) -> list[Node]:
         """The calls that read a tensor. `sin(i)` is one only if nothing else could give `i` a range."""

@@ -95,17 +95,20 @@ class _Scope:
             raise Mistake(at, f"{name} has no result; name one after ->")
         limit("statements in a def", len(statements), at)
         limit("inputs", len(inputs), at)
-        for size in (size for each in inputs + results for size in each.sizes or () if size.name in self.declared):
-            raise Mistake(size.at, f"{size.name} is both a tensor and a size")
+        for size in [size for each in inputs + results for size in each.sizes or ()]:
+            if size.name in self.declared:
+                raise Mistake(size.at, f"{size.name} is both a tensor and a size")
         steps = tuple(map(self._step, statements))
         if self.is_bare:
             kept = (step.target for step in self.written.values() if step.target.name in self.unread)
             self.results = {target.name: Parameter(target.at, target.name) for target in kept}
-        for result in (each for each in self.results.values() if each.name not in self.written):
-            raise Mistake(result.at, f"no statement writes the result {result.name}")
-        for step in (step for step in steps if step.continues_out and step.target.name not in self.results):
-            advice = f"write {step.operator.name}! to start afresh"
-            raise Mistake(step.operator.at, f"the temporary {step.target.name} holds nothing yet; {advice}")
+        for result in self.results.values():
+            if result.name not in self.written:
+                raise Mistake(result.at, f"no statement writes the result {result.name}")
+        for step in steps:
+            if step.continues_out and step.target.name not in self.results:
+                advice = f"write {step.operator.name}! to start afresh"
+                raise Mistake(step.operator.at, f"the temporary {step.target.name} holds nothing yet; {advice}")
         final_steps = frozenset(self.written[result] for result in self.results)
         return Definition(at, name, self.inputs, self.results, steps, final_steps)
 
@@ -115,7 +118,7 @@ class _Scope:
             _check_unreserved(node)
             self.inputs.setdefault(node.name, Parameter(node.at, node.name))
             limit("inputs", len(self.inputs), node.at)
-        target = self._target(statement.target)
+        target, computed = self._target(statement.target, statement.operator)
         ranges: dict[str, Range] = {}
         witnesses: list[Node] = []
         for clause in statement.clauses:
@@ -129,11 +132,12 @@ class _Scope:
                     self._bind(name, self._resolve(value))
                 case Node():
                     witnesses.append(self._resolve(clause))
+        keys = {place: self._resolve(key) for place, key in computed.items()}
         value = self._resolve(statement.value)
         for argument in statement.equivalent.children if statement.equivalent else ():
             if not self._is_tensor(argument.name) or argument.children:
                 self._resolve(argument)
-        step = self._assemble(target, statement.operator, value, ranges, witnesses)
+        step = self._assemble(target, keys, statement.operator, value, ranges, witnesses)
         result = self.results.get(target.name)
         check_inferable(step, shaped=step.continues_out or bool(result and result.sizes))
         self.unread -= {read.name for read in step.reads}
@@ -142,9 +146,15 @@ class _Scope:
         return step
 
     def _assemble(
-        self, target: Access, operator: Node, value: Node, ranges: dict[str, Range], witnesses: list[Node]
+        self,
+        target: Access,
+        keys: dict[str, Node],
+        operator: Node,
+        value: Node,
+        ranges: dict[str, Range],
+        witnesses: list[Node],
     ) -> Step:
-        used = postorder([*target.children, value, *witnesses])
+        used = postorder([*target.children, *keys.values(), value, *witnesses])
         reads = [node for node in used if isinstance(node, Access)]
         limit("operands in a statement", len(reads), target.at)
         if not operator.name.endswith("!") and operator.name != "=" and self._is_tensor(target.name):
@@ -161,26 +171,36 @@ class _Scope:
                     raise Mistake(node.at, f"index {node.name} is not on the left; {advice}")
         bounds = [bound for each in ranges.values() for bound in (each.start, each.stop)]
         affine = affine_parts([*bounds, *(subscript for read in [target, *reads] for subscript in read.children)])
-        for bound in (bound for bound in bounds if affine.get(bound) != frozenset()):
-            raise Mistake(bound.at, "a range's bounds are made of whole numbers, sizes and scalar inputs only")
+        for bound in bounds:
+            if affine.get(bound) != frozenset():
+                raise Mistake(bound.at, "a range's bounds are made of whole numbers, sizes and scalar inputs only")
         nodes = tuple(postorder([*bounds, *used, *self.locals.values()]))
-        unguarded = frozenset([target, *postorder([value], _unconditional)])
-        return Step(target, operator, value, ranges, indices, nodes, tuple(reads), unguarded, affine)
+        unguarded = frozenset([target, *postorder([*keys.values(), value], _unconditional)])
+        return Step(target, keys, operator, value, ranges, indices, nodes, tuple(reads), unguarded, affine)
 
     def _is_tensor(self, name: str) -> bool:
         return name in self.inputs or name in self.written
 
-    def _target(self, call: Call) -> Access:
+    def _target(self, call: Call, operator: Node) -> tuple[Access, dict[str, Node]]:
+        """The target, and its computed subscripts by the names of their places. No index can have such a name."""
         _check_unreserved(call)
         if call.name in self.sizes or (call.name in self.inputs and not self.is_bare):
             role = "a size" if call.name in self.sizes else "an input"
             raise Mistake(call.at, f"{call.name} is {role} and cannot be written")
-        for subscript in (each for each in call.children if not isinstance(each, Name | Dots)):
-            raise Mistake(subscript.at, "a subscript on the left must be a bare index")
-        _distinct(call.children, "index {} stands twice on the left")
-        return self._access(
-            call, tuple(self._index(each) if isinstance(each, Name) else each for each in call.children)
+        _distinct(
+            [each for each in call.children if isinstance(each, Name | Dots)], "index {} stands twice on the left"
         )
+        subscripts: list[Node] = []
+        keys: dict[str, Node] = {}
+        for number, each in enumerate(call.children):
+            if isinstance(each, Name | Dots):
+                subscripts.append(self._index(each) if isinstance(each, Name) else each)
+            elif operator.name == "=":
+                raise Mistake(each.at, "a subscript on the left of = must be a bare index; to scatter, write += or +=!")
+            else:
+                subscripts.append(IndexName(each.at, f"#{number}"))
+                keys[subscripts[-1].name] = each
+        return self._access(call, tuple(subscripts)), keys
 
     def _check_free(self, name: Node, role: str) -> None:
         _check_unreserved(name)
@@ -242,8 +262,9 @@ class _Scope:
         arity = 1 if node.name in TYPES else BUILT_INS[node.name].arity
         if len(arguments) != arity:
             raise Mistake(node.at, f"{node.name} takes {counted(arity, 'argument')}, not {len(arguments)}")
-        for dots in (each for each in arguments if isinstance(each, Dots)):
-            raise Mistake(dots.at, "... can only be a subscript")
+        for argument in arguments:
+            if isinstance(argument, Dots):
+                raise Mistake(argument.at, "... can only be a subscript")
         return (Cast if node.name in TYPES else Operation)(node.at, node.name, arguments)
 
     def _check_readable(self, node: Node) -> None:

@@ -24,6 +24,8 @@ class Step:
     """One statement."""
 
     target: Access
+    keys: Mapping[str, Node]
+    """The computed subscripts on the left. In the target, an index of this name stands in the place of each."""
     operator: Node
     value: Node
     ranges: Mapping[str, Range]

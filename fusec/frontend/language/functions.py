@@ -15,6 +15,7 @@ from fusec.frontend.casting import for_kinds
 from fusec.frontend.operands import long_product
 from fusec.ir.dtypes import BY_NAME, DType
 from fusec.ir.expr import Const, Expr, apply
+from fusec.ir.formulas import Term, call
 
 TYPES = {**BY_NAME, "float": DType.FLOAT32, "double": DType.FLOAT64}
 TYPES |= {"half": DType.FLOAT16, "int": DType.INT32, "byte": DType.UINT8}
@@ -41,70 +42,59 @@ class BuiltIn(NamedTuple):
     """Whether `build` uses an argument several times."""
 
 
-def _ir(operator: str, *arguments: Expr | float) -> Expr:
-    """Applies an operator. Python numbers among the arguments take the dtype of the last expression."""
-    dtype = next(each.dtype for each in reversed(arguments) if isinstance(each, Expr))
-    return apply(operator, *(each if isinstance(each, Expr) else Const(each, dtype) for each in arguments))
-
-
-_add, _subtract, _multiply, _divide, _less, _select = (
-    partial(_ir, operator) for operator in ("add", "subtract", "multiply", "divide", "less", "select")
-)
-
-
-def _half_turns(x: Expr, sine: Expr) -> Expr:
+def _half_turns(x: Term, sine: Term) -> Term:
     """Negates the sine where the integer nearest to x is odd."""
-    half = _multiply(_ir("rint", x), 0.5)
-    return _multiply(sine, _subtract(1, _multiply(4, _subtract(half, _ir("floor", half)))))
+    half = x.call("rint") * 0.5
+    return sine * (1 - call("multiply", 4, half - half.call("floor")))
 
 
-def _sinpi(x: Expr) -> Expr:
-    rest = _subtract(x, _ir("rint", x))
-    return _select(_ir("equal", rest, 0), _ir("copysign", 0, x), _half_turns(x, _ir("sin", _multiply(rest, math.pi))))
+def _sinpi(x: Term) -> Term:
+    rest = x - x.call("rint")
+    return rest.equals(0).select(call("copysign", 0, x), _half_turns(x, (rest * math.pi).call("sin")))
 
 
-def _cospi(x: Expr) -> Expr:
-    rest = _subtract(0.5, _ir("absolute", _subtract(x, _ir("rint", x))))
-    return _select(_ir("equal", rest, 0), 0, _half_turns(x, _ir("sin", _multiply(rest, math.pi))))
+def _cospi(x: Term) -> Term:
+    rest = 0.5 - abs(x - x.call("rint"))
+    return rest.equals(0).select(0, _half_turns(x, (rest * math.pi).call("sin")))
 
 
-def _round(x: Expr) -> Expr:
+def _round(x: Term) -> Term:
     """Rounds to the nearest integer, and away from zero on a tie."""
-    whole = _ir("trunc", x)
-    return _select(_less(_ir("absolute", _subtract(x, whole)), 0.5), whole, _add(whole, _ir("copysign", 1, x)))
+    whole = x.call("trunc")
+    return (abs(x - whole) < 0.5).select(whole, whole + call("copysign", 1, x))
 
 
-def _logb(x: Expr) -> Expr:
+def _logb(x: Term) -> Term:
     # log2 may round across an integer, so take the nearest power of two and compare.
-    nearest = _ir("rint", _ir("log2", _ir("absolute", x)))
-    return _select(_less(_ir("absolute", x), _ir("exp2", nearest)), _subtract(nearest, 1), nearest)
+    nearest = abs(x).call("log2").call("rint")
+    return (abs(x) < nearest.call("exp2")).select(nearest - 1, nearest)
 
 
-def _remainder(x: Expr, y: Expr) -> Expr:
+def _remainder(x: Term, y: Term) -> Term:
     """Subtracts the nearest multiple of y from x, or the even one on a tie. Every step is exact."""
-    step = _ir("absolute", y)
-    none = _ir("fmod", _ir("absolute", x), _multiply(step, 2))
-    once = _subtract(none, step)
-    beyond = _select(_less(_multiply(once, 2), step), once, _subtract(once, step))
-    return _multiply(_select(_less(step, _multiply(none, 2)), beyond, none), _ir("copysign", 1, x))
+    step = abs(y)
+    none = abs(x).call("fmod", step * 2)
+    once = none - step
+    beyond = (once * 2 < step).select(once, once - step)
+    return (step < none * 2).select(beyond, none) * call("copysign", 1, x)
 
 
-def _normcdf(x: Expr) -> Expr:
+def _normcdf(x: Term) -> Term:
     # In the lower tail erfc magnifies the rounding of x / sqrt(2) by x * x. `error` is that rounding, to take it back.
     high = float(np.array(math.sqrt(0.5), x.dtype.numpy))
     low = math.sqrt(0.5) - high - 4.833646656726457e-17
-    tail = _ir("minimum", _ir("maximum", x, -40), 0)
-    error = _ir("fma", tail, low, _ir("fma", tail, high, _multiply(tail, -high)))
-    correction = _subtract(0.5, _multiply(_multiply(tail, high), error))
-    return _multiply(_ir("erfc", _multiply(x, -high)), correction)
+    tail = x.call("maximum", -40).call("minimum", 0)
+    error = tail.call("fma", low, tail.call("fma", high, tail * -high))
+    return (x * -high).call("erfc") * (0.5 - tail * high * error)
 
 
-def _norm(*values: Expr) -> Expr:
-    return reduce(partial(_ir, "hypot"), values)
+def _lgamma(x: Term) -> Term:
+    """C gives infinity at both infinities, but SciPy, which the interpreter calls, keeps the sign."""
+    return x.equals(-math.inf).select(math.inf, x).call("gammaln")
 
 
-def _reciprocal(build: Callable[..., Expr]) -> Callable[..., Expr]:
-    return lambda *values: _divide(1, build(*values))
+def _norm(*values: Term) -> Term:
+    return reduce(partial(call, "hypot"), values)
 
 
 def _direct(names: str, arity: int, rule: Rule, takes_complex: bool = False) -> dict[str, BuiltIn]:
@@ -113,8 +103,8 @@ def _direct(names: str, arity: int, rule: Rule, takes_complex: bool = False) -> 
     return {name: BuiltIn(arity, rule, partial(apply, operator), takes_complex) for name, operator in pairs}
 
 
-def _floating(arity: int, build: Callable[..., Expr], repeats: bool = False) -> BuiltIn:
-    return BuiltIn(arity, Rule.FLOATING, build, repeats=repeats)
+def _floating(arity: int, formula: Callable[..., Term], repeats: bool = False) -> BuiltIn:
+    return BuiltIn(arity, Rule.FLOATING, lambda *values: formula(*map(Term, values)).expr, repeats=repeats)
 
 
 OPERATORS = {
@@ -129,7 +119,7 @@ OPERATORS = {
     ">": BuiltIn(2, Rule.COMPARISON, lambda x, y: apply("less", y, x)),
     ">=": BuiltIn(2, Rule.COMPARISON, lambda x, y: apply("less_equal", y, x)),
     "*": BuiltIn(2, Rule.SAME, long_product, takes_complex=True),
-    "/": BuiltIn(2, Rule.NUMERIC, for_kinds("iu", "floor_divide", _divide), takes_complex=True),
+    "/": BuiltIn(2, Rule.NUMERIC, for_kinds("iu", "floor_divide", partial(apply, "divide")), takes_complex=True),
     "unary -": BuiltIn(1, Rule.NUMERIC, partial(apply, "negative"), takes_complex=True),
 }
 
@@ -139,7 +129,7 @@ BUILT_INS = {
     **_direct("pow:power", 2, Rule.FLOATING, takes_complex=True),
     **_direct("cbrt fabs:absolute floor ceil trunc", 1, Rule.FLOATING),
     **_direct("asin:arcsin acos:arccos atan:arctan asinh:arcsinh acosh:arccosh atanh:arctanh", 1, Rule.FLOATING),
-    **_direct("erf erfc erfcx erfinv erfcinv tgamma:gamma lgamma:gammaln", 1, Rule.FLOATING),
+    **_direct("erf erfc erfcx erfinv erfcinv tgamma:gamma", 1, Rule.FLOATING),
     **_direct("j0 j1 y0 y1 cyl_bessel_i0:i0 cyl_bessel_i1:i1", 1, Rule.FLOATING),
     **_direct("atan2:arctan2 fmin fmax fmod fdivide:divide copysign nextafter hypot", 2, Rule.FLOATING),
     **_direct("fma", 3, Rule.FLOATING),
@@ -148,23 +138,24 @@ BUILT_INS = {
     "imag": BuiltIn(1, Rule.PART, for_kinds("c", "imag", lambda x: Const(0, x.dtype)), takes_complex=True),
     "conj": BuiltIn(1, Rule.SAME, for_kinds("c", "conjugate", lambda x: x), takes_complex=True),
     "relu": BuiltIn(1, Rule.SAME, relu, repeats=True),
-    "sigmoid": _floating(1, sigmoid, repeats=True),
-    "exp10": _floating(1, partial(_ir, "power", 10)),
-    "normcdfinv": _floating(1, lambda x: _multiply(_ir("erfcinv", _multiply(x, 2)), -math.sqrt(2))),
-    "rsqrt": _floating(1, _reciprocal(partial(apply, "sqrt"))),
-    "rcbrt": _floating(1, _reciprocal(partial(apply, "cbrt"))),
-    "rhypot": _floating(2, _reciprocal(_norm)),
+    "sigmoid": BuiltIn(1, Rule.FLOATING, sigmoid, repeats=True),
+    "exp10": _floating(1, partial(call, "power", 10)),
+    "normcdfinv": _floating(1, lambda x: (x * 2).call("erfcinv") * -math.sqrt(2)),
+    "rsqrt": _floating(1, lambda x: 1 / x.call("sqrt")),
+    "rcbrt": _floating(1, lambda x: 1 / x.call("cbrt")),
+    "rhypot": _floating(2, lambda *values: 1 / _norm(*values)),
     "norm3d": _floating(3, _norm),
     "norm4d": _floating(4, _norm),
-    "rnorm3d": _floating(3, _reciprocal(_norm)),
-    "rnorm4d": _floating(4, _reciprocal(_norm)),
+    "rnorm3d": _floating(3, lambda *values: 1 / _norm(*values)),
+    "rnorm4d": _floating(4, lambda *values: 1 / _norm(*values)),
     "sinpi": _floating(1, _sinpi, repeats=True),
     "cospi": _floating(1, _cospi, repeats=True),
     "round": _floating(1, _round, repeats=True),
+    "lgamma": _floating(1, _lgamma, repeats=True),
     "logb": _floating(1, _logb, repeats=True),
     "normcdf": _floating(1, _normcdf, repeats=True),
     "remainder": _floating(2, _remainder, repeats=True),
-    "fdim": _floating(2, lambda x, y: _select(_ir("less_equal", x, y), 0, _subtract(x, y)), repeats=True),
+    "fdim": _floating(2, lambda x, y: x.call("less_equal", y).select(0, x - y), repeats=True),
 }
 
 FUNCTIONS = OPERATORS | BUILT_INS

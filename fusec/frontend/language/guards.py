@@ -13,19 +13,23 @@ EVALUATED_IF = {"?": (True, False), "&&": (True,), "||": (False,)}
 
 
 def guards_of(
-    reads: Collection[Node], nodes: Sequence[Node], value_of: Callable[[Node], Expr], keep_small: Callable[[Expr], Expr]
+    reads: Collection[Node],
+    roots: Collection[Node],
+    nodes: Sequence[Node],
+    value_of: Callable[[Node], Expr],
+    keep_small: Callable[[Expr], Expr],
 ) -> dict[Node, Expr]:
     """The condition under which each read, and each expression around one, is evaluated.
 
     A binding is evaluated wherever any of its uses is.
 
-    `nodes` is one expression in postorder. `keep_small` may move a guard into an Op of its own, to keep it small.
+    `nodes` has the `roots` in postorder. `keep_small` may move a guard into an Op of its own, to keep it small.
     """
     around_reads = set(reads)
     for node in nodes:
         if not around_reads.isdisjoint(node.children):
             around_reads.add(node)
-    guards: dict[Node, Expr] = {nodes[-1]: TRUE}
+    guards: dict[Node, Expr] = dict.fromkeys(roots, TRUE)
     for node in filter(around_reads.__contains__, reversed(nodes)):
         needs = EVALUATED_IF.get(node.name, ()) if isinstance(node, Operation) else ()
         for place, child in enumerate(node.children):

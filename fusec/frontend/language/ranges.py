@@ -106,9 +106,13 @@ def _rounds(
             solved[min(unsolved[number])].append(number)
         solved = solved or {index: [] for index in reserve if index in missing}
         if not solved:
-            index = next(reversed(missing))
+            index = next((each for each in missing if each in step.keys), next(reversed(missing)))
             if index == "...":
                 raise Mistake(missing[index], "... stands in no tensor on the right, so its length is unknown")
+            if index in step.keys:
+                name = step.target.name
+                advice = f"declare its shape, write {name} in an earlier statement, or pass out="
+                raise Mistake(missing[index], f"nothing says how long {name} is along this subscript; {advice}")
             advice = f"give it one with 'where {index} in start:stop'"
             raise Mistake(missing[index], f"cannot infer the range of index {index}; {advice}")
         yield solved
@@ -125,7 +129,14 @@ def check_inferable(step: Step, shaped: bool) -> None:
     `shaped` says that the target's shape will be known and can give one.
     """
     subscripts = [step.affine.get(each, ()) for read in step.reads for each in read.children]
-    list(_rounds(step, subscripts, step.indices, [each.name for each in step.target.children if shaped]))
+    list(
+        _rounds(
+            step,
+            subscripts,
+            step.indices,
+            [each.name for each in step.target.children if shaped or each.name in step.keys],
+        )
+    )
 
 
 class Subscript(NamedTuple):
@@ -234,8 +245,10 @@ class Domain:
         return [Subscript(node, form, box[axis], read.name, axis) for axis, (node, form) in enumerate(forms)]
 
     def _stated(self, index: str, start: Node, stop: Node) -> range:
-        for bound in (bound for bound in (start, stop) if bound not in self.forms):
-            raise Mistake(bound.at, "a range's bounds are made of whole numbers below 2^62, known before the call runs")
+        for bound in (start, stop):
+            if bound not in self.forms:
+                cause = "a range's bounds are made of whole numbers below 2^62, known before the call runs"
+                raise Mistake(bound.at, cause)
         values = range(self.forms[start].offset, self.forms[stop].offset)
         if values.stop < values.start:
             raise Mistake(start.at, f"the range of {index} is {values.start}:{values.stop}, which runs backwards")

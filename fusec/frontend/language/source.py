@@ -119,7 +119,7 @@ class LanguageSource:
 
     def trace(self, arguments: Sequence[Any], outs: Sequence[ArrayType] | None) -> Traced:
         with pointing_into(self.text):
-            return self._trace(arguments, self._continued_outs(outs))
+            return self._trace(arguments, outs)
 
     def _continued_outs(self, outs: Sequence[ArrayType] | None) -> dict[str, tuple[int, ArrayType]]:
         """The `out` arrays that are accumulated into, each with its place among the results."""
@@ -131,11 +131,12 @@ class LanguageSource:
                 raise Mistake(step.operator.at, f"{name} holds nothing to accumulate into; {advice}")
         return {name: each for name, each in zip(results, enumerate(outs or ())) if name in self._continued}
 
-    def _trace(self, arguments: Sequence[Any], outs: Mapping[str, tuple[int, ArrayType]]) -> Traced:
-        definition = self.definition
+    def _trace(self, arguments: Sequence[Any], given_outs: Sequence[ArrayType] | None) -> Traced:
+        definition, outs = self.definition, self._continued_outs(given_outs)
         inputs = {name: _type_of(each, given) for (name, each), given in zip(definition.inputs.items(), arguments)}
         types = Types(definition, inputs, {name: out.dtype for name, (_, out) in outs.items()})
         translation = Translation(self.text, definition, types)
+        translation.out_shapes = {name: out.shape for name, out in zip(definition.results, given_outs or ())}
         for (name, parameter), argument in zip(definition.inputs.items(), arguments):
             if isinstance(argument, ArrayType):
                 translation.add_array(name, *argument)

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from functools import partial
+from itertools import islice, zip_longest
 
 import numpy as np
 
 from fusec.frontend.casting import convert, select
 from fusec.frontend.checks import add_check, out_of_range, poisoned
+from fusec.frontend.keyed_terms import KeyedTerms
 from fusec.frontend.language.definition import Definition, Parameter, Step
 from fusec.frontend.language.functions import FUNCTIONS, TYPES, Rule
 from fusec.frontend.language.guards import guards_of
@@ -32,7 +34,7 @@ from fusec.ir.dtypes import DType
 from fusec.ir.expr import TRUE, Const, Expr, Var, apply, has_more_nodes
 from fusec.ir.graph import Affine, Gather, Index, Position, Read, Tensor, indices_in, read
 from fusec.ir.graph.builder import GraphBuilder
-from fusec.ir.graph.provenance import Statement
+from fusec.ir.graph.provenance import PlaceInText
 from fusec.ir.operators import compute
 from fusec.support.wording import counted
 
@@ -63,6 +65,7 @@ class Translation:
         self.scalars: dict[str, Var] = {}
         self.integers: dict[str, int] = {}
         self.pinned: set[str] = set()
+        self.out_shapes: dict[str, Sequence[int]] = {}
         self._sizes: dict[str, tuple[int, str]] = {}
         self._numbers: dict[tuple[str, float], Var] = {}
 
@@ -92,7 +95,7 @@ class Translation:
 
     def add_step(self, step: Step) -> None:
         name = step.target.name
-        self.builder.locate = partial(Statement, self.text, step.target.at, name)
+        self.builder.locate = partial(PlaceInText, self.text, step.target.at, name)
         for node in step.nodes:
             if isinstance(node, Scalar):
                 check_rank(node, 0, len(self.boxes[node.name]))
@@ -100,7 +103,7 @@ class Translation:
                 check_axis(node, len(self.boxes[node.name]))
         domain = Domain(step, self.boxes, self._constant)
         limit("subscripts", len(domain.free), step.target.at)
-        domain.infer(self._is_strict, self._expected_shape(step))
+        domain.infer(self._is_strict, self._expected_shape(step, domain.free))
         box = tuple(domain.ranges[index] for index in domain.free)
         check_rank(step.target, len(box), len(self.boxes.get(name, box)))
         for index, values in zip(domain.free, box):
@@ -139,13 +142,20 @@ class Translation:
         parameter = self.definition.inputs.get(tensor)
         return not self.definition.name or (parameter is not None and parameter.sizes is None)
 
-    def _expected_shape(self, step: Step) -> list[int | None]:
+    def _expected_shape(self, step: Step, free: Sequence[str]) -> list[int | None]:
+        name = step.target.name
         if step.continues_out:
-            return list(map(len, self.boxes[step.target.name]))
-        result = self.definition.results.get(step.target.name)
-        return [
+            return list(map(len, self.boxes[name]))
+        result = self.definition.results.get(name)
+        declared = [
             int(size.number) if isinstance(size, Literal) else self._sizes.get(size.name, (None,))[0]
             for size in (result and result.sizes) or ()
+        ]
+        # Nothing on the right can give a computed subscript's axis its extent.
+        held = list(map(len, self.boxes[name])) if name in self.boxes else self.out_shapes.get(name, ())
+        return [
+            own if own is not None or index not in step.keys else other
+            for index, own, other in islice(zip_longest(free, declared, held), len(free))
         ]
 
 
@@ -155,7 +165,11 @@ class _StepTranslation:
     def __init__(self, outer: Translation, step: Step, domain: Domain) -> None:
         self.outer, self.step, self.domain = outer, step, domain
         self.builder, self.types = outer.builder, outer.types
-        self.indices = {name: self.builder.index(len(values), name) for name, values in domain.ranges.items()}
+        self.indices = {
+            name: self.builder.index(len(values), None if name in step.keys else name)
+            for name, values in domain.ranges.items()
+        }
+        self.roots = [*step.keys.values(), step.value]
         self.positions: Mapping[Index, Affine] = {
             Index(name, ""): Affine(((self.indices[name], 1),), values.start) for name, values in domain.ranges.items()
         }
@@ -165,7 +179,7 @@ class _StepTranslation:
 
     def tensor(self) -> Tensor:
         step = self.step
-        nodes = postorder([step.value], self._needed)
+        nodes = postorder(self.roots, self._needed)
         for node in nodes:
             self.values[node] = self._value(node)
         self._guard_reads(nodes)
@@ -173,17 +187,47 @@ class _StepTranslation:
         body = _convert(self.values[step.value], works_in if step.reduction else stored)
         free = [self.indices[name] for name in self.domain.free]
         summed = [index for index in self.indices.values() if index not in free] if step.reduction else []
-        if summed:
-            total = self.builder.define(free, body, summed, _REDUCERS[step.reduction])
-            if not step.accumulates and step.reduction != "-" and works_in is stored:
-                return total
-            body = read(total, *free)
+        reducer = _REDUCERS[step.reduction] if step.reduction else "add"
+
+        def join(old: Expr, total: Expr) -> Expr:
+            return _convert(FUNCTIONS[step.reduction].build(_convert(old, works_in), total), stored)
+
+        if keys := {self.indices[place]: self._key(place) for place in step.keys}:
+            terms = KeyedTerms(self.builder, free, keys, [*summed, *(index for index in free if index not in keys)])
+            if step.accumulates and (old := self._old(free)).dtype is stored:
+                return terms.accumulated(old, body, reducer, join, step.continues_out and not DIFFERENTIATING.get())
+            body = terms.totals(body, reducer)
+        elif summed:
+            body = read(self.builder.define(free, body, summed, reducer), *free)
         if step.accumulates:
-            old = read(self.outer.tensors[step.target.name], *free) if step.continues_out else self._read(step.target)
-            body = FUNCTIONS[step.reduction].build(_convert(old, works_in), body)
-        elif step.reduction == "-":
+            return self.builder.define(free, join(self._old(free), body))
+        if step.reduction == "-":
             body = apply("subtract", Const(0, works_in), body)
+        elif (summed or keys) and isinstance(body, Read) and works_in is stored:
+            return body.tensor
         return self.builder.define(free, _convert(body, stored))
+
+    def _old(self, free: Sequence[Index]) -> Expr:
+        """The element that the statement accumulates in."""
+        target = self.step.target
+        return read(self.outer.tensors[target.name], *free) if self.step.continues_out else self._read(target)
+
+    def _key(self, place: str) -> Expr:
+        """A computed subscript on the left, which is checked as one on the right is."""
+        node, axis = self.step.keys[place], self.domain.free.index(place)
+        subscript = Subscript(node, None, self.domain.ranges[place], self.step.target.name, axis)
+        key, extent = self._computed(subscript), len(subscript.allowed)
+        if not self._is_idle and (
+            is_outside := out_of_range(self.builder, key, extent, TRUE, self.outer.pinned_values)
+        ):
+            add_check(self.builder, is_outside, self._complaint(node, subscript))
+        return key
+
+    @property
+    def _is_idle(self) -> bool:
+        """Whether there are no terms. A rank with an empty shard must take the same steps as the others."""
+        ranges = (values for name, values in self.domain.ranges.items() if name not in self.step.keys)
+        return not all(ranges) and SHARDS.get() is None
 
     def _guard_reads(self, nodes: Sequence[Node]) -> None:
         """Adds a check for each subscript that may be out of range, and computes the values again if any read changes.
@@ -191,12 +235,10 @@ class _StepTranslation:
         Guards are made of the plain values, since a read that is bound to a name may be part of its own guard.
         """
         gathers = {node: value for node in nodes if isinstance(node, Access) and (value := self._gather(node))}
-        # A rank with an empty shard must take the same steps as the others.
-        is_idle = not all(self.domain.ranges.values()) and SHARDS.get() is None
-        if is_idle or not (gathers or DIFFERENTIATING.get()):
+        if self._is_idle or not (gathers or DIFFERENTIATING.get()):
             return
         floats = [node for node in nodes if isinstance(node, Access | Scalar) and self._is_inexact(node)]
-        guards = guards_of([*gathers, *floats], nodes, self._operand, self._kept_small)
+        guards = guards_of([*gathers, *floats], self.roots, nodes, self._operand, self._kept_small)
         checked: dict[Node, Expr] = {}
         for node, gather in gathers.items():
             for subscript, position in zip(self.domain.subscripts[node], gather.subscripts):
@@ -207,7 +249,7 @@ class _StepTranslation:
         if DIFFERENTIATING.get():
             self.guards = guards
         if checked or any(guard != TRUE for guard in self.guards.values()):
-            for each in postorder([self.step.value], lambda node: () if isinstance(node, Access) else node.children):
+            for each in postorder(self.roots, lambda node: () if isinstance(node, Access) else node.children):
                 self.values[each] = checked.get(each) or self._value(each)
 
     def _guarded(self, node: Node, child: Node, repeated: bool = False) -> Expr:
@@ -275,8 +317,7 @@ class _StepTranslation:
         return self._stored(value) if has_more_nodes(value, most_nodes) else value
 
     def _stored(self, value: Expr) -> Expr:
-        indices = indices_in(value)
-        return read(self.builder.define(indices, value), *indices)
+        return self.builder.element(indices_in(value), value)
 
     def _read(self, node: Node) -> Expr:
         if node.name in self.outer.scalars:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import reduce
 from typing import NamedTuple
 
@@ -94,9 +94,7 @@ class Types:
                 dtype = next(each for each in (DType.INT32, DType.INT64, DType.UINT64) if fits(whole, each))
                 return Type(dtype, dtype.kind == "i", whole)
             case Access() | Scalar():
-                for subscript in (each for each in node.children if self.of[each].dtype.kind not in "iu"):
-                    cause = f"a subscript of {node.name} is {self.of[subscript].dtype}; convert it with int32(...)"
-                    raise _mistake(subscript, cause)
+                self._check_subscripts(node.name, node.children)
                 return self._tensors[node.name]
             case Cast():
                 return Type(TYPES[node.name])
@@ -104,11 +102,17 @@ class Types:
                 return self._operation(node)
         return Type(DType.INT32, loose=True)
 
+    def _check_subscripts(self, tensor: str, subscripts: Iterable[Node]) -> None:
+        for each in subscripts:
+            if (dtype := self.of[each].dtype).kind not in "iu":
+                raise _mistake(each, f"a subscript of {tensor} is {dtype}; convert it with int32(...)")
+
     def _operation(self, node: Node) -> Type:
         function, operands = FUNCTIONS[node.name], node.children
         conditions = {Rule.LOGICAL: operands, Rule.CHOICE: operands[:1]}.get(function.rule, ())
-        for each in (each for each in conditions if self.of[each].dtype is not DType.BOOL):
-            raise _mistake(each, f"{node.name} needs a bool, not {self.of[each].dtype}; compare, as in x != 0")
+        for each in conditions:
+            if self.of[each].dtype is not DType.BOOL:
+                raise _mistake(each, f"{node.name} needs a bool, not {self.of[each].dtype}; compare, as in x != 0")
         common = self._common([self.of[each] for each in operands[function.rule is Rule.CHOICE :]])
         if common.dtype.kind == "c" and not function.takes_complex:
             raise _mistake(node, f"{node.name} is not defined for complex numbers")
@@ -123,6 +127,7 @@ class Types:
 
     def _assign(self, step: Step, is_final: bool) -> None:
         name, value = step.target.name, self.of[step.value]
+        self._check_subscripts(name, step.keys.values())
         for bound in (bound for each in step.ranges.values() for bound in (each.start, each.stop)):
             if self.of[bound].dtype.kind not in "iu":
                 raise _mistake(bound, f"a range's bound must be an integer, not {self.of[bound].dtype}")

@@ -50,6 +50,8 @@ class TracedFunction:
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
         self.takes_out = takes_out(function)
+        self.may_write = False
+        """Whether any run so far has written to an array from outside. `arguments` runs each new kind of call."""
         self._guards: dict[tuple[Any, ...], list[Guard]] = {}
         """For the classes and keywords of a call, the Guards that may take it, with the latest first."""
         self._probes: tuple[Guard | None, int, Probes] = None, 0, ()
@@ -71,7 +73,7 @@ class TracedFunction:
         guards = self._guards.get(key, [])
         outcomes: Outcomes = {}
         for guard in guards:
-            if flat := (guard.check_again if outcomes else guard.check)(self.function, given, outcomes):
+            if flat := (guard.check_again if outcomes else guard.check)(self.function, given, outcomes, guard.outlines):
                 if guard is not guards[0]:
                     self._promote(key, guard)
                 _latest.guard = guard
@@ -84,11 +86,12 @@ class TracedFunction:
     @delaying_forks
     def _widen(self, guard: Guard, given: Sequence[Any]) -> Sequence[Any] | None:
         """The quick way for a new shape: if a trace needs no other reads than the Guard has, that takes the call."""
-        if guard.runs_code or not (flat := guard.check_reads(self.function, given, None)):
+        if guard.runs_code or not (flat := guard.check(self.function, given, None, None)):
             return None
         states, run = generator_states(), _attempt(Replay(guard.recipe, [*map(described_if_possible, flat[:-1])]))
         if run is None or not run.record.pinned <= guard.pinned or run.reader.setting is not guard.recipe.setting:
             return None
+        self.may_write |= bool(run.record.writes)
         return _taken(guard, flat, run, states)
 
     @delaying_forks
@@ -107,6 +110,7 @@ class TracedFunction:
             _latest.guard = guard
             return flat
         self._promote(key, guard)
+        self.may_write |= bool(run.record.writes)
         return _taken(guard, flat, run, states)
 
     def _promote(self, key: tuple[Any, ...], guard: Guard) -> None:
@@ -126,8 +130,8 @@ class TracedFunction:
             return None
         tests, (known, count, probes) = tuple(guard.recipe.divisions.values()), self._probes
         if known is not guard or count != len(tests):  # the runtime reuses its code for the same list
-            source, check = weakref.ref(self), guard.check_reads  # a shortcut outlives its function
-            holds = Probe(lambda given: check(source().function, given, None) is None, False, True)  # type: ignore[union-attr]
+            source = weakref.ref(self)  # a shortcut outlives its function
+            holds = Probe(lambda given: guard.check(source().function, given, None, None) is None, False, True)  # type: ignore[union-attr]
             probes = [holds, *[Probe(each, False, True) for each in tests]]
             self._probes = guard, len(tests), probes
         return probes
@@ -137,10 +141,10 @@ class TracedFunction:
         guard, source = _latest.guard, weakref.ref(self)  # a shortcut outlives its function
         if guard is None or guard.runs_code:
             return None
-        check, recipe, count = guard.check_reads, guard.recipe, guard.recipe.given
+        recipe, count = guard.recipe, guard.recipe.given
 
         def arguments(given: Sequence[Any]) -> Sequence[Any] | None:
-            flat = check(source().function, given, None) if len(given) == count else None  # type: ignore[union-attr]
+            flat = guard.check(source().function, given, None, None) if len(given) == count else None  # type: ignore[union-attr]
             return guard.with_divisions(flat) if flat and recipe.divisions else flat
 
         return arguments
@@ -152,7 +156,7 @@ class TracedFunction:
         return Watch(_latest.guard, self.function, [*kwargs.values()])
 
     def depends_only_on_values(self, args: tuple[Any, ...]) -> bool:
-        """Whether such a call captures no array, and asks nothing that a compiled graph of PyTorch does not keep."""
+        """Whether such a call captures and writes no array, and asks nothing that PyTorch's graphs do not keep."""
         recipe = self.arguments(args, {})[-1]
         for step in recipe.steps[len(args) + 1 :]:
             holder = step.read.operands[0]
@@ -160,7 +164,7 @@ class TracedFunction:
             asks_argument = type(holder) is Slot and 0 < holder <= len(args) and step.value is not ABSENT
             if is_array or asks_argument or step.read.function is library_state.read:
                 return False
-        return not recipe.setting.usage.names_parameters
+        return not (self.may_write or recipe.setting.usage.names_parameters)
 
     def owns_out(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> bool:
         """Whether a keyword `out`, beside these arguments, is the function's own."""
@@ -214,4 +218,4 @@ def _note_divisions(recipe: Recipe, run: Run) -> None:
 
 def is_inlined(arguments: Sequence[Any]) -> bool:
     """Whether these flat arguments are those of a call inside a fused function that is being traced."""
-    return any(each is _INLINED or type(each) is TracedArray for each in arguments)
+    return any(each is _INLINED or issubclass(type(each), TracedArray) for each in arguments)

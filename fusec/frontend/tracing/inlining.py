@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from operator import is_
 from typing import Any
 
 from fusec.errors import FusecTypeError
@@ -16,13 +15,11 @@ from fusec.frontend.tracing.operations.contractions import contract
 from fusec.frontend.tracing.operations.creation import array_of, fresh, operand_of
 from fusec.frontend.tracing.operations.indexing import write
 from fusec.frontend.tracing.recording import recording
-from fusec.frontend.tracing.results import check_outs, results_of
-from fusec.frontend.tracing.values import Storage, TracedArray, is_number, is_traced_scalar, pinned
+from fusec.frontend.tracing.results import check_outs, is_written_argument, results_of
+from fusec.frontend.tracing.values import TracedArray, arrays_in, is_number, is_traced_scalar, pinned
 from fusec.ir.expr import Expr, Var, transform
 from fusec.ir.graph import Affine, Gather, Read, Tensor, substitute
 from fusec.ir.graph.builder import Check
-
-OPERANDS_ARE_FIXED = "a fused function never changes its arguments, or arrays from an enclosing scope"
 
 
 def inline(source: Source, args: tuple[Any, ...], kwargs: Mapping[str, Any], out: Any = None) -> Any:
@@ -43,35 +40,19 @@ def inline(source: Source, args: tuple[Any, ...], kwargs: Mapping[str, Any], out
 
 
 def call_nested(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """A fused function keeps its promises inside another: it changes no operand, and its results are fresh.
+    """As in any call, the results are fresh, but for the arguments that the function has changed."""
+    before = {id(each): each.buffer.storage.writes for each in arrays_in([*args, *kwargs.values()])}
 
-    A keyword `out` is the function's own here, so it may be written and returned.
-    """
-    operands: dict[int, Any] = {}
-    own = kwargs.get("out")
-    keywords = {name: value if name == "out" else _protected(value, operands) for name, value in kwargs.items()}
-    returned = function(*[_protected(each, operands) for each in args], **keywords)
-    results, numbers, structure = results_of(returned)
-    return own if returned is own else structure.around(map(fresh, results), numbers)
+    def is_kept(value: Any) -> bool:
+        return before[id(value)] != value.buffer.storage.writes if id(value) in before else is_written_argument(value)
+
+    results, numbers, structure = results_of(function(*args, **kwargs), is_kept=is_kept)
+    return structure.around(map(fresh, results), numbers)
 
 
 def call_into(out: Any, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     returned = call_nested(function, *args, **kwargs)
     return returned if out is None else _written(out, [*map(TracedArray.of, results_of(returned).operands)])
-
-
-def _protected(value: Any, known: dict[int, Any]) -> Any:
-    """An argument as a nested function gets it, with its arrays read-only. One object stays one object."""
-    if id(value) not in known:
-        if type(value) in (tuple, list):
-            items = [_protected(each, known) for each in value]
-            is_unchanged = type(value) is tuple and all(map(is_, items, value))
-            known[id(value)] = value if is_unchanged else type(value)(items)
-        elif isinstance(value, TracedArray) and value.buffer.storage.protection != OPERANDS_ARE_FIXED:
-            known[id(value)] = TracedArray.of(value.operand, Storage(OPERANDS_ARE_FIXED), value.origin)
-        else:
-            return value
-    return known[id(value)]
 
 
 def _written(out: Any, results: Sequence[TracedArray]) -> Any:
@@ -88,7 +69,7 @@ def _outs(out: Any) -> list[TracedArray] | None:
     outs = list(out) if isinstance(out, tuple | list) else [out]
     if not all(isinstance(each, TracedArray) for each in outs):
         raise FusecTypeError(
-            "inside a fused function, out must be one of its own temporaries, as from zeros() or empty()"
+            "inside a fused function, out must be an argument, or a temporary as from zeros() or empty()"
         )
     return outs
 

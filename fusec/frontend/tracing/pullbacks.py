@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import takewhile
@@ -17,7 +18,7 @@ from fusec.frontend.tracing.inlining import call_nested
 from fusec.frontend.tracing.operations.creation import full_like, operand_of
 from fusec.frontend.tracing.recording import recording
 from fusec.frontend.tracing.results import results_of
-from fusec.frontend.tracing.values import TracedArray, is_number
+from fusec.frontend.tracing.values import TracedArray, arrays_in, is_number
 from fusec.ir.graph import Tensor
 
 
@@ -122,8 +123,22 @@ class Pullback:
         variables = [record.copied(args[position].operand) for position in positions]
         for position, variable in zip(positions, variables):
             args[position] = TracedArray.of(record.operand(variable))
-        with differentiating():
+        with differentiating(), _protected(arrays_in([*args, *kwargs.values()])):
             return _Forward(variables, results_of(call_nested(function, *args, **kwargs)).operands)
+
+
+@contextmanager
+def _protected(arguments: Sequence[TracedArray]) -> Iterator[None]:
+    """The function may be traced several times, and on copies, so it must change nothing from outside."""
+    holders: list[Any] = [recording(), *[each.buffer.storage for each in arguments]]
+    reasons = [each.protection for each in holders]
+    for each in holders:
+        each.protection = "vjp gives only gradients, so its function cannot change its arguments"
+    try:
+        yield
+    finally:
+        for each, reason in zip(holders, reasons):
+            each.protection = reason
 
 
 def _zeros(variable: Tensor) -> Operand:

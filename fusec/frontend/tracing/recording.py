@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
 from enum import Enum
+from typing import Any
 
 import numpy as np
 
@@ -67,6 +68,14 @@ class Recording:
         self.picks: list[Pick] = []
         self.comparisons: dict[Term, bool] = {}
         self.windows: dict[Tensor, Window] = {}
+        self.sealed: dict[Tensor, int] = {}
+        """The inputs that may have a Seal, each with the read that found it."""
+        self.arguments: list[Any] = []
+        """The Buffers of the arrays from outside."""
+        self.writes: list[tuple[Any, Operand]] = []
+        """Each write to one of those, in order: the Buffer, and all its elements afterwards."""
+        self.protection: str | None = None
+        """The reason why none of them may be written now, if there is one."""
         self._firsts: dict[Var, int] = {}
         self._scalars: dict[int, Var] = {}
         self._varying: set[Tensor | Expr] = set()

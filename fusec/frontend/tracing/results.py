@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from enum import Enum
 from types import EllipsisType, NoneType
 from typing import Any, NamedTuple
@@ -12,13 +12,18 @@ import numpy as np
 from fusec.errors import FusecTypeError, FusecValueError
 from fusec.frontend.casting import can_cast, convert
 from fusec.frontend.operands import Operand
-from fusec.frontend.source import ArrayType, Traced
+from fusec.frontend.source import ArrayType, Traced, Write
+from fusec.frontend.tracing.arguments import ArgumentBuffer
+from fusec.frontend.tracing.context.environment import environment
 from fusec.frontend.tracing.divisions import term_of
 from fusec.frontend.tracing.operations.creation import operand_of
 from fusec.frontend.tracing.recording import Recording, recording
-from fusec.frontend.tracing.values import TracedArray, TracedScalar, is_number, is_traced_scalar, pinned
+from fusec.frontend.tracing.stores import Stored, with_stores
+from fusec.frontend.tracing.values import TracedArray, is_number, is_traced_scalar, pinned
 from fusec.ir.graph import Tensor
+from fusec.ir.graph.picks import Store
 from fusec.support.structures import ARRAY, NUMBER, Plain, Structure, structure_of
+from fusec.support.terms import Argument, Term
 
 _PLAIN = NoneType, EllipsisType, int, float, complex, str, bytes, range, Enum, type, np.dtype
 _PLAIN_IN_TORCH = "dtype", "device"
@@ -27,18 +32,32 @@ _PLAIN_IN_TORCH = "dtype", "device"
 class Results(NamedTuple):
     operands: list[Operand]
     """The arrays, in order."""
-    numbers: list[TracedScalar]
-    """Python's numbers that depend on the arguments, in order."""
+    numbers: list[Any]
+    """Python's numbers that depend on the arguments, and the arrays that are given back as they are, in order."""
     structure: Structure
 
 
-def results_of(returned: Any) -> Results:
-    """Python's numbers stay what they are, unless there is no array beside them."""
-    is_output = _is_array if any(map(_is_array, _leaves_of(returned))) else is_number
-    operands, numbers = [], []
+def is_written_argument(value: Any) -> bool:
+    """Whether the value is an array from outside, and not a view of one, and has been changed in place."""
+    if not (isinstance(value, TracedArray) and isinstance(value.buffer, ArgumentBuffer) and value.buffer.regions):
+        return False
+    return value.eager_origin is not None and value.eager_origin.slot is not None
+
+
+def results_of(
+    returned: Any, real: Callable[[Any], Any] = lambda value: value, is_kept: Callable[[Any], bool] = lambda _: False
+) -> Results:
+    """`real` gives what a class, or anything else that is no container, is to be in the result.
+
+    `is_kept` says which arrays are given back as they are. The others become fresh ones.
+    """
+    operands, numbers, scene = [], [], environment().scene
 
     def place_of(leaf: Any) -> Structure:
-        if is_output(leaf):
+        if is_kept(leaf):
+            numbers.append(leaf)
+            return NUMBER
+        if _is_array(leaf := real(leaf)):
             operands.append(operand_of(leaf))
             return ARRAY
         if is_traced_scalar(leaf) and term_of(leaf.slot, recording().number_steps) is not None:
@@ -46,25 +65,14 @@ def results_of(returned: Any) -> Results:
             return NUMBER
         return Plain(_plain(leaf))
 
-    structure = structure_of(returned, place_of, _plain)
-    if not operands:
-        raise FusecTypeError(f"a fused function must return at least one array, not {returned!r}")
-    return Results(operands, numbers, structure)
-
-
-def _leaves_of(returned: Any) -> list[Any]:
-    """All that is no container, in order."""
-    leaves = []
-
-    def collect(leaf: Any) -> Structure:
-        leaves.append(leaf)
-        return ARRAY
+    def class_of(value: Any) -> type:
+        return real(scene.class_of(value))
 
     try:
-        structure_of(returned, collect)
+        structure = structure_of(returned, place_of, lambda key: _plain(real(key)), class_of)
     except RecursionError:
         raise FusecValueError("a fused function cannot return a container that holds itself") from None
-    return leaves
+    return Results(operands, numbers, structure)
 
 
 def _is_array(value: Any) -> bool:
@@ -99,8 +107,17 @@ def check_outs(results: Sequence[Operand], outs: Sequence[ArrayType]) -> None:
             )
 
 
-def finished(record: Recording, results: Results, outs: Sequence[ArrayType] | None) -> Traced:
-    graph = record.finish(_outputs(record, results.operands, outs))
+def finished(
+    record: Recording,
+    results: Results,
+    outs: Sequence[ArrayType] | None,
+    writes: Sequence[Write],
+    stored: Sequence[Stored],
+) -> Traced:
+    values = [*_as_outs(results.operands, outs), *[each.value for each in stored]]
+    graph, stores = record.finish(_outputs(record, values)), tuple[Store, ...]()
+    if stored:
+        graph, stores = with_stores(graph, record, stored)
     return Traced(
         graph,
         feeds=tuple(record.feeds),
@@ -110,14 +127,24 @@ def finished(record: Recording, results: Results, outs: Sequence[ArrayType] | No
         checks=tuple(record.builder.checks),
         constants=record.constants,
         picked=record.picked,
-        numbers=tuple([term_of(each.slot, record.number_steps) for each in results.numbers]),
+        numbers=tuple([_term(each, record) for each in results.numbers]),
+        stores=stores,
+        writes=tuple(writes),
     )
 
 
-def _outputs(record: Recording, results: Sequence[Operand], outs: Sequence[ArrayType] | None) -> list[Tensor]:
-    if outs is not None:
-        check_outs(results, outs)
-        results = [Operand(convert(result.element, out.dtype), result.shape) for result, out in zip(results, outs)]
+def _term(result: Any, record: Recording) -> Term:
+    return term_of(result.slot, record.number_steps) if is_traced_scalar(result) else Argument(result.buffer.position)
+
+
+def _as_outs(results: Sequence[Operand], outs: Sequence[ArrayType] | None) -> Sequence[Operand]:
+    if outs is None:
+        return results
+    check_outs(results, outs)
+    return [Operand(convert(result.element, out.dtype), result.shape) for result, out in zip(results, outs)]
+
+
+def _outputs(record: Recording, results: Sequence[Operand]) -> list[Tensor]:
     outputs: list[Tensor] = []
     for result in results:
         tensor = record.stored(result)

@@ -4,21 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from operator import is_
 from typing import Any
 
-from fusec.errors import FusecError, FusecValueError
+from fusec.errors import FusecError
 from fusec.frontend.modes import SavedModes, tensor_device_name, tensors_on
-from fusec.frontend.source import DIFFERENTIATING, SHARDS, ArrayType, Traced, WrittenOut
+from fusec.frontend.source import DIFFERENTIATING, OVERLAPS, SHARDS, ArrayType, Traced
 from fusec.frontend.tracing.capture.readers import Replay, Restart
-from fusec.frontend.tracing.capture.returned import without_views
 from fusec.frontend.tracing.capture.scene import Scene
+from fusec.frontend.tracing.capture.views import unveiled
 from fusec.frontend.tracing.context.environment import ENVIRONMENT, Environment
 from fusec.frontend.tracing.context.handlers import refusals_kept
 from fusec.frontend.tracing.context.locating import PLACE, located
 from fusec.frontend.tracing.operations import dispatch
 from fusec.frontend.tracing.recording import RECORDING, Constants, Recording
-from fusec.frontend.tracing.results import finished, results_of
+from fusec.frontend.tracing.results import finished, is_written_argument, results_of
+from fusec.frontend.tracing.stores import written
 
 
 def successful_run(reader: Replay) -> Run:
@@ -62,22 +62,24 @@ def _with_any_constants(reader: Replay) -> Run:
 def circumstances(reader: Replay) -> tuple[Any, ...]:
     """All that decides a run, if it were made now, besides the reader's steps and leaves."""
     device = reader.setting.device and (tensor_device_name() or reader.setting.device)
-    return device, device and SavedModes.now(), SHARDS.get(), DIFFERENTIATING.get()
+    return device, device and SavedModes.now(), SHARDS.get(), DIFFERENTIATING.get(), OVERLAPS.get()
 
 
 class Run:
-    def __init__(self, reader: Replay, constants: Constants, may_write: bool = True) -> None:
-        """With `may_write`, the function may fill the arrays of its own keyword `out`."""
+    def __init__(self, reader: Replay, constants: Constants) -> None:
         self.reader, self.circumstances = reader, circumstances(reader)
-        self.scene = Scene(reader, may_write)
+        self.scene = Scene(reader)
         self.record = Recording(reader.setting.array_type, constants)
 
     def performed(self) -> Run:
         try:
             with self._tracing():
                 with refusals_kept() if self.reader.setting.usage.has_handlers else nullcontext():
-                    self._returned = self.scene.run()
-                self._results = results_of(without_views(self._returned))
+                    returned = self.scene.run()
+                self._results = self._results_for_outs = results_of(returned, unveiled)
+                self._writes, self._stored = written(self.record)
+                if self._writes:
+                    self._results = results_of(returned, unveiled, is_written_argument)
                 self.record.check_lent()
         except Exception as error:
             raise located(error, self.scene.code) from None
@@ -85,9 +87,8 @@ class Run:
 
     def traced(self, outs: Sequence[ArrayType] | None) -> Traced:
         """Finishes the trace, which can be done only once."""
-        if self.scene.writable:
-            self._check_own_out(outs)
-        return finished(self.record, self._results, outs)
+        results = self._results if outs is None else self._results_for_outs
+        return finished(self.record, results, outs, self._writes, self._stored)
 
     @contextmanager
     def _tracing(self) -> Iterator[None]:
@@ -97,19 +98,3 @@ class Run:
             stack.callback(ENVIRONMENT.reset, ENVIRONMENT.set(environment))
             stack.enter_context(tensors_on(self.circumstances[0]))
             yield
-
-    def _check_own_out(self, outs: Sequence[ArrayType] | None) -> None:
-        """A function may write to its own `out` if it returns just that, for then the outs of the call can do it."""
-        own, returned = self.scene.writable, self._returned
-        writes = sum(each.buffer.storage.writes for each in own)
-        results = returned if isinstance(returned, tuple | list) else [returned]
-        if writes and not (len(results) == len(own) and all(map(is_, results, own))):
-            Run(self.reader, self.record.made_as, may_write=False).performed()  # refuses at the write
-        if writes and outs is None:
-            error = WrittenOut(
-                "this function writes to its out, so it cannot have gradients or be part of another call"
-            )
-            error.writes = writes
-            raise error
-        if not writes and outs is not None:
-            raise FusecValueError("the function writes to its out in some calls only, which cannot be traced")

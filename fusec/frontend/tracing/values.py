@@ -7,7 +7,7 @@ import operator
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -30,6 +30,10 @@ Operation = Callable[..., Any]
 
 _UNKNOWN = "an array's values are not known while tracing: keep it an array, or return it"
 _LENT = "a library may still hold a view of this array, so it cannot be changed in place"
+_MAY_BE_A_COPY = (
+    "this array may be a view of an argument or a copy, so it cannot be changed in place: "
+    "assign to the argument or a slice of it, or take a .copy() first"
+)
 _READS = ("LOAD_ATTR", "LOAD_METHOD")
 _MAY_RAISE = ("divide", "floor_divide", "remainder", "power", "left_shift", "right_shift")
 
@@ -41,6 +45,21 @@ class Storage:
     protection: str | None = None
     """The reason why the arrays may not be written, if there is one."""
     writes: int = 0
+    is_outside: bool = False
+    """Whether it is that of an argument, whose Buffer must see every write."""
+
+
+class Patch(NamedTuple):
+    """The elements that one write touches."""
+
+    subscripts: tuple[Affine, ...]
+    """The written array's axes, in terms of the value's and of the first positions of picks."""
+    value: Operand
+
+    def within(self, subscripts: Sequence[Affine]) -> Patch:
+        """The same elements in a larger array, of which the written one is the view with these subscripts."""
+        at = binding(self.subscripts)
+        return Patch(tuple([each.substitute(at) for each in subscripts]), self.value)
 
 
 @dataclass(eq=False)
@@ -54,19 +73,69 @@ class Buffer:
     def read(self) -> Operand:
         if self.writes != self.storage.writes:
             raise FusecTypeError(
-                "this array may share memory with one that has been changed in place, through a reshape, a real or "
-                "imaginary part or a computed subscript: write `a = a + b` for `a += b`, or take a .copy() first"
+                "this array may share memory with one that has been changed in place, through a reshape, a new "
+                ".shape, a complex part or a computed subscript: write `a = a + b` for `a += b`, "
+                "or take a .copy() first"
             )
         return self.value
 
-    def write(self, value: Operand) -> None:
+    def seen(self, subscripts: tuple[Affine, ...], shape: tuple[int, ...]) -> Operand:
+        """The present contents of a view."""
+        value = self.read()
+        is_whole = subscripts is axes(len(shape)) and shape == value.shape
+        return value if is_whole else Operand(value.at(subscripts), shape)
+
+    def write(self, value: Operand, patch: Patch | None = None) -> None:
+        """`value` has all the elements. With a patch, only those of the patch have changed."""
+        if self.storage.is_outside:
+            raise FusecTypeError(_MAY_BE_A_COPY)
+        self._replace(value)
+
+    def _replace(self, value: Operand) -> None:
         if self.storage.protection:
-            raise FusecTypeError(
-                f"{self.storage.protection}: write `a = a + b` for `a += b`, or take a .copy() first; "
-                "the fused function itself takes out="
-            )
+            raise FusecTypeError(f"{self.storage.protection}: write `a = a + b` for `a += b`, or take a .copy() first")
         self.storage.writes += 1
         self.value, self.writes = value, self.storage.writes
+
+
+class Alias(Buffer):
+    """All the elements of a base array, in another shape or without its gradient. Writes reach a base from outside."""
+
+    def __init__(self, base: TracedArray, value: Operand, order: str | None, write_back: Callable[[Any], None]) -> None:
+        """With an `order`, the library gives a view if the base is contiguous in that, and else may give a copy."""
+        super().__init__(value, base.buffer.storage, base.buffer.storage.writes)
+        self.base, self._order, self._write_back = base, order, write_back
+        self.laid_out = base if not order and value.shape == base.shape else None
+
+    @property
+    def writes_through(self) -> bool:
+        return self.storage.is_outside and (not self._order or self._order in (layouts.orders(self.base) or ""))
+
+    def write(self, value: Operand, patch: Patch | None = None) -> None:
+        if not self.writes_through:
+            return super().write(value)
+        self._write_back(TracedArray.of(value))
+        self.follow(value)
+
+    def follow(self, value: Operand) -> None:
+        """Takes the elements that a write has given the base."""
+        self.value, self.writes = value, self.storage.writes
+
+    def as_array(self) -> TracedArray:
+        return TracedArray(self, axes(len(self.value.shape)), self.value.shape)
+
+
+class DerivedBuffer(Buffer):
+    """Elements that are computed from another array's. They are computed again after a write to that."""
+
+    def __init__(self, derive: Callable[[], Operand], storage: Storage) -> None:
+        super().__init__(derive(), storage, storage.writes)
+        self._derive = derive
+
+    def read(self) -> Operand:
+        if self.writes != self.storage.writes:
+            self.value, self.writes = self._derive(), self.storage.writes
+        return self.value
 
 
 def _dispatcher() -> Dispatcher:
@@ -96,12 +165,14 @@ class _Traced:
 class TracedArray(_Traced):
     """A view of a Buffer: `subscripts` give the buffer's axes in terms of the array's own."""
 
-    __slots__ = ("_shape", "buffer", "is_detached", "origin", "subscripts")
+    __slots__ = ("_shape", "buffer", "eager_origin", "is_detached", "is_read_only", "subscripts")
     _shape: tuple[int, ...]
     buffer: Buffer
     is_detached: bool
     """Whether the array is a view that was taken while gradients were off."""
-    origin: Origin | None
+    is_read_only: bool
+    """Whether it is one of the views that NumPy does not let be written."""
+    eager_origin: Origin | None
     subscripts: tuple[Affine, ...]
 
     def __init__(
@@ -111,12 +182,14 @@ class TracedArray(_Traced):
         shape: Sequence[int],
         origin: Origin | None = None,
         is_detached: bool = False,
+        is_read_only: bool = False,
     ) -> None:
         assign = object.__setattr__  # the class's own is for the user's code
         assign(self, "_shape", tuple(shape))
         assign(self, "buffer", buffer)
         assign(self, "is_detached", is_detached)
-        assign(self, "origin", origin)
+        assign(self, "is_read_only", is_read_only)
+        assign(self, "eager_origin", origin)
         assign(self, "subscripts", tuple(subscripts))
 
     @staticmethod
@@ -130,24 +203,30 @@ class TracedArray(_Traced):
     @property
     def operand(self) -> Operand:
         """The present contents, which later writes leave alone."""
-        value = self.buffer.read()
-        is_whole = self.subscripts is axes(len(shape := self._shape)) and shape == value.shape
-        seen = value if is_whole else Operand(value.at(self.subscripts), shape)
+        seen = self.buffer.seen(self.subscripts, self._shape)
         return recording().detach(seen) if self.is_detached else seen
 
     def seen_as(self, subscripts: Sequence[Affine], shape: Sequence[int]) -> TracedArray:
         """A view. `subscripts` give this array's axes in terms of the view's."""
         values = binding(subscripts)
         moved = [each.substitute(values) for each in self.subscripts]
-        return TracedArray(self.buffer, moved, shape, is_detached=self.is_detached or is_under_no_grad())
+        return TracedArray(self.buffer, moved, shape, None, self.is_detached or is_under_no_grad(), self.is_read_only)
+
+    def become(self, value: Operand) -> None:
+        """Takes another shape. Eagerly another array on this memory may be the same object, so all go out of date."""
+        storage = self.buffer.storage
+        storage.writes += 1
+        TracedArray.__init__(
+            self, Buffer(value, storage, storage.writes), axes(len(value.shape)), value.shape, self.eager_origin
+        )
 
     def as_instance_of(self, kind: type) -> TracedArray:
         """What a library's `asarray` makes of it: the array itself, a view of another class, or a scalar's copy."""
         if classes.possible_classes(self) == {kind}:
             return self
-        if self.origin and issubclass(self.origin.kind, np.generic):
+        if self.eager_origin and issubclass(self.eager_origin.kind, np.generic):
             return TracedArray.of(self.operand, origin=Origin(kind))
-        return TracedArray(self.buffer, self.subscripts, self.shape, Origin(kind), self.is_detached)
+        return TracedArray(self.buffer, self.subscripts, self.shape, Origin(kind), self.is_detached, self.is_read_only)
 
     def in_order(self, order: str | None) -> TracedArray:
         """The result of a library's call that gives this order, and copies if it must."""
@@ -155,22 +234,22 @@ class TracedArray(_Traced):
             return self
         if order and order in (layouts.orders(self) or ""):
             return self
-        array = TracedArray.of(self.operand, self.buffer.storage, self.origin and Origin(self.origin.kind))
+        array = TracedArray.of(self.operand, self.buffer.storage, self.eager_origin and Origin(self.eager_origin.kind))
         layouts.note_order(array, order)
         return array
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        # By this opt_einsum picks its library, and PyTorch's attention checks its masks.
+        # By this opt_einsum picks its library, and PyTorch's attention and distributions check their arguments.
         asker = sys._getframe(1)
         is_opt_einsum = asker.f_globals.get("__name__", "").startswith("opt_einsum")
-        if (is_opt_einsum or asker.f_code.co_name == "_none_or_dtype") and self._is_tensor:
+        if (is_opt_einsum or asker.f_code.co_name in ("_none_or_dtype", "_validate_sample")) and self._is_tensor:
             return sys.modules["torch"].Tensor
         return classes.ask_class(self, lambda kind: kind) if is_class_asked_by_user() else TracedArray
 
     @property
     def _is_tensor(self) -> bool:
-        return recording().is_torch and not (self.origin and issubclass(self.origin.kind, np.ndarray))
+        return recording().is_torch and not (self.eager_origin and issubclass(self.eager_origin.kind, np.ndarray))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -251,6 +330,8 @@ class TracedArray(_Traced):
     def __copy__(self) -> TracedArray:
         """PyTorch gives a new leaf on the same memory."""
         if recording().is_torch:
+            if classes.own_attribute(self, "__dict__", None):
+                raise FusecTypeError("a copy of a tensor with attributes of its own cannot be traced: use clone()")
             return TracedArray.of(recording().detach(self.operand), self.buffer.storage)
         return TracedArray.of(self.operand)
 
@@ -287,7 +368,7 @@ class TracedArray(_Traced):
         """The known values. Unless they are a copy, neither they nor this array may change afterwards."""
         refusal = (
             "this call needs an array's values, so it cannot be traced: make it outside the function, "
-            "or for a cast such as np.float32(x) use astype()"
+            "or for a cast use astype()"
         )
         values = np.asarray(self._known(refusal), dtype)
         if not copy:
@@ -383,7 +464,7 @@ def pinned(value: Any) -> Any:
 
 def _as_scalar(result: Any) -> Any:
     """Notes that NumPy would give this result as a scalar if it has rank 0."""
-    if not isinstance(result, TracedArray) or not (origin := classes.scalar_origin(result)):
+    if type(result) is not TracedArray or not (origin := classes.scalar_origin(result)):
         return result
     return TracedArray.of(result.operand, origin=origin)
 

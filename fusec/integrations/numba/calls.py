@@ -62,9 +62,10 @@ def function_type(launcher: Launcher, captures: Captures, outs: int, pinned: Seq
             f"a{at} = {script.name(np.empty)}({script.name(shape)}, {script.name(fresh.dtype.numpy)}){turned}"
         )
     arrays = sorted(set(argument_map.arrays.values()))
+    stored = {each.position for each in argument_map.traced.stores}
     for at in arrays:
         if not positional <= at < written.start:
-            script.lines.append(f"v{at} = {script.name(_address_of(argument_map.arguments[at], at in written))}(a{at})")
+            script.lines.append(f"v{at} = {script.name(_address_of(argument_map.arguments[at], at in stored))}(a{at})")
     _check(script, launcher, [*range(positional), *written], written, pinned, captures.asks_identity)
     _check_picks(script, argument_map.traced.picked)
     _launch(script, launcher, "".join(f"a{at}, " for at in arrays if not positional <= at < written.start))
@@ -76,7 +77,7 @@ def function_type(launcher: Launcher, captures: Captures, outs: int, pinned: Seq
         returned = "out" if outs else _emit_results(script, argument_map.traced.structure, iter(results), iter(numbers))
     except FusecTypeError as reason:
         return refusal(str(reason))
-    return _compiled(script.function(f"return {returned}"))
+    return _compiled(script.function_on_globals(f"return {returned}"))
 
 
 def _emit_results(script: Script, structure: Structure, arrays: Iterator[str], numbers: Iterator[str]) -> str:
@@ -118,8 +119,11 @@ def _check(
             require(f"v{first} == v{second}", f"this plan was made for arguments {first} and {second} being one array")
         elif asks_identity:
             require(f"v{first} != v{second}", f"this plan was made for arguments {first} and {second} being two arrays")
-    for hazard in hazards([*combinations(written, 2), *product(operands, written)], arguments):
-        require(f"not {hazard.emit(script)}", "in a call from Numba, out must lie apart from the other arrays")
+    for first, second in product(written, operands):
+        if arguments[first] == arguments[second]:
+            require(f"v{first} == v{second}", f"this plan was made for out being argument {second}")
+    for hazard in hazards(launcher.argument_map.traced, arguments):
+        require(f"not {hazard.emit(script)}", "in a call from Numba, a written array must lie apart from the others")
 
 
 def _check_picks(script: Script, picked: Picked) -> None:

@@ -42,14 +42,13 @@ class _Call:
         self.dispatcher = dispatcher
 
     def run(self, arguments: Sequence[Any], is_tracked: Sequence[bool]) -> Any:
-        results = self.dispatcher.run(arguments)
+        results, call = self.dispatcher.run(arguments)
         if not (isinstance(results, torch.Tensor) or _is_tuple_of_tensors(results)):
-            tensors, self.structure = flattened(results, torch.is_tensor)
-            results = tuple(tensors)
-        if type(results) is tuple and not results:
-            raise FusecValueError("device='cuda' gives CuPy results, which have no gradients: move the tensors there")
+            arrays, self.structure = flattened(results, lambda each: library_of(type(each)) is not None)
+            if not all(map(torch.is_tensor, results := tuple(arrays))):
+                raise FusecValueError("device='cuda' gives CuPy results, which have no gradients: move tensors there")
         if self.dispatcher.stops_gradients:
-            self.stops = stops_of(self.dispatcher, list(arguments), is_tracked)
+            self.stops = stops_of(self.dispatcher, call, list(arguments), is_tracked)
         return results
 
 
@@ -121,7 +120,7 @@ def _gradients(
     dispatcher: Dispatcher, constants: tuple[Any, ...], modes: SavedModes, cotangents: range, wrt: tuple[int, ...]
 ) -> Dispatcher:
     key = constants, modes, cotangents, wrt
-    if not (function := dispatcher.gradients.get(key)):
+    if not (function := dispatcher.related.get(key)):
         source = GradientSource(FlatSource(dispatcher.source, constants, modes, is_checked=True), cotangents, wrt)
-        function = dispatcher.gradients.remember(key, dispatcher.derived(source, dispatcher.options.for_gradients))
+        function = dispatcher.related.remember(key, dispatcher.derived(source, dispatcher.options.for_gradients))
     return function

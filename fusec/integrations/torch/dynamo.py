@@ -54,7 +54,7 @@ def notation(
     return outside_the_graph(NOTATIONS[name].function, *args, out=out, **keywords, **settings)
 
 
-@torch.compiler.disable(reason="fusec was given out=, or something that holds state: pass the tensors themselves")
+@torch.compiler.disable(reason="a fusec call writes to an argument or to out=, or was given an object that holds state")
 def outside_the_graph(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return function(*args, **kwargs)
 
@@ -138,7 +138,9 @@ def _site_of_notation(name: str, spread: tuple[Outline, Outline], settings: Outl
 def _kind_of_results(name: str) -> str:
     """Whether the site gives an array, a tuple of arrays or more, which is known once its operator has been traced."""
     structure = site_named(name).structure
-    if isinstance(structure, Nest) and not (structure.make is tuple and set(structure.parts) == {ARRAY}):
-        setattr(_STRUCTURES, name, structure)
-        return "nested"
-    return "array" if structure is ARRAY else "tuple"
+    if isinstance(structure, Nest) and structure.make is tuple and set(structure.parts) == {ARRAY}:
+        return "tuple"
+    if structure is ARRAY:
+        return "array"
+    setattr(_STRUCTURES, name, structure)
+    return "nested"

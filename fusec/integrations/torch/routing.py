@@ -42,10 +42,15 @@ def route(dispatcher: Dispatcher, arguments: Sequence[Any], out: Any) -> Any:
         )
     if needs_gradients and sys.modules["torch"]._C._are_functorch_transforms_active():
         raise FusecTypeError(FUNCTORCH)
+    may_write = getattr(dispatcher.source, "may_write", False)
     if are_operators_watched() or any(is_symbolic_tensor(type(each)) for each in given):
+        if may_write:
+            raise FusecTypeError(
+                "PyTorch's tracers and modes cannot record a fused function that writes to its arguments"
+            )
         return _as_operator()(dispatcher, arguments, out)
     if needs_gradients:
-        return _as_node()(dispatcher, arguments)
+        return (_with_writes() if may_write else _as_node())(dispatcher, arguments)
     return dispatcher.run_settled(arguments, out)
 
 
@@ -64,3 +69,11 @@ def _as_node() -> Callable[..., Any]:
     from fusec.integrations.torch.autograd import as_node
 
     return as_node
+
+
+@cache
+@delaying_forks
+def _with_writes() -> Callable[..., Any]:
+    from fusec.integrations.torch.writes import with_writes
+
+    return with_writes

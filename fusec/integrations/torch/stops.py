@@ -34,14 +34,13 @@ class _Reach(NamedTuple):
 _reaches: WeakKeyDictionary[Call, list[_Reach]] = WeakKeyDictionary()
 
 
-def stops_of(dispatcher: Dispatcher, arguments: list[Any], is_tracked: Sequence[bool]) -> Stops:
-    """The call must have been bound. `is_tracked` says of each argument whether it requires a gradient."""
-    first = dispatcher.calls.get(dispatcher.key(arguments, None))
+def stops_of(dispatcher: Dispatcher, first: Call | None, arguments: list[Any], is_tracked: Sequence[bool]) -> Stops:
+    """`first` is what `Dispatcher.run` gave. `is_tracked` says of each argument whether it requires a gradient."""
     if not (call := first and first.fitting(arguments)):
         return Stops()
     if (reaches := _reaches.get(call)) is None:
-        has_stops = any(values != gradient for values, gradient in _reaches_in(call.traced))
-        reaches = _reaches[call] = _reaches_in(_as_differentiated(dispatcher, arguments)) if has_stops else []
+        has_stops = any(values != gradient for values, gradient in reaches_in(call.traced))
+        reaches = _reaches[call] = reaches_in(as_differentiated(dispatcher, arguments)) if has_stops else []
     if not reaches:
         return Stops()
     tracked = {position for position, flag in enumerate(is_tracked) if flag}
@@ -50,15 +49,18 @@ def stops_of(dispatcher: Dispatcher, arguments: list[Any], is_tracked: Sequence[
     return Stops(tracked & read - reached, results)
 
 
-def _as_differentiated(dispatcher: Dispatcher, arguments: Sequence[Any]) -> Traced:
+def as_differentiated(dispatcher: Dispatcher, arguments: Sequence[Any]) -> Traced:
     """Only this trace is exact about gradients. Each array gets its own address, so that no two are taken for one."""
     described = list(map(describe, arguments))
-    apart = [each._replace(address=16 * at) if isinstance(each, Strided) else each for at, each in enumerate(described)]
+    apart = [
+        each._replace(address=16 * at, seal=0) if isinstance(each, Strided) else each
+        for at, each in enumerate(described)
+    ]
     with differentiating():
         return dispatcher.trace(apart, None)
 
 
-def _reaches_in(traced: Traced) -> list[_Reach]:
+def reaches_in(traced: Traced) -> list[_Reach]:
     windows = [(tensor, window.position) for tensor, window in traced.picked.windows.items()]
     fed = [*zip(traced.graph.inputs, traced.feeds), *windows]
     found = {each: _Reach(frozenset([at]), frozenset([at])) for each, at in fed if isinstance(each, Tensor)}

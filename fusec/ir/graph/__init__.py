@@ -8,13 +8,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import field, replace
-from functools import cached_property, reduce
+from functools import cached_property, partial, reduce
 from math import prod
 from operator import mul
 from typing import Any, NamedTuple, TypeVar
 
 from fusec.ir.dtypes import DType
-from fusec.ir.expr import Apply, Const, Expr, Number, Var, apply, transform, walk
+from fusec.ir.expr import Apply, Const, Expr, Number, Var, apply, identity, product, transform, walk
 from fusec.ir.graph.provenance import Provenance
 from fusec.ir.nodes import value_class
 
@@ -169,6 +169,130 @@ class Position(Expr):
 
 
 @value_class
+class Scatter(Expr):
+    """A term that counts only for the element at computed int64 subscripts, its keys. Outside the result it is lost.
+
+    It is the whole body of its Op. Each key has a place, which is the position along one axis of the result.
+    """
+
+    value: Expr
+    keys: tuple[Expr, ...]
+    places: tuple[Expr, ...]
+    inverse: tuple[Expr, ...] = ()
+    """If the keys' inversion is an input: a read of that table, and the Position that numbers the terms."""
+
+    @property
+    def dtype(self) -> DType:  # type: ignore[override]
+        return self.value.dtype
+
+    @property
+    def children(self) -> tuple[Expr, ...]:
+        return self.value, *self.keys, *self.places, *self.inverse
+
+    def with_children(self, children: tuple[Expr, ...]) -> Expr:
+        (value, *others), count = children, len(self.keys)
+        return Scatter(value, tuple(others[:count]), tuple(others[count : 2 * count]), tuple(others[2 * count :]))
+
+    def written_out(self, reducer: str) -> Expr:
+        """The same term, for an Op that compares each key with each place. That takes quadratic time."""
+        is_hit = product([apply("equal", key, place) for key, place in zip(self.keys, self.places)])
+        return apply("select", is_hit, self.value, identity(reducer, self.dtype))
+
+    def __str__(self) -> str:
+        return f"{self.value} at {','.join(f'{place}={key}' for key, place in zip(self.keys, self.places))}"
+
+
+@value_class
+class Put(Expr):
+    """The mirror of a Gather: `value` at the keys, and `rest` in all other elements. A key outside stores nothing.
+
+    It is the whole body of its Op, with keys and places like a Scatter's. The Op's summed indices run over the terms,
+    of which no two may have the same keys.
+    """
+
+    value: Expr
+    keys: tuple[Expr, ...]
+    places: tuple[Expr, ...]
+    rest: Expr
+
+    @property
+    def dtype(self) -> DType:  # type: ignore[override]
+        return self.value.dtype
+
+    @property
+    def children(self) -> tuple[Expr, ...]:
+        return self.value, *self.keys, *self.places, self.rest
+
+    def with_children(self, children: tuple[Expr, ...]) -> Expr:
+        count = len(self.keys)
+        return Put(children[0], children[1 : 1 + count], children[1 + count : -1], children[-1])
+
+    def __str__(self) -> str:
+        return f"{Scatter(self.value, self.keys, self.places)} else {self.rest}"
+
+
+@value_class
+class Overwrite(Expr):
+    """What the rewrites make of a Put, and of some Scatters. Its Op's free indices run over the terms.
+
+    The result is the tensor of `replaced`, in that one's own memory, with `value` for each of those elements.
+    """
+
+    value: Expr
+    replaced: Gather
+    reducer: str = ""
+    """If there is one, it combines each term with the element instead, and terms may meet. One core takes them all."""
+
+    @property
+    def dtype(self) -> DType:  # type: ignore[override]
+        return self.value.dtype
+
+    @property
+    def children(self) -> tuple[Expr, ...]:
+        return self.value, self.replaced
+
+    def with_children(self, children: tuple[Expr, ...]) -> Expr:
+        assert isinstance(children[1], Gather)
+        return Overwrite(children[0], children[1], self.reducer)
+
+    def __str__(self) -> str:
+        return f"{self.value} {f'by {self.reducer} into' if self.reducer else 'in place of'} {self.replaced}"
+
+
+@value_class
+class Inversion(Expr):
+    """The whole body of an Op whose result lists the terms of each row of a Scatter (see `inversions.py`)."""
+
+    keys: Read
+    """The first element of a vector that has the row of each term."""
+    rows: Var
+    """One of the Graph's numbers."""
+    dtype = DType.INT32
+
+    @property
+    def children(self) -> tuple[Expr, ...]:
+        return self.keys, self.rows
+
+    def with_children(self, children: tuple[Expr, ...]) -> Expr:
+        assert isinstance(children[0], Read) and isinstance(children[1], Var)
+        return Inversion(children[0], children[1])
+
+    def __str__(self) -> str:
+        return f"inversion({self.keys.tensor.name})"
+
+
+@value_class
+class Length(Expr):
+    """The extent of a size. Only the Ops of a kernel have it, where they compute a tensor that was to be gathered."""
+
+    size: Size
+    dtype = DType.INT64
+
+    def __str__(self) -> str:
+        return f"length({self.size})"
+
+
+@value_class
 class ComplexMatrix(Expr):
     """An element of the 2 x 2 real matrix that multiplies by a complex number.
 
@@ -209,6 +333,39 @@ class ComplexMatrix(Expr):
 
 
 @value_class
+class SparseTerm(Expr):
+    """Real factors times an element of a table that is compiled in. Where the table has none, there is no term.
+
+    It is the whole body of a sum over some of the table's indices. Both tiers write that sum out (`unrolling.py`).
+    """
+
+    factors: tuple[Expr, ...]
+    at: tuple[Expr, ...]
+    """The Position along each of the table's axes."""
+    coefficients: tuple[tuple[tuple[int, ...], Number], ...]
+    """The place and the value of each element."""
+
+    @property
+    def dtype(self) -> DType:  # type: ignore[override]
+        return self.factors[0].dtype
+
+    @property
+    def children(self) -> tuple[Expr, ...]:
+        return *self.factors, *self.at
+
+    def with_children(self, children: tuple[Expr, ...]) -> Expr:
+        return SparseTerm(children[: len(self.factors)], children[len(self.factors) :], self.coefficients)
+
+    @cached_property
+    def indices(self) -> list[Index]:
+        """The indices along the table."""
+        return [index for each in self.at for index in indices_in(each)]
+
+    def __str__(self) -> str:
+        return f"{product(list(self.factors))} * {dict(self.coefficients)}[{','.join(map(str, self.at))}]"
+
+
+@value_class
 class Op:
     """`out[free] = reducer over summed of body`. With nothing summed it is elementwise, and `reducer` is unused."""
 
@@ -232,6 +389,15 @@ class Op:
     def _hash(self) -> int:
         return hash((self.out, self.free, self.body, self.summed, self.reducer))
 
+    @property
+    def indices(self) -> tuple[Index, ...]:
+        return self.free + self.summed
+
+    @property
+    def reads(self) -> list[Read]:
+        """The accesses of the body that have affine subscripts, from left to right."""
+        return [node for node in walk(self.body) if isinstance(node, Read)]
+
     @cached_property
     def operands(self) -> list[Tensor]:
         return list(dict.fromkeys(access.tensor for access in accesses(self.body)))
@@ -254,6 +420,8 @@ class View(NamedTuple):
     """The largest power of two, up to 16, that divides the address."""
     swapped: bool = False
     """Whether the bytes of an element are in the opposite of the machine's order."""
+    over: str = ""
+    """The name of the input in whose memory an output lies, if `overwritable` allows that."""
 
 
 @value_class
@@ -295,13 +463,29 @@ def read(tensor: Tensor, *subscripts: Affine | Index | int) -> Read:
     return Read(tensor, tuple(map(Affine.of, subscripts)))
 
 
+def position(index: Index) -> Position:
+    return Position(Affine.of(index))
+
+
+def usual_size(size: Size) -> Size:
+    """If a Graph has an extent of this name, a mask ends the sums over `size` early: usually after so many terms."""
+    return f"{size}_usual"
+
+
+def usual_extents(extents: Mapping[Size, int]) -> Extents[int]:
+    """The extents that measure a Graph's work."""
+    return Extents({size: min(extent, extents.get(usual_size(size), extent)) for size, extent in extents.items()})
+
+
 def bytes_of(tensor: Tensor, extents: Mapping[Size, int]) -> int:
     return prod(map(extents.__getitem__, tensor.shape)) * tensor.dtype.itemsize
 
 
 def points_of(op: Op, extents: Mapping[Size, int]) -> int:
     """How many times the body of `op` is evaluated."""
-    return prod([extents[index.size] for index in op.free + op.summed])
+    if isinstance(term := op.body, SparseTerm):
+        return len(term.coefficients) * prod([extents[index.size] for index in op.free if index not in term.indices])
+    return prod([extents[index.size] for index in op.indices])
 
 
 def is_at(subscript: Affine | Index, value: int) -> Expr:
@@ -350,5 +534,25 @@ def substitute(expr: Expr, values: Mapping[Index, Affine]) -> Expr:
         if isinstance(node, Read):
             return Read(node.tensor, tuple([subscript.substitute(values) for subscript in node.subscripts]))
         return Position(node.at.substitute(values)) if isinstance(node, Position) else node
+
+    return transform(expr, rule)
+
+
+def reindexed(expr: Expr, values: Mapping[Index, Expr]) -> Expr:
+    """Replaces indices by computed int64 values, all at once. A Read that has one of those becomes a Gather."""
+
+    def computed(at: Affine) -> Expr:
+        rest = Affine(tuple([term for term in at.terms if term[0] not in values]), at.offset)
+        parts = [
+            values[index] if factor == 1 else apply("multiply", values[index], Const(factor, DType.INT64))
+            for index, factor in at.terms
+            if index in values
+        ]
+        return reduce(partial(apply, "add"), parts if parts and rest == Affine() else [*parts, Position(rest)])
+
+    def rule(node: Expr) -> Expr:
+        if isinstance(node, Read) and not values.keys().isdisjoint(indices_in(node)):
+            return Gather(node.tensor, tuple(map(computed, node.subscripts)))
+        return computed(node.at) if isinstance(node, Position) else node
 
     return transform(expr, rule)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from math import prod
 from typing import NamedTuple
 
 from fusec.ir.dtypes import DType
-from fusec.ir.expr import Expr, Number, Var, apply, cast
-from fusec.ir.graph import Graph, Index, Op, Read, Size, Tensor, View, read
+from fusec.ir.expr import Expr, Number, Var, apply, cast, has_more_nodes
+from fusec.ir.graph import Affine, Graph, Index, Op, Position, Read, Scatter, Size, Tensor, View, indices_in, read
 from fusec.ir.graph.provenance import Place, Provenance
 
 
@@ -104,6 +104,28 @@ class GraphBuilder:
     def element(self, free: Sequence[Index], body: Expr, indices: Iterable[Index] = ()) -> Read:
         """Defines `body`, summed over those of `indices` that are not free, and gives its element at `free`."""
         return read(self.define(free, body, [index for index in indices if index not in free]), *free)
+
+    def scatter(
+        self,
+        free: Sequence[Index],
+        keys: Mapping[Index, Expr],
+        term: Expr,
+        indices: Sequence[Index],
+        reducer: str = "add",
+    ) -> Tensor:
+        """Reduces `term` over those of `indices` that are not free. It counts where each key equals its free index.
+
+        The terms get an Op of their own, which also reduces over the indices that no key has.
+        """
+        keyed = {index for key in keys.values() for index in indices_in(key)}
+        own = [index for index in indices if index in keyed or index in free]
+        if len(own) < len(indices) or has_more_nodes(term, 2):
+            term = read(self.define(own, term, [index for index in indices if index not in own], reducer), *own)
+        body = Scatter(term, tuple(keys.values()), tuple([Position(Affine.of(place)) for place in keys]))
+        sources = [index for index in own if index not in free]
+        if not sources or not (self.is_sharded or self.volume([*free, *sources])):
+            return self.define(free, body.written_out(reducer), sources, reducer)
+        return self.define(free, body, sources, reducer)
 
     def line_up(self, first: Tensor, second: Tensor) -> None:
         """Links the axes of two tensors of one shape, so that they are sharded alike. Nothing reads the Op for it."""

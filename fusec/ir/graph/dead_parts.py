@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from fusec.ir.expr import Apply, Const, Expr, Var, apply, cast, transform
-from fusec.ir.graph import Affine, Gather, Graph, Index, Op, Read, Tensor, decided, indices_in, is_at
+from fusec.ir.graph import Affine, Gather, Graph, Index, Op, Put, Read, Scatter, Tensor, decided, indices_in, is_at
 from fusec.ir.graph.builder import GraphBuilder
 from fusec.ir.graph.parts import PARTS, as_part_at, is_sum, negated, part_at, summands
 from fusec.ir.graph.products import matrix_operands, product_operands
@@ -31,7 +31,7 @@ def drop_dead_parts(graph: Graph, is_better: Callable[[Op, Op], bool] = lambda o
         if op.out not in used:
             continue
         new = narrower.moved_inwards(op)
-        if len(used[op.out]) == 1 and (is_sum(op) or not op.summed):
+        if len(used[op.out]) == 1 and (is_sum(op) or not op.summed) and not isinstance(op.body, Scatter | Put):
             real = narrower.narrowed(new, *used[op.out])
             if not op.summed or is_better(op, real):
                 new, narrowed[op.out] = real, real.out

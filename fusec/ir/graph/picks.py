@@ -93,6 +93,18 @@ class Window(NamedTuple):
         return whole[(*[sum([at[i] * step for i, step in each.terms], each.offset) for each in self.subscripts], ...)]
 
 
+class Store(NamedTuple):
+    """An output of a Graph that goes into an array argument, or into a window of one."""
+
+    output: int
+    """Its number among the outputs."""
+    position: int
+    window: Tensor | None = None
+    """The input that has the window's old values."""
+    is_deferred: bool = False
+    """Whether the call may read that memory in another way, so that it must be written last, from a temporary."""
+
+
 class Picked(NamedTuple):
     """A trace's picks, in order, and the inputs that its graph has for them."""
 
@@ -106,6 +118,8 @@ class Picked(NamedTuple):
     @property
     def positions(self) -> list[int]:
         """Those of the numbers that the picks depend on."""
+        if not self.picks and not self.comparisons:
+            return []
         compared = [position for term, _ in self.comparisons for position in positions_in(term)]
         return compared + [position for pick in self.picks for position in pick.positions]
 

@@ -10,7 +10,7 @@ Stack = tuple[tuple[CodeType, int], ...]
 """The Python calls that were under way, innermost first, each as its code and the offset of its instruction."""
 
 
-class Statement(NamedTuple):
+class PlaceInText(NamedTuple):
     """A statement of the language, at an offset into the program's text."""
 
     text: str
@@ -18,7 +18,7 @@ class Statement(NamedTuple):
     target: str
 
 
-Place = Stack | Statement
+Place = Stack | PlaceInText
 
 
 class Provenance(NamedTuple):

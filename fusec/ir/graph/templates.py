@@ -61,7 +61,7 @@ class Templates(Generic[Remark]):
 
     def apply(self, transform: Transformation[Remark], graph: Graph, *settings: Hashable) -> Transformed[Remark]:
         """The `settings` are all that the transformation depends on, besides the graph."""
-        views = [(name, len(view.strides), view.alignment, view.swapped) for name, view in graph.views.items()]
+        views = [(name, len(view.strides), *view[1:]) for name, view in graph.views.items()]
         key = graph.inputs, graph.ops, graph.outputs, *graph.extents, *graph.numbers, *views, *settings
         if not (structure := self.structures.get(key)):
             self.structures.remember(key, _Structure())
@@ -110,8 +110,5 @@ def _numbers_of(graph: Graph) -> list[Any]:
 
 def _with_numbers(graph: Graph, rest: Iterator[Any]) -> Graph:
     extents, numbers = dict(zip(graph.extents, rest)), dict(zip(graph.numbers, rest))
-    views = {
-        name: View((*islice(rest, len(view.strides)),), view.alignment, view.swapped)
-        for name, view in graph.views.items()
-    }
+    views = {name: View((*islice(rest, len(view.strides)),), *view[1:]) for name, view in graph.views.items()}
     return Graph(graph.inputs, graph.ops, graph.outputs, extents, numbers, views, graph.slow_sizes, graph.labels)

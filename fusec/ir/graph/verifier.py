@@ -7,7 +7,23 @@ from collections.abc import Iterator, Mapping
 from fusec.errors import CompilerFault
 from fusec.ir.dtypes import DType
 from fusec.ir.expr import Apply, Const, Expr, Var, apply, walk
-from fusec.ir.graph import Affine, ComplexMatrix, Gather, Graph, Index, Op, Position, Read, Tensor
+from fusec.ir.graph import (
+    Affine,
+    ComplexMatrix,
+    Gather,
+    Graph,
+    Index,
+    Inversion,
+    Op,
+    Overwrite,
+    Position,
+    Put,
+    Read,
+    Scatter,
+    SparseTerm,
+    Tensor,
+    indices_in,
+)
 from fusec.ir.operators import BITWISE, FLOATING, OPERATORS, REDUCERS
 
 
@@ -40,20 +56,40 @@ def _graph_faults(graph: Graph) -> Iterator[str]:
 
 
 def _op_faults(op: Op, graph: Graph, scope: Mapping[str, Tensor | Var]) -> Iterator[str]:
-    indices = op.free + op.summed
-    if len({index.name for index in indices}) < len(indices):
+    if len({index.name for index in op.indices}) < len(op.indices):
         yield "an index is bound twice"
-    if not all(size in graph.extents for size in (*op.out.shape, *(index.size for index in indices))):
+    if not all(size in graph.extents for size in (*op.out.shape, *(index.size for index in op.indices))):
         yield "a size has no extent"
-    extents = {index: graph.extents[index.size] for index in indices}
-    if graph.shape(op.out) != tuple(extents[index] for index in op.free):
+    extents = {index: graph.extents[index.size] for index in op.indices}
+    if isinstance(op.body, Overwrite):
+        if op.body.replaced.tensor.shape != op.out.shape:
+            yield "the result is not like the tensor that it overwrites"
+    elif graph.shape(op.out) != tuple(extents[index] for index in op.free):
         yield "the free indices do not span the result"
     if op.body.dtype is not op.out.dtype:
         yield f"the body is {op.body.dtype} but the result is {op.out.dtype}"
-    if op.summed and (op.reducer not in REDUCERS or op.out.dtype.is_half):
+    if op.summed and not isinstance(op.body, Put) and (op.reducer not in REDUCERS or op.out.dtype.is_half):
         yield f"there is no reduction by {op.reducer} in {op.out.dtype}"
-    for node in walk(op.body):
+    parts = op.body.children if isinstance(op.body, Scatter | Put | Overwrite | Inversion | SparseTerm) else (op.body,)
+    if isinstance(op.body, SparseTerm) and not (op.summed and set(op.summed).issubset(op.body.indices)):
+        yield "a sparse term is not summed along its table alone"
+    if isinstance(op.body, Scatter | Put):
+        yield from _key_faults(op, op.body)
+    for node in (node for part in parts for node in walk(part)):
         yield from _node_faults(node, extents, graph, scope)
+
+
+def _key_faults(op: Op, body: Scatter | Put) -> Iterator[str]:
+    allowed = [*map(Position, [Affine(), *map(Affine.of, op.free)])]  # an axis of extent 1 leaves the place 0
+    if len(body.keys) != len(body.places) or not all(place in allowed for place in body.places):
+        yield "each key needs a free index as its place"
+    if any(key.dtype is not DType.INT64 for key in body.keys):
+        yield "a key is not int64"
+    placed = {index for place in body.places for index in indices_in(place)}
+    if any(placed.intersection(indices_in(each)) for each in (body.value, *body.keys)):
+        yield "a term depends on a place"
+    if isinstance(body, Put) and (body.rest.dtype is not body.dtype or set(indices_in(body.rest)) - set(op.free)):
+        yield "the rest is not an element of the result"
 
 
 def _node_faults(

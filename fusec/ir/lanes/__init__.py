@@ -1,7 +1,7 @@
 """Lanes: what one thread does. Every decision is already made, so its readers only translate.
 
 A kernel runs as `blocks` independent blocks of `threads` threads; on a CPU a block is one thread.
-Expressions are those of `fusec.ir.expr`, on real dtypes, with the leaves `Load` and `Shuffle`.
+Expressions are those of `fusec.ir.expr`, on real dtypes, with `Load`, `Shuffle`, `Ballot` and `BitCount`.
 
 Lowering gives the *plain* form, which has no barriers, and may hold a `Fetch` or `KSteps`. Pipelining replaces those
 two statements, so the CUDA and LLVM printers and the emulator never meet them.
@@ -13,11 +13,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from enum import Enum
 from functools import cached_property
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeGuard, TypeVar
 
 from fusec.ir.dtypes import DType
 from fusec.ir.expr import TRUE, Expr, Var, accumulated, cast, transform, walk
-from fusec.ir.integers import Int, integer
+from fusec.ir.integers import Int, add, integer
 from fusec.ir.nodes import value_class
 from fusec.ir.target import Atom
 
@@ -50,6 +50,9 @@ class Ref:
     offset: Expr
     contiguous: bool = False
     """A promise that the offset grows by one from each lane of the enclosing vector loop to the next."""
+
+    def shifted(self, distance: Int, contiguous: bool = False) -> Ref:
+        return Ref(self.buffer, integer(add(self.offset, distance)), contiguous)
 
     def __str__(self) -> str:
         return f"{self.buffer.name}[{self.offset}]"
@@ -97,6 +100,42 @@ class Shuffle(Expr):
 
     def __str__(self) -> str:
         return f"shuffle({self.value}, {self.distance})"
+
+
+@value_class
+class Ballot(Expr):
+    """A word whose bit `l` is the condition as lane `l` of this thread's warp has it. All threads take part."""
+
+    condition: Expr
+    dtype = DType.UINT32
+
+    @property
+    def children(self) -> tuple[Expr, ...]:
+        return (self.condition,)
+
+    def with_children(self, children: tuple[Expr, ...]) -> Expr:
+        return Ballot(*children)
+
+    def __str__(self) -> str:
+        return f"ballot({self.condition})"
+
+
+@value_class
+class BitCount(Expr):
+    """The number of lanes in a word like a Ballot's."""
+
+    word: Expr
+    dtype = DType.INT32
+
+    @property
+    def children(self) -> tuple[Expr, ...]:
+        return (self.word,)
+
+    def with_children(self, children: tuple[Expr, ...]) -> Expr:
+        return BitCount(*children)
+
+    def __str__(self) -> str:
+        return f"bit_count({self.word})"
 
 
 class Statement:
@@ -229,8 +268,16 @@ class Scope(Statement):
 
 
 @value_class
+class Branch(Statement):
+    """A body that only some of a GPU's threads run. They work each for itself, and the condition reads no memory."""
+
+    condition: Expr
+    body: Body
+
+
+@value_class
 class Fetch(Statement):
-    """Fills tiles in shared memory from main memory, in three parts that a pipeline may run at different times.
+    """Fills tiles in shared memory from main memory, in parts that a pipeline may run at different times.
 
     It depends on loop variables alone, and no thread needs another's part to do its own.
     """
@@ -242,10 +289,12 @@ class Fetch(Statement):
     """The statements that load from main memory into registers."""
     produce: Body
     """The statements that finish the tiles, once the copies and the loads have arrived."""
+    subscripts: Body = ()
+    """The statements that load into registers what the addresses of the copies depend on."""
 
     @property
     def body(self) -> Body:
-        return self.copies + self.loads + self.produce
+        return self.subscripts + self.copies + self.loads + self.produce
 
 
 @value_class
@@ -295,13 +344,22 @@ def accumulate(total: Ref, reducer: str, term: Expr) -> Store:
     return Store(total, accumulated(reducer, Load(total), term))
 
 
-def serial_loop(counter: Var, start: Int, stop: Int, body: Body) -> Loop:
-    return Loop(counter, integer(start, counter.dtype), integer(stop, counter.dtype), body)
+def counted_loop(counter: Var, start: Int, stop: Int, body: Body, pace: Pace = Pace.SERIAL) -> Loop:
+    return Loop(counter, integer(start, counter.dtype), integer(stop, counter.dtype), body, pace)
+
+
+def is_serial_loop(statement: Statement) -> TypeGuard[Loop]:
+    return isinstance(statement, Loop) and statement.pace is Pace.SERIAL
+
+
+def has_computed_stop(loop: Loop) -> bool:
+    """Whether a loop's end is known only just before it starts. It may then have no trip at all."""
+    return any(isinstance(node, Load) for node in walk(loop.stop))
 
 
 def when(condition: Expr, body: Body) -> Loop:
     """A loop of one trip or none."""
-    return serial_loop(Var("once", DType.INT32), 0, cast(condition, DType.INT32), body)
+    return counted_loop(Var("once", DType.INT32), 0, cast(condition, DType.INT32), body)
 
 
 def statements(body: Body) -> Iterator[Statement]:

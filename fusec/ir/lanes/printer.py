@@ -57,6 +57,8 @@ def headline(statement: lanes.Statement) -> str:
             return f"k-steps {number} in 0..{count}, through {', '.join(each.name for each in fragments)}:"
         case lanes.Scope(label):
             return f"{label}:"
+        case lanes.Branch(condition):
+            return f"if {condition}:"
     raise CompilerFault(f"not a statement of Lanes: {statement}")
 
 
@@ -68,8 +70,8 @@ def _lines(body: Body, indent: str) -> Iterator[str]:
 
 def _parts(statement: lanes.Statement) -> Body:
     match statement:
-        case lanes.Fetch(_, copies, loads, produce):
-            parts: dict[str, Body] = {"copy": copies, "load": loads, "produce": produce}
+        case lanes.Fetch(_, copies, loads, produce, subscripts):
+            parts: dict[str, Body] = {"locate": subscripts, "copy": copies, "load": loads, "produce": produce}
         case lanes.KSteps(_, _, _, read, multiply):
             parts = {"read": read, "multiply": multiply}
         case _:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from fusec.errors import CompilerFault
 from fusec.ir import lanes
 from fusec.ir.dtypes import DType
-from fusec.ir.expr import TRUE, Apply, Const, Expr, Var
+from fusec.ir.expr import TRUE, Apply, Const, Expr, Var, walk
 from fusec.ir.lanes import BLOCK, THREAD, Body, Buffer, Kernel, Pace, Ref, Space
 from fusec.ir.lanes.printer import headline
 from fusec.ir.operators import ADDRESSING, ARITHMETIC, BITWISE, FLOATING, OPERATORS, PREDICATES
@@ -124,6 +124,8 @@ def _check_statement(statement: lanes.Statement, scope: _Scope) -> None:
             _check_k_steps(statement, scope)
         case lanes.Scope(_, body):
             _check_body(body, scope)
+        case lanes.Branch():
+            _check_branch(statement, scope)
         case _:
             _require(isinstance(statement, lanes.Commit | lanes.Barrier), "an unknown statement")
 
@@ -146,16 +148,29 @@ def _check_loop(loop: lanes.Loop, scope: _Scope) -> None:
     _check_body(loop.body, replace(scope, variables=variables, in_vector=loop.pace is Pace.VECTOR))
 
 
+def _check_branch(branch: lanes.Branch, scope: _Scope) -> None:
+    _check_expr(branch.condition, replace(scope, buffers=set()), DType.BOOL)
+    _check_body(branch.body, scope)
+    for each in lanes.statements(branch.body):
+        nodes = [node for part in vars(each).values() if isinstance(part, Expr) for node in walk(part)]
+        is_own = isinstance(each, lanes.Let | lanes.Store | lanes.Loop | lanes.Scope)
+        is_joint = any(isinstance(node, lanes.Shuffle | lanes.Ballot) for node in nodes)
+        _require(is_own and not is_joint, "the threads of a branch cannot work together")
+
+
 def _check_fetch(fetch: lanes.Fetch, scope: _Scope) -> None:
     for loop in fetch.copies:
         last = loop.body[-1]
         is_copy = loop.pace is Pace.UNROLLED and isinstance(last, lanes.Copy) and last.asynchronous
         _require(is_copy, "its copies must be unrolled loops that end in an asynchronous copy")
-    for part in (fetch.copies, fetch.loads, fetch.produce):
+    for part in (fetch.subscripts, fetch.copies, fetch.loads, fetch.produce):
         _check_body(part, scope)
     used = {ref.buffer for ref, _ in lanes.references(fetch.body) if ref.buffer.space is Space.SHARED}
     _require(used == set(fetch.tiles), "it must use its own tiles and no other shared memory")
-    _require(all(each.space is Space.PRIVATE for each in _written(fetch.loads)), "its loads must end in registers")
+    _require(
+        all(each.space is Space.PRIVATE for each in _written(fetch.subscripts + fetch.loads)),
+        "its loads must end in registers",
+    )
 
 
 def _check_k_steps(steps: lanes.KSteps, scope: _Scope) -> None:
@@ -234,6 +249,11 @@ def _check_expr(expr: Expr, scope: _Scope, dtype: DType) -> None:
         case lanes.Shuffle(value, distance):
             _require(0 < distance < _WARP and scope.kernel.threads % _WARP == 0, "a shuffle stays in a whole warp")
             _check_expr(value, scope, dtype)
+        case lanes.Ballot(condition):
+            _require(scope.kernel.threads % _WARP == 0, "a ballot needs whole warps")
+            _check_expr(condition, scope, DType.BOOL)
+        case lanes.BitCount(word):
+            _check_expr(word, scope, DType.UINT32)
         case _:
             _require(isinstance(expr, Const), "{} is not an expression of Lanes", expr)
 

@@ -1,12 +1,12 @@
 """The Nest: one kernel, as loops over tiles and three operations on them.
 
-Within a statement, an index runs over one tile. Expressions are the Graph's, whose `Read`s go to main memory,
+Within a statement, an index runs over one tile. Expressions are the Graph's, whose accesses go to main memory,
 with one more leaf, `TileRead`. Statements compare by identity, so that passes can keep tables about them.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
@@ -17,6 +17,9 @@ from fusec.ir.expr import Apply, Const, Expr, apply, either, walk
 from fusec.ir.graph import Affine, Gather, Index, Read, indices_in, substitute
 from fusec.ir.nodes import value_class
 from fusec.ir.target import Atom
+
+Access = Read | Gather
+"""An element in main memory, to be loaded or stored. A Gather's subscripts never depend on a tile."""
 
 
 class Tiling(NamedTuple):
@@ -106,20 +109,68 @@ class CrossRead(TileRead):
         return f"matrix({super().__str__()})"
 
 
+@value_class
+class Cases(Expr):
+    """An expression of its own for each point of some whole indices. It is the whole value of a Map that stages a tile.
+
+    That Map's domain leaves these indices out, so one thread or lane computes all cases, from the same registers.
+    """
+
+    indices: tuple[Index, ...]
+    points: tuple[tuple[int, ...], ...]
+    values: tuple[Expr, ...]
+
+    @property
+    def dtype(self) -> DType:  # type: ignore[override]
+        return self.values[0].dtype
+
+    @property
+    def children(self) -> tuple[Expr, ...]:
+        return self.values
+
+    def with_children(self, children: tuple[Expr, ...]) -> Expr:
+        return Cases(self.indices, self.points, children)
+
+    def places(self, tile: Tile) -> list[TileRead]:
+        """The element of the tile that each case gives."""
+        fixed = [dict(zip(self.indices, point)) for point in self.points]
+        return [TileRead(tile, tuple([each.get(index, index) for index in tile.indices])) for each in fixed]
+
+    def __str__(self) -> str:
+        return f"{len(self.values)} unrolled cases of {','.join(map(str, self.indices)) or 'no index'}"
+
+
+def depth_of(expr: Expr) -> int:
+    """How many loads from main memory an expression waits for, one after the other."""
+    return isinstance(expr, Access) + max(map(depth_of, expr.children), default=0)
+
+
 class _Computation:
     """What Map and Reduce have in common: a `value` for every point of a `domain`."""
 
+    target: Tile | Access
     value: Expr
 
     @cached_property
     def nodes(self) -> list[Expr]:
-        return list(dict.fromkeys(walk(self.value)))
+        """Those of the value, and of the target's subscripts if they are computed."""
+        subscripts = self.target.subscripts if isinstance(self.target, Gather) else ()
+        return list(dict.fromkeys(node for each in (self.value, *subscripts) for node in walk(each)))
 
     @cached_property
     def operators(self) -> list[str]:
         """The arithmetic for one point. An `fma` counts as its two steps."""
         names = [node.operator for node in self.nodes if isinstance(node, Apply)]
         return [step for name in names for step in (("multiply", "add") if name == "fma" else (name,))]
+
+    @cached_property
+    def varying(self) -> list[tuple[str, set[Index]]]:
+        """Each operator, with the indices along which its value varies."""
+
+        def indices_of(node: Expr) -> set[Index]:
+            return {*indices_in(node), *(i for each in walk(node) if isinstance(each, TileRead) for i in each.indices)}
+
+        return [(node.operator, indices_of(node)) for node in self.nodes if isinstance(node, Apply)]
 
     @cached_property
     def reads(self) -> list[Read]:
@@ -130,6 +181,11 @@ class _Computation:
         return [node for node in self.nodes if isinstance(node, Gather)]
 
     @cached_property
+    def loads(self) -> list[Access]:
+        """The Reads, and then the Gathers, each after those that its subscripts need."""
+        return [*self.reads, *sorted(self.gathers, key=depth_of)]
+
+    @cached_property
     def tile_reads(self) -> list[TileRead]:
         return [node for node in self.nodes if isinstance(node, TileRead)]
 
@@ -138,18 +194,35 @@ class _Computation:
 class Map(_Computation):
     """`target = value`, for a tile or for the kernel's result."""
 
-    target: Tile | Read
+    target: Tile | Access
     value: Expr
     summed: ClassVar[tuple[Index, ...]] = ()
 
     @cached_property
     def domain(self) -> tuple[Index, ...]:
-        return self.target.indices if isinstance(self.target, Tile) else tuple(indices_in(self.target))
+        if not isinstance(self.target, Tile):
+            return tuple(indices_in(self.target))
+        unrolled = self.value.indices if isinstance(self.value, Cases) else ()
+        return tuple([index for index in self.target.indices if index not in unrolled])
+
+    @property
+    def stores(self) -> int:
+        """The number of elements that it gives for each point."""
+        return len(self.value.values) if isinstance(self.value, Cases) else 1
 
     @property
     def is_fetch(self) -> bool:
         """Whether it stages a tile from main memory alone, so that it can run ahead of its loop."""
-        return isinstance(self.target, Tile) and self.target.staged and not self.tile_reads and not self.gathers
+        return isinstance(self.target, Tile) and self.target.staged and not self.tile_reads
+
+
+@dataclass(frozen=True, eq=False)
+class Update(Map):
+    """A Map in place, of a sum that is under way. Its value reads the same element of its own tile."""
+
+    target: Tile
+    reducer: str = ""
+    """If it is a step of a Fold, the tile starts at the identity of this. If not, it repairs a Contract's sums."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -176,7 +249,7 @@ class Contract:
     right: TileRead
     atom: Atom
     place: int = 0
-    """Its position among the kernel's products, which is the order of `CpuSchedule.vectors`."""
+    """The Contract's position among the kernel's products, which is the order of `CpuSchedule.vectors`."""
     reducer: ClassVar[str] = "add"
 
     @property
@@ -194,16 +267,26 @@ class Loop:
     body: Body
     split: Index | None = None
     """If several blocks divide the trips among them, this index of the grid says which part a block takes."""
+    stop: Tile | None = None
+    """A tile of one element that says how far along the index this block must go, if a mask makes the rest idle."""
+    window: tuple[Tile, Tile] | None = None
+    """Two tiles of one element. The loop skips the trips that lie wholly before the first, or from the second on."""
+
+    @property
+    def bounds(self) -> tuple[Tile, ...]:
+        return (self.stop,) if self.stop else self.window or ()
 
 
 @dataclass(frozen=True, eq=False)
 class Fold:
-    """The life of a sum: its tile starts at the identity, `step` adds to it within `body`, and then it is whole."""
+    """The life of some sums: their tiles start at the identity, the `steps` add to them within `body`, and then they
+    are whole. Only the tile of an Update, or of a Contract that one repairs, is read before that."""
 
-    step: Contract | Reduce
+    steps: tuple[Step, ...]
     body: Body
 
 
+Step = Contract | Reduce | Update
 Operation = Map | Contract | Reduce
 Body = tuple[Operation | Loop | Fold, ...]
 
@@ -216,6 +299,8 @@ class Nest:
     tiles: Mapping[Index, int]
     symmetry: Symmetry | None = None
     """The symmetry that the kernel exploits. Its two indices have tiles of one size."""
+    serial: frozenset[Index] = frozenset()
+    """The indices along which the store may update an element again. No blocks or lanes may run side by side there."""
 
     @property
     def mirrored(self) -> tuple[Index, ...]:
@@ -251,8 +336,8 @@ class Nest:
         return last
 
     @property
-    def result(self) -> Read:
-        assert isinstance(self.store.target, Read)
+    def result(self) -> Access:
+        assert isinstance(self.store.target, Access)
         return self.store.target
 
 
@@ -263,3 +348,21 @@ def operations(body: Body, loops: tuple[Loop, ...] = ()) -> Iterator[tuple[Opera
             yield from operations(statement.body, (*loops, statement) if isinstance(statement, Loop) else loops)
         else:
             yield statement, loops
+
+
+def definitions_first(operations: Iterable[Operation]) -> list[Operation]:
+    """The operations in order, except that one which reads a sum before its step comes right after that step."""
+    operations = list(operations)
+    if not any(isinstance(each, Update) for each in operations):
+        return operations
+    defined = {each.target: place for place, each in enumerate(operations) if not is_repair(each)}
+
+    def moment(place: int) -> tuple[int, int, int]:
+        latest = max([place, *(defined[read.tile] for read in operations[place].tile_reads)])
+        return latest, latest != place, place
+
+    return [operations[place] for place in sorted(range(len(operations)), key=moment)]
+
+
+def is_repair(operation: Operation) -> bool:
+    return isinstance(operation, Update) and not operation.reducer

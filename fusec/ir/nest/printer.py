@@ -2,37 +2,42 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
+from fusec.ir.expr import Expr
 from fusec.ir.graph import Index
-from fusec.ir.nest import Body, Contract, Fold, Loop, Map, Nest, Operation, Reduce
+from fusec.ir.nest import Body, Contract, Fold, Loop, Map, Nest, Operation, Reduce, Tile
 
 
-def show(nest: Nest) -> str:
+def show(nest: Nest, text: Callable[[Expr], object] = str) -> str:
     triangle = f", one triangle of {' and '.join(map(str, nest.mirrored))}, mirrored" if nest.mirrored else ""
-    return "\n".join([f"grid {_listed(nest.grid) or 'of one block'}{triangle}", *_lines(nest.body, "  ")])
+    return "\n".join([f"grid {_listed(nest.grid) or 'of one block'}{triangle}", *_lines(nest.body, "  ", text)])
 
 
-def headline(statement: Operation | Loop | Fold) -> str:
+def headline(statement: Operation | Loop | Fold, text: Callable[[Expr], object] = str) -> str:
     """A statement without its body."""
     match statement:
         case Map(target, value):
-            return f"{target} = Map({value})"
+            return f"{text(target) if isinstance(target, Expr) else target} = Map({text(value)})"
         case Reduce(target, reducer, summed, value):
-            return f"{target} += Reduce({reducer} {_listed(summed)}; {value})"
+            return f"{target} += Reduce({reducer} {_listed(summed)}; {text(value)})"
         case Contract(target, _, left, right):
             return f"{target} += Contract({left}, {right})"
+        case Loop(index, stop=Tile() as stop):
+            return f"for {index} below {stop}"
+        case Loop(index, window=(start, stop)):
+            return f"for {index} from {start} below {stop}"
         case Loop(index, _, split):
             return f"for {index}, split by {split}" if split else f"for {index}"
-        case Fold(step):
-            return f"fold {step.target}"
+        case Fold(steps):
+            return f"fold {', '.join(str(step.target) for step in steps)}"
 
 
-def _lines(body: Body, indent: str) -> Iterator[str]:
+def _lines(body: Body, indent: str, text: Callable[[Expr], object]) -> Iterator[str]:
     for statement in body:
-        yield indent + headline(statement)
+        yield indent + headline(statement, text)
         if isinstance(statement, Loop | Fold):
-            yield from _lines(statement.body, indent + "  ")
+            yield from _lines(statement.body, indent + "  ", text)
 
 
 def _listed(indices: Iterable[Index]) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from fusec.errors import CompilerFault
 from fusec.ir.graph import Index
-from fusec.ir.nest import Body, Fold, Loop, Map, Nest, Tile
+from fusec.ir.nest import Body, Fold, Loop, Map, Nest, Tile, Update, operations
 from fusec.ir.nest.printer import headline
 
 
@@ -19,9 +19,13 @@ def verify(nest: Nest) -> None:
     def check(body: Body, bound: set[Index], whole: set[Tile]) -> set[Tile]:
         for statement in body:
             if isinstance(statement, Loop):
+                if statement.bounds and (not whole.issuperset(statement.bounds) or statement.split):
+                    raise CompilerFault(f"{headline(statement)} has no bounds there, or is split")
                 check(statement.body, bound | {statement.index}, whole)
             elif isinstance(statement, Fold):
-                whole = check(statement.body, bound, whole) | {statement.step.target}
+                sums = {step.target for step in statement.steps}
+                running = {each.target for each, _ in operations(statement.body) if isinstance(each, Update)} & sums
+                whole = check(statement.body, bound, whole | running) | sums
             else:
                 if stray := looped.intersection(statement.domain) - bound:
                     raise CompilerFault(f"{headline(statement)} is outside the loop over {min(stray)}")

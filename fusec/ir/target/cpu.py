@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from fusec.ir.dtypes import DType
 from fusec.ir.nodes import value_class
 from fusec.ir.target import Target
 
@@ -70,6 +71,10 @@ class CpuTarget(Target):
     l2_bytes: int
     """The size of one core's second cache."""
     costs: CpuCosts
+
+    def lanes(self, dtype: DType) -> int:
+        """The elements in one vector. Those narrower than 4 bytes get no more lanes."""
+        return self.vector_bytes // max(dtype.itemsize, 4)
 
     @property
     def tile_bytes(self) -> int:

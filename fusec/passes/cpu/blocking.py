@@ -6,13 +6,24 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from math import prod
 
-from fusec.ir.dtypes import DType
-from fusec.ir.expr import Expr, apply, walk
-from fusec.ir.graph import Affine, ComplexMatrix, Index, Position, Read, substitute
+from fusec.ir.expr import Apply, Expr, apply, walk
+from fusec.ir.graph import Affine, ComplexMatrix, Gather, Index, Position, Read, substitute
 from fusec.ir.graph.products import roles_of
 from fusec.ir.integers import ceil_div
 from fusec.ir.layout import Digit, Digits, Layout, count
-from fusec.ir.nest import Contract, CrossRead, Map, Nest, Operation, Reduce, Tile, TileRead, operations
+from fusec.ir.nest import (
+    Cases,
+    Contract,
+    CrossRead,
+    Map,
+    Nest,
+    Operation,
+    Reduce,
+    Tile,
+    TileRead,
+    definitions_first,
+    operations,
+)
 from fusec.ir.target.cpu import CpuTarget
 from fusec.passes.cpu.micro_kernel import Access, MicroKernel, Reach
 from fusec.passes.cpu.registers import SUMS_IN_FLIGHT, product_block, sum_block
@@ -40,7 +51,7 @@ class Blocking:
         self._looped = nest.looped
         self.micro_kernels: dict[Operation, MicroKernel] = {}
         self.fastest_axes: dict[Tile, int] = {}
-        self._in_place: dict[Tile, Access] = {}
+        self._in_place: dict[Tile, Read | TileRead] = {}
         self._readers: dict[Tile, list[tuple[_Product, TileRead]]] = defaultdict(list)
         contracts = [operation for operation in self.loops if isinstance(operation, Contract)]
         products = {each: _Product(each, schedule.vectors[each.place], self) for each in contracts}
@@ -48,6 +59,9 @@ class Blocking:
             for read in contract.tile_reads:
                 self._readers[read.tile].append((product, read))
         for operation in self.loops:
+            if isinstance(operation, Map) and isinstance(operation.value, Cases):
+                self._turn_operands(operation)
+        for operation in definitions_first(self.loops):
             if isinstance(operation, Contract):
                 self.micro_kernels[operation] = self._product(products[operation])
                 continue
@@ -64,11 +78,11 @@ class Blocking:
         return not self._looped.isdisjoint(step.summed)
 
     def indices(self, access: Access) -> list[Index]:
-        return self.facts.order(access) if isinstance(access, Read) else access.indices
+        return access.indices if isinstance(access, TileRead) else self.facts.order(access)
 
     def fastest(self, access: Access) -> Index | None:
         """The index along which an access's elements are adjacent."""
-        if isinstance(access, Read):
+        if not isinstance(access, TileRead):
             index = self.facts.contiguous_run(access)[0]
             return index if index and self.spans[index] > 1 else None
         at = access.subscripts[self.fastest_axes[access.tile]] if access.tile in self.fastest_axes else None
@@ -77,9 +91,6 @@ class Blocking:
     def longest(self, index: Index) -> int:
         """The most values of an index that a tile can have."""
         return min(self.nest.tiles[index], self.facts.bound(index))
-
-    def width(self, dtype: DType) -> int:
-        return self.target.vector_bytes // max(dtype.itemsize, 4)
 
     def vector(self, index: Index | None, width: int) -> Digits:
         lanes = min(width, 1 << (self.spans[index] - 1).bit_length()) if index else 1
@@ -94,7 +105,7 @@ class Blocking:
     def _stays_in_place(self, staging: Map | Reduce) -> bool:
         """Decides whether products read a staged operand where it is, which saves packing it, and notes that."""
         tile, source = staging.target, staging.value
-        if not (isinstance(tile, Tile) and tile in self._readers and isinstance(source, Access)):
+        if not (isinstance(tile, Tile) and tile in self._readers and isinstance(source, Read | TileRead)):
             return False
         for product, read in self._readers[tile]:
             if self._reach(_renamed(source, read), product.layout) is Reach.ELEMENTS:
@@ -134,7 +145,12 @@ class Blocking:
         sums = TileRead(contract.target, contract.target.indices)
         is_last = list(self.loops)[-2:] == [contract, store] and self.loops[contract] == self.loops[store]
         is_alike = store.tile_reads == [sums] and set(store.domain) == set(sums.indices)
-        if not (is_last and is_alike and _is_cheap(store)) or product.along in contract.summed:
+        if (
+            not (is_last and is_alike and _is_cheap(store))
+            or store.gathers
+            or isinstance(store.target, Gather)
+            or product.along in contract.summed
+        ):
             return None
         reach: dict[Access, Reach] = {each: self._reach(each, layout) for each in (self.nest.result, *store.reads)}
         return (
@@ -149,6 +165,13 @@ class Blocking:
         return _renamed(self._in_place[read.tile], read) if read.tile in self._in_place else read
 
     # Maps and Reduces.
+
+    def _turn_operands(self, unrolled: Map) -> None:
+        """The tiles of unrolled cases run along the longest of the other indices, which is then that of the vectors."""
+        along = max(unrolled.domain, key=self.spans.__getitem__, default=None)
+        for read in unrolled.tile_reads:
+            if along in read.subscripts:
+                self.fastest_axes.setdefault(read.tile, read.subscripts.index(along))
 
     def _pointwise(self, operation: Map | Reduce) -> MicroKernel:
         target = _as_access(operation.target)
@@ -168,11 +191,15 @@ class Blocking:
 
     def _new_pointwise(self, operation: Map | Reduce) -> MicroKernel:
         target, summed = _as_access(operation.target), operation.summed
-        reads: list[Access] = [*operation.reads, *operation.tile_reads]
+        reads: list[Access] = [*operation.loads, *operation.tile_reads]
         accesses = reads if summed else [target, *reads]
-        width = min([self.width(each.dtype) for each in (operation.value, *reads, *operation.gathers)])
+        # Subscripts are wide integers, but one of them mostly serves a whole vector.
+        data = [each for each in reads if each.dtype.kind == "f" or not operation.gathers]
+        width = min([self.target.lanes(each.dtype) for each in (operation.value, *data)])
         along, crossing = self._directions(operation, accesses, width)
-        order = self._by_memory(operation.domain, [each for each in accesses if isinstance(each, Read)] or accesses)
+        order = self._by_memory(
+            operation.domain, [each for each in accesses if not isinstance(each, TileRead)] or accesses
+        )
         order.sort(key=lambda index: index not in summed)
         vector, registers = self.vector(along, width), self.vector(crossing, width)
         if summed and not crossing:
@@ -207,7 +234,7 @@ class Blocking:
         self, operation: Map | Reduce, accesses: list[Access], width: int
     ) -> tuple[Index | None, Index | None]:
         """Chooses the index for the vectors, and one across it for patches, so as to need the fewest instructions."""
-        placed = [each for each in accesses if isinstance(each, Read) or each.tile in self.fastest_axes]
+        placed = [each for each in accesses if not isinstance(each, TileRead) or each.tile in self.fastest_axes]
         runs = [(self.indices(access), self.fastest(access)) for access in placed]
         work = len(accesses) + len(operation.operators)
         lanes = {index: count(self.vector(index, width)) for index in (None, *operation.domain)}
@@ -220,12 +247,13 @@ class Blocking:
             each = work + sum([turning if crossing and at == crossing else 2 * lanes[along] for at in crossed])
             return each * (padding[along] * padding[crossing]) / lanes[along]
 
+        serial = self.nest.serial if operation is self.nest.store else ()
         ways = [
             (along, crossing)
             for along in reversed(operation.domain)
-            if self.spans[along] > 1
+            if self.spans[along] > 1 and along not in serial
             for crossing in dict.fromkeys([None, *(fastest for indices, fastest in runs if along in indices)])
-            if crossing != along and (crossing is None or self.spans[crossing] > 1)
+            if crossing != along and (crossing is None or (self.spans[crossing] > 1 and crossing not in serial))
         ]
         return min(ways, key=instructions) if ways else (None, None)
 
@@ -258,7 +286,7 @@ class Blocking:
             return Reach.BROADCAST
         if (fastest := self.fastest(access)) == layout.vector[0].index:
             return Reach.VECTOR
-        return Reach.PATCH if crossing and fastest == crossing else Reach.ELEMENTS
+        return Reach.PATCH if crossing and fastest == crossing and not isinstance(access, Gather) else Reach.ELEMENTS
 
     def _by_memory(self, indices: Iterable[Index], accesses: Sequence[Access]) -> list[Index]:
         """Sorts indices as they lie in the access that has most of them, fastest first."""
@@ -308,15 +336,18 @@ def _free_part(micro: MicroKernel) -> Layout:
 
 
 def _is_cheap(operation: Map | Reduce) -> bool:
-    operators = set(operation.operators)
-    return len(operation.nodes) <= _CHEAP_NODES and operators <= _CHEAP_OPERATORS and not operation.gathers
+    if operation.gathers:  # its subscripts and masks serve many elements
+        nodes = [node for node in operation.nodes if node.dtype.kind == "f"]
+        operators = {node.operator for node in nodes if isinstance(node, Apply)} - {"select"}
+        return len(nodes) <= _CHEAP_NODES and operators <= _CHEAP_OPERATORS
+    return len(operation.nodes) <= _CHEAP_NODES and set(operation.operators) <= _CHEAP_OPERATORS
 
 
-def _as_access(target: Tile | Read) -> Access:
+def _as_access(target: Tile | Read | Gather) -> Access:
     return TileRead(target, target.indices) if isinstance(target, Tile) else target
 
 
-def _renamed(source: Access, read: TileRead) -> Access:
+def _renamed(source: Read | TileRead, read: TileRead) -> Read | TileRead:
     """The access that a tile is a copy of, at the subscripts of one of the tile's reads."""
     names = dict(zip(read.tile.indices, read.subscripts))
     if all(own == given for own, given in names.items()):

@@ -10,7 +10,7 @@ from fusec.ir.graph import Index
 from fusec.ir.integers import ceil_div
 from fusec.ir.layout import count
 from fusec.ir.nest import Contract, Map, Nest, Operation, Reduce
-from fusec.ir.operators import FLOATING
+from fusec.ir.operators import COSTLY
 from fusec.ir.target import Atom
 from fusec.ir.target.cpu import CpuTarget
 from fusec.passes.cpu.blocking import Blocking
@@ -20,14 +20,13 @@ from fusec.passes.cpu.stalls import Stalls
 from fusec.passes.cpu.storage import storage_of
 from fusec.passes.facts import Facts
 from fusec.passes.lower.shared_memory import aligned_bytes
+from fusec.passes.roofline import overlapped
 from fusec.passes.schedule.estimate import Estimate
 from fusec.passes.schedule.memo import Memo
-from fusec.passes.schedule.overlap import overlapped
 from fusec.passes.tile.loop_splitting import block_count
 from fusec.passes.tile.tiling import LONGEST_SINGLE_SUM
 
-_DIVISIONS = ("power", "remainder", "floor_divide", "fmod")
-_ONE_INSTRUCTION = ("floor", "ceil", "trunc", "rint", "copysign", "fmin", "fmax")
+_FUNCTIONS = {"power", "remainder", "floor_divide", "fmod", *COSTLY}
 
 
 def floor_us(products: Sequence[tuple[Atom, float]], moved_bytes: int, target: CpuTarget) -> float:
@@ -63,12 +62,13 @@ class CpuEstimate(Estimate):
             loops = self.blocking.loops[operation]
             levels = (*reversed(self.nest.grid), *[loop.index for loop in loops])
             depth = sum([loop in self.splittable for loop in loops])
-            self._cycles[depth] += triangle * self._operation(operation, micro, levels)
+            further = prod([self.reach(loop) / self.facts.likely(loop.index) for loop in loops if loop.bounds])
+            self._cycles[depth] += further * triangle * self._operation(operation, micro, levels)
 
     def microseconds(self, counts: Sequence[int]) -> float:
         target = self.target
         blocks, cycles = self.blocks * block_count(self.nest, counts), self.cycles_on_one_core(counts)
-        cores = min(target.processors, blocks)
+        cores = 1 if self.nest.serial else min(target.processors, blocks)
         # Cores take blocks as they come, and end together but for the last few, which may be longer than the average.
         longest = cycles / blocks * self._unevenness(counts)
         rounds = (ceil_div(blocks, cores) + blocks / cores) / 2
@@ -128,12 +128,16 @@ class CpuEstimate(Estimate):
             if access is not micro.target:
                 loads += own * (self.costs.broadcast if reach is Reach.BROADCAST else width * self.costs.load)
             elif not micro.summed:
-                stores += own * width * self.costs.store
+                stores += own * width * self.costs.store * (operation.stores if isinstance(operation, Map) else 1)
         if isinstance(operation, Contract):
             arithmetic = vectors * width * self.costs.arithmetic
+        elif operation.gathers:  # much of the arithmetic is on subscripts, which serve many elements
+            arithmetic = vectors * width * self.costs.arithmetic
+            for name, varying in operation.varying:
+                times = count(layout.along(varying).registers) * (2 * width if micro.along in varying else 0.5)
+                arithmetic += times * self._cycles_of(name)
         else:
-            gathering = 2 * lanes * len(operation.gathers) * self.costs.element
-            arithmetic = vectors * (width * self._arithmetic(operation) + gathering)
+            arithmetic = vectors * (width * self._arithmetic(operation))
         waiting = self.costs.latency * bool(micro.summed)
         return overlapped(arithmetic + turns, loads, stores, waiting, norm=self.costs.overlap) + self.costs.trip
 
@@ -149,8 +153,7 @@ class CpuEstimate(Estimate):
     def _cycles_of(self, operator: str) -> float:
         if operator in ("divide", "sqrt"):
             return self.costs.division
-        is_function = operator in _DIVISIONS or (operator in FLOATING and operator not in _ONE_INSTRUCTION)
-        return self.costs.function if is_function else self.costs.arithmetic
+        return self.costs.function if operator in _FUNCTIONS else self.costs.arithmetic
 
 
 def _width(micro: MicroKernel) -> float:

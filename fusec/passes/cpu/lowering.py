@@ -11,7 +11,7 @@ from fusec.ir import integers as ints
 from fusec.ir import nest as tiled
 from fusec.ir.dtypes import DType
 from fusec.ir.expr import TRUE, Expr, Var, accumulated, apply, cast, either, identity
-from fusec.ir.graph import Index, Read
+from fusec.ir.graph import Gather, Index, Read
 from fusec.ir.integers import Int
 from fusec.ir.lanes import (
     Body,
@@ -25,23 +25,22 @@ from fusec.ir.lanes import (
     Statement,
     Store,
     Transpose,
-    serial_loop,
+    counted_loop,
     when,
 )
 from fusec.ir.layout import Digit, Layout, count
-from fusec.ir.nest import Contract, Map, Nest, Operation, Reduce, TileRead
+from fusec.ir.nest import Cases, Contract, Map, Nest, Operation, Reduce, Step, Tile, TileRead, Update
 from fusec.ir.target.cpu import CpuTarget
 from fusec.passes.cpu.blocking import Blocking
-from fusec.passes.cpu.cursors import Cursor
 from fusec.passes.cpu.micro_kernel import Access, MicroKernel, Reach
 from fusec.passes.cpu.polls import polling_each_tile, polling_within
-from fusec.passes.cpu.prefetching import STREAM_LEAD_BYTES, is_streamed, lookaheads
+from fusec.passes.cpu.prefetching import STREAM_LEAD_BYTES, Cursor, is_streamed, lookaheads
 from fusec.passes.cpu.schedule import CpuSchedule
 from fusec.passes.cpu.storage import storage_of
 from fusec.passes.facts import Facts
 from fusec.passes.lower import Lowered, finished, lower
 from fusec.passes.lower.addressing import Addressing
-from fusec.passes.lower.expressions import lowered
+from fusec.passes.lower.expressions import LaneVariables
 from fusec.passes.lower.shared_memory import allocate
 from fusec.passes.schedule.memo import Memo
 
@@ -57,6 +56,15 @@ class _Moved(NamedTuple):
     each_register_block: Body = ()
 
 
+class _Evaluated(NamedTuple):
+    each_register_block: Body
+    each_vector: Body
+    each_lane: Body
+    value: Expr
+    place: Load | None
+    """Where the value goes, if the target's subscripts are computed."""
+
+
 def lower_kernel(nest: Nest, schedule: CpuSchedule, facts: Facts, target: CpuTarget) -> Lowered:
     """Lowers a Nest's micro-kernels. A block is one thread, so it needs neither pipelines nor barriers."""
     address = Addressing(nest, 1, facts, target, DType.INT64)
@@ -69,6 +77,8 @@ def lower_kernel(nest: Nest, schedule: CpuSchedule, facts: Facts, target: CpuTar
 
 
 class CpuLowering:
+    """Lowers each micro-kernel to loops of passes over its register block, which is unrolled."""
+
     def __init__(self, nest: Nest, address: Addressing, blocking: Blocking) -> None:
         self._nest, self._address, self._blocking = nest, address, blocking
         self._storage = storage_of(blocking)
@@ -81,8 +91,8 @@ class CpuLowering:
     def enter(self, loop: tiled.Loop | None) -> Iterator[Statement]:
         return (cursor.rewind() for cursor in self._cursors if cursor.lookahead.level is loop)
 
-    def start(self, step: Contract | Reduce) -> Iterator[Statement]:
-        if self._blocking.comes_in_parts(step):
+    def start(self, step: Step) -> Iterator[Statement]:
+        if isinstance(step, Update) or self._blocking.comes_in_parts(step):
             tile, width = self._tiles[step.target], self._address.target.vector_bytes // 8
             slots = Layout((Digit(None, width, 1),), (Digit(None, ints.ceil_div(tile.length, width), width),))
             place = self._address.slot(tile, slots)
@@ -99,8 +109,11 @@ class CpuLowering:
             scope = Scope(type(operation).__name__.lower(), (*rooms, *body))
             yield scope if isinstance(operation, Contract) else polling_within(scope)
 
-    def finish(self, step: Contract | Reduce) -> Iterator[Statement]:
+    def finish(self, step: Step) -> Iterator[Statement]:
         yield from ()
+
+    def scalar(self, tile: Tile) -> Expr:
+        return Load(Ref(self._tiles[tile], ints.integer(0)))
 
     def mirror(self, is_off_diagonal: Expr) -> Statement:
         assert self._nest.mirror
@@ -121,15 +134,20 @@ class CpuLowering:
             whole = apply("select", ints.all_of(*fitting), *(ints.integer(each, DType.INT64) for each in (whole, 0)))
         if any(digit.step > self._blocking.facts.bound(_index(digit)) for digit in edged):
             whole = 0
-        loops = [serial_loop(counter(first), 0, whole, body(known.union(map(_index, edged))))] if whole != 0 else []
-        loops += [serial_loop(counter(first), whole, self._trips(first), body(known))] if edged else []
+        loops = [counted_loop(counter(first), 0, whole, body(known.union(map(_index, edged))))] if whole != 0 else []
+        loops += [counted_loop(counter(first), whole, self._trips(first), body(known))] if edged else []
         for digit in others:
-            loops = [serial_loop(counter(digit), 0, self._trips(digit), tuple(loops))]
+            loops = [counted_loop(counter(digit), 0, self._trips(digit), tuple(loops))]
         return tuple(loops)
 
     def _masked(self, micro: MicroKernel) -> list[Index]:
         """The indices that vectors run along, where one could reach past an array or add terms that are not there."""
-        arrays = [self._blocking.indices(each) for part in micro.parts for each in part.reach if isinstance(each, Read)]
+        arrays = [
+            self._blocking.indices(each)
+            for part in micro.parts
+            for each in part.reach
+            if not isinstance(each, TileRead)
+        ]
         return [
             index
             for index in (micro.along, micro.crossing)
@@ -169,8 +187,11 @@ class CpuLowering:
     # Operations.
 
     def _map(self, micro: MicroKernel, inside: Inside, sums: Ref | None = None) -> Body:
-        before, each_vector, lets, value = self._evaluate(micro, inside, sums)
-        moved = self._move(micro, micro.target, inside, is_store=True)
+        before, each_vector, lets, value, place = self._evaluate(micro, inside, sums)
+        if isinstance(value, Cases) and isinstance(micro.target, TileRead):
+            places = [self._in_tile(each, micro.layout) for each in value.places(micro.target.tile)]
+            return *before, *self._unrolled(micro.layout, each_vector, (*lets, *map(Store, places, value.values)))
+        moved = _Moved(place) if place else self._move(micro, micro.target, inside, is_store=True)
         store = Store(moved.place.source, value, moved.place.mask)
         return (
             *before,
@@ -189,7 +210,7 @@ class CpuLowering:
         own = self._address.slot(sums, held)
 
         def add_terms(known: Inside) -> Body:
-            before, each_vector, lets, value = self._evaluate(micro, known)
+            before, each_vector, lets, value, _ = self._evaluate(micro, known)
             exists = self._exists(layout, [index for index in micro.summed if index not in known])
             total = either(exists, accumulated(reducer, Load(own), value), Load(own))
             return (*before, *self._unrolled(layout, each_vector, (*lets, Store(own, total))))
@@ -214,28 +235,38 @@ class CpuLowering:
         steps: Body = ()
         while length := length // 2:
             width = min(length, widest)
-            halves = Layout((Digit(None, width, 1),), (Digit(None, length // width, width),))
-            offset = ints.add(first.offset, self._address.slot(first.buffer, halves).offset)
-            low, high = (Ref(first.buffer, ints.integer(ints.add(offset, start)), True) for start in (0, length))
-            if width == 1:
-                low, high = first, Ref(first.buffer, ints.integer(ints.add(first.offset, 1)))
-                halves = Layout()
+            halves, low = Layout(), first
+            if width > 1:
+                halves = Layout((Digit(None, width, 1),), (Digit(None, length // width, width),))
+                low = first.shifted(self._address.slot(first.buffer, halves).offset, contiguous=True)
+            high = low.shifted(length, contiguous=width > 1)
             steps += self._address.each_slot(halves, (Store(low, apply(reducer, Load(low), Load(high))),))
         return steps
 
-    def _evaluate(self, micro: MicroKernel, inside: Inside, sums: Ref | None = None) -> tuple[Body, Body, Body, Expr]:
-        """The statements for each register block, for each vector and for each lane; and then the value."""
+    def _evaluate(self, micro: MicroKernel, inside: Inside, sums: Ref | None = None) -> _Evaluated:
         moves: list[_Moved] = []
 
         def element(read: Access) -> Expr:
+            if isinstance(read, Gather):
+                return gather(read)
             if sums and read not in micro.reach:
                 return Load(sums)
             moves.append(self._move(micro, read, inside, is_store=False))
             return moves[-1].place
 
-        lets, value = lowered(micro.value, micro.layout, self._address, element)
+        def gather(access: Gather) -> Load:
+            indices, subscripts = self._blocking.indices(access), [*map(variables.named, access.subscripts)]
+            whole = [index for index in indices if index in inside or not self._is_ragged(micro.layout, index)]
+            place = self._address.gather(access, subscripts, micro.layout, whole)
+            edged = [index for index in indices if index not in whole and access is micro.target]
+            return Load(place.source, ints.all_of(place.mask, self._exists(micro.layout, edged)))
+
+        variables = LaneVariables(micro.layout, self._address, element)
+        value = variables.value(micro.value)
+        place = gather(micro.target) if isinstance(micro.target, Gather) else None
         before = tuple(statement for move in moves for statement in move.each_register_block)
-        return before, tuple(statement for move in moves for statement in move.each_vector), lets, value
+        each_vector = tuple(statement for move in moves for statement in move.each_vector)
+        return _Evaluated(before, each_vector, tuple(variables.lets), value, place)
 
     # Elements.
 
@@ -246,8 +277,7 @@ class CpuLowering:
             if is_store or reach is Reach.BROADCAST or not is_streamed(access, self._blocking):
                 return _Moved(place)
             row = self._place(access, layout._replace(vector=()), inside).source
-            ahead = ints.integer(ints.add(row.offset, STREAM_LEAD_BYTES // access.dtype.itemsize))
-            return _Moved(place, each_vector=(Prefetch(Ref(row.buffer, ahead)),))
+            return _Moved(place, each_vector=(Prefetch(row.shifted(STREAM_LEAD_BYTES // access.dtype.itemsize)),))
         ours = Layout(layout.vector, layout.registers if reach is Reach.PATCH else ())
         theirs = Layout(ours.registers, ours.vector)
         buffer = address.allocate("patch", access.dtype, Space.PRIVATE, ours.slots)
@@ -271,6 +301,7 @@ class CpuLowering:
         """
         if isinstance(access, TileRead):
             return Load(self._in_tile(access, layout))
+        assert isinstance(access, Read)
         address, along = self._address, [digit.index for digit in layout.vector]
         edged = [i for i in self._blocking.indices(access) if i not in inside and self._is_ragged(layout, i)]
         steps = {index: address.steps(layout, index) for index in self._blocking.indices(access)}

@@ -7,11 +7,11 @@ from enum import Enum
 from typing import NamedTuple
 
 from fusec.ir.expr import Expr
-from fusec.ir.graph import Index, Read
+from fusec.ir.graph import Gather, Index, Read
 from fusec.ir.layout import Layout
 from fusec.ir.nest import TileRead
 
-Access = Read | TileRead
+Access = Read | Gather | TileRead
 
 
 class Reach(Enum):
@@ -22,6 +22,7 @@ class Reach(Enum):
     PATCH = "patch"
     """The access's own vectors run along the crossing index, and are transposed in registers."""
     ELEMENTS = "elements"
+    """One by one, or for a Gather with the instruction of that name."""
 
 
 class MicroKernel(NamedTuple):

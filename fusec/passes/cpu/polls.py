@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from fusec.ir.lanes import Body, Loop, Pace, Scope, Statement
+from fusec.ir.lanes import Body, Loop, Scope, Statement, is_serial_loop
 
 
 def polling_each_tile(statement: Statement) -> Statement:
@@ -22,15 +22,11 @@ def polling_within(statement: Statement) -> Statement:
     if not isinstance(statement, Loop | Scope):
         return statement
     statement = replace(statement, body=tuple(map(polling_within, statement.body)))
-    if isinstance(statement, Loop) and _is_serial(statement) and _depth(statement.body) >= 2:
+    if is_serial_loop(statement) and _depth(statement.body) >= 2:
         return replace(statement, polls=True)
     return statement
 
 
 def _depth(body: Body) -> int:
     """How deeply the serial loops of a body nest."""
-    return max((_is_serial(each) + _depth(getattr(each, "body", ())) for each in body), default=0)
-
-
-def _is_serial(statement: Statement) -> bool:
-    return isinstance(statement, Loop) and statement.pace is Pace.SERIAL
+    return max((is_serial_loop(each) + _depth(getattr(each, "body", ())) for each in body), default=0)

@@ -1,4 +1,4 @@
-"""Finds what a kernel can fetch ahead: a tile, a few lines before each pass of its products, or a stream as it goes."""
+"""Prefetches a coming tile, a few lines before each pass of a product, or a stream as it goes."""
 
 from __future__ import annotations
 
@@ -6,13 +6,18 @@ from collections.abc import Iterator, Mapping
 from math import ceil, prod
 from typing import NamedTuple
 
+from fusec.ir import integers as ints
+from fusec.ir.dtypes import DType
+from fusec.ir.expr import Const, Var, cast, either
 from fusec.ir.graph import Index, Read
-from fusec.ir.integers import ceil_div
-from fusec.ir.layout import count
-from fusec.ir.nest import Contract, Loop, Operation
+from fusec.ir.integers import Int, ceil_div
+from fusec.ir.lanes import Body, Let, Load, Prefetch, Ref, Space, Store, counted_loop
+from fusec.ir.layout import Layout, count
+from fusec.ir.nest import Contract, Loop, Operation, Reduce
 from fusec.passes.cpu.blocking import Blocking
 from fusec.passes.cpu.micro_kernel import Access
 from fusec.passes.facts import run_length
+from fusec.passes.lower.addressing import Addressing
 
 # A core would stall on a longer burst, as it has few buffers for lines that are on their way.
 _LONGEST_BURST = 40
@@ -99,3 +104,42 @@ def _lookahead(
     bursts = {each: min(ceil(total * work / whole), _LONGEST_BURST // lines) for each, (_, work) in hosts.items()}
     fraction = min(1, sum([bursts[each] * passes for each, (passes, _) in hosts.items()]) / total)
     return Lookahead(read, level, ahead, lines, segments, rows, bursts, fraction)
+
+
+class Cursor:
+    """Lowers a Lookahead to prefetches. It counts down the segments of a tile that are left to fetch."""
+
+    def __init__(self, lookahead: Lookahead, address: Addressing, blocking: Blocking) -> None:
+        self.lookahead, self._address = lookahead, address
+        self._left = Ref(address.allocate("cursor", DType.INT64, Space.PRIVATE, 1), ints.integer(0))
+        self._counts = [lookahead.segments, *(blocking.spans[index] for index in lookahead.rows)]
+
+    def rewind(self) -> Store:
+        """Starts on a new tile. After the last tile along an index there is nothing to fetch."""
+        left = ints.integer(prod(self._counts), DType.INT64)
+        if index := self.lookahead.ahead:
+            exists = ints.less(ints.add(self._address.tile_number(index), 1), self._address.tile_count(index))
+            left = either(exists, left, Const(0, DType.INT64))
+        return Store(self._left, left)
+
+    def burst(self, operation: Contract | Reduce) -> Body:
+        """Gives the prefetches that go before one pass of the operation's micro-kernel."""
+        if not isinstance(operation, Contract) or operation not in self.lookahead.bursts:
+            return ()
+        left, segment = Load(self._left), Var("segment", DType.INT64)
+        first = ints.subtract(prod(self._counts), left)
+        length = ints.binary("minimum", left, self.lookahead.bursts[operation])
+        fetches = counted_loop(segment, first, ints.add(first, length), self._fetch(segment))
+        return fetches, Store(self._left, ints.integer(ints.subtract(left, length)))
+
+    def _fetch(self, segment: Var) -> Body:
+        address, read, lines = self._address, self.lookahead.read, self.lookahead.lines
+        along, *rows = ints.digits_of(segment, [*self._counts])
+        steps: dict[Index, Int] = dict.fromkeys(address.facts.order(read), 0)
+        steps.update(zip(self.lookahead.rows, rows))
+        if index := self.lookahead.ahead:
+            steps[index] = ints.add(steps[index], address.tiles[index])
+        row, line = address.in_memory(read, Layout(), steps), address.target.line_bytes // read.dtype.itemsize
+        start, offset = Var("start", DType.INT64), ints.add(row.offset, ints.multiply(along, lines * line))
+        hints = [Prefetch(Ref(row.buffer, ints.integer(ints.add(start, n * line)))) for n in range(lines)]
+        return Let(start, cast(ints.integer(offset), DType.INT64)), *hints

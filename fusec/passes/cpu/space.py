@@ -7,8 +7,7 @@ from dataclasses import replace
 from functools import cached_property, partial
 from operator import contains
 
-from fusec.ir.graph import Index, Op, Read, accesses, indices_in
-from fusec.ir.graph.products import role_of
+from fusec.ir.graph import Index, Op, accesses, indices_in
 from fusec.ir.integers import ceil_div
 from fusec.ir.nest import Nest, Schedule
 from fusec.ir.target import Atom
@@ -18,9 +17,7 @@ from fusec.passes.cpu.lowering import lower_kernel
 from fusec.passes.cpu.schedule import CpuSchedule
 from fusec.passes.facts import Facts
 from fusec.passes.lower import Lowered
-from fusec.passes.schedule.moves import Move, Moves
-from fusec.passes.schedule.space import Effort, ScheduleSpace
-from fusec.passes.tile.matching import atoms_for
+from fusec.passes.schedule.space import Effort, Move, Moves, ScheduleSpace, sizes_for
 
 # Most tile sizes are multiples of the register blocks' sides.
 _TILE_SIZES = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024, 2048, 4096, 16384)
@@ -52,7 +49,8 @@ class CpuSpace(ScheduleSpace[CpuSchedule]):
     def _floor_us(self, products: Sequence[tuple[Atom, float]], moved_bytes: int) -> float:
         return floor_us(products, moved_bytes, self.target)
 
-    def _moves(self) -> Moves:
+    @cached_property
+    def moves(self) -> Moves:
         """Beside the tiles, the vectors of one product may turn, or those of all that have the index."""
         moves, offered = self._tile_moves()[0], [indices[:_MOST_DIRECTIONS] for indices in self._directions]
         turns = [(index, [place]) for place, indices in enumerate(offered) for index in indices]
@@ -80,32 +78,22 @@ class CpuSpace(ScheduleSpace[CpuSchedule]):
 
     @cached_property
     def _directions(self) -> list[list[Index]]:
-        """For each product, the indices that one of the atoms has its vectors along, the most promising first."""
-
-        def offered(op: Op) -> list[Index]:
-            roles = {name[0] for atom in atoms_for(op, self.target) for name, _ in atom.digits}
-            left, right = map(indices_in, op.body.children)
-            if "n" in roles:  # either operand may give the columns
-                roles.add("m")
-            indices = [index for index in op.free + op.summed if role_of(index, op.summed, left, right) in roles]
+        """For each product, the indices that its vectors may run along, the most promising first."""
+        directions = []
+        for op in self.group.products:
             # A vector along the two parts of a complex number would need shuffles for each term.
-            return sorted(
-                [i for i in indices if self.facts.bound(i) > 2] or indices, key=lambda i: -self._fitness(i, op)
-            )
-
-        return [offered(op) for op in self.group.products]
+            indices = [index for index in op.indices if self.facts.bound(index) > 2] or op.indices
+            directions.append(sorted(indices, key=partial(self._fitness, op=op), reverse=True))
+        return directions
 
     def _fitness(self, index: Index, op: Op) -> float:
         """How well an index suits a product's vectors: how full they would be, less for arrays that run across them."""
-        width = self.target.vector_bytes // max(op.out.dtype.itemsize, 4)
-        reads = [self.group.result, *(each for each in accesses(op.body) if isinstance(each, Read))]
+        reads = [self.group.result, *accesses(op.body)]
         crossed = [each for each in reads if index in indices_in(each) and self.facts.order(each)[0] != index]
-        extent = self.facts.likely(index)
+        extent, width = self.facts.likely(index), self.target.lanes(op.out.dtype)
         return extent / (ceil_div(extent, width) * width) - 0.1 * len(crossed) - 0.3 * (index in op.summed)
 
     def _menu(self, index: Index) -> list[int]:
         """The sizes for an index's tile. Loops stop at the extent, so a tile that is too large costs only room."""
         extent = self.facts.extents[index.size]
-        smaller = [size for size in _TILE_SIZES if size < extent.bound]
-        whole = [extent.bound] if extent.is_exact else _TILE_SIZES[len(smaller) : len(smaller) + 1]
-        return [extent.bound] if index in self.group.whole else [*smaller, *whole]
+        return sizes_for(extent.bound, _TILE_SIZES, is_snug=extent.is_exact)

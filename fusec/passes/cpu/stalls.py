@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from math import prod
 
-from fusec.ir.graph import Index, Read
+from fusec.ir.graph import Gather, Index, Read
 from fusec.ir.layout import Layout, count
 from fusec.ir.nest import TileRead
 from fusec.passes.cpu.blocking import Blocking
@@ -21,14 +21,19 @@ _FILL_BUFFERS = 4
 
 
 class Stalls:
+    """Prices a kernel's accesses one by one, and keeps totals of what prefetching hides and main memory brings."""
+
     def __init__(self, blocking: Blocking, held_bytes: int) -> None:
         self._blocking, self._facts, self._target = blocking, blocking.facts, blocking.target
         self._trips, self._held, self._costs = blocking.trips, held_bytes, blocking.target.costs
-        self._reads = {read.tensor: read for micro in blocking.parts for read in micro.reach if isinstance(read, Read)}
-        self._prefetched = {each.read: each.fraction for each in lookaheads(blocking)}
+        self._reads = {
+            read.tensor: read for micro in blocking.parts for read in micro.reach if not isinstance(read, TileRead)
+        }
+        self._prefetched: dict[Access, float] = {each.read: each.fraction for each in lookaheads(blocking)}
         self._evicted = 1 - self._cached(held_bytes, _FIRST_CACHE_BYTES)
+        """The fraction of the tiles that the first cache cannot hold."""
         self._further = self._prices(held_bytes)[0] - self._costs.second_byte
-        """The fraction of the tiles that the first cache cannot hold, and their extra price beyond the second."""
+        """The cycles that a byte of those costs beyond one from the second cache."""
         self.hidden_cycles = 0.0
         """The cycles of the accesses priced so far that prefetching hides behind the products."""
         self._footprints: dict[tuple[Index, ...], float] = {}
@@ -38,7 +43,7 @@ class Stalls:
     def cycles(self, access: Access, micro: MicroKernel, levels: tuple[Index, ...], trips: float) -> float:
         """The wait for one access of a micro-kernel with so many innermost `trips` in all, inside the `levels` of
         loops."""
-        if isinstance(access, Read):
+        if not isinstance(access, TileRead):
             cycles = self._from_memory(access, micro, levels)
             hidden = cycles * self._prefetched.get(access, 0) * self._costs.prefetched
             self.hidden_cycles += hidden
@@ -61,7 +66,7 @@ class Stalls:
                 part *= digit.size
         return moved * self._costs.second_byte + further
 
-    def _from_memory(self, read: Read, micro: MicroKernel, levels: tuple[Index, ...]) -> float:
+    def _from_memory(self, read: Read | Gather, micro: MicroKernel, levels: tuple[Index, ...]) -> float:
         """Gives the cycles spent waiting for an array.
 
         A loop that does not index the array reads it again, from whichever cache holds one trip's data.
@@ -70,13 +75,16 @@ class Stalls:
         ragged = 1 + (self._target.line_bytes - read.dtype.itemsize) / run
         unforeseen = self._costs.unforeseen_byte / (1 + run * streams / self._costs.ramp_bytes)
 
-        def each_byte(footprint: float, times: int) -> float:
+        def each_byte(footprint: float, times: float) -> float:
             moving, starting = self._prices(footprint)
             missed = 1 - self._cached(footprint, self._target.cache_bytes)
             self.missed_bytes += times * size * missed
             return times * ((moving + missed * unforeseen) * ragged + starting / run)
 
-        cycles, times = each_byte(self._footprint(()), 1), 1
+        cycles, times = each_byte(self._footprint(()), 1), 1.0
+        if isinstance(read, Gather):  # it may want an element many times
+            times = prod([axis.extent for axis in self._facts.axes(read)]) * read.dtype.itemsize / size
+            cycles += each_byte(size, times - 1)
         order = self._facts.order(read)
         for depth, index in enumerate(levels, 1):
             if index not in order:
@@ -107,7 +115,7 @@ class Stalls:
             )
         return self._footprints[fixed]
 
-    def _run(self, read: Read, micro: MicroKernel, levels: tuple[Index, ...]) -> tuple[float, float]:
+    def _run(self, read: Read | Gather, micro: MicroKernel, levels: tuple[Index, ...]) -> tuple[float, float]:
         """Gives the bytes in a run of adjacent elements, and the number of runs that are read in turns.
 
         A run ends where the core has touched more other runs than its prefetcher can follow.
@@ -115,6 +123,8 @@ class Stalls:
         itemsize, axes, spans = read.dtype.itemsize, self._facts.axes(read), self._blocking.spans
         if not self._facts.memory(read.tensor).is_contiguous:
             return itemsize, 1
+        if any(axis.is_indirect for axis in axes):  # subscripts are seldom so random that no line serves twice
+            return max(run_length(axes, spans)[0] * itemsize, self._target.line_bytes / 2), _FILL_BUFFERS
         inner = Layout(micro.layout.vector, micro.layout.registers)
         counts = {index: min(inner.reach(index), spans[index]) for index in self._facts.order(read)}
         # Rows that are taken by turns are separate runs, though one may follow the other in memory.

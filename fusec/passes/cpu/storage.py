@@ -13,6 +13,8 @@ from fusec.passes.cpu.micro_kernel import MicroKernel, Reach
 
 
 class Storage(NamedTuple):
+    """A tile's strides and length, in elements, and which of its axes is the fastest."""
+
     strides: tuple[int, ...]
     length: int
     fastest: int = 0
@@ -48,7 +50,7 @@ def _storage(tile: Tile, uses: list[_Use], blocking: Blocking) -> Storage:
     writer, *readers = uses
     is_revisited = _revisits(writer, blocking) and not any(_sums_along(fastest, each) for each in readers)
     panel = _panel([writer] if is_revisited else readers if tile.staged else [])
-    panel = panel if panel < sizes[fastest] and panel % blocking.width(tile.dtype) == 0 else 0
+    panel = panel if panel < sizes[fastest] and panel % blocking.target.lanes(tile.dtype) == 0 else 0
     line = blocking.target.line_bytes // tile.dtype.itemsize
     strides, stride = [0] * len(sizes), 1
     for axis in _order(writer if (is_revisited and panel) or not readers else readers[0], fastest):

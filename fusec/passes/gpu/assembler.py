@@ -2,29 +2,25 @@
 
 from __future__ import annotations
 
+from fusec.ir.dtypes import DType
 from fusec.ir.expr import Apply, Expr, walk
 from fusec.ir.integers import ceil_div
-from fusec.ir.lanes import Body, Loop, Mma, Pace, statements
-from fusec.ir.operators import FLOATING
+from fusec.ir.lanes import Body, Mma, is_serial_loop, statements
+from fusec.ir.layout import Layout
+from fusec.ir.operators import COSTLY
 from fusec.ir.target.gpu import GpuTarget
 
 REGISTER_GRAIN_BYTES = 8 * 4
 # An SM's registers are in so many parts, and each warp has all its own in one.
 _PARTS = 4
-_SHORT_FUNCTIONS = {
-    "divide",
-    "sqrt",
-    "exp",
-    "exp2",
-    "fma",
-    "floor",
-    "ceil",
-    "trunc",
-    "rint",
-    "copysign",
-    "fmin",
-    "fmax",
-}
+SHORT_FUNCTIONS = frozenset(["divide", "sqrt", "exp", "exp2"])
+"""Each of these is one step of the special-function unit, with a few instructions around it."""
+_LONG_FUNCTIONS = COSTLY - SHORT_FUNCTIONS - {"fma"}
+
+
+def register_bytes(layout: Layout, dtype: DType) -> int:
+    """The registers that a thread's part of a tile takes. A narrow element takes a whole register."""
+    return layout.slots * max(4, dtype.itemsize)
 
 
 def register_limit(threads: int, resident: int, target: GpuTarget) -> int:
@@ -34,9 +30,9 @@ def register_limit(threads: int, resident: int, target: GpuTarget) -> int:
     return limit if limit == target.register_bytes else limit - limit % REGISTER_GRAIN_BYTES
 
 
-def blocks_to_ask_for(threads: int, resident: int, register_bytes: int, target: GpuTarget) -> int:
+def blocks_to_ask_for(threads: int, resident: int, needed_bytes: int, target: GpuTarget) -> int:
     """The most blocks, up to `resident`, that leave each thread the registers that it is thought to need."""
-    fitting = (count for count in range(resident, 0, -1) if register_limit(threads, count, target) >= register_bytes)
+    fitting = (count for count in range(resident, 0, -1) if register_limit(threads, count, target) >= needed_bytes)
     return next(fitting, 1)
 
 
@@ -45,16 +41,11 @@ def has_functions_among_products(body: Body) -> bool:
 
     At its highest level, ptxas takes up to seconds over such a loop, and spills however many registers it has.
     """
-    for loop in filter(_is_serial, statements(body)):
-        assert isinstance(loop, Loop)
+    for loop in filter(is_serial_loop, statements(body)):
         inside = list(statements(loop.body))
-        if any(isinstance(each, Mma) for each in inside) and not any(map(_is_serial, inside)):
+        if any(isinstance(each, Mma) for each in inside) and not any(map(is_serial_loop, inside)):
             values = [part for each in inside for part in vars(each).values() if isinstance(part, Expr)]
             operators = {node.operator for value in values for node in walk(value) if isinstance(node, Apply)}
-            if operators & FLOATING.keys() - _SHORT_FUNCTIONS:
+            if operators & _LONG_FUNCTIONS:
                 return True
     return False
-
-
-def _is_serial(statement: object) -> bool:
-    return isinstance(statement, Loop) and statement.pace is Pace.SERIAL

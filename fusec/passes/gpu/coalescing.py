@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 from math import gcd, prod
 
-from fusec.ir.graph import Index, Read
+from fusec.ir.graph import Index
 from fusec.ir.integers import ceil_div
 from fusec.ir.layout import DigitAllocator, Digits, Layout, count
-from fusec.ir.nest import Map, Reduce
+from fusec.ir.nest import Access, Map, Reduce, Tile, depth_of
 from fusec.ir.target.gpu import GpuTarget
 from fusec.passes.facts import Facts
 
@@ -17,15 +17,19 @@ _PATCH = (8, 4)
 _SHORTEST_EVEN_RUN = 8
 
 
-def memory_accesses(operation: Map | Reduce, facts: Facts) -> list[Read]:
-    """An operation's reads and store of main memory. Those that move most come first, and among equals the store."""
-    accesses = [operation.target, *operation.reads] if isinstance(operation.target, Read) else operation.reads
+def memory_accesses(operation: Map | Reduce, facts: Facts) -> list[Access]:
+    """An operation's reads and store of main memory. Those that move most come first, and among equals the store.
+
+    A Gather comes before the reads of its subscripts.
+    """
+    loads = sorted(operation.loads, key=depth_of, reverse=True)
+    accesses = loads if isinstance(operation.target, Tile) else [operation.target, *loads]
     return sorted(accesses, key=lambda access: -len(facts.axes(access)))
 
 
 def coalesced(
     domain: tuple[Index, ...],
-    accesses: list[Read],
+    accesses: list[Access],
     tiles: Mapping[Index, int],
     threads: int,
     facts: Facts,
@@ -55,7 +59,7 @@ def coalesced(
     return Layout(vector, allocator.rest(order), lanes)
 
 
-def _widest_load(index: Index, accesses: list[Read], facts: Facts, target: GpuTarget) -> int:
+def _widest_load(index: Index, accesses: list[Access], facts: Facts, target: GpuTarget) -> int:
     for access in accesses:
         along, width = facts.contiguous_run(access)
         if along == index:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import reduce
 from itertools import chain, repeat
 from math import prod
 
 from fusec.ir.integers import ceil_div
-from fusec.ir.nest import Body, Contract, Fold, Loop, Map, Nest, Reduce
+from fusec.ir.nest import Body, Contract, Fold, Loop, Map, Nest, Reduce, depth_of
 from fusec.ir.target import Atom
 from fusec.ir.target.gpu import GpuTarget
 from fusec.passes.facts import Facts
@@ -16,9 +17,9 @@ from fusec.passes.gpu.layouts import Layouts
 from fusec.passes.gpu.occupancy import occupancy
 from fusec.passes.gpu.schedule import GpuSchedule
 from fusec.passes.gpu.traffic import Traffic, eviction
+from fusec.passes.roofline import overlapped
 from fusec.passes.schedule.estimate import Estimate
 from fusec.passes.schedule.memo import Memo
-from fusec.passes.schedule.overlap import overlapped
 from fusec.passes.tile.loop_splitting import block_count
 
 
@@ -95,19 +96,23 @@ class GpuEstimate(Estimate):
                     trip = self._body(statement.body, (*loops, statement)).plus(demands.of(self.costs.loop_step))
                     if statement in self.each_trip:
                         self.each_trip[statement] = trip
+                    elif statement.bounds:
+                        tile = self.nest.tiles[statement.index]
+                        work = work.plus(trip, (self.reach(statement) + (tile - 1) / 2) / tile)
                     else:
                         work = work.plus(trip, self.trips[statement.index])
-                case Fold(step, inner):
-                    work = work.plus(self._body(inner, loops)).plus(demands.ends_of_sum(step))
+                case Fold(steps, inner):
+                    work = reduce(Demand.plus, map(demands.ends_of_sum, steps), work.plus(self._body(inner, loops)))
                 case Contract():
                     work = work.plus(demands.contract(statement))
                 case Map() if statement in self.layouts.outline.fetches:
                     fetches[statement] = demands.pointwise(statement, around)
                 case Map() | Reduce():
                     waits = 0
-                    if statement.reads or statement.gathers:
+                    if statement.loads:
                         placement = self.layouts.placements[statement]
                         waits = self.layouts.memo.recall(placement, self.layouts.batches, statement)[1]
+                        waits *= depth_of(statement.loads[-1])
                     waiting = waits * self.target.latency * self.costs.wait
                     work = work.plus(demands.pointwise(statement, around)).waiting(waiting)
         return self._with_fetches(work, fetches, bool(loops) and loops[-1] in self.pipelined) if fetches else work
@@ -115,16 +120,17 @@ class GpuEstimate(Estimate):
     def _with_fetches(self, work: Demand, fetches: dict[Map, Demand], is_pipelined: bool) -> Demand:
         barrier, total = self.demands.barrier, Demand(*map(sum, zip(*fetches.values())))
         latency = self.target.latency * self.costs.copy_wait
+        depth = max([depth_of(fetch.loads[-1]) for fetch in fetches if fetch.gathers], default=1)
         if not is_pipelined:
-            return work.plus(total).waiting(latency + 2 * barrier)
+            return work.plus(total).waiting(depth * latency + 2 * barrier)
         arrival, ahead = latency + total.alone, self.schedule.stages - 1
-        self.once = self.once.waiting(arrival)
+        self.once = self.once.waiting(arrival + (depth - 1) * latency)
         exposed = barrier + (self.costs.two_stages * arrival if ahead == 1 else 0)
         for fetch, demand in fetches.items():
             if fetch.value is not (copied := self.layouts.placements[fetch].copied):
                 # All warps finish the tile just before the barrier, and registers hold only one step's loads.
                 exposed += self.costs.producing * overlapped(demand.issue, demand.shared, norm=self.costs.overlap)
-                if any(len(self.facts.order(read)) == len(fetch.domain) for read in fetch.reads if read is not copied):
+                if any(len(self.facts.order(read)) == len(fetch.domain) for read in fetch.loads if read is not copied):
                     ahead = 1
         alone = overlapped(work.alone, max(total.alone, arrival / ahead), norm=self.costs.overlap)
         return work.plus(total)._replace(alone=alone + exposed)

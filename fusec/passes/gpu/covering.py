@@ -99,7 +99,9 @@ class _Cover(DigitAllocator):
     def finish(self, threads: int) -> Covering:
         atom, roles = self.contract.atom, self.roles
         workers = self._spread(threads // prod([count(self.named[name]) for name in atom.c.lanes]))
-        repeats = self.rest(roles["n"] + roles["m"] + roles["b"])
+        # One instruction loads the columns of two atoms of halves, if those have a digit of their own.
+        paired = [index for index in roles["n"] if self.left[index] % 2 == 0 and atom.operands.is_half][:1]
+        repeats = self.take(dict.fromkeys(paired, 2)) + self.rest(roles["n"] + roles["m"] + roles["b"])
         k_steps = self.first_k_steps + self.rest(roles["k"])
 
         def layout(fragment: Fragment, registers: Digits, outer: Digits) -> Layout:

@@ -2,22 +2,28 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
+from itertools import chain
 from math import prod
 from typing import NamedTuple
 
-from fusec.ir.graph import Index, Read
+from fusec.ir.dtypes import DType
+from fusec.ir.graph import Index
 from fusec.ir.layout import Layout, count
-from fusec.ir.nest import Contract, CrossRead, Map, Reduce, Tile
+from fusec.ir.nest import Access, Cases, Contract, CrossRead, Map, Reduce, Step, Tile
 from fusec.ir.operators import FLOATING
 from fusec.ir.target import Atom
 from fusec.ir.target.gpu import GpuCosts
+from fusec.passes.gpu.assembler import SHORT_FUNCTIONS
 from fusec.passes.gpu.banks import BANK_BYTES
 from fusec.passes.gpu.covering import Covering
-from fusec.passes.gpu.layouts import Layouts
+from fusec.passes.gpu.layouts import Layouts, patch_of
 from fusec.passes.gpu.traffic import Traffic, Transfer
+from fusec.passes.roofline import overlapped
 from fusec.passes.schedule.memo import Memo
-from fusec.passes.schedule.overlap import overlapped
+
+_SHORT_FUNCTION_INSTRUCTIONS = 8  # in float32
 
 
 class Demand(NamedTuple):
@@ -68,8 +74,7 @@ class Demands:
         return self.costs.barrier * (self.warps > 1)
 
     def of(self, instructions: float, shared_bytes: float = 0, arithmetic: float = 0, fetch: float = 0) -> Demand:
-        """The Demand of each warp's instructions and bytes, and of the whole block's cycles of arithmetic and
-        fetching."""
+        """The instructions and bytes are each warp's. The cycles of arithmetic and fetching are the whole block's."""
         key = self.warps, instructions, shared_bytes, arithmetic, fetch
         return self.memo.recall(key, self._of, instructions, shared_bytes, arithmetic, fetch)
 
@@ -104,13 +109,17 @@ class Demands:
         return demand._replace(alone=overlapped(demand.alone, summing, norm=self.costs.memory_overlap) + reading)
 
     def pointwise(self, operation: Map | Reduce, loops: Sequence[Index]) -> Demand:
+        if isinstance(operation, Map) and isinstance(operation.value, Cases):
+            return self._cases(operation)
         layouts, placement = self.layouts, self.layouts.placements[operation]
         instructions, accesses = self.memo.recall((placement, layouts.schedule.transposed), self._own_work, operation)
 
         on_chip = [(read.tile, layout) for read, layout in layouts.from_shared[operation]]
         if isinstance(tile := operation.target, Tile) and tile in layouts.in_shared and isinstance(operation, Map):
             is_reworked = placement.copied and operation.value is not placement.copied
-            on_chip += [(tile, placement.written)] * (3 if is_reworked else 1)
+            on_chip += [(tile, placement.written)] * (
+                3 if is_reworked and not patch_of(operation, placement.copied) else 1
+            )
         shared_bytes = fetch = 0.0
         for tile, layout in on_chip:
             instructions += count(layout.registers)
@@ -123,8 +132,29 @@ class Demands:
                 instructions += pieces / uses * self.costs.decode
             shared_bytes += transfer.lines * BANK_BYTES
             fetch += self.traffic.fetch_cycles(transfer)
-        demand = self.of(instructions * (1 + instructions / self.costs.long_code), shared_bytes, fetch=fetch)
+        if accesses or on_chip:  # long code runs at the full rate if it touches only registers
+            instructions *= 1 + instructions / self.costs.long_code
+        demand = self.of(instructions, shared_bytes, fetch=fetch)
         return demand.waiting(self.barrier) if on_chip and operation.tile_reads else demand
+
+    def _cases(self, operation: Map) -> Demand:
+        """Teams share the work. Though the code is long, it was measured to run at the full rate."""
+        placement, teams = self.layouts.placements[operation], self.layouts.teams(operation)
+        instructions, shared_bytes = self._arithmetic(operation, placement.layout), 0.0
+        for (tile, layout), times in self.memo.recall(placement, self._moves_of_cases, operation).items():
+            if tile in self.layouts.in_shared:
+                instructions += times * count(layout.registers)
+                shared_bytes += times * self._shared_bytes(tile, layout)
+        at_once = teams.at_once(self.target.warp_size)
+        return self.of(instructions / at_once, shared_bytes / at_once).waiting(self.barrier)
+
+    def _moves_of_cases(self, operation: Map) -> Counter[tuple[Tile, Layout]]:
+        """How often all teams together read or write each tile."""
+        placement, runs = self.layouts.placements[operation], chain(*self.layouts.teams(operation).runs)
+        moves = Counter((read.tile, placement.layout.along(read.subscripts)) for run in runs for read in run.reads)
+        assert isinstance(operation.target, Tile)
+        moves[operation.target, placement.written] = operation.stores
+        return moves
 
     def _own_work(self, operation: Map | Reduce) -> tuple[float, list[_Access]]:
         """The instructions for an operation's arithmetic, and its accesses to main memory."""
@@ -135,7 +165,7 @@ class Demands:
             accesses.append(_Access(self.traffic.transfer(access, operation), each_access, decodes))
         return 0 if operation.value is placement.copied else self._arithmetic(operation, placement.layout), accesses
 
-    def ends_of_sum(self, step: Contract | Reduce) -> Demand:
+    def ends_of_sum(self, step: Step) -> Demand:
         layout = self.layouts.in_registers[step.target]
         moves, waits, stores, stored = 0, 0.0, 0, 0.0
         if step.target in self.layouts.in_shared:
@@ -162,15 +192,25 @@ class Demands:
         return loads * times, moved * times
 
     def _arithmetic(self, operation: Map | Reduce, layout: Layout) -> float:
-        calls = sum([name in FLOATING for name in operation.operators])
-        slow = calls * self.costs.function_call + len(operation.gathers) * self.costs.gather
-        return layout.slots * (self.costs.operation + len(operation.operators) + slow)
+        is_single = all(node.dtype is not DType.FLOAT64 for node in operation.nodes)
+        if operation.gathers:  # much of the arithmetic is on subscripts, which serve many elements
+            steps = [(self._instructions(name, is_single), indices) for name, indices in operation.varying]
+            steps += [(self.costs.gather, set(self.layouts.facts.order(each))) for each in operation.gathers]
+            return layout.slots * self.costs.operation + sum([each * layout.along(at).slots for each, at in steps])
+        return layout.slots * (
+            self.costs.operation + sum([self._instructions(x, is_single) for x in operation.operators])
+        )
+
+    def _instructions(self, operator: str, is_single: bool) -> float:
+        if is_single and operator in SHORT_FUNCTIONS:
+            return _SHORT_FUNCTION_INSTRUCTIONS
+        return 1 + (operator in FLOATING) * self.costs.function_call
 
     def _shared_bytes(self, tile: Tile, layout: Layout) -> float:
         """The bytes of shared memory's bandwidth that a warp's part of a tile takes, with its bank conflicts."""
         return self.layouts.in_shared[tile].passes[layout] * BANK_BYTES
 
-    def _decodes(self, access: Read, layout: Layout) -> list[tuple[Index, int]]:
+    def _decodes(self, access: Access, layout: Layout) -> list[tuple[Index, int]]:
         """For each fused index of an access, the pieces that a thread works out."""
         decodes = []
         for index in self.layouts.facts.order(access):

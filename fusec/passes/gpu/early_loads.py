@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from fusec.ir.graph import Affine, Index, Read, indices_in, substitute
 from fusec.ir.layout import Layout
 from fusec.ir.nest import Contract, Map, Nest, Operation, Reduce, operations
+from fusec.passes.gpu.assembler import register_bytes
 from fusec.passes.gpu.layouts import Layouts
 
 
@@ -37,7 +38,7 @@ def early_loads(nest: Nest, layouts: Layouts, spare_bytes: Sequence[int]) -> lis
         may_move = not _follows_only_one_product([each for each, _ in placed[:now]])
         for read in operation.reads:
             footprint = layouts.of[operation].along(indices_in(read))
-            size = footprint.slots * max(4, read.dtype.itemsize)
+            size = register_bytes(footprint, read.dtype)
             elements = _elements(read, footprint, nest)
             earlier, last_use = latest.get(elements, (None, -1))
             start = now
@@ -70,7 +71,7 @@ def _loads_all_at_once(operation: Map | Reduce, layouts: Layouts) -> bool:
 
 def _elements(read: Read, footprint: Layout, nest: Nest) -> Hashable:
     """A key that is equal for reads that differ only in their names for the indices that fit in one tile."""
-    whole = [index for index in indices_in(read) if index not in nest.looped and len(index.pieces) == 1]
+    whole = [index for index in indices_in(read) if index not in nest.looped and not index.fused_from]
     names = {index: Index(f"#{number} of {nest.tiles[index]}", index.size) for number, index in enumerate(whole)}
     renamed = substitute(read, {index: Affine.of(name) for index, name in names.items()})
     return renamed, footprint.renamed({index: names.get(index, index) for index in indices_in(read)})

@@ -6,10 +6,11 @@ from collections import defaultdict
 from dataclasses import dataclass
 from math import gcd
 
-from fusec.ir.graph import Index, Read
+from fusec.ir.expr import Apply, Const, Expr, transform
+from fusec.ir.graph import Gather, Index, accesses
 from fusec.ir.integers import ceil_div
 from fusec.ir.layout import Digit, Layout, count
-from fusec.ir.nest import Contract, Map, Nest, Reduce, Tile, TileRead
+from fusec.ir.nest import Access, Cases, Contract, Map, Nest, Reduce, Tile, TileRead, Update
 from fusec.ir.target.gpu import GpuTarget
 from fusec.passes.facts import Facts
 from fusec.passes.gpu.coalescing import coalesced
@@ -17,6 +18,7 @@ from fusec.passes.gpu.covering import Covering, Handover, cover
 from fusec.passes.gpu.outline import Outline
 from fusec.passes.gpu.schedule import GpuSchedule
 from fusec.passes.gpu.shared_layouts import Use, shared_layout
+from fusec.passes.gpu.teams import Teams, teams_for
 from fusec.passes.schedule.memo import Memo
 
 # What one thread may have in flight from main memory.
@@ -30,11 +32,28 @@ class Placement:
 
     layout: Layout
     reads: list[tuple[TileRead, Layout]]
-    """Its part of each tile that it reads."""
+    """Each tile that the operation reads, with a thread's part of that tile."""
     written: Layout
-    """Its part of the tile that it writes."""
-    copied: Read | None
+    """A thread's part of the tile that the operation writes."""
+    copied: Access | None
     """The read that is copied asynchronously into the staged tile, where the rest of the Map is applied to it."""
+
+
+def loads_of_fetch(fetch: Map, copied: Access | None) -> tuple[list[Access], list[Access]]:
+    """What a fetch loads into registers: for the subscripts of its copy, and for the rest of its value."""
+    if not fetch.gathers:
+        return [], [each for each in fetch.loads if each != copied]
+    rest = transform(fetch.value, lambda node: Const(0, node.dtype) if node == copied else node)
+    for_copy, others = {each for at in (copied.children if copied else ()) for each in accesses(at)}, {*accesses(rest)}
+    return [each for each in fetch.loads if each in for_copy], [each for each in fetch.loads if each in others]
+
+
+def patch_of(fetch: Map | Reduce, copied: Access | None) -> tuple[Expr, Const] | None:
+    """If a fetch only puts a constant over some of what it has gathered, as NaN over strays: where, and which."""
+    match fetch.value:
+        case Apply("select", (condition, Const() as constant, Gather() as value)) if value == copied:
+            return condition, constant
+    return None
 
 
 class Layouts:
@@ -44,11 +63,9 @@ class Layouts:
     another layout.
     """
 
-    def __init__(
-        self, nest: Nest, schedule: GpuSchedule, facts: Facts, target: GpuTarget, memo: Memo | None = None
-    ) -> None:
+    def __init__(self, nest: Nest, schedule: GpuSchedule, facts: Facts, target: GpuTarget, memo: Memo) -> None:
         self.tiles, self.threads, self.facts, self.target = nest.tiles, schedule.threads, facts, target
-        self.schedule, self.memo = schedule, Memo() if memo is None else memo
+        self.schedule, self.memo = schedule, memo
         self.outline = self.memo.recall(nest.body, Outline, nest.body, facts)
         self.coverings: dict[Contract, Covering] = {}
         self.placements: dict[Map | Reduce, Placement] = {}
@@ -79,7 +96,7 @@ class Layouts:
             return layout
         return layout.renamed(dict(zip(read.tile.indices, read.indices)))
 
-    def moves_whole_vectors(self, access: Read, layout: Layout) -> bool:
+    def moves_whole_vectors(self, access: Access, layout: Layout) -> bool:
         """Whether one aligned access, under one mask, serves each vector."""
         if not layout.vector:
             return False
@@ -91,14 +108,20 @@ class Layouts:
         """A register digit along which to load in batches, and their number. Left alone, the assembler starts all
         loads at once, and spills to make room for them."""
         layout = self.of[operation]
-        loaded = sum([layout.along(self.facts.order(read)).slots * read.dtype.itemsize for read in operation.reads])
-        may_skip = isinstance(operation, Reduce) or isinstance(operation.target, Read)
+        loaded = sum([layout.along(self.facts.order(read)).slots * read.dtype.itemsize for read in operation.loads])
+        may_skip = isinstance(operation, Reduce) or not isinstance(operation.target, Tile)
         if may_skip and loaded > BATCH_BYTES:
             for digit in reversed(layout.registers):
                 if digit.index and not self.facts.extents[digit.index.size].is_exact:
                     wanted = min(digit.size, ceil_div(loaded, BATCH_BYTES))
                     return digit, next(n for n in range(wanted, digit.size + 1) if digit.size % n == 0)
         return None, 1
+
+    def teams(self, operation: Map | Reduce) -> Teams:
+        assert isinstance(operation.value, Cases)
+        return self.memo.recall(
+            self.placements[operation], teams_for, operation.value, self.of[operation], self.threads
+        )
 
     def _sizes(self, indices: tuple[Index, ...]) -> tuple[int, ...]:
         return tuple(map(self.tiles.__getitem__, indices))
@@ -120,6 +143,8 @@ class Layouts:
         key = operation, self._sizes(operation.domain), self.threads, inherited
         placement = self.placements[operation] = self.memo.recall(key, self._placement, operation, inherited)
         self.of[operation], self.from_shared[operation] = placement.layout, []
+        if isinstance(operation, Update):
+            self.in_registers[operation.target] = placement.written
         for read, layout in placement.reads:
             if not (self._is_held(read) and self.as_read(read) == layout):
                 self.from_shared[operation].append((read, layout))
@@ -138,11 +163,13 @@ class Layouts:
         written = layout.along(operation.target.indices) if isinstance(operation.target, Tile) else layout
         return Placement(layout, reads, written, self._copied_ahead(operation, layout))
 
-    def _copied_ahead(self, fetch: Map | Reduce, layout: Layout) -> Read | None:
-        if not (self.target.asynchronous_copies and fetch in self.outline.fetches and fetch.reads):
+    def _copied_ahead(self, fetch: Map | Reduce, layout: Layout) -> Access | None:
+        if not (self.target.asynchronous_copies and fetch in self.outline.fetches and fetch.loads):
             return None
         main, width = self.outline.accesses[fetch][0], count(layout.vector)
         fills_tile = main.dtype is fetch.value.dtype and len(self.facts.order(main)) == len(fetch.domain)
+        if any(main in accesses(at) for each in fetch.gathers for at in each.subscripts):
+            return None
         is_one_piece = width == 1 or self.moves_whole_vectors(main, layout)
         return main if fills_tile and is_one_piece and width * main.dtype.itemsize >= 4 else None
 

@@ -8,11 +8,12 @@ from dataclasses import replace
 from fusec.errors import CompilerFault
 from fusec.ir.dtypes import DType
 from fusec.ir.expr import Expr
-from fusec.ir.lanes import Statement, when
-from fusec.ir.nest import Contract, Loop, Nest, Operation, Reduce
+from fusec.ir.lanes import Load, Statement, when
+from fusec.ir.layout import Layout
+from fusec.ir.nest import Contract, Loop, Nest, Operation, Reduce, Step, Tile
 from fusec.ir.target.gpu import GpuTarget
 from fusec.passes.facts import Facts
-from fusec.passes.gpu import contracts, maps, sums
+from fusec.passes.gpu import maps, sums
 from fusec.passes.gpu.assembler import blocks_to_ask_for, has_functions_among_products, register_limit
 from fusec.passes.gpu.early_loads import EarlyLoad, early_loads
 from fusec.passes.gpu.layouts import Layouts
@@ -23,6 +24,7 @@ from fusec.passes.gpu.schedule import GpuSchedule
 from fusec.passes.lower import Lowered, finished, lower, verified_body
 from fusec.passes.lower.addressing import Addressing
 from fusec.passes.lower.shared_memory import allocate, insert_barriers
+from fusec.passes.schedule.memo import Memo
 
 # A kernel that spills with more room than this has probably had its loops rearranged, and does not need that room.
 _MOST_HIDDEN_BYTES = 128
@@ -34,7 +36,7 @@ def lower_kernel(
     """Lays out, lowers, pipelines and synchronises a kernel. `surplus_bytes` is not 0 if one like it has spilled."""
     resident = blocks_to_ask_for(schedule.threads, occupancy.resident, occupancy.register_bytes, target)
     address = Addressing(nest, schedule.threads, facts, target, DType.INT32)
-    layouts = Layouts(nest, schedule, facts, target)
+    layouts = Layouts(nest, schedule, facts, target, Memo())
     spare_bytes = [each - surplus_bytes for each in spare_register_bytes(layouts, occupancy.resident)]
     early = early_loads(nest, layouts, spare_bytes)
     plain = lower(nest, address, GpuLowering(nest, address, layouts, early))
@@ -52,26 +54,31 @@ def lower_kernel(
 
 
 class GpuLowering:
+    """Hands each operation to `maps` or `sums`, after the early loads that are due."""
+
     def __init__(self, nest: Nest, address: Addressing, layouts: Layouts, early: Sequence[EarlyLoad]) -> None:
         self._nest, self._move, self._early = nest, Mover(address, layouts), early
 
     def enter(self, loop: Loop | None) -> Iterator[Statement]:
         yield from ()
 
-    def start(self, step: Contract | Reduce) -> Iterator[Statement]:
-        yield sums.start(step, self._move)
+    def start(self, step: Step) -> Iterator[Statement]:
+        return sums.start(step, self._move)
 
     def run(self, operation: Operation) -> Iterator[Statement]:
         yield from (self._move.load_early(load) for load in self._early if load.before is operation)
         if isinstance(operation, Contract):
-            yield contracts.multiply(self._move.layouts.coverings[operation], self._move)
+            yield sums.multiply(self._move.layouts.coverings[operation], self._move)
         elif isinstance(operation, Reduce):
             yield sums.add(operation, self._move)
         else:
             yield (maps.fetch if operation.is_fetch else maps.compute)(operation, self._move)
 
-    def finish(self, step: Contract | Reduce) -> Iterator[Statement]:
+    def finish(self, step: Step) -> Iterator[Statement]:
         return sums.finish(step, self._move)
+
+    def scalar(self, tile: Tile) -> Expr:
+        return Load(self._move.address.slot(self._move.in_registers[tile], Layout()))
 
     def mirror(self, is_off_diagonal: Expr) -> Statement:
         return when(is_off_diagonal, (maps.compute(self._nest.store, self._move, self._nest.mirror),))

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from fusec.ir import integers as ints
 from fusec.ir.dtypes import DType
 from fusec.ir.expr import Apply, Const, Expr, Var, cast, either
 from fusec.ir.graph import Index, Read, indices_in
-from fusec.ir.lanes import Body, Fetch, Load, Loop, Pace, Scope, Space, Statement, Store, when
+from fusec.ir.lanes import THREAD, Body, Branch, Fetch, Load, Loop, Pace, Scope, Statement, Store, counted_loop, when
 from fusec.ir.layout import Digits, count
-from fusec.ir.nest import Map, Reduce, Tile, TileRead
+from fusec.ir.nest import Access, Cases, Map, Reduce, Tile, TileRead, is_repair
+from fusec.passes.gpu.layouts import loads_of_fetch, patch_of
 from fusec.passes.gpu.moves import Mover
-from fusec.passes.lower.expressions import lowered
+from fusec.passes.gpu.teams import Run
+from fusec.passes.lower.expressions import LaneVariables
 
 
 class Evaluated(NamedTuple):
@@ -34,12 +36,16 @@ class _RegisterLoop(NamedTuple):
 def compute(operation: Map, move: Mover, image: Map | None = None) -> Statement:
     """Lowers a Map, or with `image` the store of its mirror image in the Map's own layout."""
     target = (image or operation).target
-    if isinstance(target, Read):
+    if not isinstance(target, Tile):
         return _store_result(operation, image or operation, move)
-    # A gather waits for its subscripts, so those are loaded once and first.
-    ahead, arrived = _load_first(operation, operation.reads if operation.gathers else (), move)
-    loads, lets, value = evaluate(operation, move, arrived)
+    if isinstance(operation.value, Cases):
+        return _unroll(operation, operation.value.places(target), operation.value.values, move)
+    ahead = load_gathers(operation, move)
+    loads, lets, value = evaluate(operation, move)
     layout, address = move.layouts.of[operation], move.address
+    if is_repair(operation):
+        store = move.lanewise(layout, (*lets, Store(address.slot(move.in_registers[target], layout), value)))
+        return Scope("repair", each_vector(operation, store, move))
     if not (target.staged and target in move.in_registers):
         store = move.store(target, layout, lets, _zeroed(operation, value, move))
         return Scope("map", each_vector(operation, loads + store, move, ahead))
@@ -50,58 +56,89 @@ def compute(operation: Map, move: Mover, image: Map | None = None) -> Statement:
     return Scope("map", (*body, when(address.has_edge(layout, _unmasked_sums(operation, move)), zeroing)))
 
 
+def _unroll(operation: Map, places: Sequence[TileRead], values: Sequence[Expr], move: Mover) -> Statement:
+    """Lowers Cases, with a Branch for each team of threads."""
+    layout, teams, address = move.layouts.of[operation], move.layouts.teams(operation), move.address
+
+    def lowered(run: Run) -> Scope:
+        variables = LaneVariables(layout, address, lambda read: move.element(read, layout))
+        cases = [(move.element(places[number], layout), variables.value(values[number])) for number in run.numbers]
+        return Scope("cases", (*variables.lets, *(Store(place.source, value, place.mask) for place, value in cases)))
+
+    bodies = [address.each_slot(layout, tuple(map(lowered, runs))) for runs in teams.runs]
+    if teams.size == move.layouts.threads:
+        return Scope("map", bodies[0])
+    team = ints.quotient(THREAD, teams.size)
+    return Scope("map", tuple(Branch(ints.binary("equal", team, number), body) for number, body in enumerate(bodies)))
+
+
 def _store_result(operation: Map, image: Map, move: Mover) -> Statement:
     """Lowers the kernel's store. Each batch loads all first, because the assembler cannot move a load above a store."""
-    layout, address = move.layouts.of[operation], move.address
-    ahead, arrived = _load_first(operation, image.reads, move)
-    _, lets, value = evaluate(operation, move, arrived, image.value)
-    if image.gathers:
-        held = address.slot(address.allocate("gathered", value.dtype, Space.PRIVATE, layout.slots), layout)
-        ahead.append(_RegisterLoop(layout.registers, move.lanewise(layout, (*lets, Store(held, value)))))
-        lets, value = (), Load(held)
-    return Scope("map", each_vector(operation, move.store(image.target, layout, lets, value), move, ahead))
+    ahead = _load_first(operation, image.loads, move)
+    _, lets, value = evaluate(operation, move, image.value)
+    store = move.store(image.target, move.layouts.of[operation], lets, value)
+    return Scope("map", each_vector(operation, store, move, ahead))
 
 
-def _load_first(operation: Map, reads: Sequence[Read], move: Mover) -> tuple[list[_RegisterLoop], dict[Expr, Expr]]:
-    """The loops that bring these reads into registers, and where each read then is."""
-    parts: list[_RegisterLoop] = []
-    arrived: dict[Expr, Expr] = {}
+def load_gathers(operation: Map | Reduce, move: Mover) -> list[_RegisterLoop]:
+    """A Gather waits for its subscripts. So an operation that has one loads all first, and each element only once."""
+    return _load_first(operation, operation.loads if operation.gathers else (), move)
+
+
+def _load_first(operation: Map | Reduce, reads: Sequence[Access], move: Mover) -> list[_RegisterLoop]:
+    """The loops that bring these reads into registers, in order. They alone have then `arrived`."""
+    parts, move.arrived = [], {}
     for read in reads:
-        if (operation, read) not in move.loaded:
+        if isinstance(read, Read) and (operation, read) in move.loaded:
+            move.arrived[read] = Load(move.loaded[operation, read])
+        else:
             footprint = move.layouts.of[operation].along(indices_in(read))
             load, registers = move.load(read, footprint)
             parts.append(_RegisterLoop(footprint.registers, load))
-            arrived[read] = Load(registers)
-    return parts, arrived
+            move.arrived[read] = Load(registers)
+    return parts
 
 
 def fetch(operation: Map, move: Mover) -> Fetch:
     """Lowers a Map that stages a tile from main memory alone."""
     tile, layout, address = operation.target, move.layouts.of[operation], move.address
     assert isinstance(tile, Tile)
+
+    def load(reads: Sequence[Access]) -> Body:
+        return tuple(statement for part in _load_first(operation, reads, move) for statement in address.loops(*part))
+
     copies: tuple[Loop, ...] = ()
-    if main := move.layouts.placements[operation].copied:
+    main = move.layouts.placements[operation].copied
+    for_copy, others = loads_of_fetch(operation, main)
+    subscripts = load(for_copy)
+    if main:
         number = Var("copy", DType.INT32)
         body = (*address.decode(number, layout.registers), move.copy_ahead(main, tile, layout))
-        copies = (Loop(number, ints.integer(0), ints.integer(count(layout.registers)), body, Pace.UNROLLED),)
-    parts, arrived = _load_first(operation, [read for read in operation.reads if read != main], move)
-    loads = tuple(statement for part in parts for statement in address.loops(*part))
+        copies = (counted_loop(number, 0, count(layout.registers), body, Pace.UNROLLED),)
+    loads = load(others)
     if main:
-        arrived[main] = move.owned(tile, layout)
-    _, lets, value = evaluate(operation, move, arrived)
-    store = move.store(tile, layout, lets, _zeroed(operation, value, move))
+        move.arrived[main] = move.owned(tile, layout)
+    if patch := patch_of(operation, main):
+        _, lets, is_patched = evaluate(operation, move, patch[0])
+        place, inside = move.owned(tile, layout), address.in_bounds(layout, tile.indices)
+        store = move.lanewise(
+            layout, (*lets, Store(place.source, patch[1], ints.all_of(place.mask, inside, is_patched)))
+        )
+    else:
+        _, lets, value = evaluate(operation, move)
+        store = move.store(tile, layout, lets, _zeroed(operation, value, move))
     produce = () if operation.value == main else (Scope("map", address.loops(layout.registers, store)),)
-    return Fetch((move.in_shared[tile],), copies, loads, produce)
+    return Fetch((move.in_shared[tile],), copies, loads, produce, subscripts)
 
 
-def evaluate(operation: Map | Reduce, move: Mover, arrived: Mapping[Expr, Expr], expr: Expr | None = None) -> Evaluated:
+def evaluate(operation: Map | Reduce, move: Mover, expr: Expr | None = None) -> Evaluated:
     """The operation's value, or `expr` in its layout. The reads that have `arrived` are taken from there."""
     layout, address = move.layouts.of[operation], move.address
     loads: list[Statement] = []
 
-    def element(read: Read | TileRead) -> Expr:
-        if read in arrived:
-            return arrived[read]
+    def element(read: Access | TileRead) -> Expr:
+        if read in move.arrived:
+            return move.arrived[read]
         if isinstance(read, Read) and (operation, read) in move.loaded:
             return Load(move.loaded[operation, read])
         if isinstance(read, Read) and move.layouts.moves_whole_vectors(read, layout):
@@ -110,8 +147,9 @@ def evaluate(operation: Map | Reduce, move: Mover, arrived: Mapping[Expr, Expr],
             return Load(registers)
         return move.element(read, layout)
 
-    lets, value = lowered(expr or operation.value, layout, address, element)
-    return Evaluated(tuple(loads), lets, value)
+    variables = LaneVariables(layout, address, element)
+    value = variables.value(expr or operation.value)
+    return Evaluated(tuple(loads), tuple(variables.lets), value)
 
 
 def each_vector(operation: Map | Reduce, body: Body, move: Mover, ahead: Sequence[_RegisterLoop] = ()) -> Body:
@@ -125,11 +163,11 @@ def each_vector(operation: Map | Reduce, body: Body, move: Mover, ahead: Sequenc
         return tuple(statement for part in parts for statement in address.loops(*part))
     size, guarded = digit.size // batches, []
     for first in range(0, digit.size, size):
-        bounds = ints.integer(first), ints.integer(first + size)
         batch: Body = ()
         for part in parts:
             inner = address.loops(tuple(each for each in part.digits if each != digit), part.body)
-            batch += (Loop(address.counter(digit), *bounds, inner, Pace.UNROLLED),) if digit in part.digits else inner
+            loop = counted_loop(address.counter(digit), first, first + size, inner, Pace.UNROLLED)
+            batch += (loop,) if digit in part.digits else inner
         position = ints.add(address.origin(digit.index), first * digit.step)
         guarded.append(when(ints.less(position, address.extent(digit.index.size)), batch))
     return tuple(guarded)
@@ -149,8 +187,10 @@ def _zeroed(operation: Map, value: Expr, move: Mover) -> Expr:
 
 
 def _unmasked_sums(operation: Map, move: Mover) -> list[Index]:
-    """The summed indices past whose extents a staged tile must still be set to 0, since `exp(0)` or `0 * inf` is
-    not."""
+    """The summed indices past whose extents a staged tile must be set to 0.
+
+    Masking the loads is not enough for these, since `exp(0)` and `0 * inf` are not 0.
+    """
     summed = [
         own
         for contract in move.layouts.coverings
@@ -166,4 +206,4 @@ def vanishes_outside(expr: Expr, index: Index) -> bool:
     """Whether `expr` is sure to be 0 where the loads along `index` are masked off."""
     if isinstance(expr, Apply) and expr.operator in ("add", "subtract", "multiply", "fma", "negative", "cast"):
         return all(vanishes_outside(argument, index) for argument in expr.arguments)
-    return isinstance(expr, Read) and index in indices_in(expr)
+    return isinstance(expr, Access) and index in indices_in(expr)

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from itertools import compress
 
 from fusec.ir import integers as ints
 from fusec.ir.dtypes import DType
 from fusec.ir.expr import Const, Expr, apply, bitcast, cast
-from fusec.ir.graph import Read, indices_in
+from fusec.ir.graph import Gather, Read, indices_in
 from fusec.ir.lanes import Body, Buffer, Copy, Load, MatrixLoad, Pace, Ref, Scope, Space, Statement, Store
 from fusec.ir.layout import Layout, count
-from fusec.ir.nest import CrossRead, Map, Reduce, Tile, TileRead
+from fusec.ir.nest import Access, CrossRead, Map, Reduce, Tile, TileRead
 from fusec.passes.gpu.early_loads import EarlyLoad
 from fusec.passes.gpu.layouts import Layouts
 from fusec.passes.lower.addressing import Addressing
+from fusec.passes.lower.expressions import lowered
 
 
 class Mover:
@@ -33,18 +35,24 @@ class Mover:
         }
         self.loaded: dict[tuple[Map | Reduce, Read], Ref] = {}
         """Where an operation finds the reads that were loaded ahead of it."""
+        self.arrived: dict[Expr, Expr] = {}
+        """Where the loads are that the operation in hand has made first. A Gather's subscripts need only those."""
 
     def lanewise(self, layout: Layout, body: Body) -> Body:
         return self.address.loops(layout.vector, body, Pace.VECTOR)
 
-    def element(self, read: Read | TileRead, layout: Layout) -> Load:
+    def element(self, read: Access | TileRead, layout: Layout) -> Load:
+        if isinstance(read, Gather):
+            subscripts = [lowered(each, layout, self.address, self.arrived.__getitem__) for each in read.subscripts]
+            element = self.address.gather(read, subscripts, layout, indices := indices_in(read))
+            return Load(element.source, ints.all_of(self.address.in_bounds(layout, indices), element.mask))
         if isinstance(read, Read):
             return Load(self.address.in_memory(read, layout), self.address.in_bounds(layout, indices_in(read)))
         if self.layouts.is_in_registers(read, layout):
             return Load(self.address.slot(self.in_registers[read.tile], layout.along(read.subscripts)))
         return Load(self._shared(read, layout), self.address.in_tile(layout, read.indices))
 
-    def load(self, read: Read, layout: Layout) -> tuple[Body, Ref]:
+    def load(self, read: Access, layout: Layout) -> tuple[Body, Ref]:
         """Loads a read into new registers. `layout` has only the read's own indices."""
         registers = self.address.allocate("read", read.dtype, Space.PRIVATE, layout.slots)
         own = self.address.slot(registers, layout)
@@ -80,7 +88,7 @@ class Mover:
             source = self.element(read, layout)
         return self.address.each_slot(layout, (Store(own, cast(source, dtype)),)), own
 
-    def copy_ahead(self, read: Read, tile: Tile, layout: Layout) -> Copy:
+    def copy_ahead(self, read: Access, tile: Tile, layout: Layout) -> Copy:
         """Copies from main to shared memory, without waiting."""
         first = layout._replace(vector=())
         source, target = self.element(read, first), self.owned(tile, first)
@@ -91,9 +99,9 @@ class Mover:
         mask = ints.all_of(self.address.owns(layout), self.address.in_tile(layout, tile.indices))
         return Load(self._shared(TileRead(tile, tile.indices), layout), mask)
 
-    def store(self, target: Tile | Read, layout: Layout, prelude: Body, value: Expr) -> Body:
+    def store(self, target: Tile | Access, layout: Layout, prelude: Body, value: Expr) -> Body:
         """Stores `value` wherever the target lives. `prelude` binds the variables of `value`."""
-        if isinstance(target, Read):
+        if not isinstance(target, Tile):
             return self._store_in_memory(target, layout, prelude, value)
         stores = []
         if target in self.in_registers:
@@ -103,7 +111,7 @@ class Mover:
             stores.append(Store(place.source, value, place.mask))
         return self.lanewise(layout, (*prelude, *stores))
 
-    def _store_in_memory(self, target: Read, layout: Layout, prelude: Body, value: Expr) -> Body:
+    def _store_in_memory(self, target: Access, layout: Layout, prelude: Body, value: Expr) -> Body:
         is_whole = self.layouts.moves_whole_vectors(target, layout)
         place = self.element(target, layout._replace(vector=()) if is_whole else layout)
         mask = ints.all_of(self.address.owns(layout), place.mask)
@@ -118,15 +126,12 @@ class Mover:
         row, column = (self.address.coordinate(layout, index) for index in read.indices[-2:])
         real = self._shared(TileRead(read.tile, (*read.subscripts[:-2], 0)), layout)
         part = ints.multiply(ints.modulo(ints.add(row, column), 2), self.layouts.in_shared[read.tile].strides[-1])
-        place = Ref(real.buffer, ints.integer(ints.add(real.offset, part)))
-        value = Load(place, self.address.in_tile(layout, read.indices))
-        element = ints.add(ints.multiply(row, 2), column)
-        signs = [
-            ints.binary("not_equal", element, number) for number, is_negated in enumerate(read.negated) if is_negated
-        ]
+        value = Load(real.shifted(part), self.address.in_tile(layout, read.indices))
+        element, negated = ints.add(ints.multiply(row, 2), column), compress(range(4), read.negated)
+        keeps_sign = ints.all_of(*(ints.binary("not_equal", element, number) for number in negated))
         # Floating-point arithmetic between the matrix instructions would slow them, so the sign bit is flipped.
         word = read.dtype.unsigned
-        flip = apply("select", ints.all_of(*signs), Const(0, word), Const(1 << 8 * word.itemsize - 1, word))
+        flip = apply("select", keeps_sign, Const(0, word), Const(1 << 8 * word.itemsize - 1, word))
         return bitcast(apply("bitwise_xor", bitcast(value, word), flip), read.dtype)
 
     def _shared(self, read: TileRead, layout: Layout) -> Ref:

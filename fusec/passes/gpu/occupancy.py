@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from fusec.ir.graph import indices_in
 from fusec.ir.integers import ceil_div
-from fusec.ir.layout import count
-from fusec.ir.nest import Contract, Loop, Map, Nest, Operation, Reduce, Tile
+from fusec.ir.layout import Layout, count
+from fusec.ir.nest import Access, Cases, Contract, Loop, Map, Nest, Operation, Reduce, Tile, is_repair
 from fusec.ir.target.gpu import GpuTarget
-from fusec.passes.gpu.assembler import REGISTER_GRAIN_BYTES
-from fusec.passes.gpu.layouts import BATCH_BYTES, Layouts
+from fusec.passes.gpu.assembler import REGISTER_GRAIN_BYTES, register_bytes
+from fusec.passes.gpu.layouts import BATCH_BYTES, Layouts, loads_of_fetch
+from fusec.passes.gpu.teams import HELD_OPERAND_BYTES
 from fusec.passes.lower.shared_memory import aligned_bytes
 
 _BOOKKEEPING_BYTES = 36 * 4
@@ -38,7 +40,7 @@ def occupancy(nest: Nest, layouts: Layouts, stages: int, target: GpuTarget, surp
     shared = epilogue = 0
     for operation, loops in outline.loops.items():
         tile = operation.target
-        if isinstance(tile, Tile) and tile in layouts.in_shared:
+        if isinstance(tile, Tile) and tile in layouts.in_shared and not is_repair(operation):
             is_ring = loops and loops[-1] in outline.pipelined and operation in outline.fetches
             size = aligned_bytes(layouts.in_shared[tile].length * tile.dtype.itemsize) * (stages if is_ring else 1)
             if _outlives_the_rest(operation, nest, layouts):
@@ -53,7 +55,7 @@ def occupancy(nest: Nest, layouts: Layouts, stages: int, target: GpuTarget, surp
     if any(contract.atom.instruction for contract in layouts.coverings):
         registers = max(registers, _FEWEST_FOR_MATRIX_UNITS_BYTES)
     registers += surplus_bytes
-    unrolled = max([layout.slots * max(len(each.nodes), _FEWEST_NODES) for each, layout in layouts.of.items()])
+    unrolled = max([layout.slots * _nodes(each) for each, layout in layouts.of.items()])
     resident = min(
         _MOST_RESIDENT_BLOCKS,
         target.blocks_per_sm,
@@ -67,6 +69,14 @@ def occupancy(nest: Nest, layouts: Layouts, stages: int, target: GpuTarget, surp
         "unrolled code": unrolled / _MOST_UNROLLED_NODES,
     }
     return Occupancy(max(1, resident), shared, registers, needs)
+
+
+def _nodes(operation: Map | Reduce) -> int:
+    """The length of the code for one element. The integers of subscripts serve many."""
+    nodes = [node for node in operation.nodes if node.dtype.kind == "f"] if operation.gathers else operation.nodes
+    if isinstance(operation.value, Cases):  # they have a limit of their own, and may always be there once
+        return min(len(nodes), _MOST_UNROLLED_NODES)
+    return max(len(nodes), _FEWEST_NODES)
 
 
 def spare_register_bytes(layouts: Layouts, resident: int) -> list[int]:
@@ -88,12 +98,12 @@ def _outlives_the_rest(operation: Operation, nest: Nest, layouts: Layouts) -> bo
 def _held_bytes(operation: Operation, layouts: Layouts) -> int:
     """The size of one thread's part of an operation's result."""
     tile = operation.target
-    if not isinstance(tile, Tile) or tile not in layouts.in_registers:
+    if not isinstance(tile, Tile) or tile not in layouts.in_registers or is_repair(operation):
         return 0
     layout = layouts.in_registers[tile]
     if isinstance(operation, Reduce):
         layout = layout._replace(vector=layouts.of[operation].vector)
-    return layout.slots * max(4, tile.dtype.itemsize)
+    return register_bytes(layout, tile.dtype)
 
 
 def _live_register_bytes(layouts: Layouts) -> list[int]:
@@ -122,18 +132,28 @@ def _passing_bytes(operation: Operation, layouts: Layouts) -> int:
     if isinstance(operation, Contract):
         covering = layouts.coverings[operation]
         return 2 * (covering.a.slots + covering.b.slots) * operation.atom.operands.itemsize
-    if not operation.reads or operation in layouts.outline.fetches:
+    if isinstance(operation.value, Cases):
+        return min(len(operation.tile_reads) * operation.value.dtype.itemsize, HELD_OPERAND_BYTES)
+    if not operation.loads or operation in layouts.outline.fetches:
         return 0
-    loaded = layouts.of[operation].slots * sum(max(4, read.dtype.itemsize) for read in operation.reads)
+    if operation.gathers:  # all is loaded first, a batch at a time
+        placement = layouts.placements[operation]
+        return (
+            layouts.memo.recall(placement, _loaded_bytes, operation.loads, placement.layout)
+            // layouts.batches(operation)[1]
+        )
+    loaded = sum([register_bytes(layouts.of[operation], read.dtype) for read in operation.reads])
     # A kernel without products lives on its loads, and would wait twice if it had no room for a whole batch.
     return min(loaded, _FEWEST_LOADS_IN_FLIGHT_BYTES if layouts.coverings else BATCH_BYTES)
+
+
+def _loaded_bytes(loads: Sequence[Access], layout: Layout) -> int:
+    return sum([register_bytes(layout.along(indices_in(each)), each.dtype) for each in loads])
 
 
 def _fetch_bytes(fetch: Map, layouts: Layouts) -> int:
     """The registers of a fetch: an offset for each copy and each value of a fused index, and what is loaded ahead."""
     layout, copied = layouts.of[fetch], layouts.placements[fetch].copied
-    loaded = [
-        layout.along(indices_in(read)).slots * max(4, read.dtype.itemsize) for read in fetch.reads if read is not copied
-    ]
-    fused = [count(layout.along([index]).registers) for index in fetch.domain if len(index.pieces) > 1]
+    loaded = [_loaded_bytes(each, layout) for each in loads_of_fetch(fetch, copied)]
+    fused = [count(layout.along([index]).registers) for index in fetch.domain if index.fused_from]
     return sum(loaded) + 2 * count(layout.registers) + 4 * sum(fused)

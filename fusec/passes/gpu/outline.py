@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from fusec.ir.graph import Index
-from fusec.ir.nest import Body, Contract, Loop, Map, Operation, Tile, operations
+from fusec.ir.nest import Body, Contract, Loop, Map, Operation, Tile, definitions_first, operations
 from fusec.passes.facts import Facts
 from fusec.passes.gpu.coalescing import memory_accesses
 from fusec.passes.gpu.covering import Handover
@@ -24,7 +24,7 @@ class Outline:
     def __init__(self, body: Body, facts: Facts) -> None:
         self.loops = dict(operations(body))
         """The operations in order, each with the loops around it."""
-        self.pointwise = [each for each in self.loops if not isinstance(each, Contract)]
+        self.pointwise = [each for each in definitions_first(self.loops) if not isinstance(each, Contract)]
         self.accesses = {each: memory_accesses(each, facts) for each in self.pointwise}
         self.fetches = [each for each in self.pointwise if isinstance(each, Map) and each.is_fetch]
         paths = [loops for fetch in self.fetches if (loops := self.loops[fetch])]

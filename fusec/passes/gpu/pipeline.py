@@ -30,6 +30,8 @@ from fusec.ir.lanes import (
     Statement,
     Store,
     Wait,
+    counted_loop,
+    has_computed_stop,
     redirect,
     references,
     statements,
@@ -57,12 +59,11 @@ class _Pipeliner:
                 return self.rewrite(ring.nest())
             case Loop():
                 return (replace(statement, body=self.rewrite(statement.body)),)
-            case Fetch(_, copies, loads, produce):
+            case Fetch(_, copies, loads, produce, subscripts):
                 issue, land = ((Commit(),), (Wait(0),)) if copies else ((), ())
-                return (Scope("fetch", (*copies, *issue, *loads, *land, *produce)),)
+                return (Scope("fetch", (*subscripts, *copies, *issue, *loads, *land, *produce)),)
             case KSteps(number, count):
-                loop = Loop(number, ints.integer(0), ints.integer(count), statement.body, Pace.UNROLLED)
-                return (Scope("contract", (loop,)),)
+                return (Scope("contract", (counted_loop(number, 0, count, statement.body, Pace.UNROLLED),)),)
         return (statement,)
 
 
@@ -77,7 +78,9 @@ def _merge_fetches(body: Body) -> Body:
 
 
 def _joined(a: Fetch, b: Fetch) -> Fetch:
-    return Fetch(a.tiles + b.tiles, a.copies + b.copies, a.loads + b.loads, a.produce + b.produce)
+    return Fetch(
+        a.tiles + b.tiles, a.copies + b.copies, a.loads + b.loads, a.produce + b.produce, a.subscripts + b.subscripts
+    )
 
 
 def _path_to_only_fetch(loop: Loop) -> list[Loop]:
@@ -86,7 +89,7 @@ def _path_to_only_fetch(loop: Loop) -> list[Loop]:
     if holders and all(isinstance(holder, Fetch) for holder in holders):
         return [loop]
     if len(holders) == 1 and isinstance(holders[0], Loop) and (inner_loops := _path_to_only_fetch(holders[0])):
-        return [loop, *inner_loops]
+        return [] if has_computed_stop(holders[0]) else [loop, *inner_loops]
     return []
 
 
@@ -162,9 +165,9 @@ class _Ring:
     def _prologue(self) -> Body:
         zero = ints.integer(0)
         setup = (*self.copying.start(), *self.producing.start(), self.filled.set(zero), self.current.set(zero))
-        fill = Loop(Var("ahead", DType.INT32), zero, ints.integer(self.stages - 1), (self._copy(0, 1),))
+        fill = counted_loop(Var("ahead", DType.INT32), 0, self.stages - 1, (self._copy(0, 1),))
         # The barrier keeps an earlier run of the nest from still reading the ring.
-        return Barrier(), Scope("fill the pipeline", (*setup, fill, self._load()))
+        return Barrier(), Scope("fill the pipeline", (*setup, *self._locate(), fill, self._load()))
 
     def _k_steps_to_read_ahead(self) -> KSteps | None:
         """Gives the KSteps that may read one step ahead: it alone uses the ring, and its other sources stay fixed."""
@@ -203,12 +206,16 @@ class _Ring:
             assert isinstance(copy, Copy)
             if max(first, 0) < min(end, total):
                 copy = self._at(self.filled, replace(copy, wanted=ints.all_of(copy.wanted, self.copying.is_inside)))
-                bounds = ints.integer(max(first, 0)), ints.integer(min(end, total))
-                body.append(Loop(loop.var, *bounds, (*decode, copy), loop.pace))
+                body.append(counted_loop(loop.var, max(first, 0), min(end, total), (*decode, copy), loop.pace))
             first, end = first - total, end - total
         if part == parts - 1 and self.fetch.copies:
-            body += [Commit(), *self.copying.advance(), *self._turn(self.filled)]
+            body += [Commit(), *self.copying.advance(), *self._turn(self.filled), *self._locate()]
         return Scope("copy ahead", (*self.copying.visit(), *body))
+
+    def _locate(self) -> Body:
+        """Loads the subscripts of the next stage's copies, which then have a whole step in which to arrive."""
+        subscripts = self.fetch.subscripts
+        return (Scope("locate", (*self.copying.visit(clamped=True), *subscripts)),) if subscripts else ()
 
     def _make_ready(self) -> Body:
         """Waits for the next stage, finishes its tiles, and makes them visible to the block."""
@@ -232,7 +239,8 @@ class _Ring:
         def rule(ref: Ref) -> Ref:
             if ref.buffer not in self.buffers:
                 return ref
-            return _shifted(ref, self.buffers[ref.buffer], ints.multiply(stage.value, _aligned(ref.buffer)))
+            start = ints.multiply(stage.value, _aligned(ref.buffer))
+            return Ref(self.buffers[ref.buffer], ints.integer(ints.add(start, ref.offset)), ref.contiguous)
 
         return redirect(statement, rule)
 
@@ -248,10 +256,6 @@ def _double_buffered(statement: S, k_steps: KSteps, number: int) -> S:
         return replace(ref, buffer=ref.buffer._replace(name=f"{ref.buffer.name}_{'odd' if number % 2 else 'even'}"))
 
     return redirect(statement, rule)
-
-
-def _shifted(ref: Ref, buffer: Buffer, shift: Int) -> Ref:
-    return Ref(buffer, ints.integer(ints.add(shift, ref.offset)), ref.contiguous)
 
 
 def _aligned(tile: Buffer) -> int:

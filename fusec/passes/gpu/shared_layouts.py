@@ -4,17 +4,30 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate, takewhile
 from math import gcd
+from operator import mul
 from typing import NamedTuple
 
 from fusec.ir.dtypes import DType
 from fusec.ir.graph import Index
 from fusec.ir.integers import ceil_div
-from fusec.ir.layout import Layout, count
+from fusec.ir.layout import Digit, Digits, Layout, count
 from fusec.ir.nest import Tile, TileRead
 from fusec.ir.target.gpu import GpuTarget
 from fusec.passes.gpu.banks import Pattern, padded_strides, passes
-from fusec.passes.gpu.matrix_loads import ROW_BYTES, Matrices, as_matrices
+
+_ROW_BYTES = 16
+
+
+class Matrices(NamedTuple):
+    """A fragment as whole matrices of 8 rows of 16 bytes, which a warp can load with one instruction."""
+
+    rows: Layout
+    """The layout in which each lane stands at the start of one row."""
+    digits: Digits
+    """The register digits that tell the matrices of one load apart."""
+    transposed: bool
 
 
 class Use(NamedTuple):
@@ -61,7 +74,7 @@ def _matrices(use: Use, subscripts: list[Index | int], tiles: Mapping[Index, int
     """How an operand is loaded as matrices, if it can be. The subscripts come fastest first."""
     if not (subscripts and isinstance(subscripts[0], Index) and use.matrix_dtype):
         return None
-    matrices = as_matrices(use.layout, subscripts[0], use.matrix_dtype.itemsize)
+    matrices = _as_matrices(use.layout, subscripts[0], use.matrix_dtype.itemsize)
     is_exact = matrices and all(use.layout.reach(at) == tiles[at] for at in subscripts if isinstance(at, Index))
     return matrices if is_exact else None
 
@@ -70,7 +83,7 @@ def _pattern(
     layout: Layout, matrices: Matrices | None, subscripts: list[Index | int], itemsize: int, target: GpuTarget
 ) -> Pattern:
     if matrices:
-        layout, width = matrices.rows, ROW_BYTES // itemsize
+        layout, width = matrices.rows, _ROW_BYTES // itemsize
         times = count(layout.registers + layout.outer)
     else:
         is_whole = len(layout.vector) == 1 and layout.vector[0].index in subscripts[:1]
@@ -82,3 +95,28 @@ def _pattern(
             lanes.append((size, tuple([step * (at == index) for at in subscripts])))
             left = ceil_div(left, size)
     return Pattern(tuple(lanes), width, times)
+
+
+def _as_matrices(fragment: Layout, fastest: Index, itemsize: int) -> Matrices | None:
+    """A fragment as matrices, if it can be loaded so from a tile that has stride 1 along `fastest` and whole rows."""
+    row = _ROW_BYTES // itemsize
+    ends = list(accumulate([digit.size for digit in fragment.threads], mul))
+    if count(fragment.vector) * 4 != row or not {4, 32} <= set(ends):
+        return None
+    quad, warp = ends.index(4) + 1, ends.index(32) + 1
+    across, down = _counted(fragment.vector + fragment.threads[:quad]), fragment.threads[quad:warp]
+    if across is None:
+        return None
+    if transposed := across != fastest:
+        if itemsize != 2 or _counted(down) != fastest:
+            return None
+        down = (Digit(across, 8, 1),)
+    pairs = tuple(takewhile(lambda digit: digit.size == 2, fragment.registers[:2]))
+    threads = (*down, *pairs, Digit(None, 4 // count(pairs), 1), *fragment.threads[warp:])
+    return Matrices(Layout((), fragment.registers[len(pairs) :], threads, fragment.outer), pairs, transposed)
+
+
+def _counted(digits: Digits) -> Index | None:
+    """The index along which the digits together count 0, 1, 2 and so on, if there is one."""
+    index, steps = digits[0].index, accumulate([digit.size for digit in digits], mul, initial=1)
+    return index if all((digit.index, digit.step) == (index, step) for digit, step in zip(digits, steps)) else None

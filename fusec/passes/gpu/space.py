@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import cached_property, partial
 from math import prod
 
-from fusec.ir.graph import Index, Read, accesses
+from fusec.ir.graph import Index
 from fusec.ir.integers import ceil_div
 from fusec.ir.nest import Nest, Schedule
 from fusec.ir.target import Atom
@@ -17,8 +17,7 @@ from fusec.passes.gpu.cost import GpuEstimate, floor_us
 from fusec.passes.gpu.lowering import lower_kernel
 from fusec.passes.gpu.schedule import NO_ATOM, GpuSchedule
 from fusec.passes.lower import Lowered
-from fusec.passes.schedule.moves import Move, Moves
-from fusec.passes.schedule.space import Effort, ScheduleSpace
+from fusec.passes.schedule.space import Effort, Move, Moves, ScheduleSpace, sizes_for
 from fusec.passes.tile.matching import atoms_for
 from fusec.passes.tile.tiling import looped_indices
 
@@ -27,7 +26,7 @@ _TILE_SIZES = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 512, 1024, 2048, 4
 _WORTH_A_SNUG_TILE = 1 << 30
 _MOST_EVEN_PARTS = 4
 _CROSSING_RUN = 64
-# A block's share of a result that is spread over the SMs, at most and at least, and each thread's share of the terms.
+# If a result is spread over the SMs: the most and the fewest elements of it in a block, and the terms in a thread.
 _FEW_RESULTS, _SHORTEST_RUN, _TERMS_A_THREAD = 2048, 16, 32
 _STAGES = (2, 3, 4)
 
@@ -58,7 +57,7 @@ class GpuSpace(ScheduleSpace[GpuSchedule]):
         """The search starts from small tiles on the plainest atom, and from small and large tiles on the fastest.
 
         A permutation also starts from a square that passes through shared memory, and a sum with a small result from
-        tiles that spread it over the SMs.
+        tiles that spread it over the SMs. Products around a running extreme start with each row in one warp.
         """
         sizes = self.target.block_sizes
         few, many = sizes[len(sizes) // 4], sizes[len(sizes) // 2]
@@ -67,6 +66,12 @@ class GpuSpace(ScheduleSpace[GpuSchedule]):
         for atom, threads, side in dict.fromkeys(kinds):
             tiles = self._starting_tiles(side, volume=threads * side / 8, depth=16)
             yield GpuSchedule(tuple(tiles.items()), threads=threads, atom=atom, stages=stages)
+        if self.group.weightings and len(self.group.products) > 1:
+            tiles = self._starting_tiles(128, volume=16 * many, depth=128)
+            tiles |= {index: self._nearest(index, tiles[index] / 2) for index in self.group.products[-1].summed}
+            yield GpuSchedule(
+                tuple(tiles.items()), threads=many, atom=self.atoms[0], stages=stages, register_operand=True
+            )
         if self.atoms == [NO_ATOM] and (tiles := self._crossing_tiles()):
             yield GpuSchedule(tuple(tiles.items()), threads=many, smem_epilogue=True)
         if self.atoms == [NO_ATOM] and (tiles := self._spread_tiles(few)):
@@ -75,7 +80,8 @@ class GpuSpace(ScheduleSpace[GpuSchedule]):
     def _floor_us(self, products: Sequence[tuple[Atom, float]], moved_bytes: int) -> float:
         return floor_us(products, moved_bytes, self.target)
 
-    def _moves(self) -> Moves:
+    @cached_property
+    def moves(self) -> Moves:
         (coarse, fine, pairs, fine_pairs), tiles = self._tile_moves()
         more, fewer = (Move(partial(self._rethreaded, factor=factor), factor > 1) for factor in (2, 0.5))
         shallower, deeper = (Move(partial(self._restaged, step=step)) for step in (-1, 1))
@@ -95,7 +101,7 @@ class GpuSpace(ScheduleSpace[GpuSchedule]):
             yield lambda schedule: replace(schedule, register_operand=not schedule.register_operand)
         if products and self.facts.contiguous_run(self.group.result)[1] == 1:
             yield lambda schedule: replace(schedule, transposed=not schedule.transposed)
-        if products and self.block_counts:
+        if products and self.may_split:
             for index in (None, *sorted(self.group.root.free, key=self.facts.bound)[-2:]):
                 yield partial(replace, persistent=index)
 
@@ -113,49 +119,45 @@ class GpuSpace(ScheduleSpace[GpuSchedule]):
 
     def _tidied(self, schedule: GpuSchedule) -> GpuSchedule:
         index = schedule.persistent
-        if index is None or (index in self.group.root.free and index in looped_indices(schedule.tiling, self.facts)):
+        if index is None:
             return schedule
-        return replace(schedule, persistent=None)
+        is_loop = index in self.group.root.free and index in looped_indices(schedule.tiling, self.facts)
+        return (
+            schedule if is_loop and self.group.unshared.isdisjoint(index.pieces) else replace(schedule, persistent=None)
+        )
 
     def _menu(self, index: Index) -> list[int]:
         extent = self.facts.extents[index.size]
-        if index in self.group.whole:
-            return [extent.bound]
-        smaller = [size for size in _TILE_SIZES if size < extent.bound]
-        work = max(prod(map(self.facts.bound, op.free + op.summed)) for op in self.group.ops)
+        work = max(prod(map(self.facts.bound, op.indices)) for op in self.group.ops)
         is_snug = extent.is_exact or (extent.bound <= 256 and work >= _WORTH_A_SNUG_TILE)
-        whole = [extent.bound] if is_snug else _TILE_SIZES[len(smaller) : len(smaller) + 1]
+        sizes = sizes_for(extent.bound, _TILE_SIZES, is_snug)
         may_divide = self.facts.met and not self.facts.serves_sweep and work >= _WORTH_A_SNUG_TILE
         parts = range(1, _MOST_EVEN_PARTS + 1) if may_divide else ()
         even = [ceil_div(self.facts.likely(index), 8 * count) * 8 for count in parts]
-        return sorted({*smaller, *whole, *(size for size in even if 32 < size <= min(256, extent.bound))})
+        return sorted({*sizes, *(size for size in even if 32 < size <= min(256, extent.bound))})
 
     def _spread_tiles(self, threads: int) -> dict[Index, int]:
         """Tiles that give each SM a part of a small result, and leave the rest of their threads to the sums."""
         order = self.facts.order(self.group.result)
-        share = prod(map(self.facts.likely, order)) / self.target.processors
-        if share > _FEW_RESULTS or not any(op.summed for op in self.group.ops):
+        results = prod(map(self.facts.likely, order)) / self.target.processors
+        if results > _FEW_RESULTS or not any(op.summed for op in self.group.ops):
             return {}
-        tiles, volume = {}, max(share, _SHORTEST_RUN)
-        for index in order:
-            tiles[index] = self._nearest(index, max(1, volume))
-            volume /= tiles[index]
-        volume = _TERMS_A_THREAD * threads / prod(tiles.values())
-        for index in sorted(self.menus.keys() - tiles, key=lambda index: (-self.facts.speed(index), index.name)):
-            tiles[index] = self._nearest(index, max(1, volume))
-            volume /= tiles[index]
+        tiles: dict[Index, int] = {}
+        self._spend(max(results, _SHORTEST_RUN), order, tiles)
+        summed = sorted(self.menus.keys() - tiles, key=lambda index: (-self.facts.speed(index), index.name))
+        self._spend(_TERMS_A_THREAD * threads / prod(tiles.values()), summed, tiles)
         return {index: tiles[index] for index in self.menus}
 
     def _crossing_tiles(self) -> dict[Index, int]:
         """Tiles with long runs for the result and for the largest read, if those run along different indices."""
-        reads = [access for access in accesses(self.group.root.body) if isinstance(access, Read)]
-        orders = [self.facts.order(each) for each in (self.group.result, *sorted(reads, key=self.facts.size)[-1:])]
+        largest = sorted(self.group.root.reads, key=self.facts.size)[-1:]
+        orders = [self.facts.order(each) for each in (self.group.result, *largest)]
         if self.group.root.summed or len({tuple(order[:1]) for order in orders}) < 2:
             return {}
         tiles: dict[Index, int] = {}
         for order in orders:
             run: float = _CROSSING_RUN
             for index in order:
-                tiles[index] = max(tiles.get(index, 1), self._nearest(index, max(1, run)))
+                tiles[index] = max(tiles.get(index, 1), self._nearest(index, run))
                 run /= tiles[index]
         return {index: tiles.get(index, menu[0]) for index, menu in self.menus.items()}

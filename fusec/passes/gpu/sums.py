@@ -1,6 +1,7 @@
-"""Lowers a Reduce, and the two ends of any sum.
+"""Lowers sums: their start, their terms and their end.
 
-Each thread sums the terms that it holds. The lanes of a vector, then the threads, meet only once the loops are over.
+A Contract becomes k-steps of its atom. In a Reduce, each thread sums the terms that it holds. The lanes of a vector,
+then the threads, meet only once the loops are over.
 """
 
 from __future__ import annotations
@@ -9,37 +10,93 @@ from collections.abc import Iterator
 
 from fusec.ir import integers as ints
 from fusec.ir.dtypes import DType
-from fusec.ir.expr import Var, accumulated, either, identity
-from fusec.ir.lanes import THREAD, Buffer, Load, Loop, Pace, Ref, Scope, Shuffle, Space, Statement, Store, accumulate
+from fusec.ir.expr import TRUE, Expr, Var, accumulated, apply, either, identity
+from fusec.ir.lanes import (
+    THREAD,
+    Body,
+    Buffer,
+    KSteps,
+    Load,
+    Mma,
+    Pace,
+    Ref,
+    Scope,
+    Shuffle,
+    Space,
+    Statement,
+    Store,
+    accumulate,
+    counted_loop,
+    when,
+)
 from fusec.ir.layout import Digit, Layout, count
-from fusec.ir.nest import Contract, Reduce, TileRead
+from fusec.ir.nest import Reduce, Step, Tile, TileRead, Update
 from fusec.passes.gpu import maps
+from fusec.passes.gpu.covering import Covering
 from fusec.passes.gpu.moves import Mover
 
 _MOST_UNROLLED_PEERS = 32
 
 
-def start(step: Contract | Reduce, move: Mover) -> Statement:
-    sums = move.in_registers[step.target] if isinstance(step, Contract) else _running_sums(step, move)[0]
-    return _clear(sums, step.reducer, move)
+def start(step: Step, move: Mover) -> Iterator[Statement]:
+    sums = _running_sums(step, move)[0] if isinstance(step, Reduce) else move.in_registers[step.target]
+    yield _clear(sums, step.reducer, move)
+    if isinstance(step, Update):
+        yield from _share(step.target, move)
+
+
+def multiply(covering: Covering, move: Mover) -> Statement:
+    address, atom = move.address, covering.contract.atom
+    read_a, a = move.load_fragment(covering.operands[0], covering.a, atom.operands)
+    read_b, b = move.load_fragment(covering.operands[1], covering.b, atom.operands)
+    sums = move.in_registers[covering.contract.target]
+    products = address.loops(covering.repeats, _instruction(covering, sums, a, b, move))
+    if covering.is_unrolled:
+        number = Var("k_step", DType.INT32)
+        reads = address.decode(number, covering.k_steps) + read_a + read_b
+        return KSteps(number, count(covering.k_steps), (a.buffer, b.buffer), reads, products)
+    return Scope("contract", address.loops(covering.k_steps, read_a + read_b + products, Pace.SERIAL))
+
+
+def _instruction(covering: Covering, sums: Buffer, a: Ref, b: Ref, move: Mover) -> Body:
+    if covering.contract.atom.instruction:
+        operands = zip((sums, a.buffer, b.buffer), (covering.c, covering.a, covering.b))
+        return (Mma(covering.contract.atom, *(move.address.slot(*each, only=covering.repeats) for each in operands)),)
+    c = move.address.slot(sums, covering.c)
+    return move.lanewise(covering.c, (accumulate(c, "add", apply("multiply", Load(a), Load(b))),))
 
 
 def add(step: Reduce, move: Mover) -> Statement:
     layout, total = move.layouts.of[step], Load(move.address.slot(*_running_sums(step, move)))
-    loads, lets, value = maps.evaluate(step, move, {})
+    ahead = maps.load_gathers(step, move)
+    loads, lets, value = maps.evaluate(step, move)
     # Needless masks are left out: the compiler turns them into branches, behind which loads wait for each other.
     masked = [index for index in step.summed if step.reducer != "add" or not maps.vanishes_outside(step.value, index)]
-    updated = either(move.address.in_bounds(layout, masked), accumulated(step.reducer, total, value), total)
-    body = loads + move.lanewise(layout, (*lets, Store(total.source, updated)))
-    return Scope("reduce", maps.each_vector(step, body, move))
+    inside = move.address.in_bounds(layout, masked)
+
+    def added(mask: Expr) -> Body:
+        store = Store(total.source, either(mask, accumulated(step.reducer, total, value), total))
+        return maps.each_vector(step, loads + move.lanewise(layout, (*lets, store)), move, ahead)
+
+    # With its terms in registers, masks would be most of the work, so only a tile that has an edge gets them.
+    may_branch = not step.loads and inside != TRUE and move.address.looped.issuperset(masked)
+    if may_branch and (has_edge := move.address.has_edge(layout, masked)) != TRUE:
+        return Scope("reduce", (when(has_edge, added(inside)), when(apply("invert", has_edge), added(TRUE))))
+    return Scope("reduce", added(inside))
 
 
-def finish(step: Contract | Reduce, move: Mover) -> Iterator[Statement]:
-    tile, layout = step.target, move.layouts.in_registers[step.target]
+def finish(step: Step, move: Mover) -> Iterator[Statement]:
     if isinstance(step, Reduce):
         yield from _sum_lanes(step, move)
         yield from _sum_threads(step, move)
+    if not isinstance(step, Update):  # it has shared each of its values
+        yield from _share(step.target, move)
+
+
+def _share(tile: Tile, move: Mover) -> Iterator[Statement]:
+    """Writes a sum from registers to shared memory, if it has readers there."""
     if tile in move.in_shared:
+        layout = move.layouts.in_registers[tile]
         place = move.owned(tile, layout)
         store = Store(place.source, move.element(TileRead(tile, tile.indices), layout), place.mask)
         yield Scope("write the sums", move.address.each_slot(layout, (store,)))
@@ -81,7 +138,7 @@ def _sum_threads(step: Reduce, move: Mover) -> Iterator[Statement]:
         pace = Pace.UNROLLED if size <= _MOST_UNROLLED_PEERS else Pace.SERIAL
         yield Scope("post the sums", address.each_slot(slots, (Store(mine, Load(own)),)))
         yield _clear(total, step.reducer, move)
-        yield Scope("sum the block", (Loop(other, ints.integer(0), ints.integer(size), add_one, pace),))
+        yield Scope("sum the block", (counted_loop(other, 0, size, add_one, pace),))
 
 
 def _clear(sums: Buffer, reducer: str, move: Mover) -> Statement:

@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
+from itertools import takewhile
 from math import ceil, prod
 from typing import NamedTuple
 
 from fusec.ir.graph import Index, Read
 from fusec.ir.layout import Layout, count
-from fusec.ir.nest import Map, Nest, Reduce
+from fusec.ir.nest import Access, Map, Nest, Reduce
 from fusec.ir.target.gpu import GpuTarget
 from fusec.passes.facts import Axis, coverage, run_length
 from fusec.passes.gpu.layouts import Layouts
 from fusec.passes.gpu.occupancy import Occupancy
 
 _SECTOR_BYTES = 32
+# Subscripts are seldom wholly random, so single elements that are gathered are taken to lie in square patches,
+# whose rows are runs of at most this many.
+_MOST_NEIGHBOURS = 16
 
 
 class Transfer(NamedTuple):
@@ -31,7 +35,7 @@ class Transfer(NamedTuple):
 
 
 class _Stream(NamedTuple):
-    access: Read
+    access: Access
     levels: tuple[Index, ...]
     """The indices of the grid and of the loops around it, slowest first."""
     part: Hashable
@@ -57,7 +61,7 @@ class Traffic:
         self._running = self.target.processors * occupancy.resident
         self._streams = layouts.memo.recall((nest.body, self._grid), self._list_streams)
 
-    def transfer(self, access: Read, operation: Map | Reduce) -> Transfer:
+    def transfer(self, access: Access, operation: Map | Reduce) -> Transfer:
         target, whole = self.target, self.layouts.of[operation]
         layout = whole.along(self.facts.order(access))
         runs, size = self._runs(access, self.nest.tiles)
@@ -102,7 +106,11 @@ class Traffic:
         for operation, accesses in outline.accesses.items():
             loops = [loop.index for loop in outline.loops[operation] if loop.index not in self._grid]
             for access in accesses:
-                key = access.tensor.name, *[at.offset for at in access.subscripts]
+                key = (
+                    (access.tensor.name, *[at.offset for at in access.subscripts])
+                    if isinstance(access, Read)
+                    else access
+                )
                 about = self.facts.order(access), self.facts.size(access), access is operation.target
                 streams.append(_Stream(access, (*reversed(self._grid), *loops), key, *about))
         return streams
@@ -114,14 +122,19 @@ class Traffic:
             if index not in order and (together := self._together(index)) < self.trips[index]:
                 evicted = eviction(self._footprint(levels[:depth]) * together, self.target)
                 times *= 1 + evicted * (self.trips[index] / together - 1)
+        if not isinstance(access, Read):  # a Gather may want an element many times, at moments that are far apart
+            wanted = prod([axis.extent for axis in self.facts.axes(access)]) * access.dtype.itemsize
+            times *= 1 + eviction(size, self.target) * (wanted / size - 1)
         run, cut = run_length(self.facts.axes(access), self.nest.tiles)
-        if cut:
+        if cut and cut.is_indirect:
+            times *= 1 + self.costs.load_page / max(_SECTOR_BYTES, self._runs(access, self.nest.tiles)[1])
+        elif cut:
             times *= 1 + self._waste(access, run * access.dtype.itemsize, cut, levels, is_store)
         if is_store:
             times += self._torn_sectors(access) * self.costs.torn
         return size * times
 
-    def _torn_sectors(self, result: Read) -> float:
+    def _torn_sectors(self, result: Access) -> float:
         """The sectors for each byte that are evicted half written, and so must be read back, which is very slow."""
         run = self.layouts.memo.recall(self.layouts.placements[self.nest.store], self._stored_run, result)
         if self._padded(result, run, _SECTOR_BYTES) == run:
@@ -132,12 +145,12 @@ class Traffic:
         # A sector at the edge of a tile also waits for the neighbouring block.
         return max(min(1, crowding) ** 2 / run, min(1, crowding * self._drift(result)) ** 2 / max(run, tile_run))
 
-    def _stored_run(self, result: Read) -> float:
+    def _stored_run(self, result: Access) -> float:
         """The adjacent bytes that one instruction of a warp stores."""
         layout = self.layouts.of[self.nest.store].along(self.facts.order(result))
         return self._runs(result, self._spans(layout, self.layouts.moves_whole_vectors(result, layout)))[1]
 
-    def _drift(self, result: Read) -> float:
+    def _drift(self, result: Access) -> float:
         """The tiles by which persistent blocks that write the same sectors come apart, as in a random walk."""
         run, cut = run_length(self.facts.axes(result), self.nest.tiles)
         size = run * result.dtype.itemsize
@@ -146,7 +159,7 @@ class Traffic:
             return 1
         return max(1, self.trips[self._persistent] / self._together(self._persistent)) ** 0.5
 
-    def _waste(self, access: Read, run: float, cut: Axis, levels: tuple[Index, ...], is_store: bool) -> float:
+    def _waste(self, access: Access, run: float, cut: Axis, levels: tuple[Index, ...], is_store: bool) -> float:
         """The extra cost of each byte of a short run. It is less if the runs beside it are moved at the same time."""
         index, together, evicted = cut.index, 1.0, 1.0
         if index in levels:
@@ -187,11 +200,15 @@ class Traffic:
             self._footprints[fixed] = sum(sizes.values())
         return self._footprints[fixed]
 
-    def _runs(self, access: Read, counts: Mapping[Index, int]) -> tuple[float, float]:
+    def _runs(self, access: Access, counts: Mapping[Index, int]) -> tuple[float, float]:
         """The separate runs of memory among so many values of each index, and the bytes in one."""
         axes = self.facts.axes(access)
         run = run_length(axes, counts)[0] if self.facts.memory(access.tensor).is_contiguous else 1
-        return prod([coverage(axis, counts) for axis in axes]) / run, run * access.dtype.itemsize
+        elements = prod([coverage(axis, counts) for axis in axes])
+        if axes and axes[0].is_indirect:
+            patch = prod([coverage(axis, counts) for axis in takewhile(lambda axis: axis.is_indirect, axes)])
+            run = min(patch**0.5, _MOST_NEIGHBOURS)
+        return elements / run, run * access.dtype.itemsize
 
     def _spans(self, layout: Layout, is_whole: bool) -> dict[Index, int]:
         """How far one instruction of a warp reaches along each index."""
@@ -203,7 +220,7 @@ class Traffic:
             lanes = ceil(lanes / size)
         return spans
 
-    def _padded(self, access: Read, size: float, grain: int) -> float:
+    def _padded(self, access: Access, size: float, grain: int) -> float:
         """The bytes of the whole sectors or lines that a run touches, on average. What is aligned at all is taken as
         aligned to a sector."""
         aligned = self.facts.memory(access.tensor).alignment * access.dtype.itemsize

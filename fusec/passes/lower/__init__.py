@@ -5,7 +5,8 @@ The result is the plain form, which has no pipelines and no barriers yet.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple, Protocol
 
 from fusec.ir import integers as ints
@@ -18,15 +19,18 @@ from fusec.ir.lanes import (
     Buffer,
     Kernel,
     Let,
+    Load,
     Loop,
+    Ref,
     Scope,
     Space,
     Statement,
+    Store,
+    counted_loop,
     references,
-    serial_loop,
 )
 from fusec.ir.lanes.verifier import verify
-from fusec.ir.nest import Contract, Fold, Nest, Operation, Reduce
+from fusec.ir.nest import Fold, Nest, Operation, Step, Tile
 from fusec.ir.verification import verified
 from fusec.passes.lower.addressing import Addressing, Parameter
 from fusec.passes.lower.shared_memory import allocate
@@ -38,14 +42,17 @@ class Lowering(Protocol):
     def enter(self, loop: tiled.Loop | None) -> Iterator[Statement]:
         """What each trip of a loop, or else each block, begins with."""
 
-    def start(self, step: Contract | Reduce) -> Iterator[Statement]:
+    def start(self, step: Step) -> Iterator[Statement]:
         """Sets a sum to its identity."""
 
     def run(self, operation: Operation) -> Iterator[Statement]:
         """Computes an operation for one tile."""
 
-    def finish(self, step: Contract | Reduce) -> Iterator[Statement]:
+    def finish(self, step: Step) -> Iterator[Statement]:
         """Makes a sum whole, once all its terms have been added."""
+
+    def scalar(self, tile: Tile) -> Expr:
+        """The one element of a tile without indices, which is the same in all threads."""
 
     def mirror(self, is_off_diagonal: Expr) -> Statement:
         """Stores the mirror image of a symmetric result's tile, unless the tile is its own image."""
@@ -84,20 +91,39 @@ def lower(nest: Nest, address: Addressing, lowering: Lowering) -> Body:
 def _statements(body: tiled.Body, address: Addressing, lowering: Lowering) -> Iterator[Statement]:
     for statement in body:
         match statement:
-            case tiled.Loop(_, inner):
-                yield _loop(statement, (*lowering.enter(statement), *_statements(inner, address, lowering)), address)
-            case Fold(step, inner):
-                yield from lowering.start(step)
+            case tiled.Loop(index, inner, _, stop, window):
+                if stop:
+                    yield address.stop_at(index, lowering.scalar(stop))
+                ends = _trips_in(index, [*map(lowering.scalar, window)], address) if window else []
+                yield from ends
+                loop = _loop(statement, (*lowering.enter(statement), *_statements(inner, address, lowering)), address)
+                yield replace(loop, start=Load(ends[0].target), stop=Load(ends[1].target)) if ends else loop
+            case Fold(steps, inner):
+                for step in steps:
+                    yield from lowering.start(step)
                 yield from _statements(inner, address, lowering)
-                yield from lowering.finish(step)
+                for step in steps:
+                    yield from lowering.finish(step)
             case _:
                 yield from lowering.run(statement)
+
+
+def _trips_in(index: Index, window: Sequence[Expr], address: Addressing) -> list[Store]:
+    """Stores the first trip that meets a window, and the one after the last. The first is always a real tile."""
+    extent, tile = address.extent(index.size), address.tiles[index]
+    ends = []
+    for end, limit, rounding in zip(window, (ints.subtract(extent, 1), extent), (0, tile - 1)):
+        within = ints.binary("maximum", ints.binary("minimum", end, limit), 0)
+        trip = ints.integer(ints.quotient(ints.add(within, rounding), tile))
+        place = Ref(address.allocate("trip", address.offset_type, Space.PRIVATE, 1), ints.integer(0))
+        ends.append(Store(place, cast(trip, address.offset_type)))
+    return ends
 
 
 def _loop(loop: tiled.Loop, body: Body, address: Addressing) -> Loop:
     number, trips = address.tile_number(loop.index), address.tile_count(loop.index)
     if not loop.split:
-        return serial_loop(number, 0, trips, body)
+        return counted_loop(number, 0, trips, body)
     ways, part = address.extent(loop.split.size), address.tile_number(loop.split)
     each = address.named("each", ints.quotient(trips, ways))
     spare = ints.subtract(trips, ints.multiply(each, ways))
@@ -106,7 +132,7 @@ def _loop(loop: tiled.Loop, body: Body, address: Addressing) -> Loop:
         """The first parts take one trip more than the others."""
         return address.named("bound", ints.add(ints.multiply(part, each), ints.binary("minimum", part, spare)))
 
-    return serial_loop(number, start_of(part), start_of(ints.add(part, 1)), body)
+    return counted_loop(number, start_of(part), start_of(ints.add(part, 1)), body)
 
 
 def _number_tiles(nest: Nest, address: Addressing) -> None:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 
 from fusec.ir import integers as ints
 from fusec.ir.dtypes import DType
 from fusec.ir.expr import TRUE, Const, Expr, Var, apply, cast, either
-from fusec.ir.graph import Affine, Gather, Index, Position, Read, Size, Tensor, accesses
+from fusec.ir.graph import Affine, Gather, Index, Position, Read, Size, Tensor
 from fusec.ir.integers import Int
-from fusec.ir.lanes import THREAD, Body, Buffer, Let, Load, Loop, Pace, Ref, Space
+from fusec.ir.lanes import THREAD, Body, Buffer, Let, Load, Pace, Ref, Space, Store, counted_loop
 from fusec.ir.layout import Digit, Digits, Layout, count
 from fusec.ir.nest import Contract, Nest, operations
 from fusec.ir.nodes import value_class
@@ -57,13 +57,13 @@ Parameter = AddressOf | StrideOf | ExtentOf | MultiplierOf | ShiftOf | Var | int
 
 
 class Addressing:
+    """Writes the integer arithmetic of one kernel, and collects the parameters, variables and buffers that it uses."""
+
     def __init__(self, nest: Nest, threads: int, facts: Facts, target: Target, counter_type: DType) -> None:
-        self.tiles: Mapping[Index, int] = nest.tiles
         self.threads, self.facts, self.target = threads, facts, target
-        self.looped = nest.looped
-        self.counter_type = counter_type
+        self.tiles, self.looped, self.counter_type = nest.tiles, nest.looped, counter_type
         steps = [operation for operation, _ in operations(nest.body) if not isinstance(operation, Contract)]
-        tensors = [nest.result.tensor, *(access.tensor for step in steps for access in accesses(step.value))]
+        tensors = [nest.result.tensor, *(access.tensor for step in steps for access in step.loads)]
         is_wide = any(map(facts.needs_wide_offsets, tensors))
         self.offset_type = DType.INT64 if is_wide else self.counter_type
         self.parameters: dict[Parameter, Buffer | Var] = {}
@@ -71,6 +71,7 @@ class Addressing:
         """The variables that the kernel defines at its start."""
         self._names: dict[Expr, Var] = {}
         self._buffers: list[Buffer] = []
+        self._stops: dict[Size, Expr] = {}
 
     def allocate(self, name: str, dtype: DType, space: Space, length: int) -> Buffer:
         self._buffers.append(Buffer(f"{name}{len(self._buffers)}", dtype, space, length))
@@ -91,7 +92,17 @@ class Addressing:
 
     def extent(self, size: Size) -> Int:
         known = self.facts.extents[size]
+        if size in self._stops:
+            return self._stops[size]
         return known.bound if known.is_exact else self.variable(ExtentOf(size), "extent", self.offset_type)
+
+    def stop_at(self, index: Index, stop: Expr) -> Store:
+        """From here on, the index's loop and its masks take it to end at `stop`, if that is before its extent."""
+        self._stops.pop(index.size, None)
+        place = Ref(self.allocate("stop", self.offset_type, Space.PRIVATE, 1), ints.integer(0))
+        within = ints.binary("maximum", ints.binary("minimum", stop, self.extent(index.size)), 0)
+        self._stops[index.size] = Load(place)
+        return Store(place, cast(within, self.offset_type))
 
     def stride(self, tensor: Tensor, factors: tuple[int, ...]) -> Int:
         order, is_contiguous, _ = self.facts.memory(tensor)
@@ -121,11 +132,11 @@ class Addressing:
         return self._tiles_in(index.size, self.tiles[index])
 
     def _tiles_in(self, size: Size, tile: int) -> Int:
-        return self.named("tiles", ints.quotient(ints.add(self.extent(size), tile - 1), tile))
+        tiles = ints.quotient(ints.add(self.extent(size), tile - 1), tile)
+        return tiles if size in self._stops else self.named("tiles", tiles)
 
     def digits(self, value: Int, radices: Sequence[tuple[Size, int]]) -> list[Int]:
-        """Splits `value` in a mixed radix, each the number of tiles in an extent. Reciprocals replace slow
-        divisions."""
+        """Splits `value` in mixed radices, each the number of tiles in an extent. Reciprocals replace divisions."""
         digits = []
         for size, tile in radices[:-1]:
             radix = self._tiles_in(size, tile)
@@ -142,8 +153,7 @@ class Addressing:
         return [*digits, value]
 
     def counter(self, digit: Digit) -> Var:
-        """The variable of a digit's loop. It is named after the digit, so it drives every layout that has that
-        digit."""
+        """The variable of a digit's loop. It is named after the digit, so it drives every layout that has it."""
         return Var(f"{digit.index or 'slot'}_{digit.step}", self.counter_type)
 
     def thread_digits(self, layout: Layout) -> list[Int]:
@@ -214,7 +224,7 @@ class Addressing:
         strides = {}
         decoded = []
         for index in reversed(self.facts.order(read)):
-            factors = tuple(dict(at.terms).get(index, 0) for at in read.subscripts)
+            factors = read.factors(index)
             if len(pieces := index.pieces) == 1:
                 strides[index] = self.stride(read.tensor, factors)
                 continue
@@ -228,35 +238,35 @@ class Addressing:
         is_contiguous = any(strides.get(digit.index) == 1 for digit in layout.vector if digit.index)
         return Ref(buffer, ints.integer(offset), is_contiguous)
 
-    def gather(self, access: Gather, subscripts: tuple[Expr, ...], layout: Layout) -> Expr:
-        """A load at these values of its subscripts. They may be so far out of bounds that the unused offset wraps."""
-        tensor, offset, checks = access.tensor, ints.integer(0, DType.INT64), []
+    def gather(self, access: Gather, subscripts: Sequence[Expr], layout: Layout, inside: Container[Index]) -> Load:
+        """An element at these values of its subscripts, which may be so far out of bounds that the offset wraps.
+
+        The indices that are `inside` are known to be within their own extents.
+        """
+        tensor, offset, checks = access.tensor, ints.integer(0, self.offset_type), list[Expr]()
         for axis, (at, size) in enumerate(zip(subscripts, tensor.shape)):
             stride = self.stride(tensor, tuple(int(other == axis) for other in range(len(subscripts))))
-            offset = ints.binary("add", offset, ints.binary("multiply", at, stride))
-            checks += [ints.less(-1, at), ints.less(at, self.extent(size))]
-        buffer, inside = self.pointer(tensor, (0,) * len(subscripts)), ints.all_of(*checks)
-        if not (digit := self._adjacent_lanes(access, layout)):
-            return Load(Ref(buffer, offset), inside)
-        # A masked load is slow where no memory is mapped, so one that wants no lane goes to the tensor's start.
-        lane, axis = self._wide(self.counter(digit)), self.facts.memory(tensor).order[0]
-        first = ints.subtract(subscripts[axis], lane)
-        checks[2 * axis : 2 * axis + 2] = (
-            ints.less(-digit.size, first),
-            ints.less(first, self.extent(tensor.shape[axis])),
-        )
-        start = either(ints.all_of(*checks), ints.binary("subtract", offset, lane), Const(0, DType.INT64))
-        return Load(Ref(buffer, ints.binary("add", start, lane), contiguous=True), inside)
+            offset = ints.binary("add", offset, ints.binary("multiply", cast(at, self.offset_type), stride))
+            is_sure = self._stays_within(access.subscripts[axis], size, inside)
+            checks.append(TRUE if is_sure else ints.all_of(ints.less(-1, at), ints.less(at, self.extent(size))))
+        buffer, mask = self.pointer(tensor, (0,) * len(subscripts)), ints.all_of(*checks)
+        along = self.facts.contiguous_run(access)[0] if self.target.device == "cpu" else None
+        if not along or [digit.index for digit in layout.vector] != [along]:
+            return Load(Ref(buffer, offset), mask)
+        (digit,), axis = layout.vector, self.facts.memory(tensor).order[0]
+        if checks[axis] != TRUE:
+            # A masked load is slow where no memory is mapped, so one that wants no lane goes to the tensor's start.
+            lane = self._wide(self.counter(digit))
+            first, end = ints.subtract(subscripts[axis], lane), self.extent(tensor.shape[axis])
+            checks[axis] = ints.all_of(ints.less(-digit.size, first), ints.less(first, end))
+            start = either(ints.all_of(*checks), ints.binary("subtract", offset, lane), Const(0, DType.INT64))
+            offset = ints.binary("add", start, lane)
+        return Load(Ref(buffer, offset, contiguous=True), mask)
 
-    def _adjacent_lanes(self, access: Gather, layout: Layout) -> Digit | None:
-        """A CPU's vector digit, if its lanes read adjacent elements, as they do in a padding or a concatenation."""
-        places = [each.at for each in access.subscripts if isinstance(each, Position)]
-        order, is_contiguous, _ = self.facts.memory(access.tensor)
-        if self.target.device != "cpu" or len(layout.vector) != 1 or len(places) != len(order) or not is_contiguous:
-            return None
-        (digit,) = layout.vector
-        factors = Read(access.tensor, tuple(places)).factors(digit.index) if digit.index else ()
-        return digit if factors == tuple(int(axis == order[0]) for axis in range(len(order))) else None
+    def _stays_within(self, subscript: Expr, size: Size, inside: Container[Index]) -> bool:
+        if not (isinstance(subscript, Position) and (index := subscript.at.index) and index in inside):
+            return False
+        return index.size == size or self.facts.bound(index) <= self.facts.extents[size].multiple
 
     def in_shared(self, buffer: Buffer, strides: Iterable[int], at: Iterable[Index | int], layout: Layout) -> Ref:
         pairs = list(zip(at, strides))
@@ -292,8 +302,7 @@ class Addressing:
     def loops(self, digits: Digits, body: Body, pace: Pace = Pace.UNROLLED) -> Body:
         """Nests `body` in loops over digits, unrolled by default because registers can only be named by constants."""
         for digit in digits:
-            start, stop = (ints.integer(bound, self.counter_type) for bound in (0, digit.size))
-            body = (Loop(self.counter(digit), start, stop, body, pace),)
+            body = (counted_loop(self.counter(digit), 0, digit.size, body, pace),)
         return body
 
     def each_slot(self, layout: Layout, body: Body, pace: Pace = Pace.UNROLLED) -> Body:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
-from fusec.ir.lanes import Barrier, Body, Buffer, Loop, Space, Statement, references
+from fusec.ir.lanes import Barrier, Body, Buffer, Loop, Space, Statement, has_computed_stop, references
 from fusec.passes.liveness import Life, aligned, lay_out
 
 _ALIGNMENT = 128
@@ -48,9 +48,10 @@ def insert_barriers(body: Body, offsets: Mapping[Buffer, int], rings: Collection
             if isinstance(statement, Barrier):
                 uses = frozenset()
             elif isinstance(statement, Loop):
-                # Every loop runs at least once. Barriers that its later trips need serve the first one too.
+                # Barriers that a loop's later trips need serve the first one too. Only a computed stop allows no trip.
                 inner, after = visit(statement.body, uses)
-                inner, uses = visit(inner, uses | after)
+                inner, after = visit(inner, uses | after)
+                uses = uses | after if has_computed_stop(statement) else after
                 statement = replace(statement, body=inner)
             else:
                 if id(statement) not in known:

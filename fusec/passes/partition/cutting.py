@@ -51,12 +51,15 @@ def cut(
         return node
 
     renamed = tuple(replace(op, out=names[op.out], body=transform(op.body, rule)) for op in ops)
-    extents = {index.size: whole.extents[index.size] for op in ops for index in op.free + op.summed}
+    extents = {index.size: whole.extents[index.size] for op in ops for index in op.indices}
     inputs = tuple(arrays.get(name) or scalars[name] for name in input_names.values())
-    graph = Graph(inputs, renamed, tuple(map(names.__getitem__, outputs)), extents, whole.numbers)
-    graph = replace(graph, provenance=Derivation(whole, ops))
-    extents |= {size: whole.extents[size] for tensor in graph.arrays for size in tensor.shape}
-    graph = replace(graph, views={tensor.name: whole.views[sources[tensor.name]] for tensor in graph.arrays})
+    results = tuple([names[tensor] for tensor in outputs])
+    crossing = [*arrays.values(), *results]
+    extents |= {size: whole.extents[size] for tensor in crossing for size in tensor.shape}
+    views = {tensor.name: whole.views[sources[tensor.name]] for tensor in crossing}
+    renaming = {origins.get(sources[name], sources[name]): name for name in arrays}
+    views = {name: view._replace(over=renaming.get(view.over, "")) for name, view in views.items()}
+    graph = Graph(inputs, renamed, results, extents, whole.numbers, views, provenance=Derivation(whole, ops))
     verified(graph, verify, after="cutting out a part")
     return Part(graph, {name: Pointer(origins.get(source, source), 0) for name, source in sources.items()})
 

@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from fusec.ir.expr import Apply, Expr, walk
-from fusec.ir.graph import Affine, Gather, Graph, Op, Position, Read, Size, Tensor, accesses
+from fusec.ir.graph import Affine, Gather, Graph, Op, Position, Put, Read, Size, Tensor, accesses
 
 Loops = frozenset[str]
 """The names of some loops."""
@@ -35,7 +35,7 @@ def phases_of(graph: Graph, loops: Mapping[Size, str], late: Collection[str] = (
     holds_named: set[Tensor] = set()
     phases, finished, all_loops = Phases([], [], [], {}), set(late), set(loops.values())
     for op in graph.ops:
-        own = {loops[index.size] for index in op.free + op.summed if index.size in loops}
+        own = {loops[index.size] for index in op.indices if index.size in loops}
         summed = _unfinished(op.body, phases.summed)
         if summed and (summed & own or (op.summed and (op.reducer != "add" or summed == all_loops))):
             summed = None
@@ -87,9 +87,11 @@ def obstacles(graph: Graph) -> dict[Size, str]:
     """The sizes of a canonical graph that cannot be cut, each with the reason."""
     found: dict[Size, str] = {}
     for op in graph.ops:
-        uses = Counter(index.size for index in op.free + op.summed)
+        uses = Counter(index.size for index in op.indices)
         found |= {size: "one step takes its values in pairs" for size, count in uses.items() if count > 1}
         found |= {index.size: f"a {op.reducer} is taken over it" for index in op.summed if op.reducer != "add"}
+        if isinstance(op.body, Put):
+            found |= dict.fromkeys(uses, "it takes part in a store at computed subscripts")
         for node in walk(op.body):
             if isinstance(node, Position):
                 found |= {index.size: "a position along it is used as a value" for index, _ in node.at.terms}

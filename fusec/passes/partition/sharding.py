@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from fusec.errors import FusecValueError
 from fusec.ir.graph import Graph, Op, Size, Tensor
+from fusec.ir.graph.inversions import without_tables
 from fusec.passes.partition.cutting import needed_later
 from fusec.passes.partition.phases import obstacles, phases_of
 from fusec.passes.rewrite.canonical import canonicalize, renamed_sizes
@@ -20,19 +21,19 @@ class Round(NamedTuple):
     ops: list[Op]
     results: list[Tensor]
     partial: list[Tensor]
-    """Those of the results that are added up over the ranks."""
+    """The results that are added up over the ranks."""
 
 
 def sharded_sizes(traced: Graph, label: str) -> tuple[Graph, set[Size]]:
     """The canonical graph, and its sizes that are linked to an index of this label."""
-    graph = canonicalize(traced)
+    graph = canonicalize(without_tables(traced))
     sizes = {new for old, new in renamed_sizes(traced, graph) if traced.labels.get(old) == label}
     if not sizes:
         known = ", ".join(sorted(set(traced.labels.values()))) or "none"
         raise FusecValueError(f"sharded={label!r} is no index of this chain; its einsums and statements have {known}")
     graph = replace(graph, ops=tuple(live_ops(graph.ops, graph)))
     reasons = [reason for size, reason in obstacles(graph).items() if size in sizes]
-    if any(sum(index.size in sizes for index in op.free + op.summed) > 1 for op in graph.ops):
+    if any(sum(index.size in sizes for index in op.indices) > 1 for op in graph.ops):
         reasons.append("one step takes its values in pairs")
     if reasons:
         raise FusecValueError(f"index {label} cannot be sharded: {reasons[0]}")

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from fusec.ir.expr import Expr, Var, transform
 from fusec.ir.graph import Gather, Graph, Op, Read, Size, Tensor, bytes_of, points_of
+from fusec.ir.graph.inversions import without_tables
 from fusec.ir.integers import ceil_div
 from fusec.ir.target import Target
 from fusec.passes.liveness import aligned
@@ -55,7 +56,7 @@ class Slicer:
     """
 
     def __init__(self, ordered: Graph, target: Target, late: Collection[str] = (), workers: int = 1) -> None:
-        separate, self.origins = _with_separate_reads(ordered)
+        separate, self.origins = _with_separate_reads(without_tables(ordered))
         self.graph = graph = canonicalize(separate)
         self._sizes = dict(renamed_sizes(separate, graph))
         self._effort = 0
@@ -72,7 +73,7 @@ class Slicer:
         pieces, total = Grid(tiles, self.graph.extents).pieces, 0
         in_loop = self.phases(tiles).summed
         for op in self.graph.ops:
-            own = {index.size for index in op.free + op.summed}
+            own = {index.size for index in op.indices}
             repeats = prod(count for size, count in pieces.items() if size not in own) if op.out in in_loop else 1
             total += points_of(op, self.graph.extents) * repeats
         return total
@@ -171,7 +172,7 @@ class Slicer:
     def _heavy_sizes(self) -> list[Size]:
         """The sizes of the longest steps that can be cut."""
         ops = sorted(self.graph.ops, key=lambda op: -unfused_us(op, self.graph.extents, self._target))
-        sizes = dict.fromkeys(index.size for op in ops for index in op.free + op.summed)
+        sizes = dict.fromkeys(index.size for op in ops for index in op.indices)
         return [size for size in sizes if size not in self._fixed][:_MOST_TRIED]
 
     def _waste(self, op: Op, tiles: Tiles, piece: Mapping[Size, int], is_total: bool) -> float:

@@ -12,9 +12,11 @@ from typing import NamedTuple
 from fusec.ir.expr import Var
 from fusec.ir.graph import Extents, Graph, Index, Read, Size, Tensor, bytes_of, indices_in
 from fusec.ir.integers import ceil_div, reciprocal
+from fusec.ir.lanes import Kernel
 from fusec.passes.facts import Facts
 from fusec.passes.liveness import WORKSPACE_ALIGNMENT, Life, Pointer, lay_out
 from fusec.passes.lower.addressing import AddressOf, ExtentOf, MultiplierOf, Parameter, ShiftOf, StrideOf
+from fusec.passes.plan.inverting import Inverting, inverter_for
 from fusec.passes.plan.library_routes import Routed
 from fusec.passes.plan.program import Program, Step
 from fusec.passes.tile.loop_splitting import split_counts
@@ -26,6 +28,8 @@ class Launch(NamedTuple):
     blocks: int
     arguments: tuple[Argument, ...]
     estimate: Callable[[], float]
+    is_serial: bool = False
+    """Whether one thread must run all blocks, in order."""
 
     @property
     def microseconds(self) -> float:
@@ -48,8 +52,14 @@ class LibraryCall(NamedTuple):
     """The two operands and the result."""
 
 
+class FixedLaunches(NamedTuple):
+    """The launches of an inversion, each with its kernel."""
+
+    launches: tuple[tuple[Kernel, Launch], ...]
+
+
 class Binding(NamedTuple):
-    launches: tuple[Launch | LibraryCall, ...]
+    launches: tuple[Launch | LibraryCall | FixedLaunches, ...]
     temporaries: Mapping[str, int]
     """The byte offset of each temporary in one workspace."""
     workspace_bytes: int
@@ -60,9 +70,19 @@ class Binding(NamedTuple):
 def bind(program: Program, graph: Graph, most_blocks: int = maxsize) -> Binding:
     """`most_blocks` limits how far loops are split, and so the memory that partial sums take."""
     extents = Extents(graph.extents)
-    binder = _Binder(graph, extents, program.axis_orders)
-    launches: list[Launch | LibraryCall] = []
-    for step in program.steps:
+    binder = _Binder(graph, extents, program.axis_orders, program.facts.homes)
+    launches: list[Launch | LibraryCall | FixedLaunches] = []
+    scratches: list[Life] = []
+    for number, step in enumerate(program.steps):
+        if isinstance(step, Inverting):
+            inverter, shape = inverter_for(program.target), step.shape(graph)
+            scratches.append(Life(f"{step.result.name}_scratch", inverter.scratch_bytes(shape), number, number))
+            runs = [*inverter.runs(shape, *[Pointer(each.name, 0) for each in (step.keys, step.result, scratches[-1])])]
+            estimate = partial(float, inverter.microseconds(shape) / len(runs))
+            launches.append(
+                FixedLaunches(tuple([(run.kernel, Launch(run.blocks, run.arguments, estimate)) for run in runs]))
+            )
+            continue
         if isinstance(step, Routed):
             launches.append(binder.library_call(step))
             continue
@@ -71,9 +91,11 @@ def bind(program: Program, graph: Graph, most_blocks: int = maxsize) -> Binding:
         splits, blocks = _grid(step, program.facts, wanted_blocks, *trips)
         extents.update(splits)
         arguments = tuple(map(binder.argument, step.parameters))
-        launches.append(Launch(blocks, arguments, partial(program.microseconds_of, step, extents)))
+        launches.append(
+            Launch(blocks, arguments, partial(program.microseconds_of, step, extents), bool(step.nest.serial))
+        )
     lives = [Life(tensor.name, bytes_of(tensor, extents), *steps) for tensor, steps in program.lives.items()]
-    return Binding(tuple(launches), *lay_out(lives), extents)
+    return Binding(tuple(launches), *lay_out(lives + scratches), extents)
 
 
 @lru_cache(maxsize=1024)
@@ -99,6 +121,7 @@ class _Binder(NamedTuple):
     graph: Graph
     extents: Mapping[Size, int]
     axis_orders: Mapping[Tensor, tuple[int, ...]]
+    homes: Mapping[Tensor, Tensor]
 
     def argument(self, parameter: Parameter) -> Argument:
         # A match statement would take several times as long.
@@ -116,7 +139,8 @@ class _Binder(NamedTuple):
     def library_call(self, step: Routed) -> LibraryCall:
         arrays, starts = {}, []
         for read, _ in step.product.operands:
-            view, start = self.graph.views.get(read.tensor.name), self._start(read)
+            start = self._start(read)
+            view = self.graph.views.get(start.tensor_name)
             strides = {index: self._offset(read.tensor, factors) for index, factors in _moves(read)}
             arrays[read] = Array(strides, gcd(view.alignment if view else WORKSPACE_ALIGNMENT, start.byte_offset))
             starts.append(start)
@@ -127,9 +151,11 @@ class _Binder(NamedTuple):
         return self._pointer(read.tensor, [at.offset for at in read.subscripts])
 
     def _pointer(self, tensor: Tensor, element: Sequence[int]) -> Pointer:
+        tensor = self.homes.get(tensor, tensor) if self.homes else tensor
         return Pointer(tensor.name, self._offset(tensor, element) * tensor.dtype.itemsize)
 
     def _offset(self, tensor: Tensor, element: Sequence[int]) -> int:
+        tensor = self.homes.get(tensor, tensor) if self.homes else tensor
         if view := self.graph.views.get(tensor.name):
             return sum(map(mul, element, view.strides)) // tensor.dtype.itemsize
         offset = 0

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from math import inf
 
-from fusec.passes.schedule.moves import Move
-from fusec.passes.schedule.space import WORTHWHILE, Choice, ScheduleSpace
+from fusec.passes.schedule.space import WORTHWHILE, Choice, Move, ScheduleSpace
 
 # A move that lost more than this is not tried again until the others have no more to give.
 _BAD_MOVE = 1.08

@@ -10,6 +10,7 @@ from fusec.ir.expr import node_count
 from fusec.ir.graph import Op, Tensor
 from fusec.ir.graph.products import matrix_operands
 from fusec.passes.plan.choices import Steps
+from fusec.passes.plan.inverting import Inverting
 from fusec.passes.plan.kernel_or_library import Assigned, Assigner, Candidate
 from fusec.passes.plan.races import Contender, Settled, about, hope_of, is_faster, time_of
 from fusec.passes.tile.fusion import Declined, rounded_by_schedule
@@ -36,6 +37,9 @@ class _Refused:
         raise self._reason
 
 
+_Step = Candidate | Inverting | _Refused
+
+
 class Grouping:
     """Tries one kernel for all. Failing that, it starts with every tensor stored, and fuses while that is faster."""
 
@@ -52,7 +56,7 @@ class Grouping:
         self.fused: set[Tensor] = set()
         self.reasons: dict[Tensor, str] = {}
         self._is_decided = False
-        self._steps: dict[tuple[Tensor, ...], Candidate | _Refused] = {}
+        self._steps: dict[tuple[Tensor, ...], _Step] = {}
 
     def choose(self) -> list[Assigned]:
         """The step for each stored tensor, in order, by the cost model."""
@@ -70,20 +74,21 @@ class Grouping:
         self._require_one_value(roots, fused)
         return [self.assigner.assign(self.ops_for(root, fused), given=given.get(root.name)) for root in roots]
 
-    def _grouped(self, rival_us: float) -> list[Candidate | _Refused]:
+    def _grouped(self, rival_us: float) -> list[_Step]:
         if not self._is_decided:
             self._is_decided = True
             if self.assigner.policy.backend == "library":
                 self._fuse_for_libraries()
             else:
                 self._improve(rival_us)
-        return [self._step(tensor, self.fused) for tensor in self.definitions if tensor not in self.fused]
+        return self._present_steps()
 
     def _fuse_for_libraries(self) -> None:
         """Fuses only what a library would do itself in the same call."""
         for tensor in self.open_tensors:
             reader, *others = self.readers[tensor]
-            if not others and any(self.assigner.routes([self.definitions[tensor], self.definitions[reader]])):
+            pair = [self.definitions[tensor], self.definitions[reader]]
+            if not others and self.assigner.product_for_libraries(pair):
                 self.fused.add(tensor)
 
     def _improve(self, rival_us: float) -> None:
@@ -91,12 +96,9 @@ class Grouping:
         if self._is_best_as_one_kernel(rival_us):
             self.fused = set(self.open_tensors)
             return
-        settled = None
-        while settled != self.fused:
-            settled = set(self.fused)
-            for tensor in reversed(self.open_tensors):
-                if tensor not in self.fused:
-                    self._try({tensor})
+        obvious = self.fused
+        self._fuse_one_by_one()
+        self._try_branches_first(obvious)
         # Tensors with several readers may pay only when all are fused at once.
         everything = set(self.open_tensors)
         for root in [tensor for tensor in reversed(self.definitions) if tensor not in self.fused]:
@@ -104,6 +106,59 @@ class Grouping:
                 ancestors = set(self._members(root, everything)) - self.fused - {root}
                 if len(ancestors) > 1:
                     self._try(ancestors)
+
+    def _fuse_one_by_one(self) -> None:
+        settled = None
+        while settled != self.fused:
+            settled = set(self.fused)
+            for tensor in reversed(self.open_tensors):
+                if tensor not in self.fused:
+                    self._try({tensor})
+
+    def _try_branches_first(self, obvious: set[Tensor]) -> None:
+        """Starts again with branches that pay only together, as a softmax's or a gate's do, and keeps the better."""
+        plain, reasons, steps = self.fused, self.reasons, self._present_steps()
+        self.fused, self.reasons = obvious, {}
+        for tensor in self.open_tensors:
+            if self.definitions[tensor].summed and tensor not in self.fused and (branches := self._branches(tensor)):
+                self._try(branches - self.fused)
+        for siblings in self._sums_that_meet():
+            self._try(siblings - self.fused)
+        if self.fused is not obvious:
+            self._fuse_one_by_one()
+            others = self._present_steps()
+            if is_faster(
+                [each for each in others if each not in steps], [each for each in steps if each not in others]
+            ):
+                return
+        self.fused, self.reasons = plain, reasons
+
+    def _sums_that_meet(self) -> list[set[Tensor]]:
+        """The sets of stored sums that have an operand in common, and that only one elementwise kernel reads."""
+        found: dict[tuple[Tensor, Tensor], set[Tensor]] = defaultdict(set)
+        for tensor in self.open_tensors:
+            if self.definitions[tensor].summed and tensor not in self.fused:
+                root, *others = self._kernels_that_read({tensor}, self.fused | {tensor})
+                for operand in () if others or self.definitions[root].summed else self.definitions[tensor].operands:
+                    found[root, operand].add(tensor)
+        return [each for each in found.values() if len(each) > 1]
+
+    def _present_steps(self) -> list[_Step]:
+        return [self._step(tensor, self.fused) for tensor in self.definitions if tensor not in self.fused]
+
+    def _branches(self, tensor: Tensor) -> set[Tensor]:
+        """If several sums follow from a tensor: it, and all that does up to the first step in which those meet."""
+        passed, pending, sums = {tensor}, set(self.readers[tensor]), 0
+        while pending and sums < _MOST_SUMS:
+            pending.remove(first := min(pending, key=self.position.__getitem__))
+            sums += bool(self.definitions[first].summed)
+            if sums > 1 and not pending:
+                return passed
+            if first in self.facts.outputs or (self.definitions[first].summed and not pending):
+                break
+            passed.add(first)
+            pending.update(self.readers[first])
+        return set()
 
     def _is_best_as_one_kernel(self, rival_us: float) -> bool:
         """Whether storing a tensor is hopeless beside the kernel that fuses them all, or beside the rival."""
@@ -124,7 +179,7 @@ class Grouping:
         for tensor in reversed(self.open_tensors):
             readers = [self.definitions[reader] for reader in self.readers[tensor]]
             root, *others = {roots[reader.out] for reader in readers}
-            points = max(prod(map(self.facts.bound, reader.free + reader.summed)) for reader in readers)
+            points = max(prod(map(self.facts.bound, reader.indices)) for reader in readers)
             is_read_once = (
                 not others and points <= self.facts.elements(tensor) and not any(map(matrix_operands, readers))
             )
@@ -138,6 +193,8 @@ class Grouping:
 
     def _try(self, tensors: set[Tensor]) -> None:
         """Fuses these tensors into all their readers, if that is faster."""
+        if not tensors:
+            return
         fused = self.fused | tensors
         roots = self._kernels_that_read(tensors, fused)
         try:
@@ -181,11 +238,11 @@ class Grouping:
             pending += operands
         return tuple(sorted(members, key=self.position.__getitem__))
 
-    def _step(self, root: Tensor, fused: set[Tensor]) -> Candidate | _Refused:
+    def _step(self, root: Tensor, fused: set[Tensor]) -> _Step:
         members = self._members(root, fused)
         if members not in self._steps:
             try:
-                self._steps[members] = Candidate(self.assigner, self.ops_for(root, fused))
+                self._steps[members] = self.assigner.candidate(self.ops_for(root, fused))
             except Declined as reason:
                 self._steps[members] = _Refused(reason)
         return self._steps[members]
@@ -205,7 +262,7 @@ def _fits(step: Contender) -> bool:
     return step.microseconds < inf
 
 
-def _why_not(fused: Sequence[Candidate | _Refused], stored: Sequence[Contender]) -> str:
+def _why_not(fused: Sequence[_Step], stored: Sequence[Contender]) -> str:
     try:
         for step in fused:
             if step.hope_us == inf:

@@ -5,31 +5,38 @@ from __future__ import annotations
 from collections.abc import Sequence
 from math import inf
 
-from fusec.ir.graph import Op
+from fusec.ir.graph import Inversion, Op
 from fusec.ir.nest import Schedule
 from fusec.ir.target import Target
 from fusec.passes.facts import Facts
 from fusec.passes.plan.choices import Policy
-from fusec.passes.plan.library_products import as_pairwise
+from fusec.passes.plan.inverting import INVERSION, Inverting
+from fusec.passes.plan.library_products import Pairwise, as_pairwise
 from fusec.passes.plan.library_routes import LIBRARIES, Routed, route
 from fusec.passes.plan.races import Contender, Settled, about, is_faster
 from fusec.passes.plan.scheduler import Draft, Scheduled, Scheduler, Searches
 
-Assigned = Scheduled | Routed
+Assigned = Scheduled | Routed | Inverting
 
 
 def choice_of(step: Assigned) -> tuple[str, Schedule | str]:
     """The entry for a step in PlanChoices."""
+    if isinstance(step, Inverting):
+        return step.result.name, INVERSION
     return step.result.name, step.library if isinstance(step, Routed) else step.choice.schedule
 
 
 class Assigner:
+    """Finds the libraries and the kernels that could run a step, for one set of facts."""
+
     def __init__(self, facts: Facts, target: Target, policy: Policy, searches: Searches | None = None) -> None:
         self.facts, self.target, self.policy = facts, target, policy
         self.scheduler = Scheduler(facts, target, policy.spilled, searches)
 
     def assign(self, ops: Sequence[Op], given: Schedule | str | None = None) -> Assigned:
         """The step for these Ops, which is the given one if that suits them."""
+        if _is_inversion(ops):
+            return self.candidate(ops).finish()
         routes, reasons = self.routes(ops)
         if asked := next((each for each in routes if each.library == given), None):
             return asked._replace(note="the given schedule has it so")
@@ -37,10 +44,16 @@ class Assigner:
             return _annotated(self.scheduler.schedule(ops, given=given), routes, reasons)
         return Candidate(self, ops).finish()
 
+    def candidate(self, ops: Sequence[Op]) -> Candidate | Inverting:
+        return Inverting.of(ops[0], self.facts, self.target) if _is_inversion(ops) else Candidate(self, ops)
+
+    def product_for_libraries(self, ops: Sequence[Op]) -> Pairwise | None:
+        """The plain product that these Ops are, if the policy allows any library."""
+        return None if self.policy.backend == "generated" else as_pairwise(ops, self.facts)
+
     def routes(self, ops: Sequence[Op]) -> tuple[list[Routed], list[str]]:
         """The libraries that can take these Ops, and why the others cannot."""
-        may_route = self.policy.backend != "generated" and self.target.library_rates
-        if not may_route or (product := as_pairwise(ops, self.facts)) is None:
+        if (product := self.product_for_libraries(ops)) is None:
             return [], []
         exclusions = {
             each.library: each.reason for each in self.policy.exclusions if each.tensor in (None, ops[-1].out.name)
@@ -83,6 +96,10 @@ class Candidate:
         assert self._route
         why = f"generated code would take {about([self._draft])}" if self._draft else "backend='library' asks for it"
         return self._route._replace(note="; ".join([why, *self._reasons]))
+
+
+def _is_inversion(ops: Sequence[Op]) -> bool:
+    return len(ops) == 1 and isinstance(ops[0].body, Inversion)
 
 
 def _annotated(kernel: Scheduled, routes: Sequence[Routed], reasons: Sequence[str]) -> Scheduled:

@@ -12,7 +12,7 @@ from fusec.ir.integers import ceil_div
 from fusec.ir.target import Target
 from fusec.passes.facts import Facts
 from fusec.passes.plan.library_products import Pairwise
-from fusec.passes.schedule.overlap import overlapped
+from fusec.passes.roofline import overlapped
 
 CUBLAS, CUTENSOR, BLAS = "cuBLAS", "cuTENSOR", "BLAS"
 LIBRARIES = {"cuda": (CUBLAS, CUTENSOR), "cpu": (BLAS,)}

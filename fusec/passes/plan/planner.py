@@ -10,8 +10,9 @@ The first step makes every choice, and the others apply them.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
+import gc
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 from fusec.errors import CompilerFault
@@ -21,11 +22,12 @@ from fusec.ir.target import Target
 from fusec.ir.verification import verified
 from fusec.passes.facts import Facts, split_index
 from fusec.passes.plan.choices import Policy
-from fusec.passes.plan.collector import collector_paused
 from fusec.passes.plan.grouping import Grouping
+from fusec.passes.plan.inverting import Inverting
 from fusec.passes.plan.kernel_or_library import Assigned, Assigner, choice_of
 from fusec.passes.plan.library_routes import Routed
 from fusec.passes.plan.program import Program, Step
+from fusec.passes.plan.races import time_of
 from fusec.passes.plan.scheduler import Scheduled, Scheduler, Searches
 from fusec.passes.rewrite.paths import PLAIN, Variant
 from fusec.passes.tile.fusion import Declined
@@ -36,11 +38,27 @@ from fusec.passes.tile.tiling import tile
 _CLEARLY_BETTER = 0.95
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Keeps Python's collector of cycles out of a search, of whose time it would take a sixth.
+
+    A search makes millions of tuples that live until it ends, so a collection would only go through them in vain.
+    """
+    if not gc.isenabled():  # another thread may be about to enable it, and then it must stay so
+        yield
+        return
+    try:
+        gc.disable()
+        yield
+    finally:
+        gc.enable()
+
+
 def make_program(facts: Facts, target: Target, policy: Policy, searches: Searches | None = None) -> Program:
     return fastest_program(facts, lambda _: (), target, policy, {} if searches is None else searches)[1]
 
 
-@collector_paused()
+@_collector_paused()
 def fastest_program(
     plain: Facts,
     variants: Callable[[float], Iterable[tuple[Variant, Facts]]],
@@ -60,11 +78,11 @@ def fastest_program(
         note = "these extents do not allow the given schedule's fusions"
     try:
         winner, steps = PLAIN, grouping.choose()
-        time_to_beat = _time(steps) * _CLEARLY_BETTER
-        for variant, facts in variants(_time(steps)):
+        time_to_beat = time_of(steps) * _CLEARLY_BETTER
+        for variant, facts in variants(time_of(steps)):
             if (other := Grouping(Assigner(facts, target, policy, searches))).beats(time_to_beat):
                 winner, grouping, steps = variant, other, other.choose()
-                time_to_beat = _time(steps)
+                time_to_beat = time_of(steps)
         program = assemble(steps, grouping.assigner, grouping.reasons, "fusion is off")
     except Declined as reason:
         raise CompilerFault(f"no schedule fits a single step: {reason}") from None
@@ -73,18 +91,14 @@ def fastest_program(
     return winner, replace(program, note=note)
 
 
-def _time(steps: list[Assigned]) -> float:
-    return sum(step.microseconds for step in steps)
-
-
 def assemble(assigned: list[Assigned], assigner: Assigner, reasons: Mapping[Tensor, str], default: str) -> Program:
     """Makes the Program of steps whose choices are made. `reasons`, or else `default`, says why a tensor is stored."""
     facts, target = assigner.facts, assigner.target
-    steps: list[Step | Routed] = []
+    steps: list[Step | Routed | Inverting] = []
     stored, pending = [], list(assigned)
     while pending:
         chosen, total = pending.pop(0), None
-        if isinstance(chosen, Routed):
+        if not isinstance(chosen, Scheduled):
             steps.append(chosen)
         else:
             step, total, facts = _generate(chosen, facts, target)
@@ -94,7 +108,7 @@ def assemble(assigned: list[Assigned], assigner: Assigner, reasons: Mapping[Tens
         else:
             stored.append(chosen.result)
     why = {tensor: reasons.get(tensor, default) for tensor in stored if tensor not in facts.outputs}
-    return Program(tuple(steps), facts, target, why, tuple(map(choice_of, assigned)), _time(assigned))
+    return Program(tuple(steps), facts, target, why, tuple(map(choice_of, assigned)), time_of(assigned))
 
 
 def _generate(chosen: Scheduled, facts: Facts, target: Target) -> tuple[Step, Op | None, Facts]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
 
-from fusec.ir.graph import Index, Size, Tensor
+from fusec.ir.graph import Index, Size, Tensor, usual_extents
 from fusec.ir.integers import ceil_div
 from fusec.ir.lanes import Kernel
 from fusec.ir.nest import Contract, Nest, Reduce, Schedule, operations
@@ -16,6 +16,7 @@ from fusec.ir.target import Target
 from fusec.passes.facts import Facts
 from fusec.passes.lower.addressing import AddressOf, Parameter
 from fusec.passes.plan.choices import Spill
+from fusec.passes.plan.inverting import Inverting, inverter_for
 from fusec.passes.plan.library_routes import Routed
 
 
@@ -36,9 +37,14 @@ class Step:
     spare_bytes: int
     """The registers that a thread has beyond the cost model's estimate of its need."""
 
+    @property
+    def result(self) -> Tensor:
+        """The tensor that the kernel computes, or whose partial sums it stores."""
+        return self.unsplit.result.tensor
+
     def spill(self, spilled_bytes: int) -> Spill:
         """What follows if the kernel spills so much. A register may be spilled many times, so only a part counts."""
-        return Spill(self.unsplit.result.tensor.name, self.spare_bytes + min(max(spilled_bytes, 32), 128))
+        return Spill(self.result.name, self.spare_bytes + min(max(spilled_bytes, 32), 128))
 
     @cached_property
     def looped(self) -> list[tuple[Index, int]]:
@@ -78,7 +84,7 @@ class Step:
 
 @value_class
 class Program:
-    steps: tuple[Step | Routed, ...]
+    steps: tuple[Step | Routed | Inverting, ...]
     facts: Facts
     target: Target
     reasons: Mapping[Tensor, str]
@@ -92,6 +98,12 @@ class Program:
     def kernels(self) -> list[Step]:
         return [step for step in self.steps if isinstance(step, Step)]
 
+    @cached_property
+    def lanes(self) -> list[Kernel]:
+        """All that must be compiled: the `kernels`, and then the device's fixed ones if there is an inversion."""
+        inverts = any(isinstance(step, Inverting) for step in self.steps)
+        return [*(step.kernel for step in self.kernels), *(inverter_for(self.target).kernels if inverts else ())]
+
     @property
     def totals(self) -> list[Step]:
         """The kernels that add up the partial sums of a split-K kernel."""
@@ -103,7 +115,8 @@ class Program:
         """The first and the last step that uses each temporary."""
         lives: dict[Tensor, tuple[int, int]] = {}
         for number, step in enumerate(self.steps):
-            for tensor in filter(self.facts.is_temporary, step.tensors):
+            for own in filter(self.facts.is_temporary, step.tensors):
+                tensor = self.facts.homes.get(own, own)
                 first = lives[tensor][0] if tensor in lives else number
                 lives[tensor] = first, number
         return lives
@@ -116,7 +129,7 @@ class Program:
     def resplit(self, schedules: Mapping[str, Schedule]) -> Program:
         """The same kernels with other numbers of blocks. `schedules` has those, by the name of each kernel's result."""
         steps = [
-            replace(step, schedule=schedules.get(step.unsplit.result.tensor.name, step.schedule))
+            replace(step, schedule=schedules.get(step.result.name, step.schedule))
             if isinstance(step, Step) and step.schedule.blocks_per_processor
             else step
             for step in self.steps
@@ -124,26 +137,28 @@ class Program:
         return replace(self, steps=tuple(steps), choices=tuple({**dict(self.choices), **schedules}.items()))
 
     def flops(self, extents: Mapping[Size, int]) -> int:
-        return sum([step.flops(extents) for step in self.steps])
+        usual = usual_extents(extents)
+        return sum([step.flops(usual) for step in self.steps])
 
-    def microseconds_of(self, step: Step | Routed, extents: Mapping[Size, int]) -> float:
+    def microseconds_of(self, step: Step | Routed | Inverting, extents: Mapping[Size, int]) -> float:
         """A step's estimate, scaled from the extents that it was scheduled for to these."""
-        flops = step.flops(extents)
+        flops = step.flops(usual_extents(extents))
         return step.microseconds * (flops / self._likely_flops[step] if flops else 1)
 
     @cached_property
-    def _likely_flops(self) -> dict[Step | Routed, int]:
+    def _likely_flops(self) -> dict[Step | Routed | Inverting, int]:
         return {step: step.flops(self.facts.likely_extents) for step in self.steps}
 
     def __str__(self) -> str:
         """A line for each step and each stored tensor, in the compiler's own names."""
         lines = []
         for step in self.steps:
-            work = (
-                f"{step.library}, {step.product}"
-                if isinstance(step, Routed)
-                else f"{step.nest.result}, {step.schedule}"
-            )
+            if isinstance(step, Routed):
+                work = f"{step.library}, {step.product}"
+            elif isinstance(step, Inverting):
+                work = f"{step.result.name}, the inversion of {step.keys.name}"
+            else:
+                work = f"{step.nest.result}, {step.schedule}"
             fused = "".join(f", fusing {tensor.name}" for tensor in step.fused)
             lines.append(f"{step.microseconds:.3g} µs: {work}{fused}" + (f" ({step.note})" if step.note else ""))
         return "\n".join([*lines, *(f"{tensor.name} is stored: {reason}" for tensor, reason in self.reasons.items())])

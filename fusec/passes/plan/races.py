@@ -10,12 +10,14 @@ from typing import NamedTuple, Protocol
 _UNKNOWN = 0.3
 
 
-class Contender(Protocol):
-    """A step whose search may be under way. It is over when the two times have met."""
-
+class Timed(Protocol):
     @property
     def microseconds(self) -> float:
-        """The least time that has been found, which is infinite until something fits."""
+        """The least time that has been found for a step, which is infinite until something fits."""
+
+
+class Contender(Timed, Protocol):
+    """A step whose search may be under way. The search is over when the time and the hope have met."""
 
     @property
     def hope_us(self) -> float:
@@ -53,7 +55,7 @@ def is_faster(ours: Sequence[Contender], theirs: Sequence[Contender]) -> bool:
         max(unfit or unsettled, key=_uncertainty).advance()
 
 
-def time_of(steps: Sequence[Contender]) -> float:
+def time_of(steps: Sequence[Timed]) -> float:
     return sum([each.microseconds for each in steps])
 
 

@@ -16,9 +16,9 @@ from fusec.passes.gpu.space import GpuSpace
 from fusec.passes.plan.choices import Spill
 from fusec.passes.plan.descent import rank
 from fusec.passes.plan.search import Search
-from fusec.passes.schedule.space import Choice, ScheduleSpace
+from fusec.passes.schedule.space import WORTHWHILE, Choice, ScheduleSpace
 from fusec.passes.tile.flattening import flatten, fused_like, ways_to_fuse_indices
-from fusec.passes.tile.fusion import Declined, Group, fuse
+from fusec.passes.tile.fusion import Declined, Group, fusions
 
 _SPACES: dict[str, type[ScheduleSpace]] = {"cuda": GpuSpace, "cpu": CpuSpace}
 """All that the planner knows of each kind of device."""
@@ -45,6 +45,8 @@ class Scheduled(NamedTuple):
 
 
 class Scheduler:
+    """Makes the ScheduleSpaces of groups, and keeps their searches."""
+
     def __init__(
         self, facts: Facts, target: Target, spilled: Collection[Spill] = (), searches: Searches | None = None
     ) -> None:
@@ -54,8 +56,10 @@ class Scheduler:
 
     def schedule(self, ops: Sequence[Op], may_split: bool = True, given: Schedule | None = None) -> Scheduled:
         """One kernel for the last of `ops`."""
-        if given and (found := self.adopt(fuse(ops, self.facts), given, may_split)) and found[1].excess <= 1:
-            return Scheduled(*found, tuple(op.out for op in ops[:-1]))
+        if given:
+            for group in fusions(ops, self.facts):
+                if (found := self.adopt(group, given, may_split)) and found[1].excess <= 1:
+                    return Scheduled(*found, tuple(op.out for op in ops[:-1]))
         scheduled = Draft(self, ops, may_split).finish()
         return scheduled._replace(note="the given schedule does not suit these extents" if given else "")
 
@@ -71,14 +75,14 @@ class Scheduler:
 
     def new_search(self, group: Group, plain: ScheduleSpace) -> Search:
         ways = ways_to_fuse_indices(group, self.facts) if self.space_type.fuses_indices else []
-        return Search([plain, *(self.space(group, each, bool(plain.block_counts)) for each in ways)])
+        return Search([plain, *(self.space(group, each, plain.may_split) for each in ways)])
 
     def search_for(self, group: Group, plain: ScheduleSpace) -> Search:
         """Groups of one form, such as the layers of a network, share a search."""
-        form: list[Hashable] = [bool(plain.group.symmetry), plain.block_counts, plain.surplus_bytes]
+        form: list[Hashable] = [bool(plain.group.symmetry), plain.may_split, plain.surplus_bytes]
         for op in group.ops:
             form += op.out.dtype, self.facts.memory(op.out), len(op.summed), node_count(op.body)
-            for index in op.free + op.summed:
+            for index in op.indices:
                 form += index.name, self.facts.extents[index.size], self.facts.likely(index), index in group.whole
             form += [(a.dtype, self.facts.memory(a.tensor), *map(str, a.subscripts)) for a in accesses(op.body)]
         if (key := tuple(form)) not in self._searches:
@@ -87,10 +91,34 @@ class Scheduler:
 
 
 class Draft:
-    """A kernel whose search is under way. Making one raises Declined if the Ops cannot be fused."""
+    """A kernel whose search is under way, in each of its Groups. Making one raises Declined if there is none."""
 
     def __init__(self, scheduler: Scheduler, ops: Sequence[Op], may_split: bool = True) -> None:
-        self._scheduler, self._ops, self._group = scheduler, ops, fuse(ops, scheduler.facts)
+        self._rivals = [_GroupDraft(scheduler, ops, group, may_split) for group in fusions(ops, scheduler.facts)]
+
+    @property
+    def microseconds(self) -> float:
+        return min([each.microseconds for each in self._rivals])
+
+    @property
+    def hope_us(self) -> float:
+        return min([each.hope_us for each in self._rivals])
+
+    def advance(self) -> None:
+        min(self._rivals, key=lambda each: each.hope_us).advance()
+
+    def finish(self) -> Scheduled:
+        """Ends the search. Raises Declined if no schedule fits."""
+        while self.hope_us < self.microseconds:
+            self.advance()
+        # A shared loop costs repairs, and perhaps a second load of each row, so it has to be worth them.
+        shared, own = self._rivals[0], self._rivals[-1]
+        return (shared if shared.microseconds < WORTHWHILE * own.microseconds else own).result()
+
+
+class _GroupDraft:
+    def __init__(self, scheduler: Scheduler, ops: Sequence[Op], group: Group, may_split: bool) -> None:
+        self._scheduler, self._ops, self._group = scheduler, ops, group
         self._plain = scheduler.space(self._group, (), may_split)
         self._search = scheduler.search_for(self._group, self._plain)
         self._best: tuple[ScheduleSpace, Choice] | None = None
@@ -110,10 +138,7 @@ class Draft:
     def advance(self) -> None:
         self._search.advance()
 
-    def finish(self) -> Scheduled:
-        """Ends the search. Raises Declined if no schedule fits."""
-        while self.hope_us < self.microseconds:
-            self.advance()
+    def result(self) -> Scheduled:
         assert self._best
         if (best := self._best[1]).excess > 1:
             raise Declined(f"it would need {best.excess:.1f} times the {best.scarcest} that a kernel may have")
@@ -127,7 +152,7 @@ class Draft:
         found: tuple[ScheduleSpace, Choice] | None = search.best
         self._seen = search.best
         if search.spaces[0] is not self._plain:
-            found = self._scheduler.adopt(self._group, search.best[1].schedule, bool(self._plain.block_counts))
+            found = self._scheduler.adopt(self._group, search.best[1].schedule, self._plain.may_split)
             if found is None or rank(found[1])[0] > rank(search.best[1])[0]:
                 self._search, self._seen = self._scheduler.new_search(self._group, self._plain), None
         if found and (self._best is None or rank(found[1]) < rank(self._best[1])):

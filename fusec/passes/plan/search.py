@@ -34,7 +34,7 @@ class Search:
         self.microseconds = inf
         """The least time that has been found, which is infinite until something fits."""
         self.hope_us = self._least_us = self.floor_us * self._effort.least_waste
-        """A time that the rest of the search is unlikely to beat. It is below the other until the search is over."""
+        """A time that the rest of the search is unlikely to beat. It is below `microseconds` until the end."""
         self._descents: list[Descent] = []
         self._open: list[Descent] = []
         self._restarts = 0

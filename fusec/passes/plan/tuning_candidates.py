@@ -15,11 +15,12 @@ from fusec.passes.plan.grouping import Grouping
 from fusec.passes.plan.kernel_or_library import Assigned, Assigner, choice_of
 from fusec.passes.plan.planner import assemble
 from fusec.passes.plan.program import Program
+from fusec.passes.plan.races import time_of
 from fusec.passes.plan.scheduler import Scheduled
 from fusec.passes.plan.search import Search
 from fusec.passes.rewrite.paths import PLAIN, Variant
 from fusec.passes.tile.flattening import ways_to_fuse_indices
-from fusec.passes.tile.fusion import Declined, fuse
+from fusec.passes.tile.fusion import Declined, fusions
 
 # A child that the cost model thinks this many times slower than its parent is not worth a compilation.
 # Libraries need none, and their times are hard to foresee.
@@ -54,7 +55,7 @@ class Breeder:
             with suppress(Declined):
                 steps = self._assigned(draft := change(parent, other))
                 child = PlanChoices(draft.variant, tuple(map(choice_of, steps)))
-                is_hopeful = change == self._rerouted or _time(steps) < _HOPELESS * _time(self._assigned(parent))
+                is_hopeful = change == self._rerouted or time_of(steps) < _HOPELESS * time_of(self._assigned(parent))
                 if is_hopeful and child not in self._seen:
                     self._steps[child] = steps
                     self._seen.add(child)
@@ -95,22 +96,20 @@ class Breeder:
         """Each tile, and each other choice, comes from either parent."""
         name, step = self._some_step(parent)
         ours, theirs = choice_of(step)[1], dict(other.steps).get(name) if other.variant == parent.variant else None
-        if (
-            isinstance(ours, Schedule)
-            and isinstance(theirs, Schedule)
-            and dict(ours.tiles).keys() == dict(theirs.tiles).keys()
-        ):
+        if not (isinstance(ours, Schedule) and isinstance(theirs, Schedule)):
+            return _with(parent, name, theirs or ours)
+        if dict(ours.tiles).keys() == dict(theirs.tiles).keys():
             tiles = tuple(map(self._random.choice, zip(ours.tiles, theirs.tiles)))
             mixed = {each.name: getattr(self._random.choice([ours, theirs]), each.name) for each in fields(ours)}
             theirs = replace(replace(ours, **mixed), tiles=tiles)
-        return _with(parent, name, theirs or ours)
+        return _with(parent, name, theirs)
 
     def _reflattened(self, parent: PlanChoices, _: PlanChoices) -> PlanChoices:
         name, step = self._some_step(parent)
         if not isinstance(step, Scheduled) or not step.space.fuses_indices:
             return parent
         grouping = self._grouping(parent.variant)
-        group = fuse(grouping.ops_for(step.result, set(step.fused)), grouping.facts)
+        group = self._random.choice(fusions(grouping.ops_for(step.result, set(step.fused)), grouping.facts))
         fused_indices = self._random.choice([(), *ways_to_fuse_indices(group, grouping.facts)])
         space = grouping.assigner.scheduler.space(
             group, [each for each in fused_indices if self._random.random() < 0.8]
@@ -140,7 +139,3 @@ class Breeder:
 
 def _with(plan_choices: PlanChoices, name: str, choice: Schedule | str) -> PlanChoices:
     return plan_choices._replace(steps=tuple((dict(plan_choices.steps) | {name: choice}).items()))
-
-
-def _time(steps: list[Assigned]) -> float:
-    return sum(step.microseconds for step in steps)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from fusec.ir.graph import Graph, bytes_of, points_of
 from fusec.ir.target import Target
 from fusec.passes.facts import Facts
-from fusec.passes.rewrite.paths import Network, Path, Variant
+from fusec.passes.rewrite.paths import Einsum, Path, Variant
 from fusec.passes.rewrite.repacking import arrays_to_repack
 from fusec.passes.roofline import floor_cycles, peak_rate
 
@@ -31,13 +31,13 @@ class _OtherPath(NamedTuple):
 
 class _Step(NamedTuple):
     operands: frozenset[int]
-    """The network's inputs that the step's result is made of."""
+    """The einsum's inputs that the step's result is made of."""
     products: int
     elements: int
 
 
 def worth_planning(
-    graph: Graph, taken: Mapping[Network, Path], microseconds: float, facts: Facts, target: Target
+    graph: Graph, taken: Mapping[Einsum, Path], microseconds: float, facts: Facts, target: Target
 ) -> list[Variant]:
     """The few variants that might beat a plain plan of so many `microseconds`.
 
@@ -53,7 +53,7 @@ def worth_planning(
     return paths + (_repacked(graph, target) if microseconds > _FAR_ENOUGH_TO_COPY * floor else [])
 
 
-def all_variants(graph: Graph, taken: Mapping[Network, Path], facts: Facts, target: Target) -> list[Variant]:
+def all_variants(graph: Graph, taken: Mapping[Einsum, Path], facts: Facts, target: Target) -> list[Variant]:
     """All variants but the plain one, the most promising first."""
     return _repacked(graph, target) + [each.variant for each in _other_paths(taken, facts, target)]
 
@@ -70,7 +70,7 @@ def _floor_us(facts: Facts, target: Target) -> float:
     return floor_cycles(points, moved, _rate(facts, target), target) / target.cycles_per_us
 
 
-def _other_paths(taken: Mapping[Network, Path], facts: Facts, target: Target) -> list[_OtherPath]:
+def _other_paths(taken: Mapping[Einsum, Path], facts: Facts, target: Target) -> list[_OtherPath]:
     """The variants that change the path of one product, the most promising first."""
     if not taken:
         return []
@@ -81,14 +81,14 @@ def _other_paths(taken: Mapping[Network, Path], facts: Facts, target: Target) ->
         return stepwise / target.cycles_per_us, sum(step.products for step in steps) / rate / target.cycles_per_us
 
     found = []
-    for network, path in taken.items():
-        own = _steps(network, path)
+    for einsum, path in taken.items():
+        own = _steps(einsum, path)
         seen, own_us = {frozenset(own)}, microseconds(own)[0]
-        for other in _paths(len(network.inputs)):
-            if (tree := frozenset(steps := _steps(network, other))) not in seen:
+        for other in _paths(len(einsum.inputs)):
+            if (tree := frozenset(steps := _steps(einsum, other))) not in seen:
                 seen.add(tree)
                 stepwise, arithmetic = microseconds(steps)
-                found.append(_OtherPath(stepwise - own_us, arithmetic, Variant(((network.name, other),))))
+                found.append(_OtherPath(stepwise - own_us, arithmetic, Variant(((einsum.name, other),))))
     return sorted(found)
 
 
@@ -103,14 +103,14 @@ def _paths(operands: int) -> Iterator[Path]:
         yield from ((pair, *rest) for rest in _paths(operands - 1))
 
 
-def _steps(network: Network, path: Path) -> list[_Step]:
-    terms = [(frozenset([place]), labels) for place, labels in enumerate(network.inputs)]
+def _steps(einsum: Einsum, path: Path) -> list[_Step]:
+    terms = [(frozenset([place]), labels) for place, labels in enumerate(einsum.inputs)]
     steps = []
     for positions in path:
         origins, labels = zip(*[terms.pop(place) for place in sorted(positions, reverse=True)])
         involved = frozenset[int]().union(*labels)
-        kept = involved & network.output.union(*(labels for _, labels in terms))
+        kept = involved & einsum.output.union(*(labels for _, labels in terms))
         terms.append((frozenset[int]().union(*origins), kept))
-        products, *elements = (prod([network.sizes[label] for label in each]) for each in (involved, kept, *labels))
+        products, *elements = (prod([einsum.sizes[label] for label in each]) for each in (involved, kept, *labels))
         steps.append(_Step(terms[-1][0], products, sum(elements)))
     return steps

@@ -23,7 +23,7 @@ def canonicalize(graph: Graph) -> Graph:
 def renamed_sizes(graph: Graph, canonical: Graph) -> list[tuple[Size, Size]]:
     """For each index of each Op, its size in `graph` and its size in the canonical form of that."""
     ops = zip(graph.ops, canonical.ops)
-    return [(a.size, b.size) for old, new in ops for a, b in zip(old.free + old.summed, new.free + new.summed)]
+    return [(a.size, b.size) for old, new in ops for a, b in zip(old.indices, new.indices)]
 
 
 class _Names:
@@ -58,7 +58,7 @@ class _Names:
     def _indices(self, op: Op) -> dict[Index, Index]:
         """The indices of size n3 are i3, j3, k3, i3_3, i3_4, ..."""
         indices, seen = {}, dict[Size, int]()
-        for old in op.free + op.summed:
+        for old in op.indices:
             size = self._size((op.out.name, old), old.size)
             repeat, serial = seen.get(size, 0), size[1:]
             indices[old] = Index(f"{'ijk'[repeat]}{serial}" if repeat < 3 else f"i{serial}_{repeat}", size)

@@ -20,7 +20,9 @@ from fusec.ir.graph import (
     Index,
     Op,
     Position,
+    Put,
     Read,
+    Scatter,
     Tensor,
     decided,
     indices_in,
@@ -175,6 +177,8 @@ class _Splitter:
         node = node.with_children(children)
         match node:
             case _ if node.dtype.kind != "c":
+                return node
+            case Scatter() | Put():
                 return node
             case Const(value, dtype):
                 return self._join(Const(value.real, dtype.real), Const(value.imag, dtype.real))

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from fusec.ir.dtypes import DType
 from fusec.ir.expr import Const, Expr, apply, cast, identity, transform
-from fusec.ir.graph import Affine, Gather, Graph, Index, Op, Read, Tensor, substitute
+from fusec.ir.graph import Affine, Gather, Graph, Index, Op, Put, Read, Scatter, Tensor, substitute
 from fusec.ir.graph.builder import GraphBuilder
 
 T = TypeVar("T")
@@ -37,14 +37,20 @@ def _squeeze(tensor: Tensor, graph: Graph) -> Tensor:
 
 def _squeeze_op(op: Op, graph: Graph) -> Op:
     def of_extent(extent: int) -> list[Index]:
-        return [index for index in op.free + op.summed if graph.extents[index.size] == extent]
+        return [index for index in op.indices if graph.extents[index.size] == extent]
 
     out, free = _squeeze(op.out, graph), _kept(op.free, op.out, graph)
-    if of_extent(0):
+    if of_extent(0) and not isinstance(op.body, Put):
         return Op(out, free, identity(op.reducer, out.dtype))
+    if of_extent(0) and isinstance(op.body, Put):
+        return _squeeze_op(Op(op.out, op.free, op.body.rest), graph)
     fixed = dict.fromkeys(of_extent(1), Affine())
     body = transform(substitute(op.body, fixed), lambda node: _squeeze_access(node, graph))
     summed = tuple(index for index in op.summed if index not in fixed)
+    if isinstance(body, Put):
+        return Op(out, free, body, summed)
+    if isinstance(body, Scatter) and not summed:
+        body = body.written_out(op.reducer)
     if op.summed and not summed and op.reducer == "add" and out.dtype.kind in "fc":
         body = apply("add", Const(0, out.dtype), body)  # the sum of the one term -0 is +0
     return Op(out, free, body, summed, op.reducer, op.is_named)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from fusec.ir.graph import Affine, Graph, Index, Read, Size, accesses
+from collections.abc import Iterable, Iterator
+
+from fusec.ir.graph import Affine, Graph, Index, Read, Size
 
 Slot = tuple[str, int | Index]
 """An axis of the named tensor, or an index of the Op that defines it."""
@@ -14,6 +16,14 @@ def spanning_index(subscript: Affine, size: Size, graph: Graph) -> Index | None:
     return index if index and graph.extents[index.size] == graph.extents[size] else None
 
 
+def spanned_axes(reads: Iterable[Read], graph: Graph) -> Iterator[tuple[Slot, Index]]:
+    """Each axis that these reads go through whole, with the index that does so."""
+    for access in reads:
+        for axis, (subscript, size) in enumerate(zip(access.subscripts, access.tensor.shape)):
+            if index := spanning_index(subscript, size, graph):
+                yield (access.tensor.name, axis), index
+
+
 class Links:
     """A union-find of a graph's slots."""
 
@@ -22,11 +32,8 @@ class Links:
         for op in graph.ops:
             for axis, index in enumerate(op.free):
                 self._join((op.out.name, axis), (op.out.name, index))
-            for access in accesses(op.body):
-                if isinstance(access, Read):
-                    for axis, (subscript, size) in enumerate(zip(access.subscripts, access.tensor.shape)):
-                        if spanning := spanning_index(subscript, size, graph):
-                            self._join((access.tensor.name, axis), (op.out.name, spanning))
+            for axis_slot, index in spanned_axes(op.reads, graph):
+                self._join(axis_slot, (op.out.name, index))
 
     def root(self, slot: Slot) -> Slot:
         """The one slot that stands for all that are linked to `slot`."""

@@ -119,10 +119,10 @@ class _Merger:
 
     def _op(self, op: Op) -> Op:
         name = op.out.name
-        extents: dict[int | Index, int] = {index: self._graph.extents[index.size] for index in op.free + op.summed}
+        extents: dict[int | Index, int] = {index: self._graph.extents[index.size] for index in op.indices}
         indices = {
             index: self._builder.index(prod(extents[each] for each in self._run_from((name, index))))
-            for index in op.free + op.summed
+            for index in op.indices
             if (name, index) in self._outer_of
         }
         subscripts = {old: Affine.of(new) for old, new in indices.items()}

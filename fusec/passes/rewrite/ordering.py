@@ -14,7 +14,7 @@ from itertools import chain
 from typing import NamedTuple
 
 from fusec.ir.expr import Expr, factors_of, product
-from fusec.ir.graph import Graph, Index, Op, Read, Tensor, accesses, indices_in, read
+from fusec.ir.graph import Graph, Index, Op, Put, Read, Scatter, Tensor, accesses, indices_in, read
 from fusec.ir.graph.builder import GraphBuilder
 from fusec.passes.rewrite.path_search import find_path
 from fusec.passes.rewrite.paths import Path, operand_count
@@ -51,7 +51,7 @@ def order_products(graph: Graph, strategy: Strategy) -> Graph:
     orderer = _Orderer(builder)
     for op in graph.ops:
         factors = factors_of(op.body)
-        if not op.summed or op.reducer != "add":
+        if not op.summed or op.reducer != "add" or isinstance(op.body, Scatter | Put):
             builder.ops.append(op)
         elif strategy.path and operand_count(strategy.path) == len(factors):
             orderer.add(op, _terms(factors), [], strategy.path, strategy)
@@ -105,7 +105,7 @@ class _Orderer:
         used = {index for term in terms for index in term.indices}
         free, before = [index for index in op.free if index in used], len(ops)
         result = self._contract(terms if path else self._reusing(terms, free, strategy), free, path, strategy)
-        idle = [index for index in op.free + op.summed if index not in used]
+        idle = [index for index in op.indices if index not in used]
         if scalars or idle or len(ops) == before:
             body = _shallow_product([result.value, *scalars])
             ops.append(replace(op, body=body, summed=tuple(index for index in op.summed if index not in used)))

@@ -10,11 +10,11 @@ from typing import Any
 
 from fusec.errors import FusecValueError
 from fusec.ir.graph import Index, Size
-from fusec.passes.rewrite.paths import Network, Path, checked_path, operand_count
+from fusec.passes.rewrite.paths import Einsum, Path, checked_path, operand_count
 from fusec.passes.rewrite.strategies import Strategy
 from fusec.support.stand_ins import answered, computed
 
-# Networks of more operands have too many paths to list.
+# Einsums of more operands have too many paths to list.
 _MOST_LISTED = 5
 _SAMPLED, _MOST_SAMPLES, _FLOPS_A_SAMPLE = "sampled", 32, 1 << 24
 _CLASSES = [*range(8), *(round(2 ** (half / 2)) for half in range(6, 128))]
@@ -37,10 +37,10 @@ def find_path(
     method = strategy.method or _affordable_method(len(inputs))
     path = answered(partial(_search, inputs, output, method=method, limit=strategy.memory_limit), sizes)
     if strategy.method is None and len(inputs) <= _MOST_LISTED:
-        network = Network(inputs, output, sizes)
-        path = dict(strategy.overrides).get(network.name, path) if strategy.overrides else path
+        einsum = Einsum(inputs, output, sizes)
+        path = dict(strategy.overrides).get(einsum.name, path) if strategy.overrides else path
         if strategy.observe:
-            strategy.observe(network, path)
+            strategy.observe(einsum, path)
     return path
 
 
@@ -67,15 +67,15 @@ def _search(
         raise FusecValueError(f"optimize=({method!r}, {limit}) found no path: {error}") from None
 
 
-def _sampled(*network: Any) -> Any:
+def _sampled(*einsum: Any) -> Any:
     """The greedy path, or where that is expensive the best of several that are nearly greedy."""
     from opt_einsum import RandomGreedy
 
     search, users_state = RandomGreedy(max_repeats=1), random.getstate()
     try:
-        path = search(*network)
+        path = search(*einsum)
         search.max_repeats = min(_MOST_SAMPLES, search.best["flops"] // _FLOPS_A_SAMPLE)
-        return search(*network) if search.max_repeats else path
+        return search(*einsum) if search.max_repeats else path
     finally:
         random.setstate(users_state)  # each trial seeds the global generator
 

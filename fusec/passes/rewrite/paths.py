@@ -12,7 +12,7 @@ Path = tuple[tuple[int, ...], ...]
 """A path is as in NumPy: each step takes operands out of a list by position, and appends their product."""
 
 PathOverrides = tuple[tuple[str, Path], ...]
-"""Paths to take in place of the cheapest, each for the products that have one Network's `name`."""
+"""Paths to take in place of the cheapest, each for the products that have one Einsum's `name`."""
 
 FEWEST_IN_A_NETWORK = 12
 """A chain of fewer products is always planned as a whole."""
@@ -30,8 +30,8 @@ PLAIN = Variant()
 """The variant that takes the cheapest path of each product, and makes no copies."""
 
 
-class Network(NamedTuple):
-    """A product of several operands. Its labels are numbers in order of first appearance."""
+class Einsum(NamedTuple):
+    """The operands of one product, whose path is to be chosen. Its labels are numbers in order of first appearance."""
 
     inputs: tuple[frozenset[int], ...]
     output: frozenset[int]

@@ -18,7 +18,7 @@ def expose_bytes(graph: Graph) -> Graph:
         return graph
     builder, raw = GraphBuilder.rewriting(graph, "bytes"), {}
     for tensor in irregular:
-        strides, alignment, _ = graph.views[tensor.name]
+        strides, alignment, *_ = graph.views[tensor.name]
         raw[tensor] = Tensor(tensor.name, DType.UINT8, (*tensor.shape, builder.size(tensor.dtype.itemsize)))
         builder.views[tensor.name] = View((*strides, 1), alignment)
     written: dict[Tensor, Tensor] = {}

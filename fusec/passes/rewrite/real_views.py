@@ -50,11 +50,8 @@ def _as_flat_read(op: Op, views: dict[Tensor, Op], graph: Graph) -> Read | None:
     match op.body:
         case Gather(source, (*outer, Apply("quotient") as high, Apply("modulo") as low)) if source in views and op.free:
             *rows, place = map(Affine.of, op.free)
-            view = views[source]
-            is_join = outer == [*map(Position, rows)] and division_of(high, graph) == division_of(low, graph) == (
-                place,
-                2,
-            )
+            view, divisions = views[source], {division_of(each, graph) for each in (high, low)}
+            is_join = outer == [*map(Position, rows)] and divisions == {(place, 2)}
             *shape, pairs, parts = graph.shape(source)
             if not is_join or parts != 2 or graph.shape(op.out) != (*shape, 2 * pairs):
                 return None

@@ -9,7 +9,22 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from fusec.ir.expr import Apply, Const, Expr, Var, transform, walk
-from fusec.ir.graph import Affine, Gather, Graph, Index, Op, Position, Read, Tensor, accesses, substitute
+from fusec.ir.graph import (
+    Affine,
+    Gather,
+    Graph,
+    Index,
+    Inversion,
+    Op,
+    Position,
+    Put,
+    Read,
+    Scatter,
+    Tensor,
+    accesses,
+    indices_in,
+    substitute,
+)
 from fusec.ir.graph.builder import GraphBuilder
 from fusec.passes.rewrite.links import Links, Slot, spanning_index
 
@@ -59,13 +74,19 @@ def _candidates(op: Op, graph: Graph) -> Iterator[tuple[Slot, int, int]]:
 
 
 def _row_lengths(candidates: Sequence[tuple[Slot, int, int]], links: Links, graph: Graph) -> dict[Slot, int]:
-    """The length of rows for each root that is to be split. No access may straddle them."""
+    """The length of rows for each root that is to be split. No access may straddle them, nor is a key split."""
     rows = {links.root(slot): row for slot, extent, row in candidates if 1 < row < extent and not extent % row}
     for access in (access for op in graph.ops for access in accesses(op.body)):
         for axis, (at, size) in enumerate(zip(access.subscripts, access.tensor.shape)):
             row = rows.get(root := links.root((access.tensor.name, axis)))
             if row and not (isinstance(at, Affine) and (spanning_index(at, size, graph) or _divided(at, row, graph))):
                 del rows[root]
+    for op in graph.ops:
+        if isinstance(op.body, Inversion):
+            rows.pop(links.root((op.body.keys.tensor.name, 0)), None)
+        for place in op.body.places if isinstance(op.body, Scatter | Put) else ():
+            for index in indices_in(place):
+                rows.pop(links.root((op.out.name, index)), None)
     return rows
 
 
@@ -111,7 +132,7 @@ class _Splitter:
     def _op(self, op: Op) -> Op:
         halves: dict[Index, list[Index]] = {}
         joined: dict[Index, Affine] = {}
-        for index in op.free + op.summed:
+        for index in op.indices:
             if row := self._rows.get(self._links.root((op.out.name, index))):
                 rows = self._graph.extents[index.size] // row
                 outer, inner = halves[index] = [self._builder.index(rows), self._builder.index(row)]

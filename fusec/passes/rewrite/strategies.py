@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from fusec.errors import FusecTypeError, FusecValueError
 from fusec.ir.expr import factors_of
 from fusec.ir.graph import Graph
-from fusec.passes.rewrite.paths import Network, Path, PathOverrides, Tree, checked_path, operand_count
+from fusec.passes.rewrite.paths import Einsum, Path, PathOverrides, Tree, checked_path, operand_count
 
 
 class Strategy(NamedTuple):
@@ -23,7 +23,7 @@ class Strategy(NamedTuple):
     path: Path | None = None
     """The path for every product that has the right number of factors."""
     overrides: PathOverrides = ()
-    observe: Callable[[Network, Path], None] | None = None
+    observe: Callable[[Einsum, Path], None] | None = None
     """A function that is told each path that was fusec's own choice."""
 
 

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from math import log, prod, sqrt
 
 from fusec.ir.integers import ceil_div
-from fusec.ir.nest import Nest
+from fusec.ir.nest import Loop, Nest, operations
 from fusec.ir.target import Target
 from fusec.passes.facts import Facts
 from fusec.passes.schedule.memo import Memo
@@ -29,6 +30,16 @@ class Estimate(ABC):
         self.blocks, self.splittable = nest.blocks(self.trips.__getitem__), splittable_loops(nest)
         largest_grid = nest.blocks(lambda index: ceil_div(facts.bound(index), nest.tiles[index]))
         self.needs = {"blocks": largest_grid / _MOST_BLOCKS}
+
+    def reach(self, loop: Loop) -> float:
+        """How far a loop with bounds is likely to go: half way in a window, and else as a tile of random sums does."""
+        mean, rows = self.facts.likely(loop.index), 1
+        if loop.window:
+            return mean / 2
+        for operation, _ in operations(self.nest.body):
+            if operation.target == loop.stop:
+                rows = prod([min(self.nest.tiles[index], self.facts.likely(index)) for index in operation.summed])
+        return min(mean + sqrt(2 * mean * log(rows)), self.facts.bound(loop.index))
 
     def splits(self, blocks_per_processor: int) -> list[int]:
         """How many ways each of the outer loops is split. A kernel made with a split keeps it, if only of 1."""

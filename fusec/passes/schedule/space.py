@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from bisect import bisect_left
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
-from dataclasses import replace
-from functools import cached_property, partial
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import permutations
 from math import inf
-from typing import ClassVar, Generic, NamedTuple, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
-from fusec.ir.graph import Index, Read, accesses, indices_in, points_of
+from fusec.ir.graph import Index, SparseTerm, accesses, indices_in, points_of
 from fusec.ir.graph.products import matrix_operands
 from fusec.ir.nest import Nest, Operation, Schedule
 from fusec.ir.target import Atom, Target
@@ -19,7 +19,6 @@ from fusec.passes.facts import Facts
 from fusec.passes.lower import Lowered
 from fusec.passes.schedule.estimate import Estimate
 from fusec.passes.schedule.memo import Memo
-from fusec.passes.schedule.moves import Move, Moves, Resizings
 from fusec.passes.tile.fusion import Group
 from fusec.passes.tile.matching import atom_for
 from fusec.passes.tile.tiling import looped_indices, nest_around, statements_of
@@ -42,6 +41,36 @@ class Choice(NamedTuple):
     excess: float
     """What the kernel needs of the `scarcest` resource, over what it may have. Above 1, it cannot run."""
     scarcest: str
+
+
+@dataclass(eq=False)
+class Move:
+    """A small change by which a search, or the tuner, goes from one schedule to another."""
+
+    apply: Callable[[Any], Any]
+    """It takes and gives the device's own kind of Schedule, unchanged if the move does not apply."""
+    is_growth: bool = False
+    """Whether it makes something larger, which may pay only when it is done twice."""
+
+
+class Moves(NamedTuple):
+    """A space's moves, in order of how often they gain. A search tries later ones only where the earlier fail."""
+
+    coarse: Sequence[Move]
+    fine: Sequence[Move]
+    pairs: Sequence[tuple[Move, Move]]
+    """Two of the single moves, of which one makes up for the other."""
+    fine_pairs: Sequence[tuple[Move, Move]]
+
+
+class Resizings(NamedTuple):
+    """The moves of one index's tile."""
+
+    doubled: Move
+    halved: Move
+    larger: Move
+    smaller: Move
+    trimmed: Move
 
 
 class Effort(NamedTuple):
@@ -71,9 +100,10 @@ class ScheduleSpace(ABC, Generic[S]):
         self, group: Group, facts: Facts, target: Target, surplus_bytes: int = 0, may_split: bool = True
     ) -> None:
         self.group, self.facts, self.target, self.surplus_bytes = group, facts, target, surplus_bytes
-        self.block_counts = _BLOCK_COUNTS if may_split else ()
+        self.may_split, self.block_counts = may_split, _BLOCK_COUNTS if may_split else ()
         self.symmetric = group.symmetry.pair if group.symmetry else ()
-        self.menus = {index: self._menu(index) for index in self._loop_order()}
+        self.menus = {i: self._sizes_for(i) for i in self._loop_order()}
+        """The sizes that each index's tile may have, smallest first."""
         self.work_done = 0
         """The number of operations in all the Nests that have been evaluated."""
         self.memo = Memo()
@@ -133,20 +163,18 @@ class ScheduleSpace(ABC, Generic[S]):
     def starts(self) -> Iterator[S]:
         """The schedules that the search begins from."""
 
-    @cached_property
-    def moves(self) -> Moves:
-        return self._moves()
+    @property
+    @abstractmethod
+    def moves(self) -> Moves: ...
 
     def floor_us(self, atom: str | None = None) -> float:
         """A time that no schedule beats, or none with this atom: that of the products at the peak rate, and of moving
         each array once."""
         if atom not in self._floors:
-            facts, inner = self.facts, {op.out for op in self.group.ops}
-            reads = [each for op in self.group.ops for each in accesses(op.body) if isinstance(each, Read)]
-            arrays = sorted([self.group.result, *(each for each in reads if each.tensor not in inner)], key=facts.size)
-            share = 0.5 if self.symmetric else 1
+            facts, fraction = self.facts, 0.5 if self.symmetric else 1
+            arrays = sorted([self.group.result, *self.group.inputs], key=facts.size)
             products = [
-                (own, share * points_of(op, facts.likely_extents))
+                (own, fraction * points_of(op, facts.likely_extents))
                 for op in self.group.products
                 if (own := atom_for(op, atom, self.target))
             ]
@@ -159,15 +187,20 @@ class ScheduleSpace(ABC, Generic[S]):
         """The cost model's least time for so many multiply-adds with each atom, and so many bytes."""
 
     @abstractmethod
-    def _moves(self) -> Moves: ...
-
-    @abstractmethod
     def _menu(self, index: Index) -> list[int]:
-        """The sizes that an index's tile may have."""
+        """The sizes for the tile of an index that can be a loop."""
 
     @abstractmethod
     def _adapted(self, given: Schedule, own: dict[str, Index]) -> S | None:
         """`given` with this Group's `own` indices for those of the same names, or None if it is not in this space."""
+
+    def _sizes_for(self, index: Index) -> list[int]:
+        """An index whose sum a mask ends early always has a loop, or there would be nothing to end."""
+        bound, longest = self.facts.bound(index), 2 * self.facts.likely(index)
+        if index in self.group.whole:
+            return [bound]
+        menu = self._menu(index)
+        return [size for size in menu if size < bound and size <= longest] if self.facts.is_masked(index) else menu
 
     def _tidied(self, schedule: S) -> S:
         """`schedule` without the choices that have no effect, so that equal kernels have equal schedules."""
@@ -210,23 +243,20 @@ class ScheduleSpace(ABC, Generic[S]):
     def _loop_order(self) -> list[Index]:
         """The indices, outermost first: a symmetric pair, then those that on-chip tiles depend on, so as not to
         compute those tiles again, and then the longest."""
-        indices = dict.fromkeys(index for op in reversed(self.group.ops) for index in op.free + op.summed)
+        indices = dict.fromkeys(index for op in reversed(self.group.ops) for index in op.indices)
         users = {index: sum(index in op.free for op in self.group.ops[:-1]) for index in indices}
         return sorted(indices, key=lambda index: (index not in self.symmetric, -users[index], -self.facts.bound(index)))
 
     def _starting_tiles(self, side: int, volume: float, depth: int, first: Collection[Index] = ()) -> dict[Index, int]:
         """Tiles that give each product `side` rows and columns and `depth` terms, and any other Op `volume` elements.
 
-        They go first to the indices in `first`, and then to those that run fastest.
+        They go first to the indices in `first`, then to those that run fastest, and among equals to the later.
         """
         tiles = {index: menu[0] for index, menu in self.menus.items() if len(menu) == 1}
 
         def spend(indices: list[Index], volume: float) -> None:
-            ranks = {
-                i: (i not in tiles, i not in first, -self.facts.speed(i), -place) for place, i in enumerate(indices)
-            }
-            for index in sorted(indices, key=ranks.__getitem__):
-                volume /= tiles.setdefault(index, self._nearest(index, max(1, volume)))
+            ranks = {i: (i not in tiles, i not in first, -self.facts.speed(i), -at) for at, i in enumerate(indices)}
+            self._spend(volume, sorted(indices, key=ranks.__getitem__), tiles)
 
         for op in self.group.ops:
             if operands := matrix_operands(op):
@@ -235,10 +265,21 @@ class ScheduleSpace(ABC, Generic[S]):
                 spend([index for index in op.free if index not in left], side)
                 spend(list(op.summed), depth)
                 spend(list(op.free), 1)
+            elif isinstance(op.body, SparseTerm):
+                spend([index for index in op.free if index not in op.body.indices], 2 * side)
         for op in self.group.ops:
-            reads = [access for access in accesses(op.body) if isinstance(access, Read)]
-            main = max([self.group.result] * (op is self.group.root) + reads, key=self.facts.size, default=None)
-            left_over = volume
-            for index in dict.fromkeys([*(self.facts.order(main) if main else ()), *op.free, *op.summed]):
-                left_over /= tiles.setdefault(index, self._nearest(index, max(1, left_over)))
+            arrays = [*[self.group.result] * (op is self.group.root), *accesses(op.body)]
+            order = self.facts.order(max(arrays, key=self.facts.size)) if arrays else []
+            self._spend(volume, dict.fromkeys([*order, *op.indices]), tiles)
         return {index: tiles[index] for index in self.menus}
+
+    def _spend(self, volume: float, indices: Iterable[Index], tiles: dict[Index, int]) -> None:
+        """Gives each index in turn as much of the volume as is left, unless it has a tile already."""
+        for index in indices:
+            volume /= tiles.setdefault(index, self._nearest(index, volume))
+
+
+def sizes_for(bound: int, usual: Sequence[int], is_snug: bool) -> list[int]:
+    """The `usual` tile sizes below an extent's bound, and one that holds it all: if snug, the bound itself."""
+    below = bisect_left(usual, bound)
+    return [*usual[:below], bound] if is_snug else list(usual[: below + 1])

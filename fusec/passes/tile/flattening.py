@@ -11,8 +11,9 @@ from dataclasses import replace
 from math import prod
 
 from fusec.ir.expr import walk
-from fusec.ir.graph import Affine, Index, Op, Position, Read, accesses, fused_index, indices_in, substitute
+from fusec.ir.graph import Affine, Index, Op, Position, Read, fused_index, indices_in, substitute
 from fusec.ir.graph.products import matrix_operands
+from fusec.ir.nest import Access
 from fusec.passes.facts import NARROW_SPAN, Facts
 from fusec.passes.tile.fusion import Group
 from fusec.passes.tile.symmetry import find_symmetry
@@ -32,8 +33,9 @@ def flatten(group: Group, fused: Sequence[Index], facts: Facts) -> Group:
     ops = [
         Op(op.out, renamed(op.free), substitute(op.body, values), renamed(op.summed), op.reducer) for op in group.ops
     ]
-    result = Read(group.result.tensor, tuple(at.substitute(values) for at in group.result.subscripts))
-    has_sums = any(op.summed for op in ops)
+    result = substitute(group.result, values)
+    assert isinstance(result, Access)
+    has_sums = isinstance(result, Read) and any(op.summed for op in ops)
     symmetry = find_symmetry(group, ops[-1].free, ops[-1].summed, facts) if has_sums else None
     return replace(group, ops=tuple(ops), result=result, symmetry=symmetry)
 
@@ -44,13 +46,11 @@ def ways_to_fuse_indices(group: Group, facts: Facts) -> list[tuple[Index, ...]]:
     The first fuses whole classes, in the order that suits the operands. The second takes its order from the largest
     array, and spares the indices that other arrays run along.
     """
-    inner = {op.out for op in group.ops}
-    reads = [each for op in group.ops for each in accesses(op.body) if isinstance(each, Read)]
-    operands = sorted((each for each in reads if each.tensor not in inner), key=lambda each: -facts.size(each))
-    arrays = sorted([*operands, group.result], key=lambda each: -facts.size(each))
+    operands = sorted(group.inputs, key=facts.size, reverse=True)
+    arrays = sorted([*operands, group.result], key=facts.size, reverse=True)
     orders: dict[frozenset[str], list[str]] = {}
 
-    def fused_class(members: list[Index], readers: list[Read], sparing: bool) -> list[Index]:
+    def fused_class(members: list[Index], readers: list[Access], sparing: bool) -> list[Index]:
         holders = [read for read in readers if set(members) <= set(facts.order(read))]
         # The first array that runs quickly along one of the members sets their order.
         main = next((read for read in holders if _fast_indices(read, facts) & set(members)), next(iter(holders), None))
@@ -86,7 +86,7 @@ def _if_fusible(pieces: list[Index], facts: Facts) -> list[Index]:
     return [fused_index(pieces)] if len(pieces) > 1 and prod(map(facts.bound, pieces)) <= NARROW_SPAN else []
 
 
-def _fast_indices(read: Read, facts: Facts) -> set[Index]:
+def _fast_indices(read: Access, facts: Facts) -> set[Index]:
     order, itemsize = facts.order(read), read.dtype.itemsize
     return {index for at, index in enumerate(order) if prod(map(facts.bound, order[:at])) * itemsize < _FAST_BYTES}
 
@@ -97,7 +97,7 @@ def _classes(group: Group) -> list[list[Index]]:
     The pieces of a fused index are told apart by their sizes, so each must span its axes, and no size may come twice.
     """
     pinned = set(group.whole)
-    for node in (node for op in group.ops for node in walk(op.body)):
+    for node in (node for each in (*group.result.children, *(op.body for op in group.ops)) for node in walk(each)):
         if isinstance(node, Position):
             pinned.update(indices_in(node))
         elif isinstance(node, Read):

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from math import isqrt, prod
 
-from fusec.ir.graph import Index, Op, Tensor, read
+from fusec.ir.graph import Index, Op, Read, Tensor, read
 from fusec.ir.nest import Fold, Loop, Map, Nest, Symmetry
 
 
@@ -19,8 +19,8 @@ def splittable_loops(nest: Nest) -> list[Loop]:
     match nest.body[-2:]:
         case (*_, Loop() as persistent):
             return [persistent]
-        case (Fold(step, body), _) if step.target.name == nest.result.tensor.name:
-            while isinstance(loop := body[-1], Loop):
+        case (Fold((step,), body), _) if step.target.name == nest.result.tensor.name:
+            while isinstance(loop := body[-1], Loop) and not loop.bounds:
                 loops.append(loop)
                 body = loop.body
     return loops
@@ -58,14 +58,14 @@ def split(nest: Nest, splits: Sequence[Index]) -> tuple[Nest, Op | None]:
         return replace(wider, body=(*nest.body[:-1], inner)), None
 
     (*head, fold, _), out = nest.body, nest.result.tensor
-    assert isinstance(fold, Fold)
+    assert isinstance(fold, Fold) and isinstance(nest.result, Read)
     partial = Tensor(f"{out.name}_partial", out.dtype, (*(index.size for index in splits), *out.shape))
     store = Map(read(partial, *splits, *nest.result.subscripts), nest.store.value)
     free = tuple(Index(f"axis{axis}", size) for axis, size in enumerate(out.shape))
-    total = Op(out, free, read(partial, *splits, *free), tuple(splits), fold.step.reducer)
+    total = Op(out, free, read(partial, *splits, *free), tuple(splits), fold.steps[0].reducer)
     # The partial sums of a symmetric sum make a symmetric matrix.
     symmetry = Symmetry((splits[0], splits[1])) if _sums_a_square(nest) else nest.symmetry
-    return replace(wider, body=(*head, Fold(fold.step, (inner,)), store), symmetry=symmetry), total
+    return replace(wider, body=(*head, Fold(fold.steps, (inner,)), store), symmetry=symmetry), total
 
 
 def _sums_a_square(nest: Nest) -> bool:

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from fusec.ir.dtypes import DType
-from fusec.ir.expr import Apply, Expr
+from fusec.ir.expr import Expr, unwidened
 from fusec.ir.graph import Op
 from fusec.ir.graph.products import matrix_operands
 from fusec.ir.target import Atom, Target
@@ -18,20 +17,9 @@ def operands_for(atom: Atom, op: Op) -> tuple[Expr, Expr] | None:
         return matrix_operands(op) if atom.dtype is op.out.dtype else None
     if (operands := matrix_operands(op)) is None:
         return None
-    left, right = map(_narrowest, operands)
-    fits = _holds(atom.dtype, op.out.dtype) and _holds(atom.operands, left.dtype) and _holds(atom.operands, right.dtype)
+    left, right = map(unwidened, operands)
+    fits = atom.dtype.holds(op.out.dtype) and atom.operands.holds(left.dtype) and atom.operands.holds(right.dtype)
     return (left, right) if fits else None
-
-
-def _holds(wide: DType, narrow: DType) -> bool:
-    return wide is narrow or (wide.kind == narrow.kind == "f" and wide.itemsize > narrow.itemsize)
-
-
-def _narrowest(value: Expr) -> Expr:
-    match value:
-        case Apply("cast", (source,), dtype) if _holds(dtype, source.dtype):
-            return _narrowest(source)
-    return value
 
 
 def atoms_for(op: Op, target: Target) -> list[Atom]:

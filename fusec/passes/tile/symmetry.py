@@ -48,7 +48,7 @@ def find_symmetry(group: Group, free: Sequence[Index], summed: Sequence[Index], 
 def _with_names_of(root: Op, written: Op) -> Op:
     """The written Op, under the kernel's names for its indices. A sum that the kernel unrolls gets new ones."""
     summed = root.summed or tuple(Index(f"unrolled {index.name}", index.size) for index in written.summed)
-    names = dict(zip(written.free + written.summed, map(Affine.of, root.free + summed)))
+    names = dict(zip(written.indices, map(Affine.of, root.free + summed)))
     return Op(written.out, root.free, substitute(written.body, names), summed, written.reducer)
 
 

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
+from itertools import product
 from math import prod
 from typing import Any, TypeVar
 
 from fusec.ir.dtypes import DType
-from fusec.ir.expr import Expr, cast, transform, walk
-from fusec.ir.graph import Affine, ComplexMatrix, Index, Op, Read, indices_in, substitute
+from fusec.ir.expr import Apply, Expr, apply, cast, identity, transform, walk
+from fusec.ir.graph import Affine, ComplexMatrix, Index, Op, Position, Read, SparseTerm, Tensor, indices_in, substitute
 from fusec.ir.graph.products import StoredMatrix, stored_matrix
+from fusec.ir.graph.unrolling import Point, kept_indices, unrolled_sums
 from fusec.ir.nest import (
+    Access,
     Body,
+    Cases,
     Contract,
     CrossRead,
     Fold,
@@ -20,20 +24,23 @@ from fusec.ir.nest import (
     Nest,
     Operation,
     Reduce,
+    Step,
     Tile,
     TileRead,
     Tiling,
+    Update,
     operations,
 )
 from fusec.ir.target import Target
 from fusec.passes.facts import Facts, run_length
 from fusec.passes.tile.fusion import Group
 from fusec.passes.tile.matching import atom_for, operands_for
+from fusec.passes.tile.running import Weighting, repair_factor, repaired, window_for
 
 # One float32 total takes no more terms than this, or it would drop the later ones.
 LONGEST_SINGLE_SUM = 1 << 12
 
-Kind = TypeVar("Kind", Map, Reduce, Contract)
+Kind = TypeVar("Kind", Map, Reduce, Contract, Update)
 
 # The open loops, outermost first, each with the statements that it has so far. The first is the block itself.
 _Scopes = list[tuple[Index | None, list[Operation | Loop | Fold]]]
@@ -62,14 +69,14 @@ def nest_around(body: Body, group: Group, tiling: Tiling, facts: Facts, target: 
     grid = [index for index in facts.order(group.result) if index in looped]
     if len(grid) > 1:
         steps = [operation for operation, _ in operations(body) if not isinstance(operation, Contract)]
-        arrays = [group.result, *(read for step in steps for read in step.reads)]
+        arrays = [group.result, *(read for step in steps for read in step.loads)]
         grid.sort(key=lambda index: -_reuse(index, arrays, tiles, facts, target))
     pair = group.symmetry.pair if group.symmetry and not (tiling.persistent or tiling.stages_result) else ()
     is_square = looped.issuperset(pair) and len({tiles[index] for index in pair}) == 1
-    return Nest(tuple(grid), body, tiles, group.symmetry if is_square else None)
+    return Nest(tuple(grid), body, tiles, group.symmetry if is_square else None, group.serial)
 
 
-def _reuse(index: Index, arrays: list[Read], tiles: dict[Index, int], facts: Facts, target: Target) -> float:
+def _reuse(index: Index, arrays: list[Access], tiles: dict[Index, int], facts: Facts, target: Target) -> float:
     """About how many bytes of the large arrays the next tile along `index` wants again."""
     wanted = 0.0
     for array in arrays:
@@ -88,19 +95,21 @@ class _Tiler:
         self.known = known
         self.tiling, self.sizes = tiling, dict(tiling.tiles)
         self.products = [op.out for op in group.products]
-        self.pending = {op.out: op for op in group.ops}
+        self.ops, self.weightings = {op.out: op for op in group.ops}, group.weightings
+        self.pending = set(self.ops)
         self.tiles = {op.out: Tile(op.out.name, op.out.dtype, op.free) for op in group.ops}
-        self.staged: dict[Expr, Tile] = {}
+        self.staged: dict[tuple[Expr, bool], Tile] = {}
 
     def operation(self, kind: type[Kind], *fields: Any) -> Kind:
         return self.known.setdefault((kind, *fields), kind(*fields))
 
-    def body(self, result: Read, tiling: Tiling) -> Body:
+    def body(self, result: Access, tiling: Tiling) -> Body:
         scopes: _Scopes = [(index, []) for index in dict.fromkeys([None, tiling.persistent])]
         value, last = self.on_chip(result if self.root.summed else self.root.body, scopes), scopes[-1][1]
         if tiling.stages_result:
-            last.append(self.operation(Map, relay := Tile("relay", result.dtype, self.root.free, staged=True), value))
-            value = TileRead(relay, relay.indices)
+            staged = Tile("epilogue", result.dtype, self.root.free, staged=True)
+            last.append(self.operation(Map, staged, value))
+            value = _whole(staged)
         last.append(self.operation(Map, result, value))
         return (*scopes[0][1], Loop(tiling.persistent, tuple(last))) if tiling.persistent else tuple(last)
 
@@ -108,7 +117,8 @@ class _Tiler:
         """`expr` reading tiles in place of the group's tensors, whose producers are placed first."""
         for node in walk(expr):
             if isinstance(node, Read) and node.tensor in self.pending:
-                self.place(self.pending.pop(node.tensor), scopes)
+                self.pending.remove(node.tensor)
+                self.place(self.ops[node.tensor], scopes)
 
         def rule(node: Expr) -> Expr:
             if isinstance(node, Read) and node.tensor in self.tiles:
@@ -120,43 +130,153 @@ class _Tiler:
 
     def place(self, op: Op, scopes: _Scopes) -> None:
         """Adds the statements of `op` to the deepest of the open loops that its result depends on."""
+        if self.looped_of(op):
+            self.place_in_loops([each for each in self.ops.values() if {*each.summed} == {*op.summed}], scopes)
+            return
         scopes, target = _hoisted(scopes, op.free), self.tiles[op.out]
         if not op.summed:
             scopes[-1][1].append(self.operation(Map, target, self.on_chip(op.body, scopes)))
-            return
-        loops: _Scopes = [(index, []) for index in self.looped if index in op.summed]
-        step: Contract | Reduce
-        if atom := atom_for(op, self.tiling.atom, self.target):
-            left, right = (self.stage(each, scopes + loops) for each in operands_for(atom, op) or ())
-            target = self.tiles[op.out] = target._replace(dtype=atom.dtype)
-            step = self.operation(Contract, target, op.summed, left, right, atom, self.products.index(op.out))
+        elif isinstance(op.body, SparseTerm):
+            target = self.tiles[op.out] = target._replace(staged=True)
+            cases = self.cases(op, {factor: self.stage(factor, scopes, is_copy=True) for factor in op.body.factors})
+            scopes[-1][1].append(self.operation(Map, target, cases))
         else:
-            target = self.tiles[op.out] = target._replace(dtype=self.running_type(op))
-            step = self.operation(Reduce, target, op.reducer, op.summed, self.on_chip(op.body, scopes + loops))
-        inner: Operation | Loop = step
-        for index, statements in reversed(loops):
-            assert index is not None
-            inner = Loop(index, (*statements, inner))
-        scopes[-1][1].append(Fold(step, (inner,)))
+            step = self.step(op, scopes)
+            scopes[-1][1].append(Fold((step,), (step,)))
+
+    def looped_of(self, op: Op) -> list[Index]:
+        return [index for index in self.looped if index in op.summed]
+
+    def place_in_loops(self, siblings: list[Op], scopes: _Scopes) -> None:
+        """Adds one Fold for these sums. Each trip first brings their extremes up to date, and repairs what depends on
+        those."""
+        outs = {op.out for op in siblings}
+        self.pending -= outs
+        scopes = _hoisted(scopes, tuple([index for op in siblings for index in op.free]))
+        indices = self.looped_of(siblings[0])
+        loops: _Scopes = [(index, []) for index in indices]
+        weightings = [each for each in self.weightings if each.extreme in outs]
+        steps, factors = dict[Tensor, Step](), dict[Tensor, TileRead]()
+        for extreme in dict.fromkeys(each.extreme for each in weightings):
+            own = [each for each in weightings if each.extreme == extreme]
+            steps[extreme] = self.running_extreme(self.ops[extreme], own, factors, scopes + loops)
+        for op in siblings:
+            if op.out in factors:
+                steps[op.out] = self.dependent_sum(op, factors[op.out], scopes + loops)
+            elif op.out not in steps:
+                steps[op.out] = self.step(op, scopes + loops)
+                loops[-1][1].append(steps[op.out])
+        stops = {index: self.stop(siblings[0], index, scopes) for index in indices if self.facts.is_masked(index)}
+        windows = {index: self.window(weightings, outs, index, scopes) for index in indices}
+        inner: tuple[Loop, ...] = ()
+        for index, (_, statements) in reversed(list(zip(indices, loops))):
+            inner = (Loop(index, (*statements, *inner), stop=stops.get(index), window=windows[index]),)
+        scopes[-1][1].append(Fold(tuple(steps.values()), inner))
+
+    def step(self, op: Op, scopes: _Scopes) -> Contract | Reduce:
+        """The operation that adds one tile of terms to a sum. Its operands are placed."""
+        if atom := atom_for(op, self.tiling.atom, self.target):
+            left, right = (self.stage(each, scopes) for each in operands_for(atom, op) or ())
+            target = self.tiles[op.out] = self.tiles[op.out]._replace(dtype=atom.dtype)
+            return self.operation(Contract, target, op.summed, left, right, atom, self.products.index(op.out))
+        target = self.tiles[op.out] = self.tiles[op.out]._replace(dtype=self.running_type(op))
+        return self.operation(Reduce, target, op.reducer, op.summed, self.on_chip(op.body, scopes))
+
+    def running_extreme(
+        self, op: Op, weightings: list[Weighting], factors: dict[Tensor, TileRead], scopes: _Scopes
+    ) -> Update:
+        """Adds the statements that take one more tile into an extreme. `factors` gets the repair of each sum."""
+        statements, old = scopes[-1][1], _whole(self.tiles[op.out])
+        new = apply(op.reducer, self.one_tile(op, scopes), old)
+        for each in weightings:
+            value = self.on_chip(repair_factor(each, self.ops, old, new), scopes)
+            factor = Tile(f"{each.shift.name}_repair", value.dtype, op.free)
+            statements.append(self.operation(Map, factor, value))
+            factors |= dict.fromkeys(each.sums, _whole(factor))
+        statements.append(update := self.operation(Update, old.tile, new, op.reducer))
+        for shift in [self.ops[each.shift] for each in weightings]:
+            self.pending.remove(shift.out)
+            statements.append(self.operation(Map, self.tiles[shift.out], self.on_chip(shift.body, scopes)))
+        return update
+
+    def dependent_sum(self, op: Op, factor: TileRead, scopes: _Scopes) -> Step:
+        """Adds the statements that repair a sum, and add one more tile of terms to it."""
+        step: Step
+        if atom_for(op, self.tiling.atom, self.target):
+            step = self.step(op, scopes)
+            scopes[-1][1].append(self.operation(Update, step.target, repaired(_whole(step.target), factor, op.reducer)))
+        else:
+            terms = self.one_tile(op, scopes)
+            target = self.tiles[op.out] = self.tiles[op.out]._replace(dtype=self.running_type(op))
+            value = apply(op.reducer, cast(terms, target.dtype), repaired(_whole(target), factor, op.reducer))
+            step = self.operation(Update, target, value, op.reducer)
+        scopes[-1][1].append(step)
+        return step
+
+    def one_tile(self, op: Op, scopes: _Scopes) -> TileRead:
+        """Adds the sum of one tile of terms. Threads share a running sum only in this form, since each has a part."""
+        target = Tile(f"{op.out.name}_tile", op.out.dtype, op.free)
+        step = self.operation(Reduce, target, op.reducer, op.summed, self.on_chip(op.body, scopes))
+        scopes[-1][1].append(Fold((step,), (step,)))
+        return _whole(target)
+
+    def window(
+        self, weightings: list[Weighting], sums: set[Tensor], index: Index, scopes: _Scopes
+    ) -> tuple[Tile, Tile] | None:
+        """Adds the statements that find where the scores of a whole tile are hidden, if that idles all these sums."""
+        if len(weightings) != 1 or sums != {weightings[0].extreme, *weightings[0].sums}:
+            return None
+        if not any(window := window_for(weightings[0], self.ops, index)):
+            return None
+        start = self.bound(f"{index}_start", "minimum", window.start, scopes)
+        return start, self.bound(f"{index}_stop", "maximum", window.stop, scopes)
+
+    def bound(self, name: str, reducer: str, limit: Expr, scopes: _Scopes) -> Tile:
+        """Adds the statement that finds the least or the greatest limit of any element of the tile."""
+        target, value = Tile(name, limit.dtype, ()), self.on_chip(limit, scopes)
+        indices = tuple(indices_in(limit))
+        furthest = self.operation(Reduce, target, reducer, indices, value)
+        scopes[-1][1].append(Fold((furthest,), (furthest,)) if indices else self.operation(Map, target, value))
+        return target
+
+    def cases(self, op: Op, factors: dict[Expr, TileRead]) -> Cases:
+        def element(factor: Expr, point: Point) -> Expr:
+            return TileRead(factors[factor].tile, tuple([dict(point).get(at, at) for at in factors[factor].indices]))
+
+        if (key := (op, *factors.values())) not in self.known:
+            indices, sums = tuple(kept_indices(op)), unrolled_sums(op, element)
+            points = tuple(product(*[range(self.facts.bound(index)) for index in indices]))
+            values = [sums.get(tuple(zip(indices, point)), identity("add", op.out.dtype)) for point in points]
+            self.known[key] = Cases(indices, points, tuple(values))
+        return self.known[key]
+
+    def stop(self, op: Op, index: Index, scopes: _Scopes) -> Tile | None:
+        """Adds the statement that finds how far the mask of `op` lets any element of the tile go along an index."""
+        match op.body:
+            case Apply("select", (Apply("less", (Position(at), limit)), _, idle)) if at.index == index:
+                if idle == identity(op.reducer, op.out.dtype) and set(indices_in(limit)).isdisjoint(op.summed):
+                    return self.bound(f"{index}_stop", "maximum", limit, scopes)
+        return None
 
     def running_type(self, op: Op) -> DType:
         is_long = op.reducer == "add" and prod(map(self.facts.bound, op.summed)) > LONGEST_SINGLE_SUM
         is_widened = is_long and self.tiling.widens_long_sums and op.out.dtype is DType.FLOAT32
         return DType.FLOAT64 if is_widened else op.out.dtype
 
-    def stage(self, operand: Expr, scopes: _Scopes) -> TileRead:
-        """Stages an operand of a Contract. Those that differ only in the names of whole indices get one tile."""
+    def stage(self, operand: Expr, scopes: _Scopes, is_copy: bool = False) -> TileRead:
+        """Stages an operand of a Contract, or just makes a tile of it. Those that differ only in the names of whole
+        indices get one tile."""
         if matrix := self.as_complex_matrix(operand):
             plain = self.stage(matrix.number, scopes)
             return CrossRead(plain.tile, (*plain.subscripts, matrix.column), matrix.negated)
         indices = tuple(indices_in(operand))
         whole = {index: axis for axis, index in enumerate(indices) if index not in self.looped}
         names = {index: Affine.of(Index(f"{axis} of {self.sizes[index]}", index.size)) for index, axis in whole.items()}
-        key = substitute(operand, names) if names else operand
+        key = substitute(operand, names) if names else operand, is_copy
         if key not in self.staged:
             scopes = _hoisted(scopes, indices)
             value = self.on_chip(operand, scopes)
-            self.staged[key] = Tile(f"s{len(self.staged)}", operand.dtype, indices, staged=True)
+            self.staged[key] = Tile(f"s{len(self.staged)}", operand.dtype, indices, staged=not is_copy)
             scopes[-1][1].append(self.operation(Map, self.staged[key], value))
         return TileRead(self.staged[key], indices)
 
@@ -166,6 +286,10 @@ class _Tiler:
         if matrix is None or matrix.number.tensor in self.tiles or {matrix.row, matrix.column} & set(self.looped):
             return None
         return matrix
+
+
+def _whole(tile: Tile) -> TileRead:
+    return TileRead(tile, tile.indices)
 
 
 def _with_each_fused_index_once(subscripts: list[Index | int]) -> tuple[Index | int, ...]:

@@ -14,7 +14,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from fusec.driver.memory import SURELY_FREE
-from fusec.frontend.casting import as_dtype
+from fusec.frontend.source import Target
 from fusec.ir.dtypes import DType
 from fusec.ir.graph import View
 from fusec.support.limits import free_host_bytes
@@ -23,12 +23,10 @@ from fusec.support.scripts import Script
 Allocator = tuple[Callable[[], Any], Callable[[Any], int]]
 """One function gives an owner of fresh memory on each call, and the other gives an owner's address."""
 Run = Callable[[Sequence[Any], Sequence[Any]], Any]
-"""A bound call. It takes the values that `signature` gives, and the arrays of `out`, and gives the results."""
+"""A bound call. It takes the values that `signature` gives, and the arguments themselves, and gives the results."""
 
 CACHE_LINE = 64
 """Asking what is free takes as long as binding a call, so by default this much is taken to be free."""
-
-dtype_of = cache(as_dtype)
 
 
 class Strided(NamedTuple):
@@ -46,6 +44,8 @@ class Strided(NamedTuple):
     """Operators that are still to be applied to what is in memory, as in PyTorch's lazy conjugates."""
     is_borrowed: bool = False
     """Whether the call is given a ForeignArray for it, in place of an address."""
+    seal: int = 0
+    """What a signature says of the array's Seal. It is 0 unless there is one."""
 
     @staticmethod
     def dense(library: Library, dtype: DType, shape: tuple[int, ...], order: str) -> Strided:
@@ -78,9 +78,13 @@ class Strided(NamedTuple):
     @property
     def bounds(self) -> tuple[int, int]:
         """The first byte and the byte past the last, counted from the address."""
-        steps = [(extent - 1) * stride for extent, stride in zip(self.shape, self.strides)]
-        backwards = sum([step for step in steps if step < 0])
-        return backwards, sum(steps) - backwards + self.dtype.itemsize
+        low, high = 0, self.dtype.itemsize
+        for extent, stride in zip(self.shape, self.strides):
+            if stride < 0:
+                low += (extent - 1) * stride
+            else:
+                high += (extent - 1) * stride
+        return low, high
 
     def as_numpy(self) -> np.ndarray:
         """A view of the same addresses. It keeps nothing alive, and only host memory may be touched through it."""
@@ -111,7 +115,7 @@ class Library(ABC):
     def native(self) -> NativeLibrary:
         """The library whose stream and workspace this one's calls use."""
 
-    def claim(self, out: Any) -> None:  # noqa: B027
+    def claim(self, array: Any, target: Target) -> None:  # noqa: B027
         """Runs before each write to a user's array, and raises if the array cannot be written."""
 
     @abstractmethod

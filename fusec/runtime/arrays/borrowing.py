@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from fusec.errors import FusecError, FusecTypeError
+from fusec.frontend.casting import dtype_of
 from fusec.runtime.arrays import dlpack
-from fusec.runtime.arrays.base import Library, Strided, dtype_of
+from fusec.runtime.arrays.base import Library, Strided
 from fusec.runtime.arrays.cupy import current_cupy
 from fusec.runtime.arrays.foreign import BorrowedArray
 from fusec.runtime.arrays.libraries import foreign_library_of

@@ -8,7 +8,8 @@ from operator import attrgetter
 from typing import Any
 
 from fusec.errors import DeviceError
-from fusec.runtime.arrays.base import Allocator, Library, NativeLibrary, Strided, adapter, dtype_of
+from fusec.frontend.casting import dtype_of
+from fusec.runtime.arrays.base import Allocator, Library, NativeLibrary, Strided, adapter
 from fusec.support.scripts import Script
 
 _ARRAY_ADDRESS, _MEMORY_ADDRESS = attrgetter("data.ptr"), attrgetter("ptr")

@@ -70,10 +70,10 @@ class Foreign(Library):
         self._native.synchronize()
 
     def finishing(self, run: Run) -> Run:
-        def finished(values: Sequence[Any], outs: Sequence[Any]) -> Any:
+        def finished(values: Sequence[Any], arguments: Sequence[Any]) -> Any:
             with self.select_device():
                 try:
-                    return run(values, outs)
+                    return run(values, arguments)
                 finally:
                     if self.device_id is not None:
                         self._give_back(self.device_id, [each for each in values if isinstance(each, BorrowedArray)])

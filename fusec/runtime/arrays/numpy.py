@@ -10,7 +10,9 @@ from typing import Any
 import numpy as np
 
 from fusec.errors import FusecValueError
-from fusec.runtime.arrays.base import Allocator, Library, NativeLibrary, Strided, dtype_of
+from fusec.frontend.casting import dtype_of
+from fusec.frontend.source import Target
+from fusec.runtime.arrays.base import Allocator, Library, NativeLibrary, Strided
 from fusec.support.scripts import Script
 
 # An ndarray's address is the first field of its C struct, and `array.ctypes.data` takes eight times as long.
@@ -31,9 +33,9 @@ class NumPy(NativeLibrary):
         script.lines.append(f"{address} = {script.name(_word_at)}(id({array}) + {_OBJECT_HEADER}).value")
         return f"{array}.dtype, {array}.shape, {array}.strides"
 
-    def claim(self, out: Any) -> None:
-        if not out.flags.writeable:
-            raise FusecValueError("out is read-only")
+    def claim(self, array: Any, target: Target) -> None:
+        if not array.flags.writeable:
+            raise target.refusal("{} is read-only")
 
     def emit_result(self, script: Script, array: str, rank: int) -> str:
         """NumPy gives scalars in place of arrays of rank 0."""

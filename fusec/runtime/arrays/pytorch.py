@@ -8,8 +8,10 @@ from functools import partial
 from typing import Any
 
 from fusec.errors import FusecTypeError, FusecValueError
+from fusec.frontend.casting import dtype_of
 from fusec.frontend.modes import autocast_dtypes
-from fusec.runtime.arrays.base import Allocator, NativeLibrary, Strided, adapter, dtype_of
+from fusec.frontend.source import Target
+from fusec.runtime.arrays.base import Allocator, NativeLibrary, Strided, adapter
 from fusec.runtime.arrays.numpy import NUMPY
 from fusec.support.scripts import Script
 
@@ -85,8 +87,8 @@ class PyTorch(NativeLibrary):
             raise FusecTypeError(f"tensors on {array.device} are not supported, only those on cpu and cuda")
         return array
 
-    def claim(self, out: Any) -> None:
-        self._torch.autograd.graph.increment_version(out)  # so that a backward pass that saved `out` notices
+    def claim(self, array: Any, target: Target) -> None:
+        self._torch.autograd.graph.increment_version(array)  # so that a backward pass that saved it notices
 
     def allocator(self, dense: Strided) -> Allocator:
         shape, kind = tuple(map(int, dense.shape)), getattr(self._torch, dense.dtype.label)

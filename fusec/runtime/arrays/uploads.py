@@ -24,8 +24,8 @@ class Upload(ForeignArray):
         assert library.device_id is not None
         self._device, self._stream = library.device_id, library.stream()
         streams.refuse_capture(self._device, self._stream, f"{name} is on the host")
-        self._host, self._source, self._has_arrived = host.as_numpy(), source, not host.nbytes
-        order = "F" if self._host.flags.fnc else "C"
+        self.host, self._source, self._has_arrived = host.as_numpy(), source, not host.nbytes
+        order = "F" if self.host.flags.fnc else "C"
         allocate, address_of = library.workspace_allocator(host.nbytes)
         memory = library.on_device(allocate)
         dense = Strided.dense(library, host.dtype, host.shape, order)
@@ -41,7 +41,7 @@ class Upload(ForeignArray):
         size, order = self.strided.nbytes, self.strided.order
         is_small = size <= _SMALL_BYTES
         # A small array is copied because it may be pinned, and the GPU would then read it after the call.
-        dense = np.array(self._host, order=order, copy=is_small or None)  # type: ignore[call-overload]
+        dense = np.array(self.host, order=order, copy=is_small or None)  # type: ignore[call-overload]
         stream = self._stream if is_small else self._copy_stream.handle
         with cuda_driver.on_device(self._device):
             cuda_driver.call("cuMemcpyHtoDAsync", self.address, dense.ctypes.data, size, stream)
@@ -51,13 +51,13 @@ class Upload(ForeignArray):
 
     def copy_back(self) -> None:
         """Waits for the call's kernels, and copies the array back to the host."""
-        if not self._host.size:
+        if not self.host.size:
             return
-        is_dense = self._host.flags.forc
-        dense = self._host if is_dense else np.empty(self._host.shape, self._host.dtype)
+        is_dense = self.host.flags.forc
+        dense = self.host if is_dense else np.empty(self.host.shape, self.host.dtype)
         cuda_driver.copy("DtoH", self._device, dense.ctypes.data, self.address, dense.nbytes, self._stream)
         if not is_dense:
-            self._host[...] = dense
+            self.host[...] = dense
 
 
 class _CopyStream:

@@ -38,7 +38,7 @@ class Cpu:
         self.toolchain: Toolchain = LlvmToolchain(own)
 
     def threads(self, launch: Launch) -> int:
-        cores = min(self.toolchain.target.processors, launch.blocks)
+        cores = 1 if launch.is_serial else min(self.toolchain.target.processors, launch.blocks)
         return min(cores, int(cores * launch.microseconds / _MICROSECONDS_A_THREAD))
 
     def emit_launch(

@@ -4,14 +4,19 @@ from __future__ import annotations
 
 from array import array as PackedList
 from collections.abc import Sequence
+from enum import Enum
+from functools import lru_cache
 from operator import attrgetter
+from types import NoneType
 from typing import Any
 
 import numpy as np
 
 from fusec.errors import FusecTypeError, FusecValueError
+from fusec.frontend.seals import Sealed, signature_of
 from fusec.frontend.subclasses import has_own_einsum
 from fusec.runtime.arrays import NUMPY, ForeignArray, Library, Strided, current_cupy, library_of
+from fusec.runtime.arrays.base import NativeLibrary
 from fusec.runtime.arrays.borrowing import borrow, is_foreign
 from fusec.runtime.arrays.foreign import BorrowedArray
 from fusec.runtime.arrays.uploads import Upload
@@ -31,7 +36,8 @@ def is_array_like(kind: type) -> bool:
 def describe(value: Any) -> Any:
     """An array's Strided, or any other value as it is."""
     if library := library_of(type(value)):
-        return library.describe(value)
+        array = library.describe(value)
+        return array._replace(seal=signature_of(value)) if isinstance(value, Sealed) else array
     if isinstance(value, ForeignArray):
         return value.strided
     return borrow(value, "an array").strided if is_foreign(value) else value
@@ -39,8 +45,11 @@ def describe(value: Any) -> Any:
 
 def settle(arguments: Sequence[Any], outs: Sequence[Any], device: str | None) -> tuple[list[Any], Library]:
     """Brings all arrays onto one device. Gives the arguments followed by the outs, and the library of the results."""
-    if device is None and all(type(each) is np.ndarray for each in (*arguments, *outs)):
-        return [*arguments, *outs], NUMPY
+    given = [*arguments, *outs]
+    if device is None and (plain := _plain_arrays((*map(type, given),), len(outs))):
+        libraries = {describe(given[at]).library for at in plain}
+        if len(libraries) == 1:
+            return given, libraries.pop()
     names = [f"argument {position}" for position in range(len(arguments))] + ["out"] * len(outs)
     settled = [*map(_resolve, arguments, names), *map(_checked_out, outs)]
     arrays = {at: array for at, array in enumerate(map(describe, settled)) if isinstance(array, Strided)}
@@ -65,6 +74,20 @@ def settle(arguments: Sequence[Any], outs: Sequence[Any], device: str | None) ->
                 uploads[key] = Upload(array, settled[at], library, names[at])
             settled[at] = uploads[key]
     return settled, library
+
+
+@lru_cache(maxsize=1024)
+def _plain_arrays(kinds: tuple[type, ...], outs: int) -> list[int]:
+    """The positions of the arrays, if their classes alone show that no argument needs a conversion or a check."""
+    positions = []
+    for at, kind in enumerate(kinds):
+        if has_own_einsum(kind):
+            return []
+        if (library := library_of(kind)) and library.accept is NativeLibrary.accept:
+            positions.append(at)
+        elif at >= len(kinds) - outs or not (is_number(kind) or issubclass(kind, NoneType | Enum)):
+            return []
+    return positions
 
 
 def _was_converted(given: Any, settled: Any) -> bool:

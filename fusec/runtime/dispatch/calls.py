@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
 from functools import cached_property
@@ -12,24 +12,27 @@ from typing import Any, Self
 from fusec.frontend.source import Probes, Traced
 from fusec.ir.graph import Op
 from fusec.ir.graph.chains import interned
-from fusec.runtime.arrays import Library
 from fusec.runtime.arrays.base import Run
 from fusec.runtime.devices import streams
 from fusec.runtime.devices.alarms import alarm_on
-from fusec.runtime.dispatch.shortcuts import Body, Shortcut
+from fusec.runtime.dispatch.overlap import Overlaps, Retrace
+from fusec.runtime.dispatch.shortcuts import NOTHING, Body, Shortcut
+from fusec.runtime.dispatch.stores import emit_claims
 from fusec.runtime.dispatch.variants import Variants
 from fusec.runtime.execute.constants import placed
 from fusec.runtime.execute.forms import Form, Partition
 from fusec.runtime.execute.launchers import Launcher
 from fusec.runtime.execute.routines import Site
 from fusec.runtime.execute.windows import assuming_alignment, assuming_nothing, emit_misalignment
-from fusec.runtime.options import Options
 from fusec.runtime.tiers import choice
 from fusec.runtime.tiers.waiting import must_wait
 from fusec.support.caches import BoundedCache
 from fusec.support.forks import delaying_forks
 from fusec.support.scripts import Script
-from fusec.support.terms import emit_term
+from fusec.support.terms import Argument, emit_term
+
+Change = Callable[[Form], Form]
+_MOST_ALTERNATIVES = 64
 
 
 class Call:
@@ -46,20 +49,22 @@ class Call:
     """None unless the call is interpreted, or runs kernels that were made for other extents."""
     _variants: Variants[Call] | None = None
     """None unless the call has picks. Its `run` then gives None for numbers that no call is bound for."""
+    _alternatives: Mapping[Change, Call] = {}
     uses = 0
     """How often the dispatcher has looked the call up."""
     run: Run
     workspace_bytes: int
     slices: int
 
-    def __init__(
-        self, traced: Traced, arguments: list[Any], library: Library, options: Options, order: str | None
-    ) -> None:
+    def __init__(self, form: Form, retrace: Retrace) -> None:
+        """The form has no constants yet."""
+        traced, arguments, library, options, *_ = form
         graph = interned(traced.graph)
         traced = traced if graph is traced.graph else replace(traced, graph=graph)
         if traced.picked.windows and not options.comm:  # ranks can only bind together
             traced = assuming_alignment(traced, arguments, Site(library, options))
-        self._form = Form(traced, arguments, library, options, order, placed(traced.constants, library.device_id))
+        self._form = form._replace(traced=traced, constants=placed(traced.constants, library.device_id))
+        self._retrace = retrace
         self._partition, self._waits = Partition(), must_wait(options)
         if traced.picked.positions:
             self._variants = Variants(traced.picked)
@@ -68,7 +73,7 @@ class Call:
     @property
     @delaying_forks
     def launchers(self) -> list[Launcher]:
-        """The launcher of the graph, and then that of a copy into `out` if there is one. The call waits for them."""
+        """The launcher of the graph, and then that of any copy into the arguments. The call waits for them."""
         if not self._waits:
             with choice.beside_any_capture(self._form):
                 self._take(choice.own_binding(self._form, Partition()))
@@ -110,14 +115,13 @@ class Call:
             script.lines.insert(0, alarm_on(library.device_id).emit_test(script))
         if self._provisional:
             script.lines.insert(0, self._emit_review(script, self._provisional))
-        if is_misaligned := emit_misalignment(self._form.traced, script):
-            other = self._emit_alternative(script, self._form._replace(traced=assuming_nothing(self._form.traced)))
-            script.lines.insert(0, f"if {is_misaligned}: return {other}")
         if self._variants:
+            if is_misaligned := emit_misalignment(self._form.traced, script):
+                script.lines.insert(0, f"if {is_misaligned}: return {self._emit_alternative(script, _misaligned)}")
             script.lines.insert(0, self._variants.emit(script))
         self._chains = launchers[0].routine.chains
         self.slices = launchers[0].routine.slices
-        body = Body(script, None if self._form.order else len(self._form.outs))
+        body = Body(script, self._form.outs)
         self._install(body, library.finishing(body.run))
         self._recent_launchers.remember(self, launchers)
 
@@ -163,11 +167,11 @@ class Call:
 
     def _unbound_copy(self) -> Self:
         other = copy(self)
-        other._body, other._provisional, other.run = None, None, other._rebind_and_run
+        other._body, other._provisional, other.run, other._alternatives = None, None, other._rebind_and_run, {}
         return other
 
     def _install(self, body: Body | None, run: Run) -> None:
-        old, self._body, self.run = self._body, body, run
+        old, self._body, self.run, self._alternatives = self._body, body, run, {}
         if old:
             old.retire()
 
@@ -200,49 +204,62 @@ class Call:
         if provisional.meter.is_interpreted and library.device_id is not None:
             is_captured = f"{script.name(streams.is_capturing)}({library.device_id}, stream)"
             is_due += f" or (stream := {library.emit_stream(script)}) and {is_captured}"
-        return f"if {is_due}: return {script.name(self._review_and_run)}({script.emit_values()}, outs)"
+        return f"if {is_due}: return {script.name(self)}._review_and_run({script.emit_values()}, arguments)"
 
-    def _emit_alternative(self, script: Script, form: Form) -> str:
-        """Emits a run of the same call in another form, which is bound only if it is ever needed.
+    def _emit_alternative(self, script: Script, change: Change) -> str:
+        """Emits a run of the same call in a changed form, which is bound only if it is ever needed."""
+        return f"{script.name(self)}._run_changed({script.name(change)}, {script.emit_values()}, arguments)"
 
-        That may need other room, so its slices are chosen anew, unless a range of slices refers to them.
-        """
-        made: list[Call] = []
+    def _run_changed(self, change: Change, values: Sequence[Any], arguments: Sequence[Any]) -> Any:
+        if not (other := self._alternatives.get(change)):
+            other = self._unbound_copy()
+            other._form = change(self._form)
+            # It may need other room, so its slices are chosen anew, unless a range of slices refers to them.
+            other._partition = self._partition if self._partition.is_partial else Partition()
+            kept = self._alternatives if len(self._alternatives) < _MOST_ALTERNATIVES else {}
+            self._alternatives = {**kept, change: other}
+        return other._present_body().run(values, arguments)
 
-        def run(values: Sequence[Any], outs: Sequence[Any]) -> Any:
-            if not made:
-                other = self._unbound_copy()
-                other._form, other._partition = form, self._partition if self._partition.is_partial else Partition()
-                made.append(other)
-            return made[0]._present_body().run(values, outs)
-
-        return f"{script.name(run)}({script.emit_values()}, outs)"
-
-    def _review_and_run(self, values: Sequence[Any], outs: Sequence[Any]) -> Any:
+    def _review_and_run(self, values: Sequence[Any], arguments: Sequence[Any]) -> Any:
         self.review()
-        return self._present_body().run(values, outs)
+        return self._present_body().run(values, arguments)
 
-    def _rebind_and_run(self, values: Sequence[Any], outs: Sequence[Any]) -> Any:
+    def _rebind_and_run(self, values: Sequence[Any], arguments: Sequence[Any]) -> Any:
         self._rebind()
-        return self.run(values, outs)
+        return self.run(values, arguments)
 
     def _script(self, launchers: list[Launcher]) -> Script:
         """The lines of the whole call, which take its values as their parameters. It sets `workspace_bytes`."""
-        raise NotImplementedError
-
-
-class FreshCall(Call):
-    """Gives fresh arrays, in the structure that the chain has for its results."""
-
-    def _script(self, launchers: list[Launcher]) -> Script:
-        (launcher,), traced, library = launchers, self._form.traced, self._form.library
-        script = Script(launcher.script.parameters, launcher.script.objects)
-        results = [
-            library.emit_result(script, result, len(tensor.shape))
-            for result, tensor in zip(launcher.results, traced.graph.outputs)
-        ]
-        numbers = [emit_term(term, script, "v") for term in traced.numbers]
-        returned = traced.structure.emit(script, iter(results), iter(numbers))
-        script.lines += [*launcher.script.lines, f"return {returned}"]
-        self.workspace_bytes = launcher.workspace_bytes
+        (first, *copies), form = launchers, self._form
+        script = Script(first.script.parameters, first.script.objects)
+        emit_claims(form, script)
+        if form.traced.stores and form.may_overlap and (overlaps := Overlaps.of(form, self._retrace)):
+            again = f"{script.name(self)}._run_changed(change, {script.emit_values()}, arguments)"
+            script.lines.append(f"if {overlaps.emit(script, 'change')}: return {again}")
+        script.lines += first.script.lines
+        self.workspace_bytes = first.workspace_bytes
+        for copying in copies:
+            script.lines.append(f"{script.name(copying.run)}({', '.join(copying.script.parameters)})")
+            held = [first.argument_map.arguments[at].nbytes for at in copying.argument_map.traced.feeds]
+            self.workspace_bytes += copying.workspace_bytes + sum(held)
+        script.lines.append(f"return {self._emit_results(script, first)}")
         return script
+
+    def _emit_results(self, script: Script, launcher: Launcher) -> str:
+        traced, library = self._form.traced, self._form.library
+        if self._form.outs is not None or getattr(traced.structure, "value", True) is None:
+            return script.name(NOTHING)
+        outputs = traced.graph.outputs[: len(traced.graph.outputs) - len(traced.stores)]
+        results = [
+            library.emit_result(script, each, len(tensor.shape)) for each, tensor in zip(launcher.results, outputs)
+        ]
+        written = [Argument(each.position) for each in traced.writes]
+        others = [
+            f"arguments[{term.position}]" if term in written else emit_term(term, script, "v")
+            for term in traced.numbers
+        ]
+        return traced.structure.emit(script, iter(results), iter(others))
+
+
+def _misaligned(form: Form) -> Form:
+    return form._replace(traced=assuming_nothing(form.traced))

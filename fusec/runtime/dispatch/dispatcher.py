@@ -7,9 +7,10 @@ the arguments' signature, and `run_settled`, which first converts, borrows or up
 from __future__ import annotations
 
 import sys
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from itertools import count
 from operator import attrgetter
 from types import ModuleType
@@ -17,16 +18,14 @@ from typing import TYPE_CHECKING, Any
 
 from fusec.errors import FusecValueError
 from fusec.frontend.modes import tensors_on
-from fusec.frontend.source import SHARDS, ArrayType, Source, Traced
+from fusec.frontend.source import OVERLAPS, SHARDS, ArrayType, Overlap, Source, Traced
 from fusec.runtime.arrays import Library, PyTorch, Strided
 from fusec.runtime.arrays.base import Run
-from fusec.runtime.arrays.uploads import Upload
 from fusec.runtime.dispatch.aliases import without_twins
 from fusec.runtime.dispatch.arguments import describe, settle
-from fusec.runtime.dispatch.overlap import require_distinct_elements
-from fusec.runtime.dispatch.own_out import OwnOut
-from fusec.runtime.dispatch.shortcuts import Shortcut
+from fusec.runtime.dispatch.shortcuts import NOTHING, Shortcut
 from fusec.runtime.dispatch.signatures import signature
+from fusec.runtime.dispatch.stores import claim_replaced, into_outs
 from fusec.runtime.options import Options
 from fusec.support.caches import BoundedCache
 from fusec.support.forks import delaying_forks
@@ -62,7 +61,8 @@ class Dispatcher:
         self.arguments = self._sharded_arguments if options.shards else source.arguments
         self.stops_gradients = False
         """Whether any of its traces has a value that passes no gradient on."""
-        self._own_out = None if getattr(source, "takes_out", False) is False else OwnOut(source)
+        self._may_own_out = getattr(source, "takes_out", False) is not False
+        self._retrace = partial(_trace_overlapping, weakref.ref(self))  # calls outlive their dispatcher
         self.make_collective(self, "call", "run")
 
     def derived(self, source: Source, options: Options, order: str = "C") -> Dispatcher:
@@ -76,54 +76,49 @@ class Dispatcher:
                 setattr(owner, name, ranks.together(getattr(owner, name), self.options.device))
 
     @cached_property
-    def gradients(self) -> BoundedCache[tuple[Any, ...], Dispatcher]:
-        """The dispatchers for the gradients that a framework has asked for. They live as long as this one."""
-        return BoundedCache(64)
+    def related(self) -> BoundedCache[Any, Any]:
+        """What a framework keeps for as long as this lives, such as the dispatchers for its gradients."""
+        return BoundedCache(256)
 
     def __call__(self, /, *args: Any, out: Any = NOT_GIVEN, **kwargs: Any) -> Any:
         return self.call(args, kwargs, self.destination(args, kwargs, out))
 
     def destination(self, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any) -> Any:
-        """The arrays that the kernels write to, or None. An `out` that is the function's own is added to `kwargs`."""
+        """The arrays that take the results, or None. An `out` that is the function's own is added to `kwargs`."""
         if out is NOT_GIVEN:
             return None
-        if self._own_out is None or not self._own_out.is_parameter(args, kwargs):
+        if not (self._may_own_out and self.source.owns_out(args, kwargs)):  # type: ignore[attr-defined]
             return out
         kwargs["out"] = out
-        if out is None:
-            return None
-        arguments = self.arguments(args, kwargs)
-        if _are_traced(arguments):
-            return None
-        return out if self._own_out.is_written(arguments, self.pinned, as_sequence(out)) else None
+        return None
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any) -> Any:
         """Runs the user's call, in which `out` is what `destination` gave. Each line here adds to a warm call."""
         if out is None:
             shortcut = not kwargs and self.shortcuts.get(self.token)
-            if shortcut and (result := shortcut(args, ())) is not None:
-                return result
+            if shortcut and (result := shortcut(args)) is not None:
+                return None if result is NOTHING else result
             arguments = given = self.arguments(args, kwargs)
-            if (shortcut := self.shortcuts.get((self.token, None))) and (result := shortcut(arguments, ())) is not None:
-                return result
+            if (shortcut := self.shortcuts.get((self.token, None))) and (result := shortcut(arguments)) is not None:
+                return None if result is NOTHING else result
             key, values = signature(arguments, self.pinned, self.token)
             if call := self.calls.get(key):
                 call.uses += 1
                 if call.uses >= _WORTH_A_SHORTCUT and not self.pinned:
                     self._shorten(call, None if kwargs else args, arguments)
-                if (result := call.run(values, ())) is not None:
-                    return result
+                if (result := call.run(values, arguments)) is not None:
+                    return None if result is NOTHING else result
         else:
             arguments, outs = self.arguments(args, kwargs), out if isinstance(out, _SEVERAL) else (out,)
             given, owner = (*arguments, *outs), (self.token, len(outs))
-            if (shortcut := self.shortcuts.get(owner)) and shortcut(given, outs) is not None:
+            if (shortcut := self.shortcuts.get(owner)) and shortcut(given) is not None:
                 return out
             key, values = signature(given, self.pinned, self.token, len(outs))
             if call := self.calls.get(key):
                 call.uses += 1
                 if call.uses >= _WORTH_A_SHORTCUT and not self.pinned:
                     self.shortcuts.remember(owner, call.shortcut(given, len(given), (), self.token, self.calls))
-                if call.run(values, outs) is not None:
+                if call.run(values, given) is not None:
                     return out
         if _are_traced(given):
             return self._inline(args, kwargs, out)
@@ -137,7 +132,7 @@ class Dispatcher:
         shortcut = call.shortcut(arguments, len(arguments), (), self.token, self.calls)
         self.shortcuts.remember((self.token, None), shortcut)
         if args is not None and hasattr(self.source, "quick_arguments") and (read := self.source.quick_arguments()):
-            self.shortcuts.remember(self.token, lambda given, outs: (flat := read(given)) and shortcut(flat, outs))
+            self.shortcuts.remember(self.token, lambda given: (flat := read(given)) and shortcut(flat))
 
     def _sharded_arguments(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Sequence[Any]:
         """A source may trace to find its arguments."""
@@ -158,27 +153,27 @@ class Dispatcher:
             raise FusecValueError("a sharded call inside a fused function needs the same comm and sharded on that")
         return _tracing().inline(self.source, args, kwargs, out)
 
-    def run(self, arguments: Sequence[Any]) -> Any:
-        """Runs a call on flat arguments without taking the route, as the framework that has taken it over must."""
+    def run(self, arguments: Sequence[Any]) -> tuple[Any, Call | None]:
+        """Runs a call on flat arguments without taking the route, as the framework that has taken it over must.
+
+        It also gives the first call of the signature, unless the arguments had to be converted.
+        """
         key, values = signature(arguments, self.pinned, self.token)
         call = self.calls.get(key)
-        result = call and call.run(values, ())
-        return self.run_settled(arguments, None) if result is None else result
+        result = call and call.run(values, arguments)
+        if result is None:
+            return self.run_settled(arguments, None), self.calls.get(self.key([*arguments], None))
+        return None if result is NOTHING else result, call
 
     def run_settled(self, arguments: Sequence[Any], out: Any, runner: Callable[[Call], Run] = attrgetter("run")) -> Any:
         """Runs a call whose arguments may first have to be converted, borrowed or uploaded."""
         settled, out_count, library = self.settle(arguments, out)
-        call, outs = self.find(settled, out_count, library), settled[len(arguments) :]
-        replaced = [(given, each) for given, each in zip(as_sequence(out), outs) if each is not given]
-        for given, _ in replaced:  # the bound call sees only what stands in for them
-            described = describe(given)
-            described.library.claim(given)
-            require_distinct_elements(described)
-        result = runner(call)(signature(settled)[1], outs)
-        for _, each in replaced:
-            if isinstance(each, Upload):
-                each.copy_back()
-        return result if out is None else out
+        call, given = self.find(settled, out_count, library), [*arguments, *as_sequence(out)]
+        uploads = claim_replaced(call.traced, given, settled) if call.traced.stores else ()
+        result = runner(call)(signature(settled)[1], given)
+        for each in uploads:
+            each.copy_back()
+        return out if result is NOTHING else result
 
     def settle(self, arguments: Sequence[Any], out: Any) -> tuple[list[Any], int | None, Library]:
         """The arguments followed by the outs, all on one device; how many are outs; and the library of the results."""
@@ -206,28 +201,33 @@ class Dispatcher:
     @delaying_forks
     def bind(self, arguments: list[Any], outs: int | None, library: Library) -> Call:
         """Traces the chain for these arguments, and makes a call of it."""
-        from fusec.runtime.dispatch.calls import FreshCall  # they bring both tiers, which are slow to import
-        from fusec.runtime.dispatch.calls_into import CallInto
+        from fusec.runtime.dispatch.calls import Call  # they bring both tiers, which are slow to import
+        from fusec.runtime.execute.forms import Form
 
         described = list(map(describe, arguments))
         traced = self.trace(described, outs)
-        call: Call
-        if outs is None:
-            call = FreshCall(traced, described, library, self.options, self.order_for(described))
-        else:
-            call = CallInto(traced, described, library, self.options, outs)
+        order = self.order_for(described) if outs is None else "C"
+        call = Call(Form(traced, described, library, self.options, order, {}, outs), self._retrace)
         self.pinned = tuple({*self.pinned, *traced.pinned})
         self.stops_gradients |= bool(traced.detached)
         return call
 
-    def trace(self, described: list[Any], outs: int | None) -> Traced:
+    def trace(self, described: Sequence[Any], outs: int | None) -> Traced:
         """The chain's graph for arguments in which each array is a Strided."""
         types = [ArrayType(each.dtype, each.shape) if isinstance(each, Strided) else each for each in described]
         given = len(types) - (outs or 0)
         with self._shards_set(), tensors_on(_tensor_device(described)):
             traced = self.source.trace(types[:given], None if outs is None else types[given:])
+        traced = traced if outs is None else into_outs(traced, described, outs)
         # All ranks must have the same graph, and an operand that one is given twice may be two on another.
-        return traced if self.options.comm else without_twins(traced, described)
+        if self.options.comm:
+            return traced
+        traced = without_twins(traced, described)
+        if any(each.seal for each in described if type(each) is Strided):
+            from fusec.runtime.dispatch.sealed_inputs import for_sealed  # most programs never need it
+
+            return for_sealed(traced, described, self.options)
+        return traced
 
     def order_for(self, described: Sequence[Any]) -> str:
         """The order of the results, C or F. The orders A and K follow the operands if all of those are in order F."""
@@ -236,6 +236,17 @@ class Dispatcher:
         flags = [each.as_numpy().flags for each in described if isinstance(each, Strided)]
         is_fortran = all(each.f_contiguous for each in flags)
         return "F" if is_fortran and (self.order == "A" or not all(each.c_contiguous for each in flags)) else "C"
+
+
+@delaying_forks
+def _trace_overlapping(
+    dispatcher: Callable[[], Any], described: Sequence[Any], outs: int | None, overlaps: Mapping[Any, Overlap]
+) -> Traced:
+    token = OVERLAPS.set(overlaps)
+    try:
+        return dispatcher().trace(described, outs)
+    finally:
+        OVERLAPS.reset(token)
 
 
 def as_sequence(out: Any) -> Sequence[Any]:

@@ -15,9 +15,11 @@ from fusec.frontend.source import Probes
 from fusec.runtime.dispatch.signatures import guard
 from fusec.support.scripts import Script, disable
 
-Shortcut = Callable[[Sequence[Any], Sequence[Any]], Any]
-"""Takes all the arguments, of which the arrays of `out` are the last, and then those arrays again.
-It gives None for what it cannot run."""
+Shortcut = Callable[[Sequence[Any]], Any]
+"""Takes all the arguments, of which the arrays of `out` are the last. It gives None for what it cannot run."""
+
+NOTHING: Any = object()
+"""What a bound call gives in place of None, which would say that it has not run."""
 
 
 class Body:
@@ -28,7 +30,7 @@ class Body:
     def __init__(self, script: Script, outs: int | None) -> None:
         self._lines, self._objects, self._outs = tuple(map(sys.intern, script.lines)), tuple(script.objects), outs
         unpacking = f"[{', '.join(script.parameters)}] = values"
-        self.run = Script(["values", "outs"], self._objects).function(unpacking, *self._lines)
+        self.run = Script(["values", "arguments"], self._objects).function(unpacking, *self._lines)
         """The lines as a function that checks nothing."""
         self._latest: tuple[Probes, object, Shortcut] | None = None
         self._shortcuts: set[weakref.ref[Shortcut]] = set()
@@ -40,17 +42,20 @@ class Body:
         """The shortcut for arguments like the first `given` examples. It hands others to the owner's `calls`."""
         if (latest := self._latest) and latest[0] is probes and latest[1] is owner:
             return latest[2]
-        script = Script(["arguments", "outs"], self._objects)
+        script = Script(["arguments"], self._objects)
         if changes := [probe.emit_failure(script, "arguments") for probe in probes]:
             script.lines += ["try:", f"    if {' or '.join(changes)}: return", "except Exception: return"]
         differs, key, values = guard(script, examples, given, owner, self._outs)
         handover = script.name(_Handover(calls))
-        script.lines += [f"if {differs}: return {handover}.run({key}, {values}, outs)", f"{handover}.previous = None"]
+        script.lines += [
+            f"if {differs}: return {handover}.run({key}, {values}, arguments)",
+            f"{handover}.previous = None",
+        ]
         shortcut = script.function(*self._lines)
-        self._latest = probes, owner, shortcut
         self._shortcuts.add(weakref.ref(shortcut, self._shortcuts.discard))
         if self._is_retired:  # another thread has swapped the launches, and may not have seen this shortcut
             disable(shortcut)
+        self._latest = probes, owner, shortcut  # only now may other threads take it
         return shortcut
 
     def retire(self) -> None:
@@ -71,11 +76,11 @@ class _Handover:
         self.previous: object = None
         """The call that ran last, unless that was the shortcut's own."""
 
-    def run(self, key: Any, values: Sequence[Any], outs: Sequence[Any]) -> Any:
+    def run(self, key: Any, values: Sequence[Any], arguments: Sequence[Any]) -> Any:
         """Declines an unbound signature. It also declines one that comes twice in a row, which then gets a shortcut."""
         call = self._calls.get(key)
         if call is None or call is self.previous:
             self.previous = None
             return None
         self.previous = call
-        return call.run(values, outs)
+        return call.run(values, arguments)

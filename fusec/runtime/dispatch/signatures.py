@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from fusec.frontend.modes import SavedModes
+from fusec.frontend.seals import Sealed, signature_of
 from fusec.frontend.subclasses import has_own_einsum
 from fusec.runtime.arrays import ForeignArray, library_of
 from fusec.runtime.arrays.uploads import Upload
@@ -118,6 +119,7 @@ def _read_arguments(script: Script, kinds: tuple[type, ...]) -> tuple[dict[int, 
         argument, value = f"a{at}", f"v{at}"
         if (library := library_of(kind)) and not has_own_einsum(kind):
             parts[at], addresses[at] = f"{library.emit_signature(script, argument, value)}, {value} & 15", value
+            parts[at] += f", {script.name(signature_of)}({argument})" if issubclass(kind, Sealed) else ""
             continue
         script.lines.append(f"{value} = {argument}")
         if issubclass(kind, ForeignArray):

@@ -32,8 +32,8 @@ class Variants(Generic[_Call]):
         """The line with which the call hands on the numbers that it does not take."""
         values = script.emit_values()
         differs = f"difference := {script.name(self.difference)}({values})"
-        return f"if {differs}: return {script.name(self._run)}(difference, {values}, outs)"
+        return f"if {differs}: return {script.name(self._run)}(difference, {values}, arguments)"
 
-    def _run(self, difference: tuple[int, int], values: Sequence[Any], outs: Sequence[Any]) -> Any:
+    def _run(self, difference: tuple[int, int], values: Sequence[Any], arguments: Sequence[Any]) -> Any:
         call = self.calls.get(difference)
-        return None if call is None else call.run(values, outs)
+        return None if call is None else call.run(values, arguments)

@@ -9,11 +9,13 @@ from typing import TYPE_CHECKING, Any
 from fusec.frontend.source import Traced
 from fusec.ir.expr import Expr, Var, apply, transform
 from fusec.ir.graph import Gather, Op, Read, Tensor
+from fusec.ir.graph.in_place import overwritable
+from fusec.ir.graph.updates import in_single_steps
 from fusec.runtime.arrays import Strided
 from fusec.runtime.execute.checks import assuming_passed
 from fusec.runtime.execute.constants import Constant, placed
 from fusec.runtime.execute.routines import Site
-from fusec.runtime.execute.windows import bound_windows
+from fusec.runtime.execute.windows import BoundWindow, bound_windows
 
 if TYPE_CHECKING:
     from fusec.driver.requests import Request
@@ -22,7 +24,7 @@ if TYPE_CHECKING:
 class ArgumentMap:
     """Which argument each input and output of a graph is, and the graph with the views of those arguments.
 
-    The outputs are the last arguments. With an `order`, they are fresh arrays that follow the given ones.
+    The outputs that are not stored are fresh arrays in `order`, which follow the given arguments.
     """
 
     def __init__(
@@ -30,7 +32,7 @@ class ArgumentMap:
         traced: Traced,
         given: Sequence[Any],
         site: Site,
-        order: str | None = None,
+        order: str = "C",
         constants: Mapping[str, Constant] | None = None,
     ) -> None:
         """The `constants` are the graph's own, if they are on the device already."""
@@ -38,31 +40,48 @@ class ArgumentMap:
         self.site, self.library, self.traced, self.order = site, library, traced, order
         self.feeds = *traced.feeds, *traced.host_reads
         """The positions of the arguments that the call reads."""
-        self.fresh = [Strided.dense(library, each.dtype, graph.shape(each), order) for each in graph.outputs if order]
+        stored = {graph.outputs[each.output]: each for each in traced.stores}
+        fresh = [each for each in graph.outputs if each not in stored]
+        self.fresh = [Strided.dense(library, each.dtype, graph.shape(each), order) for each in fresh]
         self.arguments = arguments = [*given, *self.fresh]
         self.given_count = len(given)
-        self.written = range(len(arguments) - len(graph.outputs), len(arguments))
-        """The arguments whose old values are read only after all slices."""
 
         fed = list(zip(graph.inputs[: len(traced.feeds)], traced.feeds, strict=True))
-        positions = [*fed, *zip(graph.outputs, self.written)]
+        positions = [*fed, *[(each, store.position) for each, store in stored.items() if not store.window]]
+        positions += zip(fresh, range(len(given), len(arguments)))
         self.arrays = {each.name: at for each, at in positions if isinstance(each, Tensor)}
         self.scalars = {each: at for each, at in fed if isinstance(each, Var)}
         self.inputs: dict[Tensor, Strided] = {each: arguments[at] for each, at in fed if isinstance(each, Tensor)}
         views = {name: arguments[at].view for name, at in self.arrays.items()}
 
-        self.windows = {}
+        self.windows: dict[str, BoundWindow] = {}
         for each, window in bound_windows(traced, arguments).items():
             self.windows[each.name], self.inputs[each], views[each.name] = window, window.array, window.array.view
+
+        self.olds: dict[Tensor, list[Tensor]] = {}
+        """For each stored output, the inputs that are the very same elements."""
+        for each, store in stored.items():
+            array = self.inputs[store.window] if store.window else arguments[store.position]
+            self.olds[each] = [tensor for tensor, other in self.inputs.items() if other == array]
+            if store.window:
+                self.windows[each.name], views[each.name] = self.windows[store.window.name], array.view
+            if self.olds[each] and (rest := overwritable(graph, each)) in self.olds[each]:
+                views[each.name] = array.view._replace(over=rest.name)
+        self.late = [old.name for olds in self.olds.values() for old in olds]
+        """The inputs that are read only after all slices."""
 
         self.constants = placed(traced.constants, library.device_id) if constants is None else constants
         for each in traced.constants:
             dense = Strided.dense(library, each.dtype, graph.shape(each), "C")
             self.inputs[each] = dense._replace(address=self.constants[each.name].address)
             views[each.name] = self.inputs[each].view
+        for each in filter(graph.inputs.__contains__, traced.tables):
+            views[each.name] = Strided.dense(library, each.dtype, graph.shape(each), "C").view
 
         ops = _with_pending_operators(graph.ops, self.inputs)
         self.graph = replace(graph, ops=ops, views=views)
+        if self.late:
+            self.graph = in_single_steps(self.graph, self.olds)
         if traced.checks and site.kind == "cpu":
             self.graph = assuming_passed(self.graph, traced.checks)
         self._request: Request | None = None
@@ -73,11 +92,6 @@ class ArgumentMap:
         if self._request is None:  # on Python 3.11, a cached_property would make other threads wait for the rewrites
             self._request = self.site.request(self.graph)
         return self._request
-
-    @property
-    def old_outputs(self) -> list[Tensor]:
-        """The inputs that are what the outputs hold before the call."""
-        return [each for each in self.inputs if self.arrays.get(each.name, -1) in self.written]
 
 
 def _with_pending_operators(ops: tuple[Op, ...], inputs: Mapping[Tensor, Strided]) -> tuple[Op, ...]:

@@ -12,6 +12,7 @@ from fusec.ir.dtypes import DType
 from fusec.ir.expr import Apply, Const, Expr, Var, apply, transform
 from fusec.ir.graph import Graph, Op, Tensor, View, read
 from fusec.ir.graph.builder import Check
+from fusec.ir.graph.updates import needed_ops
 from fusec.runtime.arrays import Library
 from fusec.runtime.devices import cuda_driver
 from fusec.runtime.devices.alarms import alarm_on
@@ -23,8 +24,6 @@ VERDICT = Tensor("verdict", DType.INT32, ())
 
 def verdict_graph(graph: Graph, checks: Sequence[Check], is_sharded: bool) -> Graph:
     """A graph of the same inputs, whose only output is the VERDICT."""
-    from fusec.passes.rewrite.simplify import live_ops  # slow to import
-
     ops = list(graph.ops)
     later: Expr = Const(0, VERDICT.dtype)
     for number in range(len(checks), 0, -1):
@@ -34,7 +33,7 @@ def verdict_graph(graph: Graph, checks: Sequence[Check], is_sharded: bool) -> Gr
     views = {each.name: graph.views[each.name] for each in graph.inputs if isinstance(each, Tensor)}
     graph = replace(graph, outputs=(VERDICT,), views={**views, VERDICT.name: View((), VERDICT.dtype.itemsize)})
     # Only the other Ops tell which axes are sharded.
-    return _with_merged_integers(replace(graph, ops=tuple(ops if is_sharded else live_ops(ops, graph))))
+    return _with_merged_integers(replace(graph, ops=tuple(ops if is_sharded else needed_ops(ops, graph.outputs))))
 
 
 def assuming_passed(graph: Graph, checks: Sequence[Check]) -> Graph:

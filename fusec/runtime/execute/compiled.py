@@ -46,8 +46,8 @@ class Compiled(Tier):
 
         firsts: dict[Strided, str] = {}
         twins = {tensor.name: firsts.setdefault(array, tensor.name) for tensor, array in argument_map.inputs.items()}
-        ranks, late = site.options.comm, [tensor.name for tensor in argument_map.old_outputs]
-        partitioner = Partitioner(graph, site, room, late, twins, ranks.size if ranks else 1)
+        ranks = site.options.comm
+        partitioner = Partitioner(graph, site, room, argument_map.late, twins, ranks.size if ranks else 1)
         if partition.ordered:
             return partitioner.follow(partition.ordered, partition.tiles or {}, partition.is_partial)
         if ranks and not partition.token:

@@ -1,4 +1,4 @@
-"""Binds a whole call in either tier: its graph, the checks of its subscripts, and any copy into `out`."""
+"""Binds a whole call in either tier: its graph, the checks of its subscripts, and any copy into its arguments."""
 
 from __future__ import annotations
 
@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fusec.driver.memory import Room
 from fusec.frontend.source import Traced
-from fusec.ir.graph import Graph, Tensor, accesses, read
+from fusec.ir.graph import Graph, read
 from fusec.ir.graph.builder import GraphBuilder
-from fusec.ir.graph.picks import Picked
-from fusec.runtime.arrays import Library, Strided
+from fusec.ir.graph.picks import Picked, Store
+from fusec.ir.graph.updates import updates_in_place
+from fusec.runtime.arrays import Library
 from fusec.runtime.execute.argument_maps import ArgumentMap
 from fusec.runtime.execute.checks import Checker, verdict_graph
 from fusec.runtime.execute.constants import Constant
@@ -29,30 +30,32 @@ class Form(NamedTuple):
 
     traced: Traced
     arguments: Sequence[Any]
-    """Each array is a Strided. Any outs are the last."""
+    """Each array is a Strided."""
     library: Library
     options: Options
-    order: str | None
-    """The order of fresh results, or None if the call writes to outs."""
+    order: str
+    """That of the fresh results."""
     constants: Mapping[str, Constant]
     """The graph's constants, which all bindings of the call share."""
-    overlaps: bool = False
-    """Whether an out overlaps an operand."""
-
-    @property
-    def outs(self) -> Sequence[Strided]:
-        return () if self.order else self.arguments[len(self.arguments) - len(self.traced.graph.outputs) :]
+    outs: int | None = None
+    """How many of the last arguments are the arrays of `out`, if there is one."""
+    may_overlap: bool = True
+    """Whether each call must test if the arrays that it writes share memory with others."""
 
     def without_picks(self) -> Form:
         """A call that needs the same kernels, and is given this one's windows and first positions as arguments."""
         traced, picked = self.traced, self.traced.picked
-        if not picked.positions:
+        if not (picked.windows or picked.positions):
             return self
         added = [each.array for each in bound_windows(traced, self.arguments).values()] + [0] * len(picked.firsts)
-        start = len(self.arguments) - len(self.outs)
-        feeds = *[at if at < start else at + len(added) for at in traced.feeds], *range(start, start + len(added))
-        arguments = [*self.arguments[:start], *added, *self.outs]
-        return self._replace(traced=replace(traced, feeds=feeds, picked=Picked()), arguments=arguments)
+        places = range(len(self.arguments), len(self.arguments) + len(added))
+        place_of = dict(zip(picked.windows, places))
+        stores = [
+            each._replace(position=place_of[each.window], window=None) if each.window else each
+            for each in traced.stores
+        ]
+        traced = replace(traced, feeds=(*traced.feeds, *places), picked=Picked(), stores=tuple(stores))
+        return self._replace(traced=traced, arguments=[*self.arguments, *added])
 
 
 @dataclass
@@ -96,24 +99,42 @@ class BoundGraph(NamedTuple):
 
 
 def bind(form: Form, tier: Tier, partition: Partition) -> list[BoundGraph]:
-    """The call's graph, and then a copy into `out` if writing there could change what is still to be read."""
-    traced, arguments, library, options, order, constants, overlaps = form
+    """The call's graph, and then a copy for the stores that could otherwise change what is still to be read."""
+    traced, arguments, library, options, order, constants, outs, _ = form
+    site = tier.site(library, options)
     # All ranks must add up dense arrays that lie alike.
-    if order or not (overlaps or options.comm):
-        argument_map = ArgumentMap(traced, arguments, tier.site(library, options), order, constants)
-        if order or not argument_map.old_outputs or _updates_in_place(argument_map, tier.graph_as_run(argument_map)):
-            return [_bound(argument_map, tier, partition)]
+    direct = [each for each in traced.stores if not (each.is_deferred or options.comm)]
+    while True:  # an output that becomes a temporary lies in another way, so the rewrites may then differ
+        own = traced if len(direct) == len(traced.stores) else replace(traced, stores=tuple(direct))
+        computing = ArgumentMap(own, arguments, site, order, constants)
+        if len(direct := _in_place(computing, tier)) == len(own.stores):
+            break
+    if own is traced:
+        return [_bound(computing, tier, partition)]
 
-    outs, library = form.outs, library.native
-    computing = ArgumentMap(traced, arguments, tier.site(library, options), "C", constants)
-    if options.comm:  # each rank adds the total to its own out, which must stay out of the others' slices
-        computing.written = range(len(arguments) - len(outs), len(arguments))
-    site = tier.site(library, Options(target=options.target))
-    copying = ArgumentMap(_copy_of(outs), [*computing.fresh, *outs], site)
-    return [
-        _bound(computing, tier, partition, held_bytes=sum(out.nbytes for out in outs)),
-        _bound(copying, tier, Partition()),
-    ]
+    if options.comm and outs:  # each rank adds the total to its own out, which must stay out of the others' slices
+        is_out = range(len(arguments) - outs, len(arguments)).__contains__
+        computing.late = [each.name for each in computing.inputs if is_out(computing.arrays.get(each.name, -1))]
+    copy = _copy_of(computing, [each for each in traced.stores if each not in direct])
+    copying = ArgumentMap(copy, computing.arguments, tier.site(library.native, Options(target=options.target)))
+    held_bytes = sum([computing.arguments[at].nbytes for at in copy.feeds])
+    return [_bound(computing, tier, partition, held_bytes), _bound(copying, tier, Partition())]
+
+
+def _in_place(argument_map: ArgumentMap, tier: Tier) -> list[Store]:
+    """The stores that the graph's own steps can make."""
+    traced = argument_map.traced
+    if not argument_map.late:
+        return [*traced.stores]
+    graph = tier.graph_as_run(argument_map)
+    as_run = {each.name: each for each in graph.arrays}
+
+    def is_safe(store: Store) -> bool:
+        output = traced.graph.outputs[store.output]
+        new = as_run.get(output.name)  # the rewrites drop an empty one
+        return not new or all(updates_in_place(graph, new, as_run[old.name]) for old in argument_map.olds[output])
+
+    return [*filter(is_safe, traced.stores)]
 
 
 def _bound(argument_map: ArgumentMap, tier: Tier, partition: Partition, held_bytes: int = 0) -> BoundGraph:
@@ -138,26 +159,17 @@ def _checker(argument_map: ArgumentMap, tier: Tier, partition: Partition, room: 
     return Checker(routine, tuple(check.message for check in checks), site)
 
 
-def _copy_of(outs: Sequence[Strided]) -> Traced:
-    builder, copies = GraphBuilder(), []
-    for out in outs:
-        source, free = builder.array(out.dtype, out.shape), [builder.index(extent) for extent in out.shape]
+def _copy_of(computing: ArgumentMap, stores: Sequence[Store]) -> Traced:
+    """Makes these stores from the fresh arrays that took their place. It has the arguments of the computing graph."""
+    graph, picked = computing.traced.graph, computing.traced.picked
+    builder, copies, feeds = GraphBuilder(), [], []
+    for output in [graph.outputs[each.output] for each in stores]:
+        source, free = builder.array(output.dtype, graph.shape(output)), [*map(builder.index, graph.shape(output))]
         copies.append(builder.define(free, read(source, *free)))
-    return Traced(builder.finish(copies), tuple(range(len(copies))))
-
-
-def _updates_in_place(argument_map: ArgumentMap, graph: Graph) -> bool:
-    """Whether each old element of an out is read only to make the new one, however the Ops are then fused."""
-    outputs = {argument_map.arrays[tensor.name]: tensor for tensor in graph.outputs}
-    for old in graph.inputs:
-        if not isinstance(old, Tensor) or not (new := outputs.get(argument_map.arrays.get(old.name, -1))):
-            continue
-        lies_alike = old.dtype is new.dtype and graph.views[old.name] == graph.views[new.name]
-        for op in graph.ops:
-            if old not in op.operands and new not in op.operands:
-                continue
-            for access in accesses(op.body):
-                is_own_element = lies_alike and op.out == new and access == read(old, *op.free)
-                if access.tensor in (old, new) and not is_own_element:
-                    return False
-    return True
+        feeds.append(computing.arrays[output.name])
+    windows = {
+        each.window: builder.array(each.window.dtype, graph.shape(each.window)) for each in stores if each.window
+    }
+    own = Picked(picked.picks, {tensor: picked.windows[old] for old, tensor in windows.items()})
+    moved = [Store(number, each.position, each.window and windows[each.window]) for number, each in enumerate(stores)]
+    return Traced(builder.finish(copies), tuple(feeds), picked=own, stores=tuple(moved))

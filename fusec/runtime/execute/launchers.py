@@ -39,8 +39,9 @@ class Launcher:
         self.results = [f"owner{position}" for position in range(given, len(arguments))]
         """The script's names for the fresh arrays."""
         # A borrowed array is waited for just before its first use.
-        arrays = argument_map.arrays.values()
-        self._not_arrived = {at for at in argument_map.feeds if at in arrays and arguments[at].is_borrowed}
+        arrays, windows = argument_map.arrays.values(), argument_map.windows.values()
+        read = [*[at for at in argument_map.feeds if at in arrays], *[each.position for each in windows]]
+        self._not_arrived = {at for at in read if arguments[at].is_borrowed}
 
         self._emit_preamble()
         workspace = f"v{len(arguments)}" if self.workspace_bytes else "0"
@@ -90,6 +91,9 @@ class Launcher:
         for scalar, number in argument_map.traced.picked.firsts.items():
             script.lines.append(f"{scalar.name} = {script.name(converter(scalar.dtype))}(first{number})")
         script.lines.append(f"stream = {library.emit_stream(script)}")
+        for tensor, table in argument_map.traced.tables.items():
+            arrays = ", ".join([f"v{position}" for position in table.positions])
+            script.lines.append(f"{tensor.name} = {script.name(table.address)}(stream, {arrays})")
         if library.device_id is not None:
             for constant in map(script.name, argument_map.constants.values()):
                 script.lines.append(f"{script.name(keep_if_captured)}({library.device_id}, {constant}, stream)")
@@ -100,7 +104,7 @@ class Launcher:
         if window := self.argument_map.windows.get(name):
             return f"({self._address_of(window.position)} + {window.emit_offset(self.script)})"
         position = self.argument_map.arrays.get(name)
-        return name if position is None else self._address_of(position)  # a scalar has a variable of its own name
+        return name if position is None else self._address_of(position)  # a scalar or a table has its own variable
 
     def _address_of(self, position: int) -> str:
         if position in self._not_arrived:

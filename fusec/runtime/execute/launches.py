@@ -13,9 +13,10 @@ from fusec.driver.requests import Request
 from fusec.ir.expr import Var
 from fusec.ir.graph import Op
 from fusec.passes.liveness import Pointer, aligned
-from fusec.passes.plan.binding import Argument, Launch, LibraryCall, bind
+from fusec.passes.plan.binding import Argument, FixedLaunches, Launch, LibraryCall, bind
 from fusec.passes.plan.choices import LibraryExclusion
 from fusec.passes.plan.library_routes import Routed
+from fusec.passes.plan.program import Step
 from fusec.runtime.devices.parameters import parts_of
 from fusec.runtime.devices.vendors import Missing, Prepared, Refusal
 from fusec.runtime.execute.routines import Frame, Routine, Site
@@ -32,7 +33,7 @@ class Launches(Routine):
         self._graph = request.graph_of(artifact.variant)
         self.binding = binding = bind(artifact.program, self._graph, most_blocks)
         self._steps = list(zip(artifact.program.steps, binding.launches))
-        self._prepared = {step: self._prepare(step, call) for step, call in self._steps if isinstance(step, Routed)}
+        self._prepared = {id(step): self._prepare(step, call) for step, call in self._steps if type(step) is Routed}
         # The libraries' own workspace follows the temporaries.
         self.library_bytes = max([each.workspace_bytes for each in self._prepared.values()], default=0)
         own = binding.workspace_bytes
@@ -47,15 +48,20 @@ class Launches(Routine):
         return self.artifact.program.flops(self.binding.extents)
 
     def emit(self, frame: Frame) -> None:
-        script, code_of = frame.script, dict(zip(self.artifact.program.kernels, self.artifact.codes))
+        script, code_of = frame.script, dict(zip(map(id, self.artifact.program.lanes), self.artifact.codes))
         for step, launch in self._steps:
+            if isinstance(launch, FixedLaunches):
+                for kernel, each in launch.launches:
+                    arguments = [self._emit_argument(argument, frame) for argument in each.arguments]
+                    frame.emit_launch(script, code_of[id(kernel)], kernel, each, arguments)
+                continue
             arguments = [self._emit_argument(each, frame) for each in launch.arguments]
             if isinstance(step, Routed):
                 workspace = frame.moved(frame.workspace, aligned(self.binding.workspace_bytes))
-                run = script.name(self._prepared[step].run)
+                run = script.name(self._prepared[id(step)].run)
                 script.lines.append(f"{run}({', '.join(arguments)}, {workspace}, stream)")
-            elif isinstance(launch, Launch):
-                frame.emit_launch(script, code_of[step], step.kernel, launch, arguments)
+            elif isinstance(step, Step) and isinstance(launch, Launch):
+                frame.emit_launch(script, code_of[id(step.kernel)], step.kernel, launch, arguments)
 
     def contents(self) -> Sequence[object]:
         return [self]
@@ -75,7 +81,7 @@ class Launches(Routine):
         value, part = frame.value_of(scalar.name), parts_of(scalar)[argument.name]
         return f"{value}.{part}" if part else value
 
-    def _prepare(self, step: Routed, call: Launch | LibraryCall) -> Prepared:
+    def _prepare(self, step: Routed, call: object) -> Prepared:
         assert isinstance(call, LibraryCall)
         try:
             return self._device.prepare(step, call, self.request.precision == "tf32")

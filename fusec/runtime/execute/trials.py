@@ -15,6 +15,7 @@ from fusec.driver.artifacts import Artifact
 from fusec.errors import CompilerFault
 from fusec.frontend.source import Traced
 from fusec.ir.dtypes import DType
+from fusec.ir.graph.picks import Store
 from fusec.runtime.arrays import Library, Strided
 from fusec.runtime.execute.argument_maps import ArgumentMap
 from fusec.runtime.execute.launchers import Launcher
@@ -45,6 +46,8 @@ class Trials:
         order: str,
     ) -> None:
         graph, traced = traced.graph, assuming_alignment(traced, described, Site(library, options))
+        own = [Store(number, len(described) + number) for number in range(len(graph.outputs))]
+        traced = replace(traced, stores=tuple(own))
         dense = [Strided.dense(library, each.dtype, graph.shape(each), order) for each in graph.outputs]
         with library.select_device():
             self._results, self._expected = ([library.allocator(each)[0]() for each in dense] for _ in range(2))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable
 
+from fusec.frontend.checks import without_from_end
 from fusec.ir.expr import Apply, Const, Expr, Var, walk
 from fusec.ir.graph import Affine, Gather, Graph, Index, Position, Read, Tensor, substitute
 from fusec.ir.graph.parts import as_part_at
@@ -11,7 +12,7 @@ from fusec.runtime.interpreter import idioms
 from fusec.runtime.interpreter.builder import Builder
 from fusec.runtime.interpreter.gathers import Digit, gather
 from fusec.runtime.interpreter.reads import Form, Stored, positions, readable
-from fusec.runtime.interpreter.steps import NO_AXIS, WORKSPACE, Array, Axis, Scalar, Value
+from fusec.runtime.interpreter.steps import NO_AXIS, WORKSPACE, Array, Axis, Buffer, Scalar, Value
 
 
 class Expressions:
@@ -20,6 +21,9 @@ class Expressions:
         self._graph, self._builder, self._load = graph, builder, load
         self.named: dict[str, Stored | Scalar] = {}
         """The tensors so far, and the call's scalars."""
+        self.shared: set[Buffer] = set()
+        """The temporaries that later Ops may read, though they hold no tensor."""
+        self._positions: dict[Hashable, tuple[Array, list[int]]] = {}
         self._axes: dict[Index, Axis] = {}
         self._known: dict[Hashable, Value] = {}
         self._made: list[Expr] = []  # they must live on, since nodes are known by their ids
@@ -68,6 +72,8 @@ class Expressions:
         builder, known = self._builder, self._known
         match node:
             case Apply(operator, children, dtype):
+                if operator == "select" and (position := self._from_end(node)):
+                    return position
                 if operator == "select" and (parts := self._parts(node)):
                     return parts
                 if operator == "select" and (pasted := self._pasted(node, into)):
@@ -88,6 +94,25 @@ class Expressions:
             case Gather():
                 return known.get(node) or known.setdefault(node, self._gathered(node))
         raise TypeError(node)
+
+    def _from_end(self, select: Apply) -> Array | None:
+        """An index array's positions are computed once, however many Ops use them and along whichever axes."""
+        if not (parts := without_from_end(select)):
+            return None
+        builder, (subscript, extent) = self._builder, parts
+        given = subscript.arguments[0] if isinstance(subscript, Apply) and subscript.operator == "cast" else subscript
+        number = idioms.whole_number(extent, self._graph.numbers)
+        if number is None or not (isinstance(given, Read) and isinstance(array := self._read(given), Array)):
+            return None
+        order = array.order
+        key = given.tensor, number, array.buffer, array.offset, *[(builder.extents[x], array.strides[x]) for x in order]
+        if key not in self._positions:
+            arguments = [*map(self.value, select.arguments)]
+            result = builder.stored(builder.apply("select", arguments, select.dtype))
+            self._positions[key] = result, [result.strides.get(axis, 0) for axis in order]
+            self.shared.add(result.buffer)
+        result, strides = self._positions[key]
+        return result.along(dict(zip(order, strides)))
 
     def _form(self, at: Affine) -> Form:
         terms = [(axis, factor) for index, factor in at.terms if (axis := self._axes[index]) != NO_AXIS]

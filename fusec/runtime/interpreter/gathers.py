@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import reduce
 from itertools import pairwise
 from math import prod
 from typing import NamedTuple
@@ -59,8 +60,13 @@ def gather(builder: Builder, tensor: Stored, digits: Sequence[Digit | None], val
     axes = {at: builder.axis(tensor.shape[at]) for at in sorted(keys, key=lambda at: -abs(tensor.strides[at]))}
     table = tensor.at([Form(((axes[at], 1),)) if at in keys else form or Form() for at, form in enumerate(forms)])
 
-    key, is_outside = flat_key(builder, [(keys[at], tensor.shape[at]) for at in axes])
-    if has_gaps := _is_too_large_to_copy(builder, table, [*axes.values()], key):
+    subscripts = [(keys[at], tensor.shape[at]) for at in axes]
+    key = flat_key(builder, subscripts) if len(subscripts) > 1 else subscripts[0][0]
+    has_gaps = _is_too_large_to_copy(builder, table, [*axes.values()], key)
+    if builder.backend.takes_zeros and not has_gaps:
+        return take(builder, readable(builder, table), [*axes.values()], builder.stored(key))
+    is_outside = strays(builder, key, builder.volume(axes.values()))
+    if has_gaps:
         table, key = _flattened(builder, table, {axes[at]: keys[at] for at in axes})
         axes = dict(enumerate(table.strides))
     if has_gaps or not builder.backend.takes_any_position:  # the gaps in a table are not ours to read
@@ -96,20 +102,24 @@ def _flattened(builder: Builder, table: Array, keys: dict[Axis, Value]) -> tuple
     return vector, place.along(dict.fromkeys(broadcast, 0) | place.strides)
 
 
-def flat_key(builder: Builder, subscripts: Sequence[tuple[Value, int]]) -> tuple[Value, Value]:
-    """One key for several subscripts, each with its extent and the slowest first, and whether any is out of range."""
+def strays(builder: Builder, subscript: Value, extent: int) -> Value:
+    """A negative subscript is huge as an unsigned number, so one comparison sees both ends."""
+    unsigned = builder.apply("cast", [subscript], DType.UINT64)
+    return builder.apply("less_equal", [builder.constant(extent, DType.UINT64), unsigned], DType.BOOL)
 
-    def strays(subscript: Value, extent: int) -> Value:
-        """A negative subscript is huge as an unsigned number, so one comparison sees both ends."""
-        unsigned = builder.apply("cast", [subscript], DType.UINT64)
-        return builder.apply("less_equal", [builder.constant(extent, DType.UINT64), unsigned], DType.BOOL)
 
-    key, is_outside = subscripts[0][0], strays(*subscripts[0])
-    for subscript, extent in subscripts[1:]:
-        scaled = builder.apply("multiply", [key, builder.constant(extent, _INT)], _INT)
-        key = builder.apply("add", [scaled, subscript], _INT)
-        is_outside = builder.apply("bitwise_or", [is_outside, strays(subscript, extent)], DType.BOOL)
-    return key, is_outside
+def flat_key(builder: Builder, subscripts: Sequence[tuple[Value, int]]) -> Value:
+    """One key for subscripts, each with its extent and the slowest first. If any strays, it is past the last row.
+
+    Each is checked before they broadcast together, when it has far fewer elements.
+    """
+    step = prod([extent for _, extent in subscripts])
+    count, parts = builder.constant(step, _INT), []
+    for subscript, extent in subscripts:
+        step //= max(extent, 1)
+        scaled = subscript if step == 1 else builder.apply("multiply", [subscript, builder.constant(step, _INT)], _INT)
+        parts.append(builder.apply("select", [strays(builder, subscript, extent), count, scaled], _INT))
+    return reduce(lambda key, part: builder.apply("add", [key, part], _INT), parts)
 
 
 def _is_within(form: Form, extent: int, extents: Sequence[int]) -> bool:

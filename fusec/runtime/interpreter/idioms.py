@@ -8,9 +8,8 @@ from typing import NamedTuple
 from fusec.frontend.activations import sigmoid
 from fusec.ir.dtypes import DType
 from fusec.ir.expr import Apply, Const, Expr, Number, Var, factors_of, identity
-from fusec.ir.graph import Affine, Index, Op, Position, Read, Size, Tensor, indices_in, substitute
+from fusec.ir.graph import Affine, Index, Op, Position, Read, Size, Tensor, indices_in
 
-_ZERO = ("0", "0.0", "0j")
 _ON_HALVES = frozenset({"add", "subtract", "multiply", "divide", "negative", "exp", "tanh", "sigmoid", "threshold"})
 
 
@@ -68,46 +67,6 @@ def box(condition: Expr, extents: Mapping[Size, int], numbers: Mapping[Var, Numb
         start = max(known.start, bound) if sign < 0 or is_equality else known.start
         ranges[index] = range(start, min(known.stop, bound + 1) if sign > 0 or is_equality else known.stop)
     return ranges
-
-
-class Keyed(NamedTuple):
-    """A reduction of those terms whose keys equal some of the free indices. The gradient of a gather has them."""
-
-    keys: dict[Index, Expr]
-    term: Expr
-
-
-def keyed(op: Op) -> Keyed | None:
-    """The result is 0 where no key matches. For a maximum, no term is below that."""
-    match op.reducer, op.body:
-        case "add", Apply("select", (condition, term, Const(spelling=zero))) if zero in _ZERO:
-            pass
-        case "maximum", Apply("select", (condition, Position(Affine(((_, 1),), 1)) as term, Const(spelling="0"))):
-            pass
-        case _:
-            return None
-    keys: dict[Index, Expr] = {}
-    for factor in factors_of(condition):
-        match factor:
-            case Apply("equal", (key, Position(Affine(index=Index() as place)))) if place not in keys:
-                keys[place] = key
-            case _:
-                return None
-    used = {index for each in (term, *keys.values()) for index in indices_in(each)}
-    return Keyed(keys, term) if used.isdisjoint(keys) and keys.keys() <= set(op.free) else None
-
-
-def key_of_links(op: Op) -> Expr | None:
-    """The key, if `op` gives for each row the number of the last earlier one with the same key, counted from 1."""
-    match op.reducer, op.free, op.summed, op.body:
-        case "maximum", (row,), (other,), Apply("select", (condition, link, Const(spelling="0"))):
-            here, there = Affine.of(row), Affine.of(other)
-            match factors_of(condition):
-                case [Apply("less", order), Apply("equal", (ours, theirs))] if ours.dtype.kind in "iu":
-                    is_alike = indices_in(ours) == [row] and theirs == substitute(ours, {row: there})
-                    is_last = order == (Position(there), Position(here)) and link == Position(there + 1)
-                    return ours if is_alike and is_last else None
-    return None
 
 
 class Running(NamedTuple):

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING
 
 from fusec.ir.dtypes import DType
 from fusec.ir.expr import Apply, Expr, Var, factors_of, identity
-from fusec.ir.graph import Graph, Op, Read, Tensor, accesses
-from fusec.runtime.interpreter import boundary, idioms, scans, scatters
+from fusec.ir.graph import Graph, Op, Put, Read, Scatter, SparseTerm, Tensor, accesses, indices_in
+from fusec.ir.graph.in_place import spent_rest
+from fusec.runtime.interpreter import boundary, idioms, scans, scatters, sparse
 from fusec.runtime.interpreter.builder import Builder
 from fusec.runtime.interpreter.contractions import Epilogue
 from fusec.runtime.interpreter.expressions import Expressions
@@ -76,6 +77,9 @@ class Lowering:
             (raw if not is_usable else self._destinations if is_output else self._named)[each.name] = stored
 
     def run(self) -> None:
+        for output in self._graph.outputs:
+            if (over := self._graph.views[output.name].over) and output.name in self._destinations:
+                self._overwrite(output, over)
         for op in self._outline.copies:
             self._forward(op)
         for op in self._outline.ops:
@@ -83,6 +87,13 @@ class Lowering:
                 self._lower(op)
             if raw := self._raw.get(op.out.name):
                 boundary.write(self._builder, self._expressions.stored(op.out), raw, self._graph.views[op.out.name])
+
+    def _overwrite(self, output: Tensor, over: str) -> None:
+        """The Puts that make an output of the input in whose memory it lies store nothing but their own elements."""
+        if isinstance(memory := self._named.get(over), Stored):
+            for op in reversed(self._outline.ops):
+                if op.out == output and isinstance(op.body, Put) and isinstance(op.body.rest, Read):
+                    self._destinations[output.name], output = memory, op.body.rest.tensor
 
     def _short_scans(self) -> dict[str, idioms.Running]:
         found, extents = {}, self._graph.extents
@@ -118,14 +129,19 @@ class Lowering:
         builder.written_order = [axis for axis in free if axis != NO_AXIS] + summed
         expressions.begin_op()
         into, earlier = self._into(op, free), len(builder.steps)
-        if not builder.volume(summed):
+        value: Value
+        if isinstance(op.body, Put):
+            value = self._put(op, op.body, free, summed, into)
+        elif not builder.volume(summed):
             value = builder.constant(identity(op.reducer, dtype).value, dtype)
         elif scan := self._scans.get(op.out.name):
             terms = builder.stored(expressions.value(op.body))
             result = into or builder.temporary(dtype, [axis for axis in free if axis != NO_AXIS])
             value = scans.scan(builder, op.reducer, terms, summed[0], result, expressions.axis(scan.place))
-        elif summed and (scattered := self._by_keys(op, free, summed)):
-            value = scattered
+        elif isinstance(op.body, Scatter):
+            value = self._rows(op.body, free, summed).scatter(op.reducer, expressions.value(op.body.value), into)
+        elif isinstance(op.body, SparseTerm):
+            value = sparse.sparse_sum(op, op.body, builder, expressions)
         elif summed and op.reducer == "add":
             scaling = self._scalings.get(op.out.name)
             epilogue = scaling and self._epilogue(scaling, op, free)
@@ -138,7 +154,7 @@ class Lowering:
         elif op.summed and op.reducer == "add" and dtype.kind in "fc":  # the sum of the one term -0 is +0
             value = builder.apply("add", [expressions.value(op.body), builder.constant(0, dtype)], dtype, into)
         else:
-            value = expressions.value(op.body, self._updated_in_place(op, free) or into)
+            value = expressions.value(op.body, self._taken_over(self._outline.updates.get(op.out.name), free) or into)
         if into and value is not into:
             value = builder.copy(value, into)
         if into and not op.summed and len(builder.steps) > earlier:
@@ -150,13 +166,14 @@ class Lowering:
         else:
             self._named[op.out.name] = value
 
-    def _updated_in_place(self, op: Op, free: list[Axis]) -> Array | None:
-        """The temporary that `op` is the last to read and changes only in places, if it has its memory to itself."""
-        old = self._outline.updates.get(op.out.name)
+    def _taken_over(self, old: Read | None, free: list[Axis]) -> Array | None:
+        """The memory of a temporary that is read for the last time, if it has that to itself."""
         if not old or not isinstance(stored := self._named[old.tensor.name], Stored):
             return None
         buffer, axes = stored.buffer, [axis for axis in free if axis != NO_AXIS]
         if buffer.slot != WORKSPACE or self._holders[buffer] != 1 or min(stored.strides, default=0) < 0:
+            return None
+        if buffer in self._expressions.shared:
             return None
         array = self._builder.stored(self._expressions.value(old))
         is_dense = (array.strides, buffer.size) == dense_strides(array.order, self._builder.extents, old.dtype.itemsize)
@@ -190,18 +207,20 @@ class Lowering:
         tensors = [access.tensor for access in accesses(op.body) if isinstance(access, Read)]
         return any(each.name in graph.views and graph.shape(each) == graph.shape(op.out) for each in tensors)
 
-    def _by_keys(self, op: Op, free: list[Axis], summed: list[Axis]) -> Array | None:
-        """A GPU's libraries could do these only with atomics, or by waiting for a sort."""
-        builder, expressions, host = self._builder, self._expressions, self._builder.backend.host
-        if host is None or not (isinstance(op.body, Apply) and op.body.operator == "select"):
-            return None
-        if (key := idioms.key_of_links(op)) and builder.volume(summed) == self._graph.shape(op.out)[0]:
-            return scatters.links(builder, host, builder.stored(expressions.value(key)), free[0])
-        if (keyed := idioms.keyed(op)) and NO_AXIS not in map(expressions.axis, keyed.keys):
-            keys = {expressions.axis(place): expressions.value(key) for place, key in keyed.keys.items()}
-            kept = [axis for axis in free if axis != NO_AXIS and axis not in keys]
-            return scatters.scatter(builder, host, op.reducer, keys, expressions.value(keyed.term), kept, summed)
-        return None
+    def _rows(self, body: Scatter | Put, free: list[Axis], summed: list[Axis]) -> scatters.Rows:
+        expressions = self._expressions
+        places = [expressions.axis(indices_in(place)[0]) for place in body.places]
+        keys = [(place, expressions.value(key)) for place, key in zip(places, body.keys)]
+        return scatters.Rows(self._builder, keys, [axis for axis in free if axis != NO_AXIS], summed)
+
+    def _put(self, op: Op, put: Put, free: list[Axis], summed: list[Axis], into: Array | None) -> Array:
+        builder, expressions, axes = self._builder, self._expressions, [axis for axis in free if axis != NO_AXIS]
+        # They may read the old values of the result's memory.
+        stores = builder.volume(summed) and (self._rows(put, free, summed), expressions.value(put.value))
+        if not into and isinstance(put.rest, Read) and spent_rest(op, self._graph):
+            into = self._taken_over(put.rest, free)
+        result = builder.copy(expressions.value(put.rest), into or builder.temporary(op.out.dtype, axes))
+        return stores[0].put(stores[1], result) if stores else result
 
     def _epilogue(self, scaling: Scaling, product: Op, free: list[Axis]) -> Epilogue | None:
         op, builder = scaling.op, self._builder

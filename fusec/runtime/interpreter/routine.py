@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from fusec.ir.graph import Graph
+from fusec.ir.graph import Graph, Put, Scatter
 from fusec.runtime.execute.routines import Frame, Routine, Site
 from fusec.runtime.interpreter.backends import backend_for
 from fusec.runtime.interpreter.builder import Builder
@@ -13,7 +13,7 @@ from fusec.runtime.interpreter.chunks import chunked
 from fusec.runtime.interpreter.lowering import Lowering
 from fusec.runtime.interpreter.outline import outline_of
 from fusec.runtime.interpreter.products import strategy_of
-from fusec.runtime.interpreter.steps import STREAM, Instruction, Loop, Slots, Step, View
+from fusec.runtime.interpreter.steps import STREAM, Declined, Instruction, Loop, Slots, Step, View
 from fusec.runtime.interpreter.workspace import lay_out
 
 
@@ -33,6 +33,9 @@ class Interpreted(Routine):
 
     def __init__(self, graph: Graph, site: Site, may_scale: bool) -> None:
         backend, options = backend_for(site.library), site.options
+        has_keys = any(isinstance(op.body, Scatter | Put) for op in graph.ops)
+        if has_keys and backend.host is None and options.memory_limit is not None:
+            raise Declined(f"the scatters of {backend.name} allocate memory that a limit cannot count")
         if outline_of(graph.ops, graph.outputs).takes_parts:
             from fusec.runtime.interpreter.parts import with_real_products
 

@@ -10,15 +10,10 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, NamedTuple
 
 from fusec.driver.index import add_to_index, has_kernels
-from fusec.driver.memory import Room
 from fusec.errors import FusecError, FusecValueError
-from fusec.ir.graph import Graph
 from fusec.ir.graph.chains import Chain, chain_of
 from fusec.runtime.devices import streams
-from fusec.runtime.execute.argument_maps import ArgumentMap
-from fusec.runtime.execute.forms import BoundGraph, Form, Partition, Tier, bind
-from fusec.runtime.execute.routines import Routine, Site
-from fusec.runtime.interpreter import Declined, interpret
+from fusec.runtime.execute.forms import BoundGraph, Form, Partition
 from fusec.runtime.tiers.families import START_SECONDS, Family, compile_seconds
 from fusec.runtime.tiers.faults import warn_of_faults
 from fusec.runtime.tiers.ledger import family_of
@@ -38,19 +33,6 @@ class Binding(NamedTuple):
     partition: Partition
     provisional: Provisional | None = None
     """None if the call keeps these kernels for good."""
-
-
-class _Interpreter(Tier):
-    first_seconds = warm_seconds = 0.0
-    """The estimates for all that it has bound."""
-
-    def routine(self, argument_map: ArgumentMap, graph: Graph, site: Site, partition: Partition, room: Room) -> Routine:
-        routine = interpret(graph, site)
-        if not room.admits(routine.workspace_bytes):
-            raise Declined("its workspace does not fit")
-        self.first_seconds += routine.estimated_seconds
-        self.warm_seconds += routine.warm_seconds
-        return routine
 
 
 def own_binding(form: Form, partition: Partition) -> Binding:
@@ -78,12 +60,13 @@ def first_binding(form: Form) -> Binding:
             if graphs:
                 seconds = 0 if is_on_host else attempt.estimated_seconds
                 return Binding(graphs, partition, _metered(chain, form, weight, seconds, exclusions))
-    with suppress(Declined):
-        graphs = bind(form, interpreter := _Interpreter(), partition := Partition())
-        if not _is_worth_the_wait(chain, form, interpreter.first_seconds):
-            seconds = 0 if is_on_host else interpreter.warm_seconds
-            return Binding(graphs, partition, _metered(chain, form, 1, seconds, exclusions))
-    return own_binding(form, Partition())
+    from fusec.runtime.tiers.interpreting import to_interpreter
+
+    interpreted = to_interpreter(form)
+    if not interpreted or _is_worth_the_wait(chain, form, interpreted.first_seconds):
+        return own_binding(form, Partition())
+    seconds = 0 if is_on_host else interpreted.warm_seconds
+    return Binding(interpreted.graphs, Partition(), _metered(chain, form, 1, seconds, exclusions))
 
 
 def better_binding(form: Form, provisional: Provisional, may_build: bool) -> Binding | None:

@@ -35,6 +35,8 @@ SHORTEST_PROGRAM_SECONDS = 1.0
 _PATIENCE = 4
 # However long its chain, a call that has taken so long is hot.
 _HIGHEST_PRICE_SECONDS = 1.5
+# A GPU's program leaves most of so many cores idle, so a worker's time there counts only this much.
+_MANY_CORES, _IDLE_CORE_SHARE = 4, 1 / 8
 _FIRST_LOOK_SECONDS, _LATER_LOOK_SECONDS = 0.01, 0.05
 _began = time.monotonic()
 
@@ -45,7 +47,7 @@ def family_key(form: Form) -> Hashable:
     classes = [(extent - 1).bit_length() + 1 >> 1 if extent else -1 for extent in traced.graph.extents.values()]
     layouts = [_axis_order(each.strides) for each in form.arguments if type(each) is Strided]
     settings = options.backend, options.precision, repr(options.optimize), options.memory_limit
-    return traced.feeds, len(traced.checks), form.order, form.overlaps, *settings, *layouts, *classes
+    return traced.feeds, len(traced.checks), form.order, traced.stores, *settings, *layouts, *classes
 
 
 @lru_cache(maxsize=1024)
@@ -61,7 +63,7 @@ class Family:
     def __init__(self, chain: Chain, key: Hashable, form: Form) -> None:
         traced, options = form.traced, form.options
         self._chain, self._key, self._device_id = chain, key, form.library.device_id
-        call = traced.graph, traced.feeds, tuple([check.failed for check in traced.checks]), form.order, form.overlaps
+        call = traced.graph, traced.feeds, tuple([check.failed for check in traced.checks]), form.order, traced.stores
         self._job = Job(*call, options.backend, options.precision, options.optimize, options.memory_limit, 0, {})
         self._exclusions: frozenset[Any] = frozenset()
         self.meters: dict[Meter, None] = {}
@@ -183,7 +185,8 @@ class Family:
         if self._noted is None:
             self._noted = noted_seconds(self.name)
         if self._overdue_at == inf:
-            if self.seconds + self._noted >= self._price() and time.monotonic() - _began >= SHORTEST_PROGRAM_SECONDS:
+            is_hot = self.seconds + self._noted >= self._price() * self._share_of_price()
+            if is_hot and time.monotonic() - _began >= SHORTEST_PROGRAM_SECONDS:
                 wait = _PATIENCE * (self._price() + START_SECONDS)
                 self._overdue_at = self.seconds + wait
                 if self._has_workers:
@@ -197,6 +200,10 @@ class Family:
     def _price(self) -> float:
         """It rises with each job, so that a family that keeps bringing new signatures has few."""
         return min(compile_seconds(self._chain, self._device_id), _HIGHEST_PRICE_SECONDS) * (1 + self._jobs_done)
+
+    def _share_of_price(self) -> float:
+        has_idle_cores = not self.is_on_host and self._has_workers and core_count() >= _MANY_CORES
+        return _IDLE_CORE_SHARE if has_idle_cores else 1
 
     def _ask_device(self) -> None:
         """The caller's thread does this, and not the workers'."""

@@ -77,10 +77,11 @@ def _demands(job: Job, samples: Sequence[Sample]) -> dict[Sample, Demand]:
 def _bind(job: Job, sample: Sample, supplier: Supplier) -> None:
     device, graph = absent_device(job.machine, sample.exclusions), job.graph_of(sample)
     constants = {each: np.empty(0) for each in graph.inputs[len(job.feeds) :] if isinstance(each, Tensor)}
-    traced = Traced(graph, job.feeds, checks=tuple(Check(flag, "") for flag in job.checked), constants=constants)
+    checks = tuple(Check(flag, "") for flag in job.checked)
+    traced = Traced(graph, job.feeds, checks=checks, constants=constants, stores=job.stores)
     arguments: list[Any] = [each and Strided(_ROOMY, *each) for each in sample.arguments]
     settings = {name: getattr(job, name) for name in ("backend", "precision", "optimize", "memory_limit")}
     options = Options(target=device.toolchain.target.name, **settings)
-    form = Form(traced, arguments, _ROOMY, options, job.order, placed(constants, None), job.overlaps)
+    form = Form(traced, arguments, _ROOMY, options, job.order, placed(constants, None))
     with suppress(FusecValueError):  # kernels cannot meet its memory limit, so the call stays in the interpreter
         bind(form, Compiled(supplier, device), Partition())

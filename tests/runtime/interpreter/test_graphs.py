@@ -28,6 +28,11 @@ def test_all_dtypes_and_empty_arrays(run):
     check(run, range(70), list(DType), smallest_extent=0)
 
 
+def test_scatters_and_puts(run):
+    dtypes = [DType.FLOAT32, DType.COMPLEX128, DType.INT16, DType.FLOAT16]
+    assert {"scatter", "put"} <= check(run, range(400, 480), dtypes, indexed=True)
+
+
 def test_misaligned_and_swapped_arrays(run):
     check(run, range(100, 130), [DType.FLOAT32, DType.COMPLEX128, DType.INT16], raw=True)
 

@@ -96,16 +96,16 @@ def test_pytorch_rounds_halves_as_they_are_written(run, dtype):
     assert (len(run.steps) == len(bodies)) is run.name.startswith("pytorch")
 
 
-@pytest.mark.parametrize(("rows", "count", "step"), [(7, 30, "scatter"), (900, 1100, "link")])
-def test_the_gradient_of_a_gather_is_linear_on_the_host(run, rows, count, step):
+@pytest.mark.parametrize(("rows", "count", "width"), [(7, 30, 1), (900, 1100, 32), (5, 9, 1030)])
+def test_the_gradient_of_a_gather_is_one_scatter(run, rows, count, width):
     def by_hand(table, chosen, cotangent):
         np.add.at(total := np.zeros_like(table), chosen, cotangent)
         return total
 
     chosen = np.random.default_rng(0).integers(-rows, rows, count)
     gradient = fusec.vjp(fusec.fuse(lambda table, chosen: table[chosen]), 0)
-    steps = steps_of(run, gradient, whole(rows, 32), chosen, whole(count, 32), checked_by=by_hand)
-    assert (step in steps) is bool(run.backend.host)
+    steps = steps_of(run, gradient, whole(rows, width), chosen, whole(count, width), checked_by=by_hand)
+    assert steps.count("scatter") == 1
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from fusec.errors import CompilerFault
 from fusec.passes.facts import Extent
 from fusec.runtime.interpreter import Declined
 from fusec.runtime.tiers import choice
+from fusec.runtime.tiers import interpreting as interpreted_tier
 from tests.kits.runtime_kit import assert_same, whole
 from tests.runtime.tiers.kit import families, interpreted, is_interpreted, next_run, spend
 
@@ -128,7 +129,7 @@ def test_a_call_that_waits_has_the_same_bits_whatever_came_first(monkeypatch, tm
 
 
 def test_a_call_compiles_first_if_it_would_take_long_or_is_declined(monkeypatch):
-    interpret = choice.interpret
+    interpret = interpreted_tier.interpret
 
     def slowly(graph, site):
         (routine := interpret(graph, site)).estimated_seconds = 10
@@ -138,7 +139,7 @@ def test_a_call_compiles_first_if_it_would_take_long_or_is_declined(monkeypatch)
         raise Declined("it lacks an operator")
 
     for stand_in, subscripts in ((slowly, ROWS), (declining, "ij->j")):
-        monkeypatch.setattr(choice, "interpret", stand_in)
+        monkeypatch.setattr(interpreted_tier, "interpret", stand_in)
         result, count = interpreted(fusec.einsum, subscripts, X)
         assert not count and np.array_equal(result, np.einsum(subscripts, X))
 
@@ -226,6 +227,18 @@ def test_a_borrowed_kernel_gives_way_once_its_time_repays_one_of_the_calls_own()
     fusec.wait()
     assert fusec.cache_info().compiled > compiled and not families()[0].meters
     assert_same(fusec.einsum(ROWS, part), part.sum(1))
+
+
+@pytest.mark.parametrize(("device_id", "cores", "is_hot"), [(0, 8, True), (0, 2, False), (None, 8, False)])
+def test_idle_cores_beside_a_gpu_lower_the_price_of_a_compilation(monkeypatch, device_id, cores, is_hot):
+    fusec.einsum(ROWS, X)
+    (family,), submitted = families(), []
+    monkeypatch.setattr(family, "_device_id", device_id)
+    monkeypatch.setattr(family, "submit", lambda: submitted.append(family))
+    monkeypatch.setattr("fusec.runtime.tiers.families.core_count", lambda: cores)
+    monkeypatch.setattr("fusec.runtime.tiers.families.SHORTEST_PROGRAM_SECONDS", 0)
+    family.charge(family._price() / 4)
+    assert bool(submitted) is is_hot
 
 
 def test_one_kernel_covers_a_family_whose_extents_change_at_each_call():

@@ -9,7 +9,6 @@ from operator import is_
 from types import CellType, CodeType, FrameType
 from typing import Any
 
-from fusec.errors import FusecTypeError
 from fusec.frontend.tracing.capture.views import unchangeable
 from fusec.frontend.tracing.context.locating import PLACE, is_users, users_frame
 
@@ -25,12 +24,16 @@ class Originals:
         self._states.append((name, holder, _state(holder)))
         return holder
 
-    def refusal(self) -> FusecTypeError | None:
-        """The error for the first copy that has been changed, if any has."""
+    def check(self) -> None:
+        if name := self._changed():
+            setattr(error := unchangeable(name), PLACE, self._place)
+            raise error
+
+    def _changed(self) -> str | None:
+        """The name of the first copy that has been changed, if any has."""
         for name, holder, before in self._states:
             if len(after := _state(holder)) != len(before) or not all(map(is_, after, before)):
-                setattr(error := unchangeable(name), PLACE, self._place)
-                return error
+                return name
         return None
 
     @contextmanager
@@ -41,7 +44,7 @@ class Originals:
             if not is_users(frame):
                 return None
             running = users_frame(frame.f_back) if event == "return" else frame
-            if running and not self.refusal():
+            if running and not self._changed():
                 self._place = running.f_code, running.f_lasti
             return on_event
 

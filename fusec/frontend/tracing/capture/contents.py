@@ -7,6 +7,7 @@ import sys
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import chain, islice
 from operator import index
 from types import MappingProxyType, SimpleNamespace
 from typing import Any
@@ -14,6 +15,7 @@ from typing import Any
 from fusec.frontend.tracing.capture.recipes import ABSENT
 from fusec.frontend.tracing.capture.views import Subject, is_view, subject_of, unchangeable, unfollowable
 from fusec.frontend.tracing.context.handlers import eager_too
+from fusec.frontend.tracing.results import is_written_argument
 from fusec.frontend.tracing.values import pinned
 
 _MAPPINGS = (OrderedDict, defaultdict, dict, MappingProxyType)
@@ -29,6 +31,8 @@ _CHANGES = re.compile(
 def method(subject: Subject, view: Any, name: str, owner: type | None = None) -> Callable[..., Any]:
     """The compiled method of this name, bound to the view. The `owner` is the class that defines it, if known."""
     base = next((each for each in (*PLAIN, *_CONVERSIONS) if issubclass(subject.kind, each)), None)
+    if name == "__setitem__" and base:
+        return partial(_store_again, subject, view)
     if _CHANGES.fullmatch(name) and (base or name.startswith("__")):
         return partial(_refuse_change, f"a {subject.kind.__name__} from outside")
     if base in _CONVERSIONS:
@@ -51,6 +55,12 @@ def _standard_stream(file: Any) -> str | None:
     return next((name for name in ("stdout", "stderr", "__stdout__", "__stderr__") if file is getattr(sys, name)), None)
 
 
+def _store_again(subject: Subject, view: Any, key: Any, value: Any) -> None:
+    """After `x[k] += b` Python stores the array that it has just changed, which does nothing more."""
+    if not (is_written_argument(value) and view[key] is value):
+        _refuse_change(f"a {subject.kind.__name__} from outside")
+
+
 def _refuse_change(name: str, *args: Any, **kwargs: Any) -> None:
     raise unchangeable(name)
 
@@ -63,6 +73,28 @@ def _plain(value: Any) -> Any:
     """A container's methods take only real containers."""
     base = next((each for each in PLAIN if is_view(value) and issubclass(subject_of(value).kind, each)), None)
     return value if base is None else dict(value) if base in _MAPPINGS[1:] else base(value)
+
+
+def _part(subject: Subject, key: Any) -> Any:
+    """An item or a slice of something like an array. Its own indexing runs on the real object, as a property does."""
+    keys = key if (is_tuple := type(key) is tuple) else (key,)
+    bounds = [(each.start, each.stop, each.step) if type(each) is slice else (each,) for each in keys]
+    operands = map(subject.scene.operand, chain(*bounds))
+    return subject.read(_indexed, is_tuple, (*map(len, bounds),), *operands, suffix="[...]", runs_code=True)
+
+
+def _indexed(array: Any, is_tuple: bool, counts: tuple[int, ...], *operands: Any) -> Any:
+    rest = iter(operands)
+    key = tuple([next(rest) if count == 1 else slice(*islice(rest, count)) for count in counts])
+    return array[key if is_tuple else key[0]]
+
+
+OF_ARRAYS: dict[str, Callable[..., Any]] = {
+    "__getitem__": _part,
+    "__len__": lambda subject: subject.read(len, by_value=True),
+    "__iter__": lambda subject: iter(subject.read(tuple, runs_code=True)),
+}
+"""The special methods of an array that is no leaf, or that has ways of its own."""
 
 
 def _members(container: Any, base: Any) -> tuple[Any, ...]:

@@ -1,38 +1,39 @@
-"""A shallow copy of an object from outside. It belongs to the function, which may change it."""
+"""Copies of objects from outside. They belong to the function, which may change them."""
 
 from __future__ import annotations
 
 import copy
-from types import SimpleNamespace
+from types import FunctionType, MemberDescriptorType
 from typing import Any
 
 from fusec.frontend.tracing.capture.contents import PLAIN
-from fusec.frontend.tracing.capture.recipes import ABSENT
-from fusec.frontend.tracing.capture.subjects import Instances, Outside
 from fusec.frontend.tracing.capture.views import is_view, is_written_in_python, subject_of, unfollowable
 
-_PICKLING = ("__reduce_ex__", "__reduce__", "__getstate__", "__setstate__", "__slots__", "__getattribute__")
+_OWN_WAYS = ("__reduce__", "__getnewargs_ex__", "__getattribute__")
 
 
 def shallow_copy(value: Any) -> Any:
-    """Takes the place of `copy.copy`."""
-    if not is_view(value):
-        return copy.copy(value)
-    subject = subject_of(value)
-    if subject.kind in PLAIN:
+    """Takes the place of `copy.copy`, which would ask the view's own class."""
+    if is_view(value) and (subject := subject_of(value)).kind in PLAIN:
         return value if subject.kind in (tuple, frozenset) else value.copy()
-    if method := subject.method(value, "__copy__"):
-        return method()
-    if not _is_just_attributes(subject):
+    method = is_view(value) and subject.method(value, "__copy__")
+    return method() if method else copy.copy(value)
+
+
+def reduced(view: Any, protocol: int) -> Any:
+    """Takes the place of `object.__reduce_ex__`, by which the module `copy` takes an object apart."""
+    subject = subject_of(view)
+    if (kind := subject.kind) is FunctionType:
+        return subject.name  # which says that it is its own copy
+    is_default = not any(is_view(subject.of_class(name)) for name in _OWN_WAYS)
+    is_rebuilt = issubclass(kind, tuple) or not issubclass(kind, (str, *PLAIN))
+    if not (is_default and is_rebuilt and is_written_in_python(kind)):
         raise unfollowable(f"a copy of {subject.name}")
     cls = subject.seen_class()
-    vars(duplicate := cls.__new__(cls)).update(vars(value))
-    return duplicate
-
-
-def _is_just_attributes(subject: Outside) -> bool:
-    if type(subject) not in (Outside, Instances) or issubclass(subject.kind, (str, *PLAIN)):
-        return False
-    is_default = all(subject.of_class(name) is vars(object).get(name, ABSENT) for name in _PICKLING)
-    kind: type = subject.kind
-    return (is_default and is_written_in_python(kind)) or kind is SimpleNamespace
+    new = cls.__new__, (cls, *getattr(view, "__getnewargs__", tuple)())
+    if is_view(subject.of_class("__getstate__")):
+        return *new, view.__getstate__()
+    names = [name for base in kind.__mro__ for name, each in vars(base).items() if type(each) is MemberDescriptorType]
+    slots = {name: getattr(view, name) for name in names if name != "__dict__" and hasattr(view, name)}
+    own = dict(vars(view)) if kind.__dictoffset__ else None
+    return *new, (own, slots) if slots else own or None

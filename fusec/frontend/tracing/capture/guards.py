@@ -6,13 +6,13 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache
-from types import CodeType, MethodType, ModuleType
+from types import CodeType, MethodType, ModuleType, NoneType
 from typing import Any
 
 from fusec.frontend.casting import SCALARS
 from fusec.frontend.modes import SavedModes
 from fusec.frontend.tracing.capture.leaves import outline_reader
-from fusec.frontend.tracing.capture.outcomes import Outcomes, note_reads, once
+from fusec.frontend.tracing.capture.outcomes import note_reads, once
 from fusec.frontend.tracing.capture.recipes import ABSENT, Form, Read, Recipe, Slot, Step
 from fusec.ir.graph.picks import Coverage, Picked
 from fusec.support.forks import delaying_forks
@@ -22,8 +22,11 @@ _MAX_OUTLINES = 8192
 _UNCOMPARED = (tuple, list, dict, MethodType)
 """Only `is` can tell two equal ones of these apart."""
 
-Check = Callable[[Any, Sequence[Any], Any], Any]
-"""Takes the function, its arguments and the call's Outcomes. Gives the call's leaves and then the Recipe, or None."""
+Check = Callable[[Any, Sequence[Any], Any, Any], Any]
+"""Gives a call's leaves and then the Recipe, or None.
+
+It takes the function, its arguments, the call's Outcomes, and the Guard's outlines, or None to leave those unchecked.
+"""
 
 
 class Guard:
@@ -35,7 +38,7 @@ class Guard:
 
     def __init__(self, recipe: Recipe, pinned: frozenset[int]) -> None:
         self.recipe, self.pinned = recipe, pinned
-        self._outlines: dict[Any, Any] = {}
+        self.outlines: dict[Any, Any] = {}
         """A tree, with a level for each of `_parts`. The last has under None the Coverage of any picks."""
         self._count = 0
         self._parts = dict(self._split_outline())
@@ -59,8 +62,8 @@ class Guard:
         """Takes the outline of these leaves from now on, given the picks that their run has made."""
         self._count += 1
         if self._count % _MAX_OUTLINES == 0:
-            self._outlines.clear()
-        level, steps = self._outlines, self.recipe.steps
+            self.outlines.clear()
+        level, steps = self.outlines, self.recipe.steps
         for part in self._parts.values():
             level = level.setdefault(
                 tuple([read(leaves[steps[slot].value] if slot else None) for slot, read in part]), {}
@@ -69,23 +72,18 @@ class Guard:
             level.setdefault(None, Coverage(picked)).add(picked, leaves)
 
     @delaying_forks
-    def _first_check(self, function: Any, given: Sequence[Any], outcomes: Outcomes) -> Any:
+    def _first_check(self, *args: Any) -> Any:
         """A function that is called only once never pays for the generated code."""
-        self.check = self._generated(range(len(self.recipe.steps)), has_outline=True)
-        return self.check(function, given, outcomes)
+        self.check = self._generated(range(len(self.recipe.steps)))
+        return self.check(*args)
 
     @cached_property
     def check_again(self) -> Check:
         """For a call in which another Guard has run a property."""
-        return self._generated(range(len(self.recipe.steps)), has_outline=True, is_again=True)
-
-    @cached_property
-    def check_reads(self) -> Check:
-        """Leaves the outline to the caller."""
-        return self._generated(range(len(self.recipe.steps)))
+        return self._generated(range(len(self.recipe.steps)), is_again=True)
 
     def check_captured(self) -> Check:
-        """Leaves the outline to the caller, and skips all that is read from the positional arguments."""
+        """Skips all that is read from the positional arguments."""
         skipped = set(range(1, self.recipe.positional + 1))
         for slot, step in enumerate(self.recipe.steps):
             if any(type(each) is Slot and each in skipped for each in step.read.operands):
@@ -109,16 +107,14 @@ class Guard:
                 return (*flat[:-1], _pinning(self.recipe))
         return flat
 
-    def _generated(self, slots: Sequence[int], has_outline: bool = False, is_again: bool = False) -> Check:
-        script, steps, lines = Script(["v0", "given", "outcomes"]), self.recipe.steps, list[str]()
+    def _generated(self, slots: Sequence[int], is_again: bool = False) -> Check:
+        script, steps, lines = Script(["v0", "given", "outcomes", "level"]), self.recipe.steps, list[str]()
         names: dict[int, str] = {}
 
         def name(value: Any) -> str:
             return names.get(id(value)) or names.setdefault(id(value), script.name(value))
 
         miss = "return"
-        if has_outline:
-            lines.append(f"level = {name(self._outlines)}")
         for slot in slots:
             step = steps[slot]
             if step.runs_code and miss == "return":
@@ -126,14 +122,13 @@ class Guard:
             lines += _emit_step(
                 slot, step, _emit_read(slot, step.read, name, is_again), miss, name, step.first in slots
             )
-            if has_outline and (part := self._parts.get(slot)):
+            if part := self._parts.get(slot):
                 outline = "".join(f"{name(read)}(v{each}), " for each, read in part)
-                lines.append(f"if (level := level.get(({outline}))) is None: {miss}")
+                lines.append(f"if level is not None and (level := level.get(({outline}))) is None: {miss}")
         for group in self._distinct(slots):
             lines.append(f"if len({{{', '.join(f'id(v{slot})' for slot in group)}}}) < {len(group)}: {miss}")
         leaves = "".join(f"v{slot}, " for slot in slots if steps[slot].form is Form.LEAF)
-        if has_outline:
-            lines.append(f"if level and not level[None].includes(({leaves})): {miss}")
+        lines.append(f"if level and not level[None].includes(({leaves})): {miss}")
         script.lines += ["try:", *[f"    {line}" for line in lines], f"except Exception: {miss}"]
         return script.function(f"return ({leaves}{name(self.recipe)},)")
 
@@ -161,7 +156,9 @@ def _emit_step(slot: int, step: Step, read: str, miss: str, name: Callable[[Any]
     if step.form is Form.ERROR:
         same = f"type(error) is {name(step.kind)} and str(error) == {name(step.value)}"
         return [f"try: {value} = {read}; {miss}", "except Exception as error:", f"    if not ({same}): {miss}"]
-    if step.form is Form.CONSTANT:
+    if step.form is Form.CONSTANT and _is_unique(step.kind):
+        differs = f"{value} is not {name(step.value)}"
+    elif step.form is Form.CONSTANT:
         expected = name(step.value)
         differs = f"{value} is not {expected} and (type({value}) is not {name(step.kind)} or {value} != {expected})"
     elif step.first != slot and has_first:
@@ -169,6 +166,11 @@ def _emit_step(slot: int, step: Step, read: str, miss: str, name: Callable[[Any]
     else:
         differs = f"type({value}) is not {name(step.kind)}"
     return [f"{value} = {read}", f"if {differs}: {miss}"]
+
+
+def _is_unique(kind: type) -> bool:
+    """Whether equal values of the class are one object. Their test is shorter, and so quicker to compile."""
+    return kind in (bool, NoneType) or kind.__eq__ is object.__eq__
 
 
 def _modes(_: Any) -> SavedModes:
@@ -194,7 +196,7 @@ class Watch:
 
     def captured(self) -> Sequence[Any] | None:
         """The leaves that come after the positional arguments, or None if something else has changed."""
-        flat = self._check(self._function, self._given, {})
+        flat = self._check(self._function, self._given, {}, None)
         return flat and flat[:-1]
 
     @property

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from collections.abc import Callable
 from enum import Enum
@@ -11,13 +12,14 @@ from typing import Any
 
 import numpy as np
 
-from fusec.frontend.casting import SCALARS, as_dtype, is_scalar
+from fusec.frontend.casting import SCALARS, as_dtype, dtype_of, is_scalar
 from fusec.frontend.source import ArrayType
-from fusec.frontend.subclasses import has_own_arithmetic, is_symbolic_tensor, plain_class
+from fusec.frontend.subclasses import has_own_arithmetic, is_array_like, is_symbolic_tensor, plain_class
 from fusec.frontend.tracing.capture.recipes import ABSENT
 
+_SAMPLED = 64
 _DLPACK_CUDA = (2, 13)  # device memory and managed memory
-_as_dtype = lru_cache(maxsize=256)(as_dtype)
+_WELL_KNOWN = {id(each): each for each in (*range(-5, 257), math.nan, math.inf, math.pi, math.e, np.nan, np.inf, np.pi)}
 
 
 def is_leaf(value: Any) -> bool:
@@ -28,14 +30,18 @@ def is_leaf(value: Any) -> bool:
 
 @lru_cache(maxsize=1024)
 def _is_leaf(kind: type) -> bool:
-    is_array = any(hasattr(kind, name) for name in ("__array__", "__cuda_array_interface__", "__dlpack__"))
-    return (is_array or issubclass(kind, SCALARS)) and not issubclass(kind, str | bytes | Enum)
+    return (is_array_like(kind) or issubclass(kind, SCALARS)) and not issubclass(kind, str | bytes | Enum)
 
 
 @lru_cache(maxsize=1024)
 def is_plain_leaf(kind: type) -> bool:
     """Whether a trace can compute with it. An array with arithmetic of its own is read as any object is."""
     return _is_leaf(kind) and not has_own_arithmetic(kind)
+
+
+def is_well_known(number: Any) -> bool:
+    """Whether a function can come by this very object without being given it."""
+    return id(number) in _WELL_KNOWN
 
 
 def is_tensor_class(kind: type) -> bool:
@@ -58,7 +64,7 @@ def _array_type(leaf: Any) -> ArrayType:
         if interface := getattr(leaf, "__cuda_array_interface__", None):
             return ArrayType(as_dtype(interface["typestr"]), tuple(interface["shape"]))
         leaf = _as_native(leaf)
-    return ArrayType(_as_dtype(leaf.dtype), (*map(int, leaf.shape),))
+    return ArrayType(dtype_of(leaf.dtype), (*map(int, leaf.shape),))
 
 
 def _as_native(array: Any) -> Any:
@@ -67,6 +73,13 @@ def _as_native(array: Any) -> Any:
     if array.__dlpack_device__()[0] in _DLPACK_CUDA:
         return __import__("cupy").from_dlpack(array)
     return np.asarray(array) if hasattr(array, "__array__") else np.from_dlpack(array)
+
+
+def write_mark(leaf: Any) -> Any:
+    """Something that changes if the array is filled anew: a tensor's version, or a sample of NumPy's elements."""
+    if issubclass(type(leaf), np.ndarray):
+        return leaf.flat[:: leaf.size // _SAMPLED + 1].tobytes()
+    return leaf._version if is_tensor_class(type(leaf)) and not leaf.is_inference() else None
 
 
 @lru_cache(maxsize=1024)

@@ -1,4 +1,4 @@
-"""Libraries, as a traced function sees them: trusted not to change, and adapted where they would not ask its arrays."""
+"""Libraries, as a traced function sees them: adapted where they would not ask its arrays."""
 
 from __future__ import annotations
 
@@ -14,21 +14,23 @@ from typing import Any, NoReturn
 import numpy as np
 
 from fusec.errors import FusecTypeError
-from fusec.frontend.tracing.capture import library_state
-from fusec.frontend.tracing.capture.copies import shallow_copy
+from fusec.frontend.tracing.capture import copies, library_state
 from fusec.frontend.tracing.capture.introspection import REPLACED, ask, unreadable
+from fusec.frontend.tracing.capture.recipes import ABSENT
 from fusec.frontend.tracing.capture.stock_modules import STOCK_METHODS
+from fusec.frontend.tracing.capture.subjects import Log
 from fusec.frontend.tracing.capture.torch_modules import call_module
-from fusec.frontend.tracing.capture.trust import is_fixed, is_own, is_users_code
-from fusec.frontend.tracing.capture.views import View, is_view, subject_of, unchangeable, unfollowable
+from fusec.frontend.tracing.capture.trust import is_own
+from fusec.frontend.tracing.capture.views import SequenceView, View, is_view, subject_of, unchangeable, unfollowable
 from fusec.frontend.tracing.context import layouts
 from fusec.frontend.tracing.context.classes import refuse_if_identity_is_unknown
-from fusec.frontend.tracing.context.environment import environment
-from fusec.frontend.tracing.context.handlers import as_eagerly
+from fusec.frontend.tracing.context.environment import ENVIRONMENT, environment
+from fusec.frontend.tracing.context.handlers import as_eagerly, eager_too
 from fusec.frontend.tracing.context.locating import is_users
 from fusec.frontend.tracing.operations import constants, dispatch
 from fusec.frontend.tracing.operations.numpy import names as numpy_names
 from fusec.frontend.tracing.operations.numpy.dispatch import name_in_cupy
+from fusec.frontend.tracing.operations.numpy.scalar_types import cast_for
 from fusec.frontend.tracing.operations.substitutes import in_place_of, substitute_for
 from fusec.frontend.tracing.operations.torch import names as torch_names
 from fusec.frontend.tracing.recording import recording
@@ -38,11 +40,13 @@ _IMPURE = re.compile(
     r"rand|^torch.*\.(normal|bernoulli|multinomial|poisson)$|\.(load|loadtxt|\w*from_?(file|txt)|memmap)$"
     r"|^fusec.*\.cache_info$|^torch\.nn\.init"
 )
+_OF_LOGGING = (*Log.EMITTERS, "getLogger", "getLevelName")
+_OF_UFUNCS = ("at", "reduce", "reduceat", "accumulate", "outer")
 _CONFIGURATIONS = re.compile(r"torch\.backends\.|torch\..*config\.")
 
 
 class LibraryModule(ModuleType):
-    """A library's module as a traced function sees it, with each attribute adapted."""
+    """A library's module as a traced function sees it. Each attribute is a read, since users patch and add them."""
 
     def __getattribute__(self, name: str) -> Any:
         path = object.__getattribute__(self, "__name__")
@@ -51,12 +55,14 @@ class LibraryModule(ModuleType):
         if name == "__dict__":
             return unreadable(f"the namespace of {path}")
         real, way = object.__getattribute__(self, "real"), f"{path}.{name}"
-        value = as_eagerly(getattr, real, name)
-        if is_users_code(value):
-            return environment().scene.read(getattr, real, name, name=way)
-        if is_users(sys._getframe(1)) and callable(value) and vars(real).get(name) is value and is_fixed(value):
-            environment().scene.read(getattr, real, name, name=way, by_value=True)  # which notices a later patch
-        return _adapted_attribute(way, value)
+        if name.startswith("__") or not ENVIRONMENT.get(None):
+            return adapted(as_eagerly(getattr, real, name))
+        if _CONFIGURATIONS.match(way) and _is_option(value := as_eagerly(getattr, real, name)):
+            return _option(way, value)
+        if (found := environment().scene.read(getattr, real, name, ABSENT, name=way)) is ABSENT:
+            raise eager_too(AttributeError(f"module {path!r} has no attribute {name!r}"))
+        is_type = type(found) is type and is_users(frame := sys._getframe(1))
+        return (cast_for(found, frame, adapted(np.asarray)) or found) if is_type else found
 
     def __setattr__(self, name: str, value: Any) -> NoReturn:
         raise unchangeable(f"{self.__name__}.{name}")
@@ -71,9 +77,11 @@ def _module(real: Any, path: str) -> LibraryModule:
     return module
 
 
-def _adapted_attribute(path: str, value: Any) -> Any:
-    if not _CONFIGURATIONS.match(path) or callable(value) or isinstance(value, ModuleType) or path.endswith("__"):
-        return adapted(value)
+def _is_option(value: Any) -> bool:
+    return not (callable(value) or isinstance(value, ModuleType))
+
+
+def _option(path: str, value: Any) -> Any:
     if type(value).__module__.startswith("torch.backends"):  # a group of flags
         return _module(value, path)
     return environment().scene.setting(path) if path in library_state.FLAGS else unreadable(path)
@@ -113,8 +121,15 @@ def _adapted_callable(value: Any) -> Any:
     is_impure = library in ("numpy", "cupy", "torch", "scipy", "fusec") and _IMPURE.search(f"{module}.{name}")
     if is_impure or (library_state.is_stateful(module, name) and not module.startswith("torch.nn.modules.")):
         return unreadable(f"{library}.{name}")
+    if library == "logging" and value.__qualname__ == name and name[0].islower() and name not in _OF_LOGGING:
+        return unreadable(f"logging.{name}")
     replacement = _replacement(library, name, value)
-    return (substitute_for(value) or value) if replacement is None else in_place_of(value, replacement)
+    if replacement is None:
+        return substitute_for(value) or value
+    function = in_place_of(value, replacement)
+    if library == "cupy" and isinstance(ufunc := getattr(np, name_in_cupy(module, name), None), np.ufunc):
+        vars(function).update({method: getattr(adapted(ufunc), method) for method in _OF_UFUNCS})
+    return function
 
 
 def _replacement(library: str, name: str, value: Any) -> Callable[..., Any] | None:
@@ -130,7 +145,9 @@ def _replacement(library: str, name: str, value: Any) -> Callable[..., Any] | No
         case "torch", _ if method := STOCK_METHODS.get(getattr(value, "__qualname__", "")):
             return partial(method, adapted(sys.modules["torch"]), value)
         case "copy", "copy":
-            return shallow_copy
+            return copies.shallow_copy
+        case "logging", "getLogger":
+            return lambda *args, **kwargs: environment().seen(value(*args, **kwargs))
         case "torch", "is_tensor":
             return lambda each: ask(each, lambda kind: issubclass(kind, sys.modules["torch"].Tensor))
         case "numpy", "isscalar":
@@ -143,11 +160,9 @@ def _replacement(library: str, name: str, value: Any) -> Callable[..., Any] | No
             return constants.maker(value, is_evenly_spaced=True)
         case "torch", "tensor":
             return partial(_tensor, constants.maker(value))
-        case "torch", "from_numpy":
-            return partial(_as_tensor, value)
         case "torch", "narrow" | "select":  # PyTorch's parser would ask for the start's value, and so pin it
             return lambda *args, **kwargs: dispatch.call_function(value, args, kwargs)
-        case "torch", "as_tensor" | "asarray":
+        case "torch", "from_numpy" | "as_tensor" | "asarray":
             return partial(_as_tensor, value)
     if name in {"numpy": numpy_names.CREATORS, "torch": torch_names.CREATORS}.get(library, ()):
         return partial(_created, library, name)
@@ -158,20 +173,22 @@ def _replacement(library: str, name: str, value: Any) -> Callable[..., Any] | No
 
 
 def _as_tensor(as_tensor: Callable[..., Any], data: Any, *args: Any, **kwargs: Any) -> Any:
-    if isinstance(data, TracedArray):
+    if has_array(data):
         return _converted(data, *args, **kwargs)
     tensor = constants.call_pinned(as_tensor, (data, *args), kwargs)
     return tensor if hasattr(data, "__dlpack__") else constants.made(tensor)  # an array's memory may be reused
 
 
 def _tensor(make: Callable[..., Any], data: Any, *args: Any, **kwargs: Any) -> Any:
-    if isinstance(data, TracedArray):
+    if has_array(data):
         return _converted(data, *args, **kwargs).detach().clone()
     return make(data, *args, **kwargs)
 
 
-def _converted(array: TracedArray, /, *args: Any, **kwargs: Any) -> Any:
+def _converted(array: Any, /, *args: Any, **kwargs: Any) -> Any:
     """An array of any library as a tensor."""
+    if not isinstance(array, TracedArray):
+        raise FusecTypeError("a tensor cannot be made from a list of computed ones: use torch.stack")
     if not recording().is_torch:
         raise FusecTypeError("a function that is given no tensor cannot make one of an array: convert it outside")
     tensor = array if array._is_tensor else _made_by("torch", array)
@@ -240,6 +257,8 @@ def _on_traced(library: str, name: str, otherwise: Callable[..., Any] | None) ->
     def call(*args: Any, **kwargs: Any) -> Any:
         if name in ("asarray", "array") and args and type(args[0]) is View and _has_values(subject_of(args[0]).kind):
             args = subject_of(args[0]).read(np.asarray, runs_code=True), *args[1:]
+        if args and type(args[0]) is SequenceView:
+            args = list(args[0]), *args[1:]
         if otherwise is not None and not has_array([*args, *kwargs.values()]):
             result = otherwise(*args, **kwargs)
             return constants.made(result) if name == "array" and "copy" not in kwargs else result

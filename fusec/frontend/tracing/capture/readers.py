@@ -6,6 +6,7 @@ from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from contextvars import Context, copy_context
 from functools import lru_cache, partial
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -14,10 +15,16 @@ from fusec.errors import FusecTypeError, FusecValueError
 from fusec.frontend.casting import is_scalar
 from fusec.frontend.modes import tensor_device_name
 from fusec.frontend.subclasses import plain_class
-from fusec.frontend.tracing.capture.leaves import described_if_possible, is_plain_leaf, is_tensor_class
+from fusec.frontend.tracing.capture.leaves import (
+    described_if_possible,
+    is_plain_leaf,
+    is_tensor_class,
+    is_well_known,
+    write_mark,
+)
 from fusec.frontend.tracing.capture.outcomes import Outcomes, once
 from fusec.frontend.tracing.capture.recipes import ABSENT, Form, Read, Recipe, Setting, Slot, Step
-from fusec.frontend.tracing.capture.trust import is_fixed, is_library_object
+from fusec.frontend.tracing.capture.trust import is_fixed, is_library_code, is_library_object
 from fusec.frontend.tracing.context.usage import Usage
 
 MAX_READS = 50_000
@@ -104,10 +111,16 @@ class Discovery(Replay):
         assert read.function
         operands = [self._values[each] if type(each) is Slot else each for each in read.operands]
         function = partial(once, self._outcomes, read) if self._outcomes else read.function
+        marks = runs_code and [*map(write_mark, self.real_leaves)]
         try:
             value = self._outside.run(function, *operands)  # a property may call a fused function of its own
         except Exception as error:
             return self._add(read, name, Form.ERROR, error, runs_code)
+        if marks and marks != [*map(write_mark, self.real_leaves)]:  # the kernels would see only the later values
+            refusal = FusecTypeError(f"{name} overwrites an array that the function has read: use it outside")
+            return self._add(read, name, Form.ERROR, refusal, runs_code)
+        if issubclass(type(read.operands[0]), ModuleType):  # a library's, since any other has a Slot
+            by_value = by_value or is_well_known(value) or is_library_code(operands[0], operands[1], value)
         # The integers of a stock layer are its configuration, which libraries expect to be plain.
         in_library = type(read.operands[0]) is Slot and read.operands[0] in self._in_library
         form = Form.CONSTANT if by_value or (in_library and type(value) is int) else _form(value)

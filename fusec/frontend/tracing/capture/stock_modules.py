@@ -7,18 +7,19 @@ function gets `torch` as a traced function sees it, the method that it replaces,
 from __future__ import annotations
 
 import inspect
+import math
 import sys
 from typing import Any
 
-from fusec.errors import FusecTypeError
 from fusec.frontend.modes import tensor_device
 from fusec.frontend.tracing.capture.torch_modules import asked
 from fusec.frontend.tracing.capture.views import subject_of
+from fusec.frontend.tracing.context.environment import environment
 from fusec.frontend.tracing.values import Operation
 
 
 def _is_inference(torch: Any, layer: Any, source: Any) -> bool:
-    """Whether the call is one for which an encoder layer considers its fast path."""
+    """Whether the call is one for which a layer considers its fast path."""
     if layer.training or source.dim() != 3 or torch.is_autocast_enabled("cuda"):
         return False
     return not (torch.is_grad_enabled() and any(each.requires_grad for each in (*layer.parameters(), source)))
@@ -28,21 +29,64 @@ def _are_fast_paths_on(module: Any) -> bool:
     return sys.modules["torch"].backends.mha.get_fastpath_enabled()
 
 
-def _has_fast_path(layer: Any) -> bool:
-    attention = layer.self_attn
-    has_hooks = any(each._forward_hooks or each._forward_pre_hooks for each in layer.modules())
+def _has_fast_attention(attention: Any) -> bool:
     is_plain = attention.batch_first and attention.in_proj_bias is not None and attention.num_heads % 2 == 0
-    is_plain = is_plain and layer.activation_relu_or_gelu and layer.norm1.eps == layer.norm2.eps
-    return bool(is_plain and not has_hooks and _are_fast_paths_on(layer))
+    return is_plain and attention.bias_k is None and not attention.add_zero_attn and _are_fast_paths_on(attention)
 
 
-def _encoder_layer(torch: Any, forward: Operation, layer: Any, src: Any, *args: Any, **kwargs: Any) -> Any:
+def _has_fast_path(layer: Any) -> bool:
+    has_hooks = any(each._forward_hooks or each._forward_pre_hooks for each in layer.modules())
+    is_plain = layer.activation_relu_or_gelu and layer.norm1.eps == layer.norm2.eps
+    return bool(is_plain and not has_hooks and _has_fast_attention(layer.self_attn))
+
+
+def _hidden(torch: Any, attention: Any, source: Any, mask: Any, padding: Any) -> Any:
+    """Which keys the fast path hides, by batch, head and query. It adds the masks, and reads the sum as bools."""
+    batch, length = source.shape[:2]
+    total = torch.zeros(batch, attention.num_heads, length, length, dtype=source.dtype, device=source.device)
+    mask = mask.reshape(total.shape) if mask is not None and mask.dim() == 3 else mask
+    for each in (mask, None if padding is None else padding[:, None, None]):
+        if each is not None:
+            total = total + each if each.is_floating_point() else total.masked_fill(each, -math.inf)
+    return total != 0
+
+
+def _with_nans(result: Any, hidden: Any) -> Any:
+    """The fast path gives NaN for a query whose keys are all hidden."""
+    return result.masked_fill(hidden.all(-1).any(1).unsqueeze(-1), math.nan)
+
+
+def _attention(torch: Any, forward: Operation, /, *args: Any, **kwargs: Any) -> Any:
+    result, weights = forward(*args, **kwargs)
+    given = inspect.signature(forward).bind(*args, **kwargs).arguments
+    attention, query, masks = given["self"], given["query"], (given.get("attn_mask"), given.get("key_padding_mask"))
+    are_bools = {each.dtype for each in masks if each is not None} == {torch.bool}
+    if are_bools and _is_inference(torch, attention, query) and asked(_has_fast_attention, attention):
+        environment().scene.ask_identity()
+        if query is given["key"] is given["value"]:
+            result = _with_nans(result, _hidden(torch, attention, query, *masks))
+    return result, weights
+
+
+def _encoder_layer(
+    torch: Any,
+    forward: Operation,
+    layer: Any,
+    src: Any,
+    src_mask: Any = None,
+    src_key_padding_mask: Any = None,
+    is_causal: bool = False,
+) -> Any:
     """Under a CPU's autocast, the fast path keeps its sums in the lower precision."""
-    result = forward(layer, src, *args, **kwargs)
+    if not (_is_inference(torch, layer, src) and asked(_has_fast_path, layer)):
+        return forward(layer, src, src_mask, src_key_padding_mask, is_causal)
+    if src_mask is None and src_key_padding_mask is None:
+        result = forward(layer, src)
+    else:
+        hidden = _hidden(torch, layer.self_attn, src, src_mask, src_key_padding_mask)
+        result = _with_nans(forward(layer, src, hidden.flatten(0, 1)), hidden)
     is_lowered = tensor_device() == "cpu" and torch.is_autocast_enabled("cpu") and result.dtype == torch.float32
-    if is_lowered and _is_inference(torch, layer, src) and asked(_has_fast_path, layer):
-        return result.to(torch.get_autocast_dtype("cpu"))
-    return result
+    return result.to(torch.get_autocast_dtype("cpu")) if is_lowered else result
 
 
 def _encoder(
@@ -79,16 +123,7 @@ def _decoder(torch: Any, forward: Operation, *args: Any, **kwargs: Any) -> Any:
 def _refresh(torch: Any, method: Operation, *objects: Any) -> None:
     """The method stores a module's present weights in it. So it runs as a property does, on the real objects."""
     subject = subject_of(objects[0])
-    subject.scene.read_attribute(method, *map(subject.scene.operand, objects), name=subject.name, runs_code=True)
-
-
-def _batch_norm(torch: Any, forward: Operation, norm: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if norm.training and norm.track_running_stats:
-        raise FusecTypeError(
-            "in training, a BatchNorm changes its running statistics, which a fused function cannot: "
-            "call eval(), set track_running_stats=False, or fuse the layers around it"
-        )
-    return forward(norm, *args, **kwargs)
+    subject.read(method, *map(subject.scene.operand, objects[1:]), runs_code=True)
 
 
 def _weight_hook(torch: Any, call: Operation, hook: Any, module: Any, inputs: Any) -> None:
@@ -96,10 +131,10 @@ def _weight_hook(torch: Any, call: Operation, hook: Any, module: Any, inputs: An
 
 
 STOCK_METHODS: dict[str, Operation] = {
+    "MultiheadAttention.forward": _attention,
     "TransformerEncoderLayer.forward": _encoder_layer,
     "TransformerEncoder.forward": _encoder,
     "TransformerDecoder.forward": _decoder,
-    "_BatchNorm.forward": _batch_norm,
     **{f"{hook}.__call__": _weight_hook for hook in ("WeightNorm", "SpectralNorm", "BasePruningMethod")},
     "RNNBase._update_flat_weights": _refresh,
 }

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import re
 import sys
+from _collections import _tuplegetter  # type: ignore[import-not-found]
 from collections.abc import Callable
 from functools import cached_property, partial
-from types import FunctionType, GetSetDescriptorType, MemberDescriptorType, MethodType
+from types import BuiltinFunctionType, FunctionType, GetSetDescriptorType, MemberDescriptorType, MethodType
 from typing import Any, NoReturn
 
 from fusec.errors import FusecTypeError
-from fusec.frontend.subclasses import has_own_arithmetic, own_arithmetic_refusal
-from fusec.frontend.tracing.capture import contents
+from fusec.frontend.subclasses import has_own_arithmetic, is_array_like, own_arithmetic_refusal
+from fusec.frontend.tracing.capture import contents, copies
 from fusec.frontend.tracing.capture.recipes import ABSENT
 from fusec.frontend.tracing.capture.trust import (
     C_METHODS,
@@ -20,8 +21,10 @@ from fusec.frontend.tracing.capture.trust import (
     is_torch_module,
     is_trusted,
 )
-from fusec.frontend.tracing.capture.views import Made, Scene, is_view, subject_of, unchangeable, unfollowable
+from fusec.frontend.tracing.capture.views import Made, is_view, subject_of, unchangeable, unfollowable
+from fusec.frontend.tracing.context.environment import Scene
 from fusec.frontend.tracing.context.handlers import eager_too
+from fusec.frontend.tracing.results import is_written_argument
 
 _PLAIN_DESCRIPTORS = (FunctionType, classmethod, staticmethod, MemberDescriptorType, GetSetDescriptorType, *C_METHODS)
 _REGISTRIES = re.compile(r"\._(?:modules|parameters|buffers)\['(?:(\d+)|(\w+))'\]$")
@@ -35,7 +38,7 @@ def class_attribute(kind: type, name: str, after: type | None = None) -> Any:
     return ABSENT
 
 
-def _inherited(after: type, value: Any, name: str) -> Any:
+def _inherited(value: Any, after: type, name: str) -> Any:
     return getattr(super(after, value), name, ABSENT)
 
 
@@ -81,19 +84,22 @@ class Outside:
         name = self.name + suffix
         if suffix.endswith("']"):  # PyTorch's users write `layers[0].weight`
             name = _REGISTRIES.sub(lambda found: f"[{found[1]}]" if found[1] else f".{found[2]}", name)
-        return self.scene.read(function, self.operand, *operands, name=name, **how)
+        return self.scene.read_now(function, self.operand, *operands, name=name, **how)
 
     def optional(self, name: str) -> Any:
         """The attribute, or ABSENT."""
-        way = f"{self.name}[{name}]" if name.isdigit() else f"{self.name}.{name}"
         get: Callable[..., Any] = getattr
         if _may_be_registered(self.kind, name):
             get = _module_attribute
             self.scene.read(_count_of_names, self.kind, name=self.kind.__name__, by_value=True)
-        runs_code = _runs_code(self.kind, name)
-        return self.scene.read_attribute(get, self.operand, name, ABSENT, name=way, runs_code=runs_code)
+        suffix = f"[{name}]" if name.isdigit() else f".{name}"
+        return self.read(get, name, ABSENT, suffix=suffix, runs_code=_runs_code(self.kind, name))
 
     def attribute(self, view: Any, name: str) -> Any:
+        if name == "__reduce_ex__" and self.of_class(name) is object.__reduce_ex__ and self.kind not in contents.PLAIN:
+            return partial(copies.reduced, view)
+        if type(getattr(self.kind, name, None)) is _tuplegetter:  # the view holds the items already
+            return self.bound(self.scene.read(getattr, self.kind, name, name=f"{self.name}.{name}"), view)
         if has_own_arithmetic(self.kind) and (name.startswith("__") or callable(getattr(self.kind, name, None))):
             return self.refuse if name in ("__array__", "__torch_function__") else self._refuse_method(name)
         if self.kind in contents.PLAIN and isinstance(class_attribute(self.kind, name), C_METHODS):
@@ -106,8 +112,7 @@ class Outside:
         self.refuse()
 
     def inherited(self, view: Any, after: type, name: str) -> Any:
-        way, runs_code = f"{self.name}.{name}", _runs_code(self.kind, name, after)
-        found = self.scene.read_attribute(_inherited, after, self.operand, name, name=way, runs_code=runs_code)
+        found = self.read(_inherited, after, name, suffix=f".{name}", runs_code=_runs_code(self.kind, name, after))
         return self.present(found, name)
 
     def present(self, found: Any, name: str) -> Any:
@@ -116,7 +121,20 @@ class Outside:
         return found
 
     def set_attribute(self, view: Any, name: str, *value: Any) -> None:
+        """After `x.a += b` Python stores the array that it has just changed, which does nothing more."""
+        if (
+            value
+            and is_written_argument(value[0])
+            and self._has_plain_assignment(name)
+            and self.optional(name) is value[0]
+        ):
+            return
         raise unchangeable(f"{self.description}, by assigning to {self.name}.{name}")
+
+    def _has_plain_assignment(self, name: str) -> bool:
+        assign = class_attribute(self.kind, "__setattr__")
+        is_stock = isinstance(assign, C_METHODS) or is_trusted(getattr(assign, "__module__", None))
+        return is_stock and not _runs_code(self.kind, name)
 
     def of_class(self, name: str, after: type | None = None) -> Any:
         """The attribute as the object's class holds it, or ABSENT."""
@@ -127,6 +145,8 @@ class Outside:
         return self.scene.read(class_attribute, self.kind, name, after, name=f"{self.kind.__name__}.{name}")
 
     def method(self, view: Any, name: str) -> Callable[..., Any] | None:
+        if name in contents.OF_ARRAYS and is_array_like(self.kind) and hasattr(self.kind, name):
+            return partial(contents.OF_ARRAYS[name], self)
         if has_own_arithmetic(self.kind) and name != "__hash__":
             self.refuse()
         found = self.of_class(name)
@@ -183,6 +203,18 @@ class Class(Outside):
             return partial(self._new_instance, view)
         return super().method(view, name)
 
+    def inherited(self, view: Any, after: type, name: str) -> Any:
+        """`super()` in `__new__` or in a class method looks along the class's own bases."""
+        if after not in self.operand.__mro__:
+            return super().inherited(view, after, name)
+        found = self.present(
+            self.scene.read(class_attribute, self.operand, name, after, name=f"{self.name}.{name}"), name
+        )
+        kind = subject_of(found).kind if is_view(found) else type(found)
+        if kind in (classmethod, staticmethod):
+            return MethodType(found.__func__, view) if kind is classmethod else found.__func__
+        return found if kind in (FunctionType, BuiltinFunctionType) else self.refuse()
+
     def has_instance(self, value: Any) -> bool:
         return self.scene.builtins["isinstance"](value, self.operand)
 
@@ -207,7 +239,8 @@ class Instances(Outside):
         own = object.__getattribute__(view, "__dict__")
         if name == "__dict__":
             return own
-        found = self.of_class(name)
+        if (found := self.of_class(name)) is object.__reduce_ex__:
+            return partial(copies.reduced, view)
         if name in own and not (is_view(found) and hasattr(subject_of(found).kind, "__set__")):
             return own[name]
         if found is not ABSENT and type(found) is not MemberDescriptorType:
@@ -231,6 +264,19 @@ class Instances(Outside):
     def method(self, view: Made, name: str) -> Callable[..., Any] | None:
         found = self.of_class(name)
         return None if found is ABSENT or found is None else self.bound(found, view)
+
+
+class Log(Outside):
+    """A logger. Its messages go out while the function is traced, and all that is asked of it is a read."""
+
+    EMITTERS = ("debug", "info", "warning", "warn", "error", "exception", "critical", "fatal", "log")
+
+    def attribute(self, view: Any, name: str) -> Any:
+        if name in self.EMITTERS:
+            return getattr(self.operand, name)
+        if name in ("isEnabledFor", "getChild"):  # these fill caches
+            return lambda key: self.read(getattr(self.kind, name), self.scene.operand(key), suffix=f".{name}()")
+        return super().attribute(view, name)
 
 
 class Unreadable(Outside):

@@ -1,19 +1,47 @@
-"""The call of a `torch.nn.Module`, which runs hooks around its `forward`."""
+"""What users hang into PyTorch: hooks around a module's `forward`, and patches to its functions."""
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from types import FunctionType
 from typing import Any
 
 from fusec.errors import FusecTypeError
+from fusec.frontend.tracing.capture.trust import C_METHODS, is_library_code
 from fusec.frontend.tracing.capture.views import Made, is_view, subject_of
+from fusec.frontend.tracing.context.environment import Scene
+
+_ALIASES = {"F": "torch.nn.functional", "torch": "torch"}
 
 
 def asked(question: Callable[[Any], Any], module: Any) -> Any:
     """The answer for the real module, which each call checks."""
     is_outside = is_view(module) and not issubclass(type(module), Made)
     return subject_of(module).read(question) if is_outside else question(module)
+
+
+def watch_calls(scene: Scene, method: FunctionType) -> None:
+    """A stock layer's method runs as it is, so it would call a patch to one of PyTorch's functions unobserved."""
+    names = method.__code__.co_names
+    for module in [sys.modules[path] for alias, path in _ALIASES.items() if alias in names]:
+        _refuse_patches(scene, module, [name for name in names if callable(vars(module).get(name))])
+
+
+def watch_methods(scene: Scene, names: Iterable[str]) -> None:
+    """A traced tensor has PyTorch's own methods, whatever has been put in their place."""
+    tensor = sys.modules["torch"].Tensor
+    compiled = vars(tensor.__base__)
+    _refuse_patches(scene, tensor, [name for name in sorted(names) if type(compiled.get(name)) in C_METHODS])
+
+
+def _refuse_patches(scene: Scene, holder: Any, names: Iterable[str]) -> None:
+    for name in names:
+        way = f"{holder.__name__}.{name}"
+        if not is_library_code(holder, name, scene.read(getattr, holder, name, name=way, by_value=True)):
+            raise FusecTypeError(
+                f"{way} has been replaced, which cannot be traced here: call the replacement by a name of your own"
+            )
 
 
 def _hooks(module: Any) -> str:

@@ -7,47 +7,22 @@ from __future__ import annotations
 
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
+from enum import Enum
 from functools import lru_cache
 from sys import _getframe
-from types import BuiltinMethodType, CodeType, SimpleNamespace
+from types import BuiltinMethodType, SimpleNamespace
 from typing import Any, NoReturn, Protocol
 
 from fusec.errors import FusecTypeError
-from fusec.frontend.tracing.context.locating import is_only_shown, opname
+from fusec.frontend.tracing.context.environment import Scene
+from fusec.frontend.tracing.context.locating import is_only_shown, is_users, opname
 
 _BASES = (OrderedDict, defaultdict, deque, SimpleNamespace, tuple, list, dict, set, frozenset)
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or", "xor")
 _BINARY = ("eq", "ne", "lt", "le", "gt", "ge", *(f"{way}{each}" for each in _ARITHMETIC for way in ("", "r", "i")))
 _OF_COLLECTIONS = ("call", "getitem", "len", "iter", "reversed")
-_OTHERS = (
-    "setitem",
-    "delitem",
-    "next",
-    "enter",
-    "exit",
-    "hash",
-    "neg",
-    "pos",
-    "abs",
-    "invert",
-    "int",
-    "float",
-    "index",
-)
-
-
-class Scene(Protocol):
-    """What a Subject needs of the run that it belongs to. `scene.Scene` is the one that there is."""
-
-    builtins: dict[str, Any]
-
-    def read(self, function: Callable[..., Any], *operands: Any, name: str, **how: bool) -> Any: ...
-    def read_attribute(self, function: Callable[..., Any], *operands: Any, name: str, runs_code: bool) -> Any: ...
-    def seen(self, value: Any) -> Any: ...
-    def operand(self, value: Any) -> Any: ...
-    def enter(self, code: CodeType) -> None: ...
-    def scope(self, namespace: Any) -> dict[str, Any]: ...
-    def protect(self, name: str, holder: Any) -> Any: ...
+_OTHERS = ("setitem", "delitem", "next", "enter", "exit", "hash")
+_UNARY = ("neg", "pos", "abs", "invert", "int", "float", "index")
 
 
 class Subject(Protocol):
@@ -106,10 +81,8 @@ class Forwarding:
         method = subject_of(self).method(self, "__contains__")
         return method(item) if method else any(each is item or each == item for each in self)  # type: ignore[attr-defined]
 
-    def __dir__(self, *args: Any) -> Any:
+    def __dir__(self) -> Any:
         return subject_of(self).refuse()
-
-    __reduce_ex__ = __dir__
 
 
 class View(Forwarding):
@@ -143,14 +116,21 @@ class TupleView(Forwarding, tuple[Any, ...]):
 class Made(Forwarding):
     """An object that the function has made of a class from outside. Its class is the ClassView, and it may change."""
 
+    def __init_subclass__(cls) -> None:
+        if "class_subject" not in type.__getattribute__(cls, "__dict__"):
+            raise FusecTypeError("a class cannot be derived from one of yours while tracing: define it outside")
+
 
 class ClassView(type):
     """A class from outside. It is a class itself, so that `match` and `object.__new__` take it."""
 
     def __getattribute__(cls, name: str) -> Any:
-        if name in ("mro", "__mro__", "__abstractmethods__"):  # Python's own machinery needs the truth
-            return type.__getattribute__(cls, name)
+        if name in ("mro", "__mro__", "__abstractmethods__") and not is_users(_getframe(1)):
+            return type.__getattribute__(cls, name)  # Python's own machinery needs the truth
         return subject_of(cls).attribute(cls, name)
+
+    def __repr__(cls) -> str:
+        return repr(subject_of(cls).operand)
 
     def __instancecheck__(cls, value: Any) -> bool:
         return subject_of(cls).has_instance(value)
@@ -193,6 +173,18 @@ def subject_of(view: Any) -> Any:
     return object.__getattribute__(view, "subject")
 
 
+def unveiled(value: Any) -> Any:
+    """A class or a member of an enum as it is outside, for a result. No view may outlive its run."""
+    if not is_view(value):
+        return value
+    subject = subject_of(value)
+    if type(value) is ClassView:
+        return subject.operand
+    if issubclass(subject.kind, Enum):
+        return subject.kind[value._name_]
+    raise FusecTypeError(f"a fused function cannot return a {subject.kind.__name__}: return the arrays that it holds")
+
+
 @lru_cache(maxsize=1024)
 def is_written_in_python(kind: type) -> bool:
     """Compiled code that `isinstance` has told of its own class would read the view's memory as one of those."""
@@ -205,8 +197,9 @@ def _forwarded(name: str, is_binary: bool = False) -> Callable[..., Any]:
         subject = subject_of(self)
         if method := subject.method(self, name):
             return method(*args, **kwargs)
-        if name == "__iter__" and (get := subject.method(self, "__getitem__")):
-            return iter(type("Items", (), {"__getitem__": staticmethod(get)})())
+        if name in ("__iter__", "__reversed__") and (get := subject.method(self, "__getitem__")):
+            items = type("Items", (), {"__getitem__": staticmethod(get), "__len__": lambda _: len(self)})()
+            return iter(items) if name == "__iter__" else reversed(items)
         return NotImplemented if is_binary else subject.lacks(name)
 
     return forward
@@ -217,7 +210,7 @@ def _text(name: str) -> Callable[..., str]:
     return lambda self, *args: f"<{subject_of(self).name}>" if is_only_shown() else forward(self, *args)
 
 
-for _name in (*_OF_COLLECTIONS, *_OTHERS, *_BINARY):
+for _name in (*_OF_COLLECTIONS, *_OTHERS, *_UNARY, *_BINARY):
     setattr(Forwarding, f"__{_name}__", _forwarded(f"__{_name}__", _name in _BINARY))
 for _name in ("__str__", "__repr__", "__format__"):
     setattr(Forwarding, _name, _text(_name))

@@ -25,7 +25,7 @@ class Array(Protocol):
     """The parts of a traced array that decide which class it would have eagerly."""
 
     @property
-    def origin(self) -> Origin | None: ...
+    def eager_origin(self) -> Origin | None: ...
     @property
     def ndim(self) -> int: ...
     @property
@@ -44,8 +44,8 @@ def _array_classes() -> set[type]:
 
 
 def possible_classes(array: Array) -> set[type]:
-    if array.origin:
-        return {array.origin.kind}
+    if array.eager_origin:
+        return {array.eager_origin.kind}
     kinds = _array_classes()
     return kinds | {array.ir_dtype.numpy.type} if not array.ndim and np.ndarray in kinds else kinds
 
@@ -62,7 +62,7 @@ def ask_class(array: Array, question: Callable[[type], _Answer]) -> _Answer:
 
 def own_attribute(array: Array, name: str, default: Any) -> Any:
     """An attribute that an array from outside has besides those of its library's class, such as a tag."""
-    origin = array.origin
+    origin = array.eager_origin
     if not origin or origin.slot is None:
         if not name.startswith("_") and (kind := _passing_on(name, possible_classes(array))):
             raise FusecTypeError(

@@ -26,7 +26,7 @@ _FLAGS = {
 
 class Array(Protocol):
     buffer: Any
-    origin: Origin | None
+    eager_origin: Origin | None
     subscripts: tuple[Affine, ...]
 
     @property
@@ -60,8 +60,8 @@ def orders(array: Array) -> str | None:
     """The orders in which the eager array is contiguous, or None if that is not known."""
     if prod(array.shape) <= 1:
         return "CF"
-    if array.origin and array.origin.slot is not None:
-        return environment().scene.ask_leaf(array.origin.slot, orders_of)
+    if array.eager_origin and array.eager_origin.slot is not None:
+        return environment().scene.ask_leaf(array.eager_origin.slot, orders_of)
     if (model := getattr(array.buffer, "laid_out", None)) is not None:  # a part that a number has picked
         return orders(model.seen_as(array.subscripts, array.shape))
     if (layout := environment().layouts.get(array.buffer)) is None:
@@ -111,16 +111,18 @@ class Flags:
         array = self._array
         if name in _FLAGS:
             return is_contiguous(array, _FLAGS[name])
-        if not array.origin or array.origin.slot is None:
+        if not array.eager_origin or array.eager_origin.slot is None:
             raise FusecTypeError(f"the flag {name} of a computed array cannot be traced: ask that of an argument")
-        return environment().scene.ask_leaf(array.origin.slot, _flag, name)
+        return environment().scene.ask_leaf(array.eager_origin.slot, _flag, name)
 
     def __getitem__(self, key: str) -> bool:
         return getattr(self, key.lower())
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if (name, value) != ("writeable", True) or self._array.buffer.storage.protection:
+        storage = self._array.buffer.storage
+        if (name, value) != ("writeable", True) or storage.protection or storage.is_outside:
             raise FusecTypeError("an array's flags cannot be changed in a fused function")
+        object.__setattr__(self._array, "is_read_only", False)
 
 
 def _flag(real: np.ndarray, name: str) -> bool:

@@ -18,7 +18,14 @@ _COMPUTED_IN_OUT = {
 """The functions that compute in the dtype of `out`, unless they are given another."""
 
 
-def call(name: str, function: Operation, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+class UnknownForm(Exception):
+    """Our function does not take these arguments, though the library's may."""
+
+
+def call(
+    name: str, function: Operation, args: Sequence[Any], kwargs: Mapping[str, Any], may_retry: bool = False
+) -> Any:
+    """With `may_retry`, arguments that the function does not take raise UnknownForm, and are not yet refused."""
     keywords = {_KEYWORDS.get(keyword, keyword): value for keyword, value in kwargs.items()}
     args = [*args, *(keywords.pop(keyword) for keyword in ("input", "other") if keyword in keywords)]
     out = keywords.pop("out", None)
@@ -32,7 +39,8 @@ def call(name: str, function: Operation, args: Sequence[Any], kwargs: Mapping[st
         result = function(*args, **keywords)
     except TypeError as error:
         if mismatch := re.match(r"[\w.<>]+\(\) (?=got|takes|missing)", str(error)):  # names one of our own functions
-            raise FusecTypeError(f"this form of the call cannot be traced: {str(error)[mismatch.end() :]}") from None
+            kind = UnknownForm if may_retry else FusecTypeError
+            raise kind(f"this form of the call cannot be traced: {str(error)[mismatch.end() :]}") from None
         raise
     return result if out is None or result is out else store(out, result)
 

@@ -20,10 +20,12 @@ from fusec.frontend.casting import as_dtype, convert
 from fusec.frontend.modes import tensor_device
 from fusec.frontend.operands import ZERO, Operand, axes
 from fusec.frontend.subclasses import has_own_arithmetic, own_arithmetic_refusal
+from fusec.frontend.tracing.operations import sealed
 from fusec.frontend.tracing.recording import Constants, recording
 from fusec.frontend.tracing.values import TracedArray, arrays_in, pinned
 from fusec.ir.dtypes import DType
 from fusec.ir.graph import Affine, Op, Position
+from fusec.ir.graph.updates import needed_ops
 
 _LONGEST_UNTRACED = 64
 _RANDOM = re.compile(
@@ -119,24 +121,27 @@ def call_pinned(function: Callable[..., Any], args: Sequence[Any], kwargs: Mappi
 def _steps_of(a: TracedArray) -> list[Op]:
     """The Ops that compute the array, of which the last gives its elements."""
     record = recording()
-    needed, steps = {record.copied(a.operand)}, list[Op]()
-    for op in reversed(record.builder.ops):
-        if op.out in needed:
-            steps.append(op)
-            needed.update(op.operands)
-    return steps[::-1]
+    tensor = record.copied(a.operand)
+    return needed_ops(record.builder.ops, [tensor])
+
+
+def host_values(a: TracedArray) -> np.ndarray | None:
+    """The values of `a`, or None if they depend on an argument that is not from `fusec.constant`."""
+    if not ((record := recording()).is_known(a.operand) or record.sealed):
+        return None
+    from fusec.ir.graph.evaluate import evaluate  # most traces never need it
+
+    steps = _steps_of(a)
+    if (given := {} if record.is_known(a.operand) else sealed.constants_of(steps)) is None:
+        return None
+    inputs = record.constants | given
+    graph = replace(record.builder.finish([steps[-1].out]), inputs=tuple(inputs), ops=tuple(steps))
+    return evaluate(graph, list(inputs.values()))[0]
 
 
 def known_values(a: TracedArray) -> Any:
-    """A real array of the trace's library with the values of `a`, or None if they depend on an argument."""
-    from fusec.ir.graph.evaluate import evaluate  # most traces never need it
-
-    if not (record := recording()).is_known(a.operand):
-        return None
-    steps = _steps_of(a)
-    graph = replace(record.builder.finish([steps[-1].out]), inputs=tuple(record.constants), ops=tuple(steps))
-    (values,) = evaluate(graph, list(record.constants.values()))
-    if not record.is_torch:
+    """As `host_values`, but an array of the trace's library."""
+    if (values := host_values(a)) is None or not recording().is_torch:
         return values
     torch, dtype = sys.modules["torch"], a.ir_dtype
     wide = torch.from_numpy(np.array(values, dtype.arithmetic.numpy))
@@ -151,7 +156,7 @@ def traced_or_eager(
         return trace()
     except FusecError as error:
         arrays, refusal = arrays_in([*args, *kwargs.values()]), error
-        are_known = all(recording().is_known(each.operand) for each in arrays)
+        are_known = all(recording().is_known(each.operand) or host_values(each) is not None for each in arrays)
         if not are_known or is_random(function.__name__) or _reads_strides(function.__name__, args, kwargs):
             raise
     real = {id(each): known_values(each) for each in arrays}

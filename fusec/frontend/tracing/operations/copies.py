@@ -13,6 +13,7 @@ from fusec.frontend.operands import axes as own_axes
 from fusec.frontend.tracing.operations import constants, indexing, views
 from fusec.frontend.tracing.operations.creation import array_of, full, positions, whole_numbers
 from fusec.frontend.tracing.operations.elementwise import on_arrays
+from fusec.frontend.tracing.operations.indexing import sliced
 from fusec.frontend.tracing.values import TracedArray, pinned
 
 PAD_MODES = ("constant", "edge", "reflect", "symmetric", "wrap")
@@ -34,25 +35,21 @@ def pad_axis(a: TracedArray, axis: int, before: int, after: int, mode: str = "co
         return a
     if mode == "constant":
         result = full(_with_extent(a, axis, before + length + after), value, a.ir_dtype)
-        indexing.write(_part(result, axis, before, before + length), a)
+        indexing.write(sliced(result, axis, before, before + length), a)
         return result
     if not length:
         raise FusecValueError(f"an empty axis cannot be padded in the mode {mode!r}")
     if mode == "edge" or length == 1:
-        head = views.broadcast_to(_part(a, axis, 0, 1), _with_extent(a, axis, before))
-        tail = views.broadcast_to(_part(a, axis, -1, length), _with_extent(a, axis, after))
+        head = views.broadcast_to(sliced(a, axis, 0, 1), _with_extent(a, axis, before))
+        tail = views.broadcast_to(sliced(a, axis, -1, length), _with_extent(a, axis, after))
         return indexing.concatenate([head, a, tail], axis)
     source, skipped = a if mode == "wrap" else views.flip(a, axis), int(mode == "reflect")
     if max(before, after) <= length - skipped:
-        head = _part(source, axis, length - skipped - before, length - skipped)
-        return indexing.concatenate([head, a, _part(source, axis, skipped, skipped + after)], axis)
-    period = a if mode == "wrap" else indexing.concatenate([a, _part(source, axis, skipped, length - skipped)], axis)
+        head = sliced(source, axis, length - skipped - before, length - skipped)
+        return indexing.concatenate([head, a, sliced(source, axis, skipped, skipped + after)], axis)
+    period = a if mode == "wrap" else indexing.concatenate([a, sliced(source, axis, skipped, length - skipped)], axis)
     places = on_arrays("subtract", positions([before + length + after], 0), before)
     return indexing.take(period, places, axis, mode="wrap")
-
-
-def _part(a: TracedArray, axis: int, start: int, stop: int) -> TracedArray:
-    return indexing.cut(a, [start, stop], axis)[0]
 
 
 def _with_extent(a: TracedArray, axis: int, extent: int) -> list[int]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from fusec.frontend.operands import ZERO, Operand, axes
 from fusec.frontend.tracing.context import classes
 from fusec.frontend.tracing.operations import constants
 from fusec.frontend.tracing.recording import recording
-from fusec.frontend.tracing.values import Storage, TracedArray, has_array, is_number, is_traced_scalar, pinned
+from fusec.frontend.tracing.values import Alias, Storage, TracedArray, has_array, is_number, is_traced_scalar, pinned
 from fusec.ir.dtypes import DType
 from fusec.ir.expr import apply
 from fusec.ir.graph import Affine, Position
@@ -79,7 +80,9 @@ def astype(
         if copy:
             return TracedArray.of(source)
         # Whether asking for a layout copies depends on strides, which a trace does not know.
-        return a if order in (None, "K") or not a.shape else TracedArray.of(source, a.buffer.storage)
+        if order in (None, "K") or not a.shape:
+            return a
+        return Alias(a, source, order, partial(a.__setitem__, ...)).as_array()
     return TracedArray.of(recording().define(a.shape, lambda at: convert(source.at(at), target)))
 
 
@@ -91,7 +94,11 @@ def asarray(
 
 
 def detach(a: TracedArray) -> TracedArray:
-    return TracedArray.of(recording().detach(a.operand), a.buffer.storage)
+    def write_back(value: TracedArray) -> None:
+        with recording().gradients(False):
+            a[...] = value
+
+    return Alias(a, recording().detach(a.operand), None, write_back).as_array()
 
 
 def full(shape: Any, fill_value: Any, dtype: Any = None, order: str = "C", *, device: Any = None) -> TracedArray:

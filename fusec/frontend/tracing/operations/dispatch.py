@@ -11,16 +11,17 @@ from typing import Any, NoReturn
 import numpy as np
 
 from fusec.errors import FusecTypeError
+from fusec.frontend.operands import axes
 from fusec.frontend.tracing.context import classes
 from fusec.frontend.tracing.context.handlers import eager_too
-from fusec.frontend.tracing.operations import constants, elementwise, indexing
+from fusec.frontend.tracing.operations import constants, elementwise, indexing, keys, masks, views
 from fusec.frontend.tracing.operations.creation import array_of
 from fusec.frontend.tracing.operations.numpy import dispatch as numpy_dispatch
 from fusec.frontend.tracing.operations.numpy import names as numpy_names
 from fusec.frontend.tracing.operations.storing import store
 from fusec.frontend.tracing.operations.torch import dispatch as torch_dispatch
 from fusec.frontend.tracing.recording import recording
-from fusec.frontend.tracing.values import Operation, TracedArray, has_array, is_number, pinned
+from fusec.frontend.tracing.values import Alias, Operation, TracedArray, has_array, is_number, pinned
 
 _OPERATORS = {
     *("add", "subtract", "multiply", "divide", "floor_divide", "remainder", "power"),
@@ -31,6 +32,8 @@ _OPERATORS = {
 
 def call_named(library: str, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """Traces the call `library.name(*args, **kwargs)`."""
+    for each in filter(masks.is_chosen, args):
+        return each.call(name, lambda *spread, **named: call_named(library, name, spread, named), *args, **kwargs)
     if library == "torch":
         return torch_dispatch.call_by_name(name, args, kwargs)
     return numpy_dispatch.call_by_name(library, name, args, kwargs)
@@ -73,7 +76,7 @@ def _is_numpy_scalar(value: Any) -> bool:
 
 
 def _is_numpy_array(value: Any) -> bool:
-    kind = value.origin.kind if isinstance(value, TracedArray) and value.origin else type(value)
+    kind = value.eager_origin.kind if isinstance(value, TracedArray) and value.eager_origin else type(value)
     return issubclass(kind, np.ndarray)
 
 
@@ -112,6 +115,8 @@ def call_in_place(name: str, target: TracedArray, other: Any) -> TracedArray:
     are_scalars = {issubclass(kind, np.generic) for kind in classes.possible_classes(target)}
     if are_scalars == {False}:
         return store(target, result)
+    if False in are_scalars and target.buffer.storage.is_outside:  # only a view of rank 0 has an argument's memory
+        return store(target, result)
     if False in are_scalars and not target.buffer.storage.protection:
         # An array of rank 0 would change, but a scalar would not. Neither is assumed: the old value is out of date.
         target.buffer.storage.writes += 1
@@ -128,7 +133,7 @@ def _with_known_integers(key: Any) -> Any:
         return tuple(map(_with_known_integers, key))
     if constants.is_tensor(key):
         key = array_of(key) if not key.shape else key
-    if not (isinstance(key, TracedArray) and indexing.acts_as_number(key)):
+    if not (isinstance(key, TracedArray) and keys.acts_as_number(key)):
         return key
     value = known_values(key)
     return key if value is None else int(value)
@@ -170,12 +175,23 @@ def attribute(a: TracedArray, name: str) -> Any:
 
 
 def set_attribute(a: TracedArray, name: str, value: Any) -> None:
+    storage = a.buffer.storage
+    if name == "shape" and not (recording().is_torch or storage.protection or storage.is_outside or not a.shape):
+        return a.become(views.reshape(a, value).operand)
+    if name == "data" and isinstance(value, TracedArray) and _is_data_of(value, a):  # as after `a.data -= b`
+        return None
     if name not in ("real", "imag", "flat"):
         advice = "write `a = a.reshape(...)`" if name == "shape" else "make a new array"
-        raise FusecTypeError(f"assigning to .{name} of an array cannot be traced: {advice}")
+        raise FusecTypeError(f"assigning to .{name} of this array cannot be traced: {advice}")
     if name == "imag" and a.ir_dtype.kind != "c":
         raise eager_too(FusecTypeError(f"an array of {a.ir_dtype} has no imaginary part to set"))
     attribute(a, name)[...] = value
+
+
+def _is_data_of(value: TracedArray, a: TracedArray) -> bool:
+    alias = value.buffer
+    is_whole = value.shape == a.shape == alias.value.shape and value.subscripts == axes(a.ndim)
+    return isinstance(alias, Alias) and alias.base is a and is_whole and alias.storage.is_outside
 
 
 def _method(a: TracedArray, name: str, trace: Callable[[Sequence[Any], Mapping[str, Any]], Any]) -> Operation:

@@ -13,6 +13,7 @@ from fusec.frontend import activations
 from fusec.frontend.casting import convert, is_scalar, scalar_dtype, select, widened
 from fusec.frontend.operands import Operand
 from fusec.frontend.rules import NUMPY_RULES, Category, OperandType, Rules, rules
+from fusec.frontend.slopes import with_slope
 from fusec.frontend.source import DIFFERENTIATING
 from fusec.frontend.tracing.divisions import NumberStep
 from fusec.frontend.tracing.operations import integers
@@ -152,6 +153,20 @@ def where(condition: Any, x: Any, y: Any) -> TracedArray:
         return select(is_true, widened(first, dtype), widened(second, dtype), dtype)
 
     return _broadcast([operand_of(condition), *(_in_dtype(each, dtype, rules()) for each in branches)], element)
+
+
+def with_slopes(value: TracedArray, *slopes: tuple[TracedArray, Callable[[], Any]]) -> TracedArray:
+    """The value, with only these derivatives. Each is by an array, and is computed only for gradients."""
+    if not DIFFERENTIATING.get():
+        return value
+    result, dtype = detach(value), value.ir_dtype
+
+    def element(*arguments: Expr) -> Expr:
+        return cast(with_slope(*(widened(each, dtype) for each in arguments)), dtype)
+
+    for x, slope in slopes:
+        result = _broadcast([result.operand, x.operand, operand_of(slope())], element)
+    return result
 
 
 def promoted(*given: Any) -> list[TracedArray]:

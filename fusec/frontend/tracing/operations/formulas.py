@@ -81,12 +81,19 @@ def _bessel(operator: str, x: Expr) -> Expr:
     return apply("select", FORMULAS["isinf"](x), _like(math.nan, x), apply(operator, x))
 
 
+def _log_gamma(x: Expr) -> Expr:
+    """SciPy gives minus infinity back, where the C library gives infinity."""
+    is_lowest = apply("equal", x, _like(-math.inf, x))
+    return apply("select", is_lowest, x, apply("gammaln", x))
+
+
 _PRIMITIVES = {*operators.PREDICATES, *operators.ARITHMETIC, *operators.BITWISE, *operators.FLOATING} - {"fma"}
 
 FORMULAS: dict[str, Formula] = {
     **{name: partial(apply, name) for name in _PRIMITIVES},
     **{name: for_kinds("fc", name, lambda x: x) for name in ("floor", "ceil", "trunc")},
     **{name: partial(_bessel, name) for name in ("j0", "j1", "y0", "y1")},
+    "gammaln": _log_gamma,
     "fmin": for_kinds("fc", "fmin", partial(apply, "minimum")),
     "fmax": for_kinds("fc", "fmax", partial(apply, "maximum")),
     "positive": lambda x: x,

@@ -2,95 +2,83 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
-from itertools import accumulate, pairwise
 from typing import Any
-
-import numpy as np
 
 from fusec.errors import FusecIndexError, FusecTypeError, FusecValueError
 from fusec.frontend.casting import select
 from fusec.frontend.operands import ZERO, Operand, axes
-from fusec.frontend.tracing.context import classes
-from fusec.frontend.tracing.operations import creation, picking, views
+from fusec.frontend.source import DIFFERENTIATING
+from fusec.frontend.tracing.operations import creation, picking, scatters, views
 from fusec.frontend.tracing.operations.creation import array_of
-from fusec.frontend.tracing.operations.elementwise import on_arrays, where
-from fusec.frontend.tracing.operations.gathers import gather
+from fusec.frontend.tracing.operations.elementwise import on_arrays, where, with_slopes
+from fusec.frontend.tracing.operations.gathers import Selection, gather, read
+from fusec.frontend.tracing.operations.keys import (
+    ALL,
+    acts_as_number,
+    check_tensor_subscripts,
+    is_array,
+    is_mask,
+    one_for_each_axis,
+    selection_of,
+    without_arrays,
+)
+from fusec.frontend.tracing.operations.masks import Chosen, Mask, is_chosen
+from fusec.frontend.tracing.operations.scatter_views import in_buffer, is_flat_argument, unravelled
 from fusec.frontend.tracing.recording import check_rank, recording
-from fusec.frontend.tracing.values import TracedArray, is_number, is_traced_scalar, is_under_no_grad
+from fusec.frontend.tracing.values import (
+    Alias,
+    DerivedBuffer,
+    Patch,
+    TracedArray,
+    is_number,
+    is_traced_scalar,
+    is_under_no_grad,
+)
 from fusec.ir.dtypes import DType, promote
 from fusec.ir.expr import TRUE, Expr, apply, product
 from fusec.ir.graph import Affine, Gather, Position, indices_in
 from fusec.ir.graph.picks import Pick
 
-_ALL = slice(None)
 _MOST_JOINED = 8
 
 
 def get_item(a: TracedArray, key: Any) -> TracedArray:
-    given = key if isinstance(key, tuple) else (key,)
-    keys = _one_for_each_axis(given, a.shape)
-    arrays = [number for number, each in enumerate(keys) if _is_array(each)]
-    if not arrays:
-        view = _picked(a, keys)
+    keys = one_for_each_axis(key, a.shape)
+    if not (arrays := [*filter(is_array, keys)]):
+        view, given = _picked(a, keys), key if isinstance(key, tuple) else (key,)
         is_numpy_scalar = not view.shape and all(map(is_number, given)) and not recording().is_torch
         return TracedArray.of(view.operand) if is_numpy_scalar else view
-    if len(arrays) > 1:
-        raise FusecTypeError("indexing with more than one array cannot be traced")
-    (number,) = arrays
-    axis = sum(not is_number(each) for each in keys[:number])
-    view = _picked(a, [*keys[:number], _ALL, *keys[number + 1 :]])
+    if any(map(is_mask, keys)):
+        view = _picked(a, without_arrays(keys))
+        return Chosen(TracedArray.of(view.operand), Mask(view, keys))
+    selection = selection_of(_picked(a, without_arrays(keys)), key, keys)
+    if not all(isinstance(each, TracedArray) and acts_as_number(each) for each in arrays):
+        return read(selection)
     if recording().is_torch:
-        result = _indexed_tensor(view, keys[number], axis, is_whole_key=keys[number] is key)
-    else:
-        result = gather(view, keys[number], axis)
-    if isinstance(keys[number], TracedArray) and acts_as_number(keys[number]):
-        is_view = recording().is_torch or result.shape
-        return TracedArray.of(result.operand, a.buffer.storage) if is_view else result
-    if recording().is_torch:
-        return result
-    # NumPy counts integers as index arrays here, and puts the new axes first unless all of them are adjacent.
-    advanced = [number for number, each in enumerate(given) if is_number(each) or _is_array(each)]
-    if advanced[-1] - advanced[0] < len(advanced):
-        return result
-    rank = result.ndim - view.ndim + 1
-    return views.moveaxis(result, range(axis, axis + rank), range(rank))
+        return TracedArray(_Selected(selection), axes(len(selection.shape)), selection.shape, None, is_under_no_grad())
+    # NumPy gives a view for a scalar and a copy for an array of rank 0, which a trace cannot always tell apart.
+    return TracedArray.of(read(selection).operand, a.buffer.storage if selection.shape else None)
 
 
-def acts_as_number(index: TracedArray) -> bool:
-    """Whether the library may take this index for an integer, and so give a view. NumPy does that for its scalars."""
-    if index.shape or index.ir_dtype.kind not in "iu":
-        return False
-    if recording().is_torch:
-        return index.ir_dtype is not DType.UINT8
-    return any(issubclass(kind, np.generic) for kind in classes.possible_classes(index))
+class _Selected(DerivedBuffer):
+    """The view that tensors of rank 0 pick. It sees writes to its array, and passes on its own."""
 
+    def __init__(self, selection: Selection) -> None:
+        self._selection = selection
+        super().__init__(self._gathered, selection.array.buffer.storage)
 
-def _indexed_tensor(a: TracedArray, indices: Any, axis: int, is_whole_key: bool) -> TracedArray:
-    is_list = isinstance(indices, list | tuple | range)
-    if is_list and is_whole_key and not all(map(is_number, indices)):
-        raise FusecTypeError("PyTorch takes a nested list for a tuple of indices: write a tuple, or use a tensor")
-    indices = indices if is_list else _tensor_subscripts(indices)
-    # PyTorch looks at an array of subscripts only if it has something to read, or could not have.
-    is_checked = all(a.shape) or not a.shape[axis] or not (is_list or indices.ndim)
-    return gather(a, indices, axis, is_checked=is_checked)
+    def _gathered(self) -> Operand:
+        with recording().gradients(True):  # a later reader may want them
+            return read(self._selection).operand
 
-
-def _is_array(key: Any) -> bool:
-    return not (key is None or key is ... or isinstance(key, slice) or is_number(key))
-
-
-def _one_for_each_axis(keys: Sequence[Any], shape: Sequence[int]) -> list[Any]:
-    if any(isinstance(each, bool | np.bool_) for each in keys):
-        raise FusecTypeError("indexing with True or False cannot be traced")
-    dots = [number for number, each in enumerate(keys) if each is ...] or [len(keys)]
-    spare = len(shape) - sum(each is not None and each is not ... for each in keys)
-    if spare < 0 or len(dots) > 1:
-        raise FusecIndexError(f"too many indices for an array of shape {tuple(shape)}")
-    return [*keys[: dots[0]], *[_ALL] * spare, *keys[dots[0] + 1 :]]
+    def write(self, value: Operand, patch: Patch | None = None) -> None:
+        assign(self._selection, TracedArray.of(value))
 
 
 def _picked(a: TracedArray, keys: Sequence[Any], assigned: Any = None) -> TracedArray:
@@ -110,8 +98,8 @@ def _picked(a: TracedArray, keys: Sequence[Any], assigned: Any = None) -> Traced
         extent, is_slice = a.shape[len(before)], isinstance(key, slice)
         if pick := picking.pick_of_slice(key, extent) if is_slice else picking.pick_inside(key, 1, extent):
             picks[sum(isinstance(each, slice) for each in before)] = pick
-        before.append(_ALL if pick else key)
-        after += [_ALL] if is_slice else [0] if pick else []
+        before.append(ALL if pick else key)
+        after += [ALL] if is_slice else [0] if pick else []
     whole = _sliced(a, before)
     return _sliced(picking.part_of(whole, picks, write) if picks else whole, after)
 
@@ -155,13 +143,21 @@ def narrow(a: TracedArray, axis: int, start: Any, length: int) -> TracedArray:
     first = start + extent if start < 0 else start
     if not 0 <= length <= extent - first:
         raise FusecValueError(f"{length} elements from {start} on do not fit in axis {axis} of shape {a.shape}")
-    return cut(a, [first, first + length], axis)[0]
+    return sliced(a, axis, first, first + length)
+
+
+def at_axis(a: TracedArray, axis: int, key: Any) -> TracedArray:
+    """Indexes one axis."""
+    return get_item(a, (*[ALL] * views.axis_number(axis, a.ndim), key))
+
+
+def sliced(a: TracedArray, axis: int = 0, start: int | None = None, stop: int | None = None, step: int = 1) -> Any:
+    return at_axis(a, axis, slice(start, stop, step))
 
 
 def cut(a: TracedArray, bounds: Sequence[int], axis: int = 0) -> list[TracedArray]:
     """The views from each of `bounds` to the next."""
-    before = [_ALL] * views.axis_number(axis, a.ndim)
-    return [get_item(a, (*before, slice(start, stop))) for start, stop in pairwise(bounds)]
+    return [sliced(a, axis, start, stop) for start, stop in itertools.pairwise(bounds)]
 
 
 def take(a: Any, indices: Any, axis: int | None = None, *, mode: str = "raise") -> TracedArray:
@@ -175,31 +171,97 @@ def take(a: Any, indices: Any, axis: int | None = None, *, mode: str = "raise") 
     return gather(a, indices, axis, mode, is_checked=all(a.shape[:axis]))
 
 
-def index_select(a: TracedArray, axis: int, index: TracedArray) -> TracedArray:
-    if (index := _tensor_subscripts(index)).ndim > 1:
+def index_select(a: TracedArray, axis: int, index: Any) -> TracedArray:
+    check_tensor_subscripts(index := array_of(index))
+    if index.ndim > 1:
         raise FusecIndexError(f"index_select takes a vector of subscripts, not an array of shape {index.shape}")
     rows = a if a.ndim else views.reshape(a, 1)
     result = gather(rows, views.reshape(index, -1), views.axis_number(axis, rows.ndim), "forward")
     return result if a.ndim else views.reshape(result, ())
 
 
-def _tensor_subscripts(index: Any) -> TracedArray:
-    index = array_of(index)
-    if (dtype := index.ir_dtype) not in (DType.INT32, DType.INT64):
-        raise FusecTypeError(f"indexing a tensor with {dtype} cannot be traced: use int32 or int64, or where()")
-    return index
-
-
 def set_item(a: TracedArray, key: Any, value: Any) -> None:
-    if isinstance(key, TracedArray) and key.ir_dtype is DType.BOOL and key.shape == a.shape and is_number(value):
+    if is_mask(key) and key.shape == a.shape and is_number(value):
         return write(a, where(key, creation.full((), value, a.ir_dtype), a))
-    keys = _one_for_each_axis(key if isinstance(key, tuple) else (key,), a.shape)
-    if any(map(_is_array, keys)):
-        raise FusecTypeError("assigning through an index array cannot be traced: use slices, or where()")
-    target = _picked(a, keys, value)
+    keys = one_for_each_axis(key, a.shape)
+    target = _picked(a, without_arrays(keys), None if is_chosen(value) else value)
+    if any(map(is_mask, keys)):
+        write(target, where(*_masked(target, keys, value), target))
+    elif any(map(is_array, keys)):
+        assign(selection_of(target, key, keys), value)
     # After `a[i] += b` Python stores the view that it has just changed.
-    if not (isinstance(value, TracedArray) and _is_same_view(value, target)):
-        write(target, value)
+    elif not (isinstance(value, TracedArray) and _is_same_view(value, target)):
+        overwrite(target, value)
+
+
+def accumulate_item(a: TracedArray, key: Any, value: Any, reducer: str = "add") -> None:
+    """Reduces `a[key]` with the value, once for each time that the key names an element."""
+    keys = one_for_each_axis(key, a.shape)
+    target = _picked(a, without_arrays(keys), value)
+    if any(map(is_mask, keys)):
+        mask, values = _masked(target, keys, value)
+        write(target, where(mask, on_arrays(reducer, target, values), target))
+    elif any(map(is_array, keys)):
+        accumulate(selection_of(target, key, keys), value, reducer)
+    else:
+        write(target, on_arrays(reducer, target, _fitted(value, target.ir_dtype, target.shape)))
+
+
+def _masked(target: TracedArray, keys: Sequence[Any], value: Any) -> tuple[TracedArray, TracedArray]:
+    """The one mask among the keys and the value, each as it broadcasts against the target."""
+    mask = Mask(target, keys)
+    if is_chosen(value):
+        return mask.bits, _fitted(value.under(mask), target.ir_dtype, target.shape)
+    if not (is_number(value) or math.prod(array_of(value).shape[: -len(mask.row_shape) or None]) == 1):
+        raise FusecTypeError("a value for each element that a mask chooses cannot be traced: use where()")
+    return mask.bits, _fitted(value, target.ir_dtype, mask.row_shape)
+
+
+def assign(selection: Selection, value: Any) -> None:
+    _change(selection, value, scatters.assigned, takes_slices=True)
+
+
+def accumulate(selection: Selection, value: Any, reducer: str = "add") -> None:
+    # Slices would make a key for each element.
+    _change(selection, value, partial(scatters.accumulated, reducer=reducer), takes_slices=False)
+
+
+def _change(selection: Selection, value: Any, changed: Callable[..., TracedArray], takes_slices: bool) -> None:
+    values, buffer = _fitted(value, selection.array.ir_dtype, selection.shape), selection.array.buffer
+    if _is_detached_argument(selection.array):
+        with _attached(selection.array) as array:
+            _change(selection._replace(array=array), values, changed, takes_slices)
+    elif isinstance(buffer, Alias) and is_flat_argument(selection, buffer):
+        _change(unravelled(selection, buffer.base), values, changed, takes_slices)
+        buffer.follow(views.reshape(buffer.base, -1).operand)
+    else:
+        selection = in_buffer(selection, takes_slices)
+        write(selection.array, changed(selection, values.operand))
+
+
+def _is_detached_argument(view: TracedArray) -> bool:
+    """Whether it is a view of an argument's `detach()`, and the trace need not follow whole arrays."""
+    alias = view.buffer
+    is_detached = isinstance(alias, Alias) and alias.laid_out is alias.base
+    return is_detached and alias.storage.is_outside and not DIFFERENTIATING.get()
+
+
+@contextmanager
+def _attached(view: TracedArray) -> Iterator[TracedArray]:
+    """The same view of the argument itself, where a write touches no other elements."""
+    alias = view.buffer
+    assert isinstance(alias, Alias)
+    with recording().gradients(False):
+        yield alias.base.seen_as(view.subscripts, view.shape)
+    alias.follow(recording().detach(alias.base.operand))
+
+
+def _fitted(value: Any, dtype: DType, shape: Sequence[int]) -> TracedArray:
+    """The value as an assignment converts it."""
+    source = creation.full((), value, dtype) if is_number(value) else array_of(value)
+    while source.ndim > len(shape) and source.shape[0] == 1:
+        source = views.squeeze(source, 0)
+    return views.broadcast_to(creation.astype(source, dtype, copy=False), shape)
 
 
 def _is_same_view(a: TracedArray, b: TracedArray) -> bool:
@@ -207,27 +269,46 @@ def _is_same_view(a: TracedArray, b: TracedArray) -> bool:
     return (first, a.subscripts, a.shape) == (second, b.subscripts, b.shape)
 
 
-def write(target: TracedArray, value: Any) -> None:
+def write(target: TracedArray, value: Any, changed: Patch | None = None) -> None:
+    """If only a patch of the target has `changed`, the value has the old elements elsewhere."""
+    if target.is_read_only:
+        raise FusecValueError("NumPy makes this view read-only: take a .copy() first")
+    if _is_detached_argument(target):
+        with _attached(target) as array:
+            return write(array, value, changed)
     source = creation.full((), value, target.ir_dtype) if is_number(value) else array_of(value)
     while source.ndim > target.ndim and source.shape[0] == 1:
         source = views.squeeze(source, 0)
     old = target.buffer.read()
     new = views.broadcast_to(creation.astype(source, old.dtype, copy=False), target.shape).operand
-    if target.subscripts != axes(target.ndim) or target.shape != old.shape:
+    patch = changed.within(target.subscripts) if changed else Patch(target.subscripts, new)
+    if not _is_whole(target, old):
         if not all(target.shape):
             return
         new = recording().define(old.shape, partial(_updated, target, old, new))
     is_untracked = (target.is_detached or is_under_no_grad()) and old.dtype.kind in "fc"
-    target.buffer.write(_with_gradient_of(old, new) if is_untracked else new)
+    target.buffer.write(_with_gradient_of(old, new) if is_untracked else new, patch)
+
+
+def overwrite(target: TracedArray, value: Any) -> None:
+    """The user's assignment. PyTorch gives the old values the gradient 0, and not None, even if none is left."""
+    record, old = recording(), target.buffer.read()
+    write(target, value)
+    if DIFFERENTIATING.get() and record.is_torch and _is_whole(target, old) and not record.is_known(old):
+        new = target.buffer.read()
+        with record.gradients(True):
+            kept = record.define(old.shape, lambda at: select(TRUE, new.at(at), old.at(at), old.dtype))
+        target.buffer.write(kept)
+
+
+def _is_whole(view: TracedArray, value: Operand) -> bool:
+    return view.subscripts == axes(view.ndim) and view.shape == value.shape
 
 
 def _with_gradient_of(old: Operand, new: Operand) -> Operand:
     """The new values. Autograd does not see a write under `no_grad`, so their gradient goes to the old ones."""
-    record = recording()
-    with record.gradients(True):
-        tracked, fixed, values = map(TracedArray.of, (old, record.detach(old), record.detach(new)))
-        zero = where(on_arrays("isfinite", fixed), on_arrays("subtract", fixed, tracked), 0)
-        return on_arrays("subtract", values, zero).operand
+    with recording().gradients(True):
+        return with_slopes(TracedArray.of(new), (TracedArray.of(old), lambda: 1)).operand
 
 
 def _updated(target: TracedArray, old: Operand, new: Operand, at: Sequence[Affine]) -> Expr:
@@ -284,7 +365,7 @@ def _joined(parts: Sequence[TracedArray], axis: int, dtype: DType) -> TracedArra
     if len(parts) > _MOST_JOINED:
         size = max(math.isqrt(len(parts)), -(-len(parts) // _MOST_JOINED))
         parts = [_joined(parts[start : start + size], axis, dtype) for start in range(0, len(parts), size)]
-    bounds, first = [0, *accumulate(part.shape[axis] for part in parts)], parts[0].shape
+    bounds, first = [0, *itertools.accumulate(part.shape[axis] for part in parts)], parts[0].shape
     result = creation.full([*first[:axis], bounds[-1], *first[axis + 1 :]], 0, dtype)
     for target, part in zip(cut(result, bounds, axis), parts):
         write(target, part)

@@ -16,17 +16,17 @@ from fusec.frontend.operands import ZERO, Operand, axes, binding
 from fusec.frontend.source import DIFFERENTIATING
 from fusec.frontend.tracing.divisions import term_of
 from fusec.frontend.tracing.recording import recording
-from fusec.frontend.tracing.values import Buffer, TracedArray, is_traced_scalar, is_under_no_grad
+from fusec.frontend.tracing.values import DerivedBuffer, Patch, TracedArray, is_traced_scalar, is_under_no_grad
 from fusec.ir.dtypes import DType
 from fusec.ir.expr import Const, Expr, apply, product, transform
-from fusec.ir.graph import Affine, Gather, Position, Read, indices_in, substitute
+from fusec.ir.graph import Affine, Gather, Position, Put, Read, indices_in, substitute
 from fusec.ir.graph.picks import Pick, first_of
 
 # Each may add a parameter to a kernel, and takes some of each call's time.
 _MOST_PICKS = 64
 _MOST_REPEATED_STEPS = 16
 
-Write = Callable[[TracedArray, TracedArray], None]
+Write = Callable[[TracedArray, TracedArray, Patch | None], None]
 
 
 def may_pick(whole: TracedArray) -> bool:
@@ -36,7 +36,7 @@ def may_pick(whole: TracedArray) -> bool:
     if is_under_no_grad() or whole.is_detached or not isinstance(element := whole.operand.element, Read):
         return False
     op = recording().builder.definitions.get(element.tensor)
-    return op is None or bool(op.summed) or isinstance(op.body, Read)
+    return op is None or bool(op.summed) or isinstance(op.body, Read | Put)
 
 
 def pick_of_slice(key: slice, extent: int) -> Pick | None:
@@ -85,7 +85,7 @@ def part_of(whole: TracedArray, picks: Mapping[int, Pick], write: Write) -> Trac
     return TracedArray(Part(whole, numbers, shape, write), (*axes(whole.ndim), ZERO), shape)
 
 
-class Part(Buffer):
+class Part(DerivedBuffer):
     """The picked elements of an array, which follow its changes and pass on their own.
 
     It has one more axis, of extent 1, so that no view of it is taken for a whole array with dense memory.
@@ -97,7 +97,7 @@ class Part(Buffer):
         self._picks = {axis: recording().picks[number] for axis, number in numbers.items()}
         self.identity = whole.buffer, whole.subscripts, whole.shape, numbers
         """Parts for which this is equal have the same elements."""
-        super().__init__(self._picked(), whole.buffer.storage, whole.buffer.storage.writes)
+        super().__init__(self._picked, whole.buffer.storage)
 
     @property
     def laid_out(self) -> TracedArray:
@@ -105,12 +105,7 @@ class Part(Buffer):
         at = [each * (self._picks[n].step if n in self._picks else 1) for n, each in enumerate(axes(len(self._shape)))]
         return self._whole.seen_as(at, (*self._shape, 1))
 
-    def read(self) -> Operand:
-        if self.writes != self.storage.writes:
-            self.value, self.writes = self._picked(), self.storage.writes
-        return self.value
-
-    def write(self, value: Operand) -> None:
+    def write(self, value: Operand, patch: Patch | None = None) -> None:
         record, old = recording(), self._whole.operand
 
         def element(at: Sequence[Affine]) -> Expr:
@@ -128,14 +123,26 @@ class Part(Buffer):
             new = Gather(record.stored(value), tuple(subscripts)) if indices_in(value.element) else value.element
             return select(product(conditions), new, old.at(at), old.dtype)
 
-        self._write(self._whole, TracedArray.of(record.define(old.shape, element)))
+        self._write(
+            self._whole, TracedArray.of(record.define(old.shape, element)), patch and patch.within(self._moving)
+        )
 
-    def _picked(self) -> Operand:
+    @property
+    def _moving(self) -> list[Affine]:
+        """The whole array's axes, in terms of the part's and of the picks' first positions."""
         at = [*axes(len(self._shape))]
         for axis, pick in self._picks.items():
             at[axis] = at[axis] * pick.step + first_of(self._numbers[axis])
+        return at
+
+    def _picked(self) -> Operand:
         with recording().gradients(True):  # a later reader may want them
-            return Operand(_Narrowing(self._shape).stored(self._whole.operand.at(at)), (*self._shape, 1))
+            return Operand(narrowed(self._whole.operand.at(self._moving), self._shape), (*self._shape, 1))
+
+
+def narrowed(moving: Expr, shape: Sequence[int]) -> Expr:
+    """The element of a part of this shape, given in terms of its axes and of the picks' first positions."""
+    return _Narrowing(shape).stored(moving)
 
 
 class _Narrowing:
@@ -177,7 +184,7 @@ class _Narrowing:
         if window := self._record.window(moving, self._shape):
             return window
         op = self._record.builder.definitions.get(moving.tensor)
-        if op is None or op.summed or self._steps >= _MOST_REPEATED_STEPS:
+        if op is None or op.summed or isinstance(op.body, Put) or self._steps >= _MOST_REPEATED_STEPS:
             return self._gathered(moving)
         self._steps += 1
         return self.stored(op.element(moving.subscripts))

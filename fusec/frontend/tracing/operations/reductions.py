@@ -143,6 +143,24 @@ def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> T
     return _rounded_like(x, _root(_sum_of_squares(_wide(x), axis, keepdims)))
 
 
+def peak(a: TracedArray, axis: Any, finite: bool = False) -> TracedArray:
+    """The largest real part, which keeps exponentials in range. With `finite`, 0 stands for any that is not.
+
+    It cancels, so its gradient would be wasted work.
+    """
+    real = part("real", a)
+    top = astype(detach(reduced("maximum", real, axis, real.ir_dtype, keepdims=True)), real.ir_dtype, copy=False)
+    return where(on_arrays("isfinite", top), top, 0) if finite else top
+
+
+def log_sum_exp(a: TracedArray, axis: Any, keepdims: bool = False) -> TracedArray:
+    wide = astype(a, a.ir_dtype.arithmetic, copy=False)
+    shift = peak(wide, axis, finite=True)
+    total = accumulate("add", on_arrays("exp", on_arrays("subtract", wide, shift)), axis, keepdims=True)
+    result = astype(on_arrays("add", on_arrays("log", total), shift), a.ir_dtype, copy=False)
+    return result if keepdims else views.squeeze(result, summed_axes(a, axis))
+
+
 def _count(a: TracedArray, axis: Any) -> int:
     return math.prod(a.shape[each] for each in summed_axes(a, axis))
 

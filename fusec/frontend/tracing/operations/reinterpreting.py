@@ -21,7 +21,7 @@ from fusec.frontend.tracing.context.environment import environment
 from fusec.frontend.tracing.context.handlers import eager_too
 from fusec.frontend.tracing.operations.indexing import write
 from fusec.frontend.tracing.recording import recording
-from fusec.frontend.tracing.values import Buffer, TracedArray, is_under_no_grad
+from fusec.frontend.tracing.values import DerivedBuffer, Patch, TracedArray, is_under_no_grad
 from fusec.ir.dtypes import BY_NAME, DType
 from fusec.ir.expr import Const, Expr, apply, bitcast, cast
 from fusec.ir.graph import Affine, Gather, Position
@@ -30,20 +30,14 @@ from fusec.ir.graph.parts import part_at
 Conversion = Callable[[Operand], Operand]
 
 
-class _Converted(Buffer):
+class _Converted(DerivedBuffer):
     """The elements of a base array, as a conversion shows them. It sees writes to the base, and passes on its own."""
 
     def __init__(self, base: TracedArray, forth: Conversion, back: Conversion) -> None:
-        storage = base.buffer.storage
-        super().__init__(forth(base.operand), storage, storage.writes)
-        self._base, self._forth, self._back = base, forth, back
+        super().__init__(lambda: forth(base.operand), base.buffer.storage)
+        self._base, self._back = base, back
 
-    def read(self) -> Operand:
-        if self.writes != self.storage.writes:
-            self.value, self.writes = self._forth(self._base.operand), self.storage.writes
-        return self.value
-
-    def write(self, value: Operand) -> None:
+    def write(self, value: Operand, patch: Patch | None = None) -> None:
         write(self._base, TracedArray.of(self._back(value)))
         self.value, self.writes = value, self.storage.writes
 
@@ -67,10 +61,10 @@ def view_as_complex(a: TracedArray) -> TracedArray:
 
 def view_as(a: TracedArray, dtype: Any = None, type: Any = None) -> TracedArray:
     """NumPy's `view`, and PyTorch's with a dtype. If the itemsize changes, so does the last extent."""
-    if inspect.isclass(dtype) and issubclass(dtype, np.ndarray):
+    if inspect.isclass(dtype) and dtype not in (bool, int, float, complex) and not issubclass(dtype, np.generic):
         dtype, type = None, dtype
     if type not in (None, np.ndarray):
-        raise FusecTypeError(f"a view as {type.__name__} cannot be traced: make it outside the fused function")
+        raise FusecTypeError(f"a view as {type.__name__} cannot be traced: return the array, and convert it outside")
     source, target, record = a.ir_dtype, a.ir_dtype if dtype is None else as_dtype(dtype), recording()
     if not (record.is_torch or dtype is None or (np.dtype(dtype).isnative and _are_native(source))):
         raise FusecTypeError("a view that involves the other byte order cannot be traced: make it outside the function")
@@ -108,8 +102,8 @@ def _reinterpreted(dtype: DType, value: Operand) -> Operand:
         return value
     if value.dtype.itemsize == dtype.itemsize and "c" in (value.dtype.kind, dtype.kind):
         if dtype.kind == "c":
-            return _from_parts(_bits_as(dtype.real, _to_words(value, dtype.real.unsigned)))
-        return _bits_as(dtype, _from_words(_to_parts(value), dtype.unsigned))
+            return _from_parts(bits_as(dtype.real, _to_words(value, dtype.real.unsigned)))
+        return bits_as(dtype, _from_words(_to_parts(value), dtype.unsigned))
     if value.dtype.kind == "c":
         return _reinterpreted(dtype, _merged(_to_parts(value)))
     if dtype.kind == "c":
@@ -118,7 +112,7 @@ def _reinterpreted(dtype: DType, value: Operand) -> Operand:
         value = _merged(_to_words(value, dtype.unsigned))
     elif dtype.itemsize > value.dtype.itemsize:
         value = _from_words(_split(value, dtype.itemsize // value.dtype.itemsize), dtype.unsigned)
-    return _bits_as(dtype, value)
+    return bits_as(dtype, value)
 
 
 def _to_parts(value: Operand) -> Operand:
@@ -161,7 +155,7 @@ def _bits(value: Expr, dtype: DType) -> Expr:
     return cast(value, dtype) if value.dtype is DType.BOOL else bitcast(value, dtype)
 
 
-def _bits_as(dtype: DType, value: Operand) -> Operand:
+def bits_as(dtype: DType, value: Operand) -> Operand:
     return value if value.dtype is dtype else recording().define(value.shape, lambda at: _bits(value.at(at), dtype))
 
 

@@ -17,7 +17,7 @@ from fusec.frontend.tracing.values import TracedArray
 def store(out: Any, result: TracedArray, mask: Any = True, may_broadcast: bool = False) -> TracedArray:
     """Writes the result to `out` where the mask is true. Only NumPy's ufuncs may broadcast their results."""
     if not isinstance(out, TracedArray):
-        raise FusecTypeError("only arrays from zeros(), empty() and the like can take a traced result in place")
+        raise FusecTypeError("only arguments, and arrays from zeros() and the like, can take a traced result in place")
     source, target = result.ir_dtype, out.ir_dtype
     if not rules().can_store(source, target):
         error = FusecTypeError(f"a {source} result cannot be stored in place in a {target} array")

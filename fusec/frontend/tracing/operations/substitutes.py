@@ -17,6 +17,7 @@ from fusec.frontend.tracing.values import Operation, TracedArray, arrays_in, pin
 _NOT_DISPATCHED = {
     *(("numpy", name) for name in ("require", "broadcast", "from_dlpack")),
     *(("scipy", f"special.{name}") for name in ("softmax", "log_softmax", "logsumexp", "softplus")),
+    ("scipy", "trapezoid"),
 }
 _DISPATCHER = type(np.sum)
 _OTHER_KINDS = np.broadcast, np.from_dlpack, np.r_, np.c_

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import wraps
 from typing import Any
 
 import numpy as np
@@ -12,9 +13,10 @@ import numpy as np
 from fusec.errors import FusecIndexError, FusecValueError
 from fusec.frontend.operands import ZERO, Operand
 from fusec.frontend.operands import axes as own_axes
+from fusec.frontend.tracing.context import classes
 from fusec.frontend.tracing.operations.creation import array_of, flat, whole_numbers
 from fusec.frontend.tracing.recording import recording
-from fusec.frontend.tracing.values import TracedArray
+from fusec.frontend.tracing.values import Alias, TracedArray
 from fusec.ir.dtypes import DType
 from fusec.ir.expr import Expr, apply
 from fusec.ir.graph import Affine, Gather, Position
@@ -82,6 +84,18 @@ def broadcast_to(array: Any, shape: Any, subok: bool = False) -> TracedArray:
     return a.seen_as([axis if old == new else ZERO for old, new, axis in ends][::-1], shape)
 
 
+def read_only(function: Callable[..., TracedArray]) -> Callable[..., TracedArray]:
+    """Adapts a function whose views NumPy, unlike other libraries, does not let be written."""
+
+    @wraps(function)
+    def adapted(*args: Any, **kwargs: Any) -> TracedArray:
+        view = function(*args, **kwargs)
+        object.__setattr__(view, "is_read_only", np.ndarray in classes.possible_classes(view))
+        return view
+
+    return adapted
+
+
 def flip(m: TracedArray, axis: Any = None) -> TracedArray:
     subscripts = list(own_axes(m.ndim))
     for each in axis_numbers(axis, m.ndim):
@@ -112,10 +126,14 @@ def reshape(a: TracedArray, shape: Any, order: str = "C") -> TracedArray:
         return TracedArray.of(Operand(recording().number(0, a.ir_dtype), shape), a.buffer.storage)
     groups = list(_groups(a.shape, shape))
     if any(len(old) > 1 for old, _ in groups):
-        return TracedArray.of(_merged(a.operand, shape, groups), a.buffer.storage)
+        return _alias(a, _merged(a.operand, shape, groups), "C")
     subscripts = {old[0]: _flat_within(new, own_axes(len(shape)), shape) for old, new in groups}
     view = a.seen_as([subscripts.get(axis, ZERO) for axis in range(a.ndim)], shape)
-    return view if all(len(new) == 1 for _, new in groups) else TracedArray.of(view.operand, a.buffer.storage)
+    return view if all(len(new) == 1 for _, new in groups) else _alias(a, view.operand, None)
+
+
+def _alias(a: TracedArray, reshaped: Operand, order: str | None) -> TracedArray:
+    return Alias(a, reshaped, order, lambda value: a.__setitem__(..., reshape(value, a.shape))).as_array()
 
 
 def ravel(a: TracedArray, order: str = "C") -> TracedArray:

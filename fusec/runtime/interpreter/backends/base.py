@@ -74,6 +74,8 @@ class Backend(ABC):
     most_dimensions = 32
     takes_any_position = True
     """Whether `take` stays within its table whatever the positions are."""
+    takes_zeros = False
+    """Whether it also gives 0 for those that are out of range."""
     has_shorthands = False
     """Whether it has the operators `sigmoid` and `threshold`, and takes a step on halves in float32."""
     host: Backend | None = None
@@ -100,6 +102,18 @@ class Backend(ABC):
     @abstractmethod
     def take(self, dimension: int) -> Binder:
         """The operands are a dense table, a vector of positions, and the dense result."""
+
+    @abstractmethod
+    def scatter(self, reducer: str, dtype: DType) -> Binder | None:
+        """The operands are a vector of keys, a dense matrix with a row of terms for each, and the dense result.
+
+        A key is the number of a row of the result, or else is greater than any, and then its terms are lost.
+        The result must be the same in each run, and a GPU must not be waited for.
+        """
+
+    @abstractmethod
+    def put(self) -> Binder:
+        """As `scatter`, but each row replaces the result's, which may have any strides. Keys do not repeat."""
 
     @abstractmethod
     def zero_where(self) -> Binder:

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cache
+from math import prod
 from typing import Any
 
 import cupy
 
 from fusec.ir.dtypes import DType
+from fusec.ir.expr import identity
 from fusec.ir.operators import FLOATING
 from fusec.runtime.interpreter.backends.base import Getter
-from fusec.runtime.interpreter.backends.gpu import GpuBackend
+from fusec.runtime.interpreter.backends.gpu import PIECE_LENGTH, GpuBackend
 from fusec.runtime.interpreter.backends.numpy import SPECIAL
 from fusec.runtime.interpreter.steps import Binder, Step, View
 
@@ -34,10 +37,57 @@ _UFUNCS = {"b": _ANY | _BITS, "i": _INTEGERS, "u": _INTEGERS, "f": _FLOATS, "c":
 
 _SELECT = cupy.ElementwiseKernel("bool condition, T a, T b", "T out", "out = condition ? a : b", "fusec_select")
 _ARANGE = cupy.ElementwiseKernel("int64 first, int64 step", "int64 out", "out = first + i * step", "fusec_arange")
+_TAKE = cupy.ElementwiseKernel(
+    "raw T table, raw int64 keys, int64 count, int64 places, int64 width",
+    "T out",
+    """
+    const long long row = i / width, key = keys[row % places];
+    if (0 <= key && key < count) out = table[(row / places * count + key) * width + i % width]; else out = T(0);
+    """,
+    "fusec_take",
+)
+_PUT = cupy.ElementwiseKernel(
+    "raw int64 keys, T value, int64 width, int64 count",
+    "raw T out",
+    "const long long key = keys[i / width]; if (key < count) out[key * width + i % width] = value",
+    "fusec_put",
+)
+
+# A label is a row's key times the count of rows, plus its number. No two are equal, so any sort of them is stable.
+_FIRST_NOT_BELOW = """
+template <typename Labels>
+__device__ long long first_not_below(Labels& labels, long long low, long long high, long long label) {
+    while (low < high) {
+        const long long middle = (low + high) / 2;
+        if (labels[middle] < label) low = middle + 1; else high = middle;
+    }
+    return low;
+}
+"""
+_LABEL = cupy.ElementwiseKernel("int64 key", "int64 label", "label = key * _ind.size() + i", "fusec_label")
+_MERGE = cupy.ElementwiseKernel(
+    "raw int64 labels, int64 run",
+    "raw int64 merged",
+    """
+    const long long count = _ind.size(), own = i / run * run, other = (i / run ^ 1) * run;
+    const long long end = other + run < count ? other + run : count;
+    const long long before = first_not_below(labels, other, end, labels[i]) - other;
+    merged[(own < other ? own : other) + i - own + before] = labels[i];
+    """,
+    "fusec_merge",
+    preamble=_FIRST_NOT_BELOW,
+)
+_ACCUMULATIONS = {
+    "add": "total + term",
+    "multiply": "total * term",
+    "maximum": "term > total || term != term ? term : total",
+    "minimum": "term < total || term != term ? term : total",
+}
 
 
 class CuPyBackend(GpuBackend):
     name = "CuPy"
+    takes_zeros = True
 
     def __init__(self, device_id: int) -> None:
         super().__init__(device_id)
@@ -80,7 +130,24 @@ class CuPyBackend(GpuBackend):
         return self.calling(lambda first, step, out: _ARANGE(first, step, out))
 
     def take(self, dimension: int) -> Binder:
-        return self.calling(lambda table, positions, out: table.take(positions, dimension, out))
+        def take(table: cupy.ndarray, positions: cupy.ndarray, out: cupy.ndarray) -> None:
+            _TAKE(table, positions, table.shape[dimension], positions.size, prod(table.shape[dimension + 1 :]), out)
+
+        return self.calling(take)
+
+    def scatter(self, reducer: str, dtype: DType) -> Binder | None:
+        reduce_pieces, reduce_runs = _reducers(reducer)
+        start = dtype.numpy.type(identity(reducer, dtype).value)
+
+        def scatter(keys: cupy.ndarray, terms: cupy.ndarray, out: cupy.ndarray) -> None:
+            labels, pieces = _sorted_labels(keys), cupy.empty((keys.size // PIECE_LENGTH + 1, out.shape[1]), out.dtype)
+            reduce_pieces(labels, terms, *terms.shape, start, pieces)
+            reduce_runs(labels, terms, *terms.shape, start, pieces, out)
+
+        return self.calling(scatter)
+
+    def put(self) -> Binder:
+        return self.calling(lambda keys, values, out: _PUT(keys, values, values.size // keys.size, out.shape[0], out))
 
     def zero_where(self) -> Binder:
         return self.calling(lambda mask, out: _SELECT(mask, out.dtype.type(0), out, out))
@@ -92,6 +159,50 @@ class CuPyBackend(GpuBackend):
         new = kernels - self._compiled
         self._compiled |= new
         return len(new) * _SECONDS_A_KERNEL
+
+
+def _sorted_labels(keys: cupy.ndarray) -> cupy.ndarray:
+    """A merge sort. CuPy's own sorts wait for the GPU."""
+    labels, merged = (cupy.empty(keys.shape, keys.dtype) for _ in range(2))
+    _LABEL(keys, labels)
+    for level in range((keys.size - 1).bit_length()):
+        _MERGE(labels, 1 << level, merged, size=keys.size)
+        labels, merged = merged, labels
+    return labels
+
+
+@cache
+def _reducers(reducer: str) -> list[cupy.ElementwiseKernel]:
+    """The first reduces each piece of the sorted labels that has only one key, and the second each key's whole run."""
+    pieces = f"""
+    const long long first = i / width * {PIECE_LENGTH}, end = first + {PIECE_LENGTH};
+    T total = start;
+    if (end <= count && labels[first] / count == labels[end - 1] / count) {{
+        const long long least = labels[first] / count * count;
+        for (long long at = first; at < end; at++) {{
+            const T term = terms[(labels[at] - least) * width + i % width];
+            total = {_ACCUMULATIONS[reducer]};
+        }}
+    }}
+    out = total;
+    """
+    runs = f"""
+    const long long least = i / width * count, end = first_not_below(labels, 0, count, least + count);
+    T total = start;
+    for (long long at = first_not_below(labels, 0, end, least); at < end;) {{
+        const bool is_piece = at % {PIECE_LENGTH} == 0 && at + {PIECE_LENGTH} <= end;
+        const long long row = is_piece ? at / {PIECE_LENGTH} : labels[at] - least;
+        const T term = is_piece ? pieces[row * width + i % width] : terms[row * width + i % width];
+        total = {_ACCUMULATIONS[reducer]};
+        at += is_piece ? {PIECE_LENGTH} : 1;
+    }}
+    out = total;
+    """
+    operands = "raw int64 labels, raw T terms, int64 count, int64 width, T start"
+    return [
+        cupy.ElementwiseKernel(operands + more, "T out", body, f"fusec_{reducer}_{name}", preamble=_FIRST_NOT_BELOW)
+        for name, more, body in (("pieces", "", pieces), ("runs", ", raw T pieces", runs))
+    ]
 
 
 def _copy(source: Any, out: cupy.ndarray) -> None:

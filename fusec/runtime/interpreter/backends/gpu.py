@@ -20,6 +20,9 @@ _LARGEST_SIDE = 2**31 - 1
 # A plan takes cuTENSOR a while, so it must be clearly the better for a product that cuBLAS can do in one call.
 _CUTENSOR_HANDICAP = 1.3
 
+PIECE_LENGTH = 256
+"""A scatter first reduces pieces of at most so many terms, so that no row holds up the GPU."""
+
 
 class GpuBackend(Backend):
     """The rates are those of a data-centre GPU."""

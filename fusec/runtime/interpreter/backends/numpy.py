@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import ctypes
+import math
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import Context
 from functools import cache, partial
 from math import prod
@@ -15,6 +16,7 @@ import numpy as np
 from numpy._core.multiarray import c_einsum  # type: ignore[attr-defined]  # np.einsum, less a microsecond of Python
 
 from fusec.ir.dtypes import DType
+from fusec.ir.expr import identity
 from fusec.ir.operators import OPERATORS
 from fusec.runtime.interpreter.backends.base import Backend, Contraction, Getter, Matrices, Rates
 from fusec.runtime.interpreter.steps import Binder, Instruction, Scalar, View, runs_of
@@ -27,7 +29,7 @@ SPECIAL = frozenset("erf erfc erfcx erfinv erfcinv gamma gammaln j0 j1 y0 y1 i0 
 # All addresses from 1 on, as one buffer. A view of it is several times quicker to make than one from an interface.
 _MEMORY = memoryview((ctypes.c_char * (sys.maxsize - 1)).from_address(1))
 _SMALL_POINTS, _FEWEST_TUNED_POINTS = 1500, 4000
-LONGEST_BRANCHING_SELECT = 2048
+_LONGEST_BRANCHING_SELECT = 2048
 _LONGEST_NARROW_SUM = 1 << 14
 # BLAS starts no threads for less, and then a fork cannot harm it.
 _FEWEST_THREADED_POINTS = 2000
@@ -36,6 +38,7 @@ _EINSUM_CALL, _EINSUM_ROW = 2.5e-6, 14e-9
 DIRECT_TERM = 0.35e-9
 """The seconds for each term of an einsum, at best."""
 _LONGEST_SHORT_ROW, _LONGEST_EINSUM_ROW, _WIDEST_ELEMENT = 5, 64, 128
+_LONG_SCATTERED_ROW, _SCATTERED_TERMS = 512, 1 << 14
 _FLOPS_A_CORE = 35e9
 
 _QUIET = Context()
@@ -67,8 +70,8 @@ class NumPyBackend(Backend):
     def elementwise(self, operator: str, source: DType, dtype: DType, points: int) -> Binder | None:
         if operator == "cast":
             return self.calling(_copy) if points <= _FEWEST_TUNED_POINTS or source is not dtype else self._large_copy
-        if operator == "select":  # a processor cannot predict the branches of np.where, so large ones use masks
-            return self.calling(_select) if points <= LONGEST_BRANCHING_SELECT else None
+        if operator == "select":
+            return self.calling(_select) if may_branch(dtype, points) else None
         if operator == "power" and dtype.kind == "i":  # NumPy raises for a negative exponent
             return None
         if operator in SPECIAL:
@@ -137,6 +140,12 @@ class NumPyBackend(Backend):
     def take(self, dimension: int) -> Binder:
         return self.calling(lambda table, positions, out: table.take(positions, dimension, out, "clip"))
 
+    def scatter(self, reducer: str, dtype: DType) -> Binder | None:
+        return self.calling(partial(_scatter, getattr(np, reducer), identity(reducer, dtype).value))
+
+    def put(self) -> Binder:
+        return self.calling(_put)
+
     def zero_where(self) -> Binder:
         return self.calling(_zero_where)
 
@@ -172,6 +181,11 @@ class NumPyBackend(Backend):
 
 
 _WIDER = {DType.FLOAT32: DType.FLOAT64, DType.COMPLEX64: DType.COMPLEX128}
+
+
+def may_branch(dtype: DType, points: int) -> bool:
+    """A processor cannot predict the branches of a large choice, so that uses masks. It can for subscripts."""
+    return points <= _LONGEST_BRANCHING_SELECT or dtype is DType.INT64
 
 
 def quietly(run: Callable[..., Any]) -> Callable[..., Any]:
@@ -238,6 +252,34 @@ def _real_power(base: Any, exponent: Any, **keywords: Any) -> None:
 
 def _arange(first: Any, step: Any, out: np.ndarray) -> None:
     out[...] = np.arange(first, first + step * len(out), step)
+
+
+def kept_rows(keys: Any, rows: Any, count: int, elements: int = _SCATTERED_TERMS) -> Iterator[tuple[Any, Any]]:
+    """The rows that are not lost, with their keys. They come a few at a time, so that any copy is small."""
+    step = max(elements * len(rows) // math.prod(rows.shape), 1)
+    for first in range(0, len(keys), step):
+        own, some = keys[first : first + step], rows[first : first + step]
+        yield (own, some) if own.max() < count else (own[own < count], some[own < count])
+
+
+def _put(keys: np.ndarray, values: np.ndarray, out: np.ndarray) -> None:
+    for own, rows in kept_rows(keys, values, len(out)):
+        out[own] = rows
+
+
+def _scatter(ufunc: np.ufunc, start: Any, keys: np.ndarray, terms: np.ndarray, out: np.ndarray) -> None:
+    """`ufunc.at` is quick only on vectors, so it gets the offset of each element."""
+    out[...] = start
+    if ufunc is np.add and out.dtype.kind == "f" and out.shape[1] % 2 == 0:  # one offset then serves two sums
+        terms, out = (each.view(np.result_type(each, np.complex64)) for each in (terms, out))
+    if (width := out.shape[1]) >= _LONG_SCATTERED_ROW:
+        for key, row in zip(keys.tolist(), terms):
+            if key < len(out):
+                ufunc(out[key], row, out[key])
+        return
+    columns = np.arange(width)
+    for own, rows in kept_rows(keys, terms, len(out)):
+        ufunc.at(out.reshape(-1), (own[:, None] * width + columns).reshape(-1), rows.reshape(-1))
 
 
 def _zero_where(mask: np.ndarray, out: np.ndarray) -> None:

@@ -10,13 +10,21 @@ import numpy as np
 import torch
 
 from fusec.ir.dtypes import DType
+from fusec.ir.expr import identity
 from fusec.ir.operators import PREDICATES
 from fusec.runtime.interpreter.backends.base import Backend, Contraction, Getter, Matrices, Rates
-from fusec.runtime.interpreter.backends.gpu import GpuBackend
-from fusec.runtime.interpreter.backends.numpy import DIRECT_TERM, LONGEST_BRANCHING_SELECT, NumPyBackend, quietly
+from fusec.runtime.interpreter.backends.gpu import PIECE_LENGTH, GpuBackend
+from fusec.runtime.interpreter.backends.numpy import (
+    DIRECT_TERM,
+    NumPyBackend,
+    kept_rows,
+    may_branch,
+    quietly,
+)
 from fusec.runtime.interpreter.steps import Binder, Instruction, Scalar, View
 from fusec.support.forks import is_forked
 
+_THREADED_TERMS = 1 << 20
 # Where the tensor that spans all memory starts. It is a multiple of each dtype's size.
 _ORIGIN = 256
 _FLOPS_A_THREAD = 30e9
@@ -127,6 +135,17 @@ class PyTorchBackend(Backend):
     def take(self, dimension: int) -> Binder:
         return self.calling(lambda table, positions, out: torch.index_select(table, dimension, positions, out=out))
 
+    def scatter(self, reducer: str, dtype: DType) -> Binder | None:
+        if dtype is DType.BOOL:
+            reducer = {"add": "maximum", "multiply": "minimum"}.get(reducer, reducer)
+        if (dtype in _SIGNED and reducer not in _RING) or (dtype.kind == "c" and reducer != "add"):
+            return None
+        start = identity(reducer, dtype.real).value
+        return self.calling(partial(_sorted_scatter if dtype.kind in "fc" else _atomic_scatter, reducer, start))
+
+    def put(self) -> Binder:
+        return self.calling(_put)
+
     def zero_where(self) -> Binder:
         return self.calling(lambda mask, out: out.masked_fill_(mask, 0))
 
@@ -162,7 +181,7 @@ class HostPyTorchBackend(PyTorchBackend):
         )
 
     def elementwise(self, operator: str, source: DType, dtype: DType, points: int) -> Binder | None:
-        if operator == "select" and points > LONGEST_BRANCHING_SELECT:
+        if operator == "select" and not may_branch(dtype, points):
             return None
         # Here PyTorch's complex functions lose special values, and its fmod fails on large ratios.
         is_doubtful = (source.kind == "c" and operator in _ANALYTIC) or operator == "fmod"
@@ -174,6 +193,13 @@ class HostPyTorchBackend(PyTorchBackend):
     def reduction(self, reducer: str, dtype: DType, dimensions: tuple[int, ...], terms: int) -> Binder | None:
         own = super().reduction(reducer, dtype, dimensions, terms)
         return own or self._numpy.reduction(reducer, dtype, dimensions, terms)
+
+    def scatter(self, reducer: str, dtype: DType) -> Binder | None:
+        is_sum = reducer == "add" and dtype.kind in "fc"
+        return self.calling(_add_rows) if is_sum and not self._has_few_threads else self._numpy.scatter(reducer, dtype)
+
+    def put(self) -> Binder:
+        return self._numpy.put()
 
     def zero_where(self) -> Binder:
         return self._numpy.zero_where()  # which first looks whether there is anything to do
@@ -202,6 +228,48 @@ class HostPyTorchBackend(PyTorchBackend):
     def guarded(self, run: Callable[..., None]) -> Callable[..., None]:
         run = super().guarded(run)
         return quietly(lambda *values: _on_one_thread(run, values) if is_forked() else run(*values))
+
+
+def _sorted_scatter(reducer: str, start: Any, keys: torch.Tensor, terms: torch.Tensor, out: torch.Tensor) -> None:
+    """Sorts the rows by their keys, and reduces each run in order. PyTorch's own scatters use atomics on a GPU."""
+    if out.is_complex():
+        terms, out = (torch.view_as_real(each).flatten(1) for each in (terms, out))
+    keys, order = torch.sort(keys, stable=True)
+    rows = torch.arange(len(out) + 1, device=keys.device)
+    offsets, terms = torch.searchsorted(keys, rows), terms.index_select(0, order)
+    name = {"add": "sum", "multiply": "prod", "maximum": "max", "minimum": "min"}[reducer]
+    if len(keys) > PIECE_LENGTH:  # one thread takes a whole run, so the runs are also cut at even steps
+        cuts = torch.arange(PIECE_LENGTH, len(keys), PIECE_LENGTH, device=keys.device)
+        pieces = torch.cat([offsets, cuts]).sort().values
+        terms = torch.segment_reduce(terms, name, offsets=pieces, unsafe=True, initial=start)
+        offsets = rows + torch.searchsorted(cuts, offsets)
+    out.copy_(torch.segment_reduce(terms, name, offsets=offsets, unsafe=True, initial=start))
+
+
+def _atomic_scatter(reducer: str, start: Any, keys: torch.Tensor, terms: torch.Tensor, out: torch.Tensor) -> None:
+    """Integers come to the same result in any order. The lost terms go to a further row."""
+    if out.dtype is torch.bool:
+        terms, out = terms.view(torch.uint8), out.view(torch.uint8)
+    name = {"add": "sum", "multiply": "prod", "maximum": "amax", "minimum": "amin"}[reducer]
+    rows = out.new_full((len(out) + 1, out.shape[1]), start)
+    out.copy_(rows.scatter_reduce_(0, keys.clamp(max=len(out))[:, None].expand_as(terms), terms, name)[:-1])
+
+
+def _put(keys: torch.Tensor, values: torch.Tensor, out: torch.Tensor) -> None:
+    """To leave out the lost rows would wait for the GPU. So each repeats a row that is stored, or else an old one."""
+    is_kept = keys < len(out)
+    first = is_kept.view(torch.uint8).argmax(0, keepdim=True)
+    spare_key = torch.where(is_kept[first], keys[first], 0)
+    masks = is_kept.view(-1, *[1] * (values.ndim - 1))
+    spare_row = torch.where(masks[first], values[first], out[:1])
+    out.index_put_((torch.where(is_kept, keys, spare_key),), torch.where(masks, values, spare_row))
+
+
+def _add_rows(keys: torch.Tensor, terms: torch.Tensor, out: torch.Tensor) -> None:
+    """On the host, `index_add_` takes the terms of each row in their order."""
+    out.zero_()
+    for own, rows in kept_rows(keys, terms, len(out), _THREADED_TERMS):
+        out.squeeze(1).index_add_(0, own, rows.squeeze(1))
 
 
 def _on_one_thread(run: Callable[..., None], values: Sequence[Any]) -> None:

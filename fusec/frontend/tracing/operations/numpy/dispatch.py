@@ -66,7 +66,7 @@ def call_by_name(library: str, name: str, args: Sequence[Any], kwargs: Mapping[s
 
 def name_in_cupy(module: str, name: str) -> str:
     """The name to call one of CuPy's functions by. Some of its packages have NumPy's names with other meanings."""
-    if re.match(r"cupy\.(polynomial|testing)|cupyx(?!\.scipy\.special)", module):
+    if re.match(r"cupy\.(polynomial|testing)|cupyx(?!\.scipy\.special|\._scatter)", module):
         return f"{module.partition('.')[2]}.{name}"
     return re.sub(r"^cupyx?_(scipy_)?(special_)?", "", name).replace("linalg_", "linalg.")
 
@@ -91,9 +91,12 @@ def call_ufunc(ufunc: np.ufunc, method: str, args: Sequence[Any], kwargs: Mappin
         return call_by_name("numpy", name, args, kwargs)
     if all(getattr(sys.modules.get(module), name, None) is not ufunc for module in ("numpy", "scipy.special")):
         raise untraceable(name)
-    if method in ("reduce", "accumulate") and ufunc.nin == 2:
+    if method in ("reduce", "accumulate", "reduceat") and ufunc.nin == 2:
         with _as_numpy():
             return _routines().fold(ufunc, method, args, kwargs)
+    if method == "at":
+        with _as_numpy():
+            return _routines().at(ufunc, *args)
     if method not in ("__call__", "outer"):
         raise refusal(f"{name}.{method}", method)
     if method == "outer":

@@ -79,8 +79,8 @@ def _array(
     return views.expand_dims(a, range(ndmin - a.ndim)) if ndmin > a.ndim else a
 
 
-def _dense(a: Any, dtype: Any = None) -> TracedArray:
-    return _array(a, dtype, copy=None, order="C", ndmin=1)
+def _dense(order: str, a: Any, dtype: Any = None) -> TracedArray:
+    return _array(a, dtype, copy=None, order=order, ndmin=1)
 
 
 def _reshape(a: Any, shape: Any = None, order: str = "C", *, newshape: Any = None, copy: Any = None) -> TracedArray:
@@ -154,7 +154,7 @@ def triangle(is_lower: bool, m: TracedArray, k: int = 0) -> TracedArray:
 
 def diag(v: TracedArray, k: int = 0) -> TracedArray:
     if v.ndim != 1:
-        return views.diagonal(v, k)
+        return views.read_only(views.diagonal)(v, k)
     matrix = creation.full([len(v) + abs(k)] * 2, 0, v.ir_dtype)
     indexing.write(views.diagonal(matrix, k), v)
     return matrix
@@ -189,8 +189,8 @@ CONVERTERS: dict[str, Operation] = {
     "array": _array,
     "asarray": creation.asarray,
     "asanyarray": creation.asarray,
-    "ascontiguousarray": _dense,
-    "asfortranarray": _dense,
+    "ascontiguousarray": partial(_dense, "C"),
+    "asfortranarray": partial(_dense, "F"),
 }
 """The functions that take an array, but that NumPy does not hand over to it."""
 
@@ -209,14 +209,15 @@ FUNCTIONS: dict[str, Operation] = {
     **{"any": partial(reductions.quantify, "add"), "all": partial(reductions.quantify, "multiply")},
     **{"argmax": partial(scans.first_extreme, "maximum"), "argmin": partial(scans.first_extreme, "minimum")},
     **{"cumsum": partial(_running, "add"), "cumprod": partial(_running, "multiply")},
+    **{"broadcast_to": views.read_only(views.broadcast_to), "diagonal": views.read_only(views.diagonal)},
     **{
         function.__name__: function
         for function in (
             *(contractions.einsum, contractions.tensordot, contractions.dot, contractions.inner),
             *(contractions.outer, contractions.vdot, contractions.kron),
             *(reductions.mean, reductions.var, reductions.std, copies.roll, copies.repeat, copies.tile),
-            *(views.transpose, views.swapaxes, views.moveaxis, views.expand_dims, views.squeeze, views.broadcast_to),
-            *(views.flip, views.diagonal, views.ravel, indexing.take),
+            *(views.transpose, views.swapaxes, views.moveaxis, views.expand_dims, views.squeeze),
+            *(views.flip, views.ravel, indexing.take),
             *(elementwise.where, creation.full_like, trace, diag),
         )
     },
@@ -259,6 +260,7 @@ METHODS: dict[str, Operation] = {
     "to_device": _to_device,
     "choose": lambda a, choices, mode="raise": np.choose(a, choices, mode=mode),
     "compress": lambda a, condition, axis=None: np.compress(condition, a, axis),
+    "put": lambda a, indices, values, mode="raise": np.put(a, indices, values, mode),
     "searchsorted": lambda a, *args, **kwargs: np.searchsorted(a, *args, **kwargs),
 }
 

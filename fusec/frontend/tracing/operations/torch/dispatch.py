@@ -5,14 +5,15 @@ from __future__ import annotations
 import re
 import sys
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from fusec.errors import FusecTypeError, FusecValueError
+from fusec.errors import FusecValueError
 from fusec.frontend.tracing.operations import constants
-from fusec.frontend.tracing.operations.calling import untraceable
+from fusec.frontend.tracing.operations.calling import UnknownForm, untraceable
 from fusec.frontend.tracing.operations.creation import array_of
 from fusec.frontend.tracing.operations.torch import names as torch_names
 from fusec.frontend.tracing.recording import recording
@@ -30,11 +31,8 @@ def _call(name: str, args: Sequence[Any], kwargs: Mapping[str, Any], is_method: 
     """Takes the call from the table if that has this form of it. Else PyTorch runs the function that `find` gives."""
     args, kwargs = _traced_tensors(args), {keyword: _traced_tensors(value) for keyword, value in kwargs.items()}
     if _is_name(name):
-        try:
+        with suppress(UnknownForm):
             return torch_names.call(torch_names.ALIASES.get(name, name), args, kwargs, is_method)
-        except torch_names.UnknownForm as error:
-            if not recording().is_torch:
-                raise FusecTypeError(str(error)) from None
     if not recording().is_torch:
         raise untraceable(f"torch.{name}")
     from fusec.frontend.tracing.operations.torch.aten import dispatch  # most traces never need it

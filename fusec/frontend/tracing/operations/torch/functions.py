@@ -107,6 +107,11 @@ def power(a: Any, exponent: Any) -> TracedArray:
     return result
 
 
+def log_gamma(a: Any) -> TracedArray:
+    """It is infinite at minus infinity, where SciPy's is negative."""
+    return on_arrays("gammaln", where(a == -math.inf, math.inf, a) if a.ir_dtype.kind == "f" else a)
+
+
 def remainder(a: Any, other: Any) -> TracedArray:
     """A remainder of 0 has the dividend's sign, where NumPy's has the divisor's."""
     rest = on_arrays("remainder", a, other)
@@ -320,27 +325,13 @@ def _overall_extreme(reducer: str, a: Any) -> TracedArray:
     return where(count > 0, of_nans, reductions.extreme(reducer, where(is_nan, 0, a)))
 
 
-def _shift(a: TracedArray, axis: Any) -> TracedArray:
-    """Keeps exponentials in range. It cancels, so its gradient would be wasted work."""
-    real = part("real", a)
-    return detach(reductions.reduced("maximum", real, axis, real.ir_dtype, keepdims=True))
-
-
-def logsumexp(a: Any, axis: Any, keepdims: bool = False) -> TracedArray:
-    top = _shift(a, axis)
-    top = where(on_arrays("isinf", top), 0, top)
-    total = reductions.accumulate("add", on_arrays("exp", a - top), axis, keepdims=True)
-    result = on_arrays("add", on_arrays("log", total), top)
-    return result if keepdims else views.squeeze(result, axis)
-
-
 def softmax(a: Any, axis: Any) -> TracedArray:
-    weights: Any = on_arrays("exp", a - _shift(a, axis))
+    weights: Any = on_arrays("exp", a - reductions.peak(a, axis))
     return weights / reductions.accumulate("add", weights, axis, keepdims=True)
 
 
 def log_softmax(a: Any, axis: Any) -> TracedArray:
-    shifted = a - _shift(a, axis)
+    shifted = a - reductions.peak(a, axis)
     return shifted - on_arrays("log", reductions.accumulate("add", on_arrays("exp", shifted), axis, keepdims=True))
 
 

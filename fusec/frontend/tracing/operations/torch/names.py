@@ -32,11 +32,8 @@ from fusec.frontend.tracing.operations.storing import store
 from fusec.frontend.tracing.operations.torch import autocast, functions
 from fusec.frontend.tracing.operations.torch import checks as torch_checks
 from fusec.frontend.tracing.operations.torch.functions import in_float32, reduction
+from fusec.frontend.tracing.recording import recording
 from fusec.frontend.tracing.values import Operation, TracedArray, pinned
-
-
-class UnknownForm(Exception):
-    """The table's function does not take these arguments. PyTorch's may."""
 
 
 def call(name: str, args: Sequence[Any], kwargs: Mapping[str, Any], is_method: bool = False) -> Any:
@@ -44,12 +41,7 @@ def call(name: str, args: Sequence[Any], kwargs: Mapping[str, Any], is_method: b
     if kwargs.get("out") is None:
         args, kwargs = autocast.operands_for(name, (args, kwargs))
     torch_checks.check_operands(name, args, kwargs)
-    try:
-        return calling.call(name, function, args, kwargs)
-    except FusecTypeError as error:
-        if str(error).startswith("this form of the call"):
-            raise UnknownForm(str(error)) from None
-        raise
+    return calling.call(name, function, args, kwargs, may_retry=recording().is_torch)
 
 
 def _in_place(function: Operation) -> Operation:
@@ -61,7 +53,7 @@ def _activation(function: Operation) -> Operation:
 
 
 def _overwritten(a: TracedArray, value: Any, non_blocking: bool = False) -> TracedArray:
-    indexing.write(a, value)
+    indexing.overwrite(a, value)
     return a
 
 
@@ -105,6 +97,13 @@ def _to(
         elif each is not None and str(each) not in (tensor_device() or "cpu", tensor_device_name()):
             raise FusecTypeError("a fused function cannot move an array to another device: move it outside")
     return creation.astype(a, a.ir_dtype if dtype is None else dtype, memory_format and "C", copy=copy)
+
+
+def _type(a: TracedArray, dtype: Any, non_blocking: bool = False) -> TracedArray:
+    """A class such as `torch.FloatTensor` names a device too."""
+    if hasattr(dtype, "is_cuda"):
+        return _to(a, dtype.dtype, device="cuda" if dtype.is_cuda else "cpu")
+    return _to(a, dtype)
 
 
 def _size(a: TracedArray, axis: int | None = None) -> Any:
@@ -217,7 +216,7 @@ _FORMULAS = {
     **{f"a{name}": f"arc{name}" for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh", "tan2")},
     **{"lt": "less", "le": "less_equal", "gt": "greater", "ge": "greater_equal", "eq": "equal", "ne": "not_equal"},
     **{"mul": "multiply", "neg": "negative", "abs": "absolute"},
-    **{"lgamma": "gammaln", "special_erfcx": "erfcx", "special_i1": "i1"},
+    **{"special_erfcx": "erfcx", "special_i1": "i1"},
 }
 """The functions that are one elementwise formula, with the name of that."""
 
@@ -229,7 +228,7 @@ _ELEMENTWISE: dict[str, Operation] = {
     **{"masked_fill": functions.masked_fill, "conj_physical": contractions.conjugate},
     **{"pow": functions.power, "remainder": functions.remainder},
     **{"addcmul": functions.add_scaled("multiply"), "addcdiv": functions.add_scaled("divide")},
-    **{"lerp": functions.lerp, "sigmoid": functions.sigmoid},
+    **{"lerp": functions.lerp, "sigmoid": functions.sigmoid, "lgamma": functions.log_gamma},
     "clamp_min": lambda a, min: elementwise.clip(a, min),
     "clamp_max": lambda a, max: elementwise.clip(a, None, max),
     "relu": _activation(elementwise.relu),
@@ -269,7 +268,7 @@ FUNCTIONS: dict[str, Operation] = {
     **{"var": functions.statistic(reductions.var), "std": functions.statistic(functions.std)},
     "linalg_vector_norm": functions.vector_norm,
     **{"softmax": functions.normaliser(functions.softmax), "log_softmax": functions.normaliser(functions.log_softmax)},
-    **{"mean": reduction(reductions.mean), "logsumexp": reduction(in_float32(functions.logsumexp))},
+    **{"mean": reduction(reductions.mean), "logsumexp": reduction(in_float32(reductions.log_sum_exp))},
     # Views
     "transpose": _unless_rank_zero(lambda a, dim0, dim1: views.swapaxes(a, dim0, dim1)),
     **{"movedim": _unless_rank_zero(views.moveaxis), "permute": _spreading(views.transpose), "t": views.transpose},
@@ -282,14 +281,14 @@ FUNCTIONS: dict[str, Operation] = {
     **{"split": _split, "chunk": _chunk, "unbind": lambda a, axis=0: tuple(views.moveaxis(a, axis, 0))},
     **dict.fromkeys(("contiguous", "resolve_conj"), lambda a, memory_format=None: creation.asarray(a, order="C")),
     "narrow": indexing.narrow,
-    "select": lambda a, axis, index: a[(*[slice(None)] * views.axis_number(axis, a.ndim), index)],
+    "select": lambda a, axis, index: indexing.at_axis(a, axis, index),
     "detach": creation.detach,
     "__getitem__": indexing.get_item,
     # Copies
     **{name: partial(creation.astype, dtype=dtype, copy=False) for name, dtype in _CASTS.items()},
     **{
         "to": _to,
-        "type": lambda a, dtype, non_blocking=False: _to(a, dtype),
+        "type": _type,
         "type_as": lambda a, other: _to(a, other),
     },
     **{device: partial(_to, device=device) for device in ("cpu", "cuda")},

@@ -13,15 +13,17 @@ from fusec.frontend.tracing.operations.numpy.routines import (
     sampled,
     special,
     statistics,
+    subscripting,
     ufuncs,
 )
 from fusec.frontend.tracing.operations.numpy.routines.folds import fold
 from fusec.frontend.tracing.operations.numpy.routines.inverse_trigonometry import OF_COMPLEX
 from fusec.frontend.tracing.operations.numpy.routines.left_out import reason_against
+from fusec.frontend.tracing.operations.numpy.routines.subscripting import at
 from fusec.frontend.tracing.operations.numpy.routines.ufuncs import call_ufunc
 from fusec.frontend.tracing.values import Operation
 
-__all__ = ["FUNCTIONS", "OF_COMPLEX", "UFUNCS", "call_ufunc", "fold", "named", "reason_against"]
+__all__ = ["FUNCTIONS", "OF_COMPLEX", "UFUNCS", "at", "call_ufunc", "fold", "named", "reason_against"]
 
 UFUNCS = ufuncs.UFUNCS
 
@@ -32,13 +34,14 @@ FUNCTIONS: dict[str, Operation] = {
     **sampled.FUNCTIONS,
     **special.FUNCTIONS,
     **statistics.FUNCTIONS,
+    **subscripting.FUNCTIONS,
     **{name: partial(ufuncs.call_by_name, name) for name in UFUNCS},
     "pad": padding.pad,
     "linalg.multi_dot": multi_dot,
 }
 """By their paths below `numpy` or `scipy`."""
 
-_BY_LAST_PART = {path.rpartition(".")[2]: function for path, function in FUNCTIONS.items()}
+_BY_LAST_PART = {path.rpartition(".")[2]: function for path, function in FUNCTIONS.items()} | subscripting.OF_CUPYX
 
 
 def named(path: str) -> Operation | None:

@@ -11,13 +11,13 @@ import numpy as np
 from fusec.errors import FusecTypeError, FusecValueError
 from fusec.frontend.tracing.operations import copies, views
 from fusec.frontend.tracing.operations.creation import asarray, full, whole_numbers
+from fusec.frontend.tracing.operations.indexing import sliced
 from fusec.frontend.tracing.operations.numpy.routines.operands import (
     Array,
     alike,
     checked,
     counted,
     known,
-    part,
     traced,
 )
 from fusec.frontend.tracing.operations.parts import Flat
@@ -141,7 +141,7 @@ def fill_diagonal(a: Array, val: Any, wrap: bool = False) -> None:
         Flat(a)[:: a.shape[1] + 1] = val
         return
     while a.ndim > 1:
-        a = a.diagonal()
+        a = views.diagonal(a)
     copyto(a, np.resize(traced(val), a.shape) if np.ndim(val) else val, "unsafe")
 
 
@@ -184,7 +184,7 @@ def unpackbits(a: Any, axis: int | None = None, count: int | None = None, bitord
     octets = np.moveaxis(a, axis, -1)
     bits = ((octets[..., None] >> _bits(bitorder)) & 1).reshape(*octets.shape[:-1], 8 * a.shape[axis])
     padded = copies.pad_axis(bits, bits.ndim - 1, 0, max((count or 0) - bits.shape[-1], 0))
-    return np.moveaxis(part(padded, -1, 0, pinned(count)), -1, axis)
+    return np.moveaxis(sliced(padded, -1, 0, pinned(count)), -1, axis)
 
 
 FUNCTIONS: dict[str, Operation] = {
@@ -193,7 +193,11 @@ FUNCTIONS: dict[str, Operation] = {
         for each in (broadcast_arrays, meshgrid, block, append, require, delete, insert, compress, apply_along_axis)
     },
     **{each.__name__: each for each in (copyto, putmask, fill_diagonal, unravel_index, ravel_multi_index)},
-    **{"packbits": packbits, "unpackbits": unpackbits, "lib.stride_tricks.sliding_window_view": sliding_window_view},
+    **{
+        "packbits": packbits,
+        "unpackbits": unpackbits,
+        "lib.stride_tricks.sliding_window_view": views.read_only(sliding_window_view),
+    },
     "from_dlpack": asarray,
     "extract": lambda condition, arr: compress(condition, arr),
     "diagflat": lambda v, k=0: np.diag(traced(v).reshape(-1), k),

@@ -1,4 +1,4 @@
-"""The methods `reduce` and `accumulate` of ufuncs."""
+"""The methods `reduce`, `accumulate` and `reduceat` of ufuncs."""
 
 from __future__ import annotations
 
@@ -13,8 +13,10 @@ from fusec.errors import FusecTypeError, FusecValueError
 from fusec.frontend.tracing.operations import reductions, scans, views
 from fusec.frontend.tracing.operations.calling import call
 from fusec.frontend.tracing.operations.creation import full
-from fusec.frontend.tracing.operations.numpy.routines.operands import Array, part, traced
-from fusec.frontend.tracing.values import TracedArray
+from fusec.frontend.tracing.operations.indexing import sliced
+from fusec.frontend.tracing.operations.numpy.routines.operands import Array, traced
+from fusec.frontend.tracing.operations.numpy.routines.subscripting import reduceat
+from fusec.frontend.tracing.values import Operation, TracedArray
 
 _REDUCERS = {
     **{name: name for name in ("add", "multiply", "maximum", "minimum")},
@@ -29,11 +31,11 @@ def fold(ufunc: np.ufunc, method: str, args: Sequence[Any], kwargs: Mapping[str,
     a, keywords = traced(args[0]), dict(kwargs)
     asked = keywords.pop("dtype", None) or (out.dtype if isinstance(out, TracedArray) else None)
     try:
-        dtype = getattr(ufunc, method)(np.ones(2, a.dtype), dtype=asked).dtype
+        dtype = getattr(ufunc, method.removesuffix("at"))(np.ones(2, a.dtype), dtype=asked).dtype
     except TypeError:
         raise FusecTypeError(f"{ufunc.__name__}.{method} is not defined for {a.ir_dtype}") from None
-    function = _reduce if method == "reduce" else _accumulate
-    return call(method, function, [ufunc, a.astype(dtype, copy=False)], keywords)
+    function: Operation = {"reduce": _reduce, "accumulate": _accumulate}.get(method, reduceat)
+    return call(method, function, [ufunc, a.astype(dtype, copy=False), *args[1:]], keywords)
 
 
 def _reduce(
@@ -53,7 +55,7 @@ def _reduce(
             raise FusecValueError(f"{name}.reduce with where= cannot be traced, since it has no identity")
         a = np.where(where, a, start if neutral is None else neutral)
     if name == "logaddexp" and a.size:
-        result = scans.log_sum_exp(a, axis, keepdims)
+        result = reductions.log_sum_exp(a, axis, keepdims)
         return result if start is None else ufunc(start, result)
     kept = [extent for number, extent in enumerate(a.shape) if number not in summed]
     rows = np.moveaxis(a, summed, range(len(summed))).reshape(math.prod(a.shape[each] for each in summed), *kept)
@@ -89,6 +91,6 @@ def _accumulate(ufunc: np.ufunc, a: Array, axis: int = 0) -> Array:
         return np.stack(_in_turn(ufunc, np.moveaxis(a, axis, 0)), axis)
     reach = 1  # how many elements each one has taken in
     while reach < a.shape[axis]:
-        a = np.concatenate([part(a, axis, 0, reach), ufunc(part(a, axis, 0, -reach), part(a, axis, reach))], axis)
+        a = np.concatenate([sliced(a, axis, 0, reach), ufunc(sliced(a, axis, 0, -reach), sliced(a, axis, reach))], axis)
         reach *= 2
     return a.copy()

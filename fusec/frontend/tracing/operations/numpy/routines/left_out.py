@@ -22,9 +22,8 @@ REASONS = {
         linalg.eig linalg.eigh linalg.eigvals linalg.eigvalsh
     """,
     f"kernels have no FFT. Multiply by the transform's matrix, or {_OUTSIDE}": "fft",
-    f"it reads or writes at places that data gives. Use take() or where(), or {_OUTSIDE}": """
-        at reduceat put put_along_axis take_along_axis place ix_
-        bincount histogram histogram2d histogramdd histogram_bin_edges
+    f"its bins come from data. Use searchsorted() and bincount(), or {_OUTSIDE}": """
+        histogram histogram2d histogramdd histogram_bin_edges
     """,
     f"the number of its steps depends on data, so {_OUTSIDE}": "gcd lcm",
     "it gives Python a value that is not known while tracing. Use isclose(...).all() or (a == b).all()": """

@@ -9,7 +9,7 @@ import numpy as np
 from fusec.errors import FusecTypeError, FusecValueError
 from fusec.frontend.checks import add_check
 from fusec.frontend.tracing.context.locating import at_users_line
-from fusec.frontend.tracing.operations import constants, views
+from fusec.frontend.tracing.operations import constants
 from fusec.frontend.tracing.operations.creation import array_of, positions
 from fusec.frontend.tracing.operations.elementwise import promoted
 from fusec.frontend.tracing.recording import recording
@@ -33,11 +33,6 @@ def alike(*values: Any) -> list[Array]:
 def counted(length: int) -> Array:
     """As `arange`, but never stored."""
     return positions([length], 0)
-
-
-def part(a: Array, axis: int, start: int | None, stop: int | None = None) -> Array:
-    """A slice along one axis."""
-    return a[(*[slice(None)] * views.axis_number(axis, a.ndim), slice(start, stop))]
 
 
 def known(value: Any, what: str) -> Any:

@@ -8,7 +8,8 @@ import numpy as np
 
 from fusec.errors import FusecTypeError, FusecValueError
 from fusec.frontend.tracing.operations import copies, views
-from fusec.frontend.tracing.operations.numpy.routines.operands import Array, known, part, raise_where, traced
+from fusec.frontend.tracing.operations.indexing import sliced
+from fusec.frontend.tracing.operations.numpy.routines.operands import Array, known, raise_where, traced
 from fusec.frontend.tracing.values import has_array, is_number
 
 _STATISTICS = {"maximum": np.max, "minimum": np.min, "mean": np.mean}
@@ -39,6 +40,8 @@ def pad(array: Any, pad_width: Any, mode: Any = "constant", **kwargs: Any) -> Ar
             a = copies.pad_axis(a, axis, before, after, value=last)
         elif mode in copies.PAD_MODES and setting != "odd":
             a = copies.pad_axis(a, axis, before, after, mode)
+        elif mode in copies.PAD_MODES and a.shape[axis] > 1:
+            a = _reflected_oddly(a, axis, int(before), int(after), skipped=int(mode == "reflect"))
         elif before or after:
             a = _extended(a, axis, before, after, mode, pair)
     return a.copy()
@@ -68,17 +71,27 @@ def _extended(a: Array, axis: int, before: int, after: int, mode: str, settings:
 
 def _head(a: Array, axis: int, width: int, mode: str, setting: Any) -> Array:
     """What goes before the array."""
-    edge, shape = part(a, axis, 0, 1), [*a.shape[:axis], width, *a.shape[axis + 1 :]]
+    edge, shape = sliced(a, axis, 0, 1), [*a.shape[:axis], width, *a.shape[axis + 1 :]]
     if mode == "linear_ramp":
         end = 0 if setting is None else setting
         return np.linspace(end, edge.squeeze(axis), width, endpoint=False, dtype=a.dtype, axis=axis)
     if mode in _STATISTICS:
-        value = _STATISTICS[mode](part(a, axis, 0, known(setting, "a length")), axis, keepdims=True)  # type: ignore[operator]
+        value = _STATISTICS[mode](sliced(a, axis, 0, known(setting, "a length")), axis, keepdims=True)  # type: ignore[operator]
         return np.broadcast_to((np.round(value) if a.dtype.kind in "iu" else value).astype(a.dtype), shape)
-    if a.shape[axis] == 1:
-        return np.broadcast_to(edge, shape)
-    skipped, grown = int(mode == "reflect"), a
-    while (missing := width - (grown.shape[axis] - a.shape[axis])) > 0:  # an odd reflection, which may repeat
-        mirrored = np.flip(part(grown, axis, skipped, skipped + missing), axis)
-        grown = np.concatenate([(2 * part(grown, axis, 0, 1) - mirrored).astype(a.dtype), grown], axis)
-    return part(grown, axis, 0, width)
+    return np.broadcast_to(edge, shape)  # the reflection of one element
+
+
+def _reflected_oddly(a: Array, axis: int, before: int, after: int, skipped: int) -> Array:
+    """Each round mirrors as many whole periods as there are, at both ends. Infinities make that order matter."""
+    period = a.shape[axis] - skipped
+
+    def head(grown: Array, width: int) -> Array:
+        mirrored = np.flip(sliced(grown, axis, skipped, skipped + width), axis)
+        return (2 * sliced(grown, axis, 0, 1) - mirrored).astype(a.dtype)
+
+    while before or after:
+        widest = (a.shape[axis] - skipped) // period * period
+        left, right = min(before, widest), min(after, widest)
+        a = np.concatenate([head(a, left), a, np.flip(head(np.flip(a, axis), right), axis)], axis)
+        before, after = before - left, after - right
+    return a

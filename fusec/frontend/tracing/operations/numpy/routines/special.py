@@ -22,13 +22,8 @@ def softmax(x: Any, axis: Any = None) -> Array:
 
 def log_softmax(x: Any, axis: Any = None) -> Array:
     x = traced(x)
-    shifted = x - _finite_peak(x, axis)
+    shifted = x - reductions.peak(x, axis, finite=True)
     return shifted - np.log(np.exp(shifted).sum(axis, keepdims=True))
-
-
-def _finite_peak(x: Array, axis: Any) -> Array:
-    peak: Array = detach(reductions.reduced("maximum", x.real, axis, x.ir_dtype.real, keepdims=True))
-    return np.where(np.isfinite(peak), peak, 0).astype(x.real.dtype)
 
 
 def logsumexp(a: Any, axis: Any = None, b: Any = None, keepdims: bool = False, return_sign: bool = False) -> Any:
@@ -37,8 +32,8 @@ def logsumexp(a: Any, axis: Any = None, b: Any = None, keepdims: bool = False, r
     a, *weights = map(np.atleast_1d, np.broadcast_arrays(a, *weights))
     if a.dtype.kind == "c":
         raise FusecTypeError("logsumexp of complex numbers cannot be traced: write it with exp() and log()")
-    counted = np.where(weights[0] == 0, -math.inf, a) if weights else a
-    shift = _finite_peak(counted, axis)
+    counted: Array = np.where(weights[0] == 0, -math.inf, a) if weights else a
+    shift = reductions.peak(counted, axis, finite=True)
     terms = math.prod(weights, start=np.exp(counted - shift))
     first, rest = (terms.sum(axis, keepdims=True, where=mask) for mask in (counted == shift, counted != shift))
     total = first + rest

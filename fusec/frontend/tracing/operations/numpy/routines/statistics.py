@@ -10,7 +10,8 @@ import numpy as np
 
 from fusec.errors import FusecValueError
 from fusec.frontend.tracing.operations import reductions, views
-from fusec.frontend.tracing.operations.numpy.routines.operands import Array, part, raise_where, traced
+from fusec.frontend.tracing.operations.indexing import sliced
+from fusec.frontend.tracing.operations.numpy.routines.operands import Array, raise_where, traced
 from fusec.frontend.tracing.values import Operation
 
 
@@ -102,7 +103,7 @@ def cumulative(
     if not include_initial:
         return totals
     reduce = np.sum if function is np.cumsum else np.prod
-    return np.concatenate([reduce(part(totals, axis, 0, 0), axis, totals.dtype, keepdims=True), totals], axis)
+    return np.concatenate([reduce(sliced(totals, axis, 0, 0), axis, totals.dtype, keepdims=True), totals], axis)
 
 
 def _without_nan(a: Any, value: float) -> Array:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -11,6 +12,7 @@ import numpy as np
 from fusec.errors import FusecTypeError
 from fusec.frontend.casting import as_dtype
 from fusec.frontend.rules import Category
+from fusec.frontend.tracing.operations import special
 from fusec.frontend.tracing.operations.creation import astype, full
 from fusec.frontend.tracing.operations.elementwise import number_or_array, on_arrays, type_of
 from fusec.frontend.tracing.operations.numpy.routines.operands import Array
@@ -124,13 +126,6 @@ def _ndtr(x: Array) -> Array:
     return np.multiply(on_arrays("erfc", x * -math.sqrt(0.5)), 0.5)
 
 
-def _log_ndtr(x: Array) -> Array:
-    """In the left tail the probability underflows, so its exponential factor is taken out."""
-    scaled = np.minimum(x, -1) * -math.sqrt(0.5)
-    tail = np.log(np.multiply(on_arrays("erfcx", scaled), 0.5)) - scaled * scaled
-    return np.where(x < -1, tail, np.log1p(-_ndtr(-np.maximum(x, -1))))
-
-
 def _exprel(x: Array) -> Array:
     return np.where(x == 0, 1, np.where(x == math.inf, x, np.expm1(x) / np.where(x == 0, 1, x)))
 
@@ -141,15 +136,15 @@ def _huber(delta: Array, r: Array) -> Array:
 
 UFUNCS: dict[str, Operation] = {
     **{"modf": _modf, "ldexp": _ldexp, "frexp": _frexp, "spacing": _spacing, "bitwise_count": _bitwise_count},
-    **{"logaddexp2": _logaddexp2, "logit": _logit, "ndtr": _ndtr, "log_ndtr": _log_ndtr},
-    **{"exprel": _exprel, "huber": _huber, "kl_div": _kl_div},
+    **{"logaddexp2": _logaddexp2, "logit": _logit, "ndtr": _ndtr, "log_ndtr": special.log_ndtr},
+    **{"exprel": _exprel, "huber": _huber, "kl_div": _kl_div, "psi": lambda x: special.digamma(x.astype(float))},
     "divmod": lambda x, y: (x // y, x % y),
     "xlogy": lambda x, y: _times_log(x, y, np.log),
     "xlog1py": lambda x, y: _times_log(x, y, np.log1p),
     "entr": lambda x: np.where(x < 0, -math.inf, _times_log(-x, x, np.log)),
     "rel_entr": lambda x, y: _divergence(x, y, x * _log_ratio(x, y), 0),
     "log_expit": lambda x: -np.logaddexp(0, -x),
-    "ndtri": lambda p: np.multiply(on_arrays("erfcinv", 2 * p), -math.sqrt(2)) + 0.0,
+    **{"ndtri": special.ndtri, "i0e": partial(special.scaled_bessel, 0), "i1e": partial(special.scaled_bessel, 1)},
     "exp10": lambda x: np.power(10.0, x),
 }
 """Their operands have the dtypes of the ufunc's loop, but that halves are float32."""

@@ -16,13 +16,14 @@ import torch
 from torch import DispatchKey  # type: ignore[attr-defined]
 
 from fusec.errors import FusecError, FusecTypeError, FusecValueError
-from fusec.frontend.checks import add_check
 from fusec.frontend.modes import tensor_device
-from fusec.frontend.tracing.context.locating import at_users_line
 from fusec.frontend.tracing.operations import constants
+from fusec.frontend.tracing.operations.calling import UnknownForm
+from fusec.frontend.tracing.operations.creation import full
 from fusec.frontend.tracing.operations.storing import store
 from fusec.frontend.tracing.operations.torch import names as torch_names
 from fusec.frontend.tracing.operations.torch.aten import (  # noqa: F401  (each enters its kernels)
+    grids,
     layers,
     losses,
     pointwise,
@@ -31,12 +32,12 @@ from fusec.frontend.tracing.operations.torch.aten import (  # noqa: F401  (each 
     shapes,
     special,
     statistics,
+    subscripting,
     windows,
 )
-from fusec.frontend.tracing.operations.torch.aten.kernels import KERNELS
+from fusec.frontend.tracing.operations.torch.aten.kernels import KERNELS, require_when_run
 from fusec.frontend.tracing.operations.torch.aten.placeholders import Placeholders, autocast
 from fusec.frontend.tracing.operations.torch.aten.refusals import LEFT_OUT, refusal
-from fusec.frontend.tracing.recording import recording
 from fusec.frontend.tracing.values import Operation, TracedArray, arrays_in
 
 _FACTS = {"result_type", "is_same_size", "is_signed", "element_size", "nelement", "ndimension"}
@@ -76,7 +77,11 @@ def _trace(caller: str, operator: Any, args: Sequence[Any], kwargs: Mapping[str,
     """Traces one operator. `caller` is the function that the user has called."""
     name, device, trace = operator.overloadpacket.__name__, tensor_device() or "cpu", partial(_trace, caller)
     if name == "is_nonzero" and caller in _CHECKS:
-        return _checked_when_run(args[0], _CHECKS[caller])
+        require_when_run(args[0].logical_not(), _CHECKS[caller])
+        return False
+    if name == "_is_all_true":  # by which `torch.distributions` validates its arguments
+        require_when_run(args[0], "a value is outside its distribution's domain")
+        return full((), True)
     if name in LEFT_OUT:
         raise refusal(name, caller)
     if torch.is_autocast_enabled(device) and name in _NOT_UNDER_AUTOCAST:
@@ -94,19 +99,13 @@ def _trace(caller: str, operator: Any, args: Sequence[Any], kwargs: Mapping[str,
     return result
 
 
-def _checked_when_run(is_wrong: TracedArray, cause: str) -> bool:
-    """The trace goes on as if all were well, and a call raises if it is not."""
-    add_check(recording().builder, is_wrong.operand.element, at_users_line(cause))
-    return False
-
-
 def _by_tables(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """The operator's result, or None if no table has this form of it."""
     if name in KERNELS:
         with autocast(False):
             return KERNELS[name](*args, **kwargs)
     if name in torch_names.FUNCTIONS and name != "to":
-        with suppress(torch_names.UnknownForm):
+        with suppress(UnknownForm):
             return torch_names.call(name, args, kwargs)
     return None
 

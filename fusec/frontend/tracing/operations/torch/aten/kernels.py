@@ -10,10 +10,13 @@ from functools import wraps
 from typing import Any, TypeAlias
 
 from fusec.errors import FusecValueError
+from fusec.frontend.checks import add_check
 from fusec.frontend.rules import rules
-from fusec.frontend.tracing.operations import elementwise
+from fusec.frontend.tracing.context.locating import at_users_line
+from fusec.frontend.tracing.operations import constants, elementwise
 from fusec.frontend.tracing.operations.creation import astype
 from fusec.frontend.tracing.operations.elementwise import type_of
+from fusec.frontend.tracing.recording import recording
 from fusec.frontend.tracing.values import Operation, TracedArray
 
 Tensor: TypeAlias = Any
@@ -38,6 +41,14 @@ def require(condition: Any, message: str) -> None:
     """Refuses operands that PyTorch would reject."""
     if not condition:
         raise FusecValueError(message)
+
+
+def require_when_run(is_right: Tensor, cause: str) -> None:
+    """The trace goes on as if all elements were true, and a call raises if one is not."""
+    if (values := constants.host_values(is_right)) is None:
+        add_check(recording().builder, is_right.all().logical_not().operand.element, at_users_line(cause))
+    else:
+        require(values.all(), cause)
 
 
 def rounded_once(function: Operation) -> Operation:

@@ -9,9 +9,12 @@ from functools import partial
 from fusec.frontend.source import DIFFERENTIATING
 from fusec.frontend.tracing.operations import constants, copies, creation, gathers
 from fusec.frontend.tracing.operations.creation import astype
+from fusec.frontend.tracing.operations.elementwise import with_slopes
 from fusec.frontend.tracing.operations.torch import functions as torch_functions
 from fusec.frontend.tracing.operations.torch.aten.kernels import KERNELS, Tensor, kernel, require, where
 from fusec.frontend.tracing.operations.torch.aten.refusals import refusal
+from fusec.frontend.tracing.operations.torch.aten.subscripting import check_offsets, gather, segments_of, totals
+from fusec.frontend.tracing.recording import recording
 from fusec.ir.dtypes import DType
 
 
@@ -58,6 +61,16 @@ def group_norm(
     return _affine(result.flatten(1, 2), *_by_channel(x, weight, bias)).to(x.dtype)
 
 
+def _update_statistics(x: Tensor, summed: Sequence[int], mean: Tensor, variance: Tensor, momentum: float) -> None:
+    """The running variance is the unbiased one. An instance norm's statistics are averaged over the batch."""
+    wide, count = _wide(x), math.prod([x.shape[axis] for axis in summed])
+    centred = wide - (centre := wide.mean(summed, True))
+    spread = (centred * centred).mean(summed, True)
+    with recording().gradients(False):
+        for running, own in ((mean, centre), (variance, spread * count / (count - 1))):
+            running.copy_(_wide(running) * (1 - momentum) + own.mean([0, *range(2, x.ndim)]) * momentum)
+
+
 def _channel_norm(
     pooled: Sequence[int],
     x: Tensor,
@@ -72,12 +85,11 @@ def _channel_norm(
 ) -> Tensor:
     """A batch norm or an instance norm. Its own statistics are over `pooled` and the axes after the channels."""
     if uses_own_statistics:
-        require(
-            mean is None and variance is None,
-            "a normalisation that updates its running statistics cannot be traced: use eval mode or "
-            "track_running_stats=False, or call it outside the fused function",
-        )
-        result = _standardised(x, [*pooled, *range(2, x.ndim)], eps)[0]
+        require((mean is None) == (variance is None), "a normalisation takes both running statistics, or neither")
+        summed = [*pooled, *range(2, x.ndim)]
+        result = _standardised(x, summed, eps)[0]
+        if mean is not None and variance is not None and all(x.shape):
+            _update_statistics(x, summed, mean, variance, momentum)
     else:
         require(mean is not None and variance is not None, "a normalisation in eval mode needs running statistics")
         centre, spread = (each.detach() for each in _by_channel(x, mean, variance))
@@ -138,9 +150,9 @@ def embedding(
     require(table.ndim == 2, f"an embedding's table must be a matrix, not of the shape {table.shape}")
     require(not sparse, "a sparse gradient cannot be traced: use sparse=False")
     rows = rows_of(table, indices)
-    if by_frequency and DIFFERENTIATING.get():
-        counts = (indices.unsqueeze(-1) == indices.flatten()).sum(-1, True)
-        rows = rows.detach() + (rows - rows.detach()) / counts
+    if by_frequency:
+        counts = totals(gathers.select(table[:, 0], {0: indices}, 0, "forward"), creation.full((), 1.0))
+        rows = with_slopes(rows, (rows, lambda: 1 / rows_of(counts, indices).unsqueeze(-1)))
     return where((indices == padding).unsqueeze(-1), rows.detach(), rows) if padding >= 0 else rows
 
 
@@ -164,17 +176,27 @@ def embedding_bag(
     is_member = indices != (-1 if padding is None else padding % len(table))
     size = len(indices) // max(count, 1)
     if known is not None and [*known.tolist()[:count], len(indices)] == [bag * size for bag in range(count + 1)]:
-        rows, is_member = rows.unflatten(0, (count, size)), is_member.view(count, size)
+        rows, is_member = rows.unflatten(0, (count, size)), is_member.view(count, size, 1)
+        sizes, kept = is_member.sum(1), where(is_member, rows, -math.inf if mode == 2 else 0)
+        bags = kept.max(1).values if mode == 2 else kept.sum(1)
     else:
-        place: Tensor = creation.positions(indices.shape, 0)
-        ends = offsets[1:] if has_last_offset else copies.pad_axis(offsets[1:], 0, 0, 1, value=len(indices))
-        is_member = is_member & (offsets[:count, None] <= place) & (place < ends[:, None])
-    sizes = is_member.sum(1, True)
-    if mode == 2:
-        bags = where(sizes == 0, 0, where(is_member.unsqueeze(-1), rows, -math.inf).max(1).values)
-    else:
-        bags = where(is_member.unsqueeze(-1), rows, 0).sum(1)
-    return (bags / sizes.clamp(min=1) if mode == 1 else bags), sizes, sizes, sizes
+        ends = offsets if has_last_offset else copies.pad_axis(offsets, 0, 0, 1, value=len(indices))
+        check_offsets(ends, len(indices))
+        selection, is_member = segments_of(rows, ends), is_member.unsqueeze(-1)
+        sizes = totals(selection.of_keys(), is_member.long())
+        bags = _first_maxima(selection, rows, is_member) if mode == 2 else totals(selection, where(is_member, rows, 0))
+    bags = where(sizes == 0, 0, bags) if mode == 2 else bags / sizes.clamp(min=1) if mode == 1 else bags
+    return bags, sizes, sizes, sizes
+
+
+def _first_maxima(bags: gathers.Selection, rows: Tensor, is_member: Tensor) -> Tensor:
+    """The first of a bag's largest elements gets the whole gradient."""
+    maxima = totals(bags, where(is_member, rows.detach(), -math.inf), "maximum")
+    if not DIFFERENTIATING.get():
+        return maxima
+    is_largest = is_member & (rows == gathers.read(bags._replace(array=maxima)))
+    firsts = totals(bags, where(is_largest, creation.positions(rows.shape, 0), len(rows)), "minimum")
+    return with_slopes(maxima, (gather(rows, 0, firsts, is_checked=False), lambda: 1))
 
 
 @kernel()

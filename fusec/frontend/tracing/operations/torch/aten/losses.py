@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
-from fusec.frontend.source import DIFFERENTIATING
 from fusec.frontend.tracing.operations import creation
 from fusec.frontend.tracing.operations.creation import astype
-from fusec.frontend.tracing.operations.torch.aten.kernels import Tensor, kernel, require, rounded_once, where
+from fusec.frontend.tracing.operations.elementwise import with_slopes
+from fusec.frontend.tracing.operations.torch.aten.kernels import (
+    Tensor,
+    kernel,
+    require,
+    require_when_run,
+    rounded_once,
+    where,
+)
 from fusec.frontend.tracing.operations.torch.aten.layers import rows_of
-from fusec.frontend.tracing.operations.torch.aten.shapes import gather
+from fusec.frontend.tracing.operations.torch.aten.subscripting import gather
 
 _NONE, _MEAN, _SUM = range(3)
 _LEAST_LOGARITHM, _LEAST_VARIANCE = -100, 1e-12
@@ -30,9 +37,9 @@ def mse_loss(x: Tensor, target: Tensor, reduction: int = _MEAN) -> Tensor:
 def smooth_l1_loss(x: Tensor, target: Tensor, reduction: int = _MEAN, beta: float = 1) -> Tensor:
     require(beta >= 0, f"smooth_l1_loss takes no negative beta, such as {beta}")
     error = x - target
-    is_near = error.abs() < beta
-    near = where(is_near, error, 0)
-    return _reduced(where(is_near, near * near * 0.5 / (beta or 1), error.abs() - 0.5 * beta), reduction)
+    is_far = error.abs() >= beta  # which a NaN is not, so that it reaches the gradient
+    near = where(is_far, 0, error)
+    return _reduced(where(is_far, error.abs() - 0.5 * beta, near * near * 0.5 / (beta or 1)), reduction)
 
 
 @kernel()
@@ -48,20 +55,13 @@ def soft_margin_loss(x: Tensor, target: Tensor, reduction: int = _MEAN) -> Tenso
     return _reduced((-x * target).exp().log1p(), reduction)
 
 
-def _log_loss(p: Tensor, target: Tensor) -> Tensor:
-    return (target - 1) * (-p).log1p().clamp(min=_LEAST_LOGARITHM) - target * p.log().clamp(min=_LEAST_LOGARITHM)
-
-
 @kernel()
 @rounded_once
 def binary_cross_entropy(p: Tensor, target: Tensor, weight: Tensor | None = None, reduction: int = _MEAN) -> Tensor:
-    if DIFFERENTIATING.get():  # PyTorch bounds the slope near 0 and 1
-        fixed = p.detach()
-        is_extreme = fixed * (1 - fixed) < _LEAST_VARIANCE
-        bounded = _log_loss(fixed, target) + (p - fixed) * (fixed - target) / _LEAST_VARIANCE
-        losses = where(is_extreme, bounded, _log_loss(where(is_extreme, 0.5, p), target))
-    else:
-        losses = _log_loss(p, target)
+    require_when_run((p.minimum(target) >= 0) & (p.maximum(target) <= 1), "a probability is not between 0 and 1")
+    losses = (target - 1) * (-p).log1p().clamp(min=_LEAST_LOGARITHM) - target * p.log().clamp(min=_LEAST_LOGARITHM)
+    by_p = p, lambda: (p - target) / ((1 - p) * p).clamp(min=_LEAST_VARIANCE)
+    losses = with_slopes(losses, by_p, (target, lambda: -p.logit()))
     return _reduced(losses if weight is None else losses * weight, reduction)
 
 

@@ -11,8 +11,7 @@ from typing import Any
 
 import torch
 
-from fusec.frontend.source import DIFFERENTIATING
-from fusec.frontend.tracing.operations.elementwise import on_arrays, promoted
+from fusec.frontend.tracing.operations.elementwise import on_arrays, promoted, with_slopes
 from fusec.frontend.tracing.operations.torch import functions as torch_functions
 from fusec.frontend.tracing.operations.torch.aten.kernels import KERNELS, Tensor, kernel, require, rounded_once, where
 from fusec.frontend.tracing.operations.torch.aten.refusals import refusal
@@ -85,8 +84,14 @@ def rrelu(
 @kernel()
 @rounded_once
 def elu(x: Tensor, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Tensor:
-    is_left = x <= 0
-    return where(is_left, (where(is_left, x, 0) * input_scale).expm1() * (alpha * scale), x * scale)
+    is_left, factor = x <= 0, alpha * scale
+    value = where(is_left, (x * input_scale).expm1() * factor, x * scale)
+
+    def slope() -> Tensor:
+        """At 0 it is that of the left side, but the second derivative is that of the right."""
+        return where(is_left, (where(x < 0, x, 0) * input_scale).exp() * (factor * input_scale), scale)
+
+    return with_slopes(value, (x, slope))
 
 
 @kernel()
@@ -94,7 +99,8 @@ def elu(x: Tensor, alpha: float = 1, scale: float = 1, input_scale: float = 1) -
 def softplus(x: Tensor, beta: float = 1, bound: float = 20) -> Tensor:
     scaled = x * beta
     is_linear = scaled > bound
-    return where(is_linear, x, where(is_linear, 0, scaled).exp().log1p() / beta)
+    value = where(is_linear, x, scaled.exp().log1p() / beta)
+    return with_slopes(value, (x, lambda: where(is_linear, 1, where(scaled == bound, bound, scaled).sigmoid())))
 
 
 @kernel()
@@ -121,17 +127,23 @@ def glu(x: Tensor, dim: int = -1) -> Tensor:
 @kernel()
 @rounded_once
 def logit(x: Tensor, eps: float | None = None) -> Tensor:
-    if eps is not None and eps >= 0:
-        x = where(x < eps, eps, where(x > 1 - eps, 1 - eps, x))
-    # The slope of the quotient's logarithm would be NaN at 0 and 1, but its value is more accurate near 0.5.
-    return x.log() - (-x).log1p() if DIFFERENTIATING.get() else (x / (1 - x)).log()
+    low, is_clamped = max(eps or 0, 0), eps is not None and eps >= 0
+    p = where(x < low, low, where(x > 1 - low, 1 - low, x)) if is_clamped else x
+
+    def slope() -> Tensor:
+        is_inside = (x >= low) & (x <= 1 - low)
+        inside = where(is_inside, x, 0.5)
+        return where(is_inside, 1 / (inside * (1 - inside)), 0 if is_clamped else math.nan)
+
+    return with_slopes((p / (1 - p)).log(), (x, slope))
 
 
 @kernel()
 @rounded_once
 def sinc(x: Tensor) -> Tensor:
-    angle = where(x == 0, 1, x) * math.pi
-    return where(x == 0, 1 - (where(x == 0, x, 0) * math.pi).square() / 6, angle.sin() / angle)
+    is_near = x * x == 0
+    angle = where(is_near, 1, x) * math.pi
+    return where(is_near, 1 - (where(is_near, x, 0) * math.pi).square() / 6, angle.sin() / angle)
 
 
 @kernel()
@@ -173,8 +185,9 @@ def _times_logarithm(logarithm: str, one: int, x: Any, y: Any) -> Tensor:
 
     @rounded_once
     def product(x: Tensor, y: Tensor) -> Tensor:
-        is_lost = (x == 0) & ((y <= one - 1) | (y == math.inf))
-        return x * on_arrays(logarithm, where(is_lost, one, y))
+        value = where((x == 0) & ~y.isnan(), 0, x * on_arrays(logarithm, y))
+        by_x = x, lambda: on_arrays(logarithm, where((x == 0) & (y <= one - 1), one, y))
+        return with_slopes(value, by_x, (y, lambda: x / (y if one else y + 1)))
 
     return product(*promoted(x, y))
 
@@ -186,7 +199,7 @@ KERNELS["special_xlog1py"] = partial(_times_logarithm, "log1p", 0)
 @kernel("special_entr")
 @rounded_once
 def entropy(x: Tensor) -> Tensor:
-    return where(x < 0, -math.inf, where(x == 0, 0, -x * x.log()))
+    return with_slopes(where(x < 0, -math.inf, where(x == 0, 0, -x * x.log())), (x, lambda: -1 - x.log()))
 
 
 @kernel()
@@ -203,5 +216,6 @@ def ldexp(x: Tensor, exponent: Tensor) -> Tensor:
 
 @kernel()
 def polar(modulus: Tensor, angle: Tensor) -> Tensor:
-    modulus = where(modulus == 0, modulus.detach(), modulus)
+    """PyTorch takes the gradient along the result's own direction, which a negative modulus turns round."""
+    modulus = with_slopes(modulus, (modulus, lambda: on_arrays("sign", modulus)))
     return torch_functions.join_parts(modulus * angle.cos(), modulus * angle.sin())

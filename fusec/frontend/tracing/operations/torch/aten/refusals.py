@@ -15,7 +15,7 @@ _REASONS = {
     "it sorts": (_OUTSIDE, "sort argsort msort topk kthvalue median nanmedian mode quantile nanquantile"),
     "the shape of its result depends on the values": (
         f"use where() with a mask, or {_OUTSIDE}",
-        "nonzero argwhere masked_select unique unique_consecutive bincount",
+        "nonzero argwhere masked_select unique unique_consecutive",
     ),
     "it needs a tensor's values, which are not known while tracing": (
         f"keep the result a tensor, or {_OUTSIDE}",
@@ -30,12 +30,8 @@ _REASONS = {
         f"use fusec.vjp, or {_OUTSIDE}",
         "backward requires_grad_ retain_grad register_hook detach_",
     ),
-    "it scatters": (
-        f"multiply by one_hot(), or {_OUTSIDE}",
-        "scatter scatter_add scatter_reduce index_add index_copy index_reduce put masked_scatter histc histogram "
-        "index_put max_unpool1d max_unpool2d max_unpool3d",
-    ),
-    "it indexes with several arrays at once": (_OUTSIDE, "grid_sample grid_sampler ctc_loss"),
+    "its bins come from the values": (f"use bucketize() and bincount(), or {_OUTSIDE}", "histc histogram"),
+    "it takes a step for each time": (_OUTSIDE, "ctc_loss"),
     "it changes the table in place": ("leave out max_norm, and rescale the rows outside", "embedding_renorm_"),
     "it is a solver or a factorisation": (
         _OUTSIDE,

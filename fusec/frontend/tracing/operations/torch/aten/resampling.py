@@ -27,23 +27,30 @@ _TAPS = {
 def _probe(resample: Callable[[torch.Tensor], torch.Tensor], length: int, taps: int, dtype: Any) -> tuple[Any, Any]:
     """The places that each element of the result reads, and their weights, in one column for each tap.
 
-    A comb whose teeth are `taps` apart shows one weight of each element. With numbered teeth, it shows the place.
+    A comb whose teeth are far enough apart shows one weight of each element, and with numbered teeth its place. Teeth
+    of NaN also show what is read with the weight 0. A column that an element does not need has the weight NaN.
     """
-    place, comb = torch.arange(length, device="cpu"), torch.arange(taps, device="cpu")[:, None]
-    teeth = (place % taps == comb).to(dtype)
-    weights, moments = resample(teeth), resample(teeth * (place // taps))
-    places = torch.where(weights != 0, (moments / weights).round() * taps + comb, 0)
-    return places.T.long(), weights.T
+    period = 2 * taps - 1
+    place, comb = torch.arange(length, device="cpu"), torch.arange(period, device="cpu")[:, None]
+    teeth = (place % period == comb).to(dtype)
+    weights, moments = resample(teeth), resample(teeth * (place // period))
+    heaviest = weights.abs().argmax(0, True)
+    lowest = (moments / weights).gather(0, heaviest).round().long() * period + heaviest - (taps - 1)
+    is_read = resample(teeth.masked_fill(teeth != 0, math.nan)).isnan()
+    places = torch.where(is_read, lowest + (comb - lowest) % period, 0)
+    kept = is_read.argsort(dim=0, descending=True, stable=True)[: int(is_read.sum(0).max())]
+    return places.gather(0, kept).T, weights.masked_fill(~is_read, math.nan).gather(0, kept).T
 
 
 def _along_axis(x: Tensor, axis: int, places: torch.Tensor, weights: torch.Tensor) -> Tensor:
     count, taps = places.shape
-    if taps == 1:
+    if taps == 1 and weights.eq(1).all():
         factor, rest = divmod(count, x.shape[axis])
         is_repeat = not rest and places[:, 0].equal(torch.arange(count, device="cpu") // factor)
         return copies.repeat(x, factor, axis) if is_repeat else indexing.take(x, places[:, 0].numpy(), axis)
-    factors: Tensor = array_of(weights).view(count, taps, *[1] * (x.ndim - axis - 1))
-    return where(factors == 0, 0, factors * indexing.take(x, places.numpy(), axis)).sum(axis + 1)
+    weights = weights.reshape(count, taps, *[1] * (x.ndim - axis - 1))
+    terms: Tensor = indexing.take(x, places.numpy(), axis)
+    return where(array_of(weights.isnan()), 0, terms * array_of(weights.nan_to_num())).sum(axis + 1)
 
 
 def _rows_resampled(name: str, rank: int, axis: int, count: int, corners: Any, scale: Any, rows: Any) -> torch.Tensor:

@@ -1,38 +1,29 @@
-"""Views, copies, padding and reading by subscripts."""
+"""Views, copies and padding."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
-from fusec.frontend.checks import add_check, out_of_range, poisoned
-from fusec.frontend.tracing.context.locating import at_users_line
 from fusec.frontend.tracing.operations import constants, copies, creation, indexing, views
-from fusec.frontend.tracing.operations.torch.aten.kernels import KERNELS, Tensor, kernel, require
+from fusec.frontend.tracing.operations.indexing import sliced
+from fusec.frontend.tracing.operations.segments import segment_numbers
+from fusec.frontend.tracing.operations.torch.aten.kernels import KERNELS, Tensor, kernel, require, require_when_run
 from fusec.frontend.tracing.operations.torch.aten.placeholders import META
 from fusec.frontend.tracing.operations.torch.aten.refusals import refusal
 from fusec.frontend.tracing.operations.torch.names import FUNCTIONS
-from fusec.frontend.tracing.recording import recording
 from fusec.frontend.tracing.values import TracedArray
-from fusec.ir.dtypes import DType
-from fusec.ir.expr import Expr, cast
-from fusec.ir.graph import Affine, Gather, Position
 
 _PAD_MODES = {"constant": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 
 KERNELS |= dict.fromkeys(("split_with_sizes", "unsafe_split", "unsafe_split_with_sizes"), FUNCTIONS["split"])
-KERNELS |= {"_unsafe_view": views.reshape, "_conj": FUNCTIONS["conj"]}
+KERNELS |= {"_unsafe_view": views.reshape, "_conj": FUNCTIONS["conj"], "slice": sliced}
 
 
 @kernel("alias", "lift_fresh", "resolve_neg")
 def alias(x: Tensor) -> Tensor:
     return x[...]
-
-
-@kernel("slice")
-def sliced(x: Tensor, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1) -> Tensor:
-    return x[(*[slice(None)] * views.axis_number(dim, x.ndim), slice(start, end, step))]
 
 
 @kernel()
@@ -52,8 +43,15 @@ def _with_part(view: Any) -> Any:
     return replaced
 
 
-KERNELS |= {"slice_scatter": _with_part(sliced), "select_scatter": _with_part(FUNCTIONS["select"])}
+KERNELS |= {"slice_scatter": _with_part(sliced), "select_scatter": _with_part(indexing.at_axis)}
 KERNELS |= {"diagonal_scatter": _with_part(views.diagonal)}
+
+
+@kernel("fill_diagonal_")
+def fill_diagonal(x: Tensor, value: Any, wrap: bool = False) -> Tensor:
+    require(x.ndim == 2 and not wrap, "fill_diagonal_ can be traced only on a matrix, and without wrap")
+    x.diagonal().fill_(value)
+    return x
 
 
 @kernel("_to_copy")
@@ -78,7 +76,12 @@ def repeat(x: Tensor, counts: Sequence[int]) -> Tensor:
 def repeat_interleave(x: Tensor, counts: Any = None, dim: int | None = None, *, output_size: Any = None) -> Tensor:
     if counts is None:
         x, counts = creation.positions(x.shape, 0).to(x.dtype), x
-    return copies.repeat(x, counts, dim)
+    if output_size is None or not isinstance(counts, TracedArray) or counts.shape in ((), (1,)):
+        return copies.repeat(x, counts, dim)
+    x, axis, lengths = x.flatten() if dim is None else x, dim or 0, cast(Tensor, counts)
+    require(lengths.shape == (x.shape[axis],), f"{lengths.shape} counts do not fit an axis of {x.shape[axis]}")
+    require_when_run((lengths >= 0) & (lengths.sum() == output_size), f"the counts must add up to {output_size}")
+    return indexing.take(x, segment_numbers(lengths.cumsum(0) - lengths, output_size), axis, mode="clip")
 
 
 @kernel()
@@ -113,47 +116,3 @@ def pad(x: Tensor, widths: Sequence[int], mode: str = "constant", value: float |
 @kernel()
 def constant_pad_nd(x: Tensor, widths: Sequence[int], value: Any = 0) -> Tensor:
     return pad(x, widths, "constant", value)
-
-
-@kernel()
-def gather(x: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False, is_checked: bool = True) -> Tensor:
-    """Reads along one axis, at a subscript of its own for each element of the result."""
-    require(not sparse_grad, "a sparse gradient cannot be traced: leave out sparse_grad")
-    if not all(index.shape):
-        return x.new_zeros(index.shape)
-    require(index.ir_dtype in (DType.INT32, DType.INT64), f"gather takes int32 or int64, not {index.ir_dtype}")
-    source, chosen = (each if each.ndim else each[None] for each in (x, index))
-    record, axis = recording(), views.axis_number(dim, source.ndim)
-    fits = all(n <= m for each, (n, m) in enumerate(zip(chosen.shape, source.shape)) if each != axis)
-    require(fits and source.ndim == chosen.ndim, f"gather cannot read {index.shape} elements of the shape {x.shape}")
-    tensor, extent = record.stored(source.operand), source.shape[axis]
-
-    def element(at: Sequence[Affine]) -> Expr:
-        subscript = cast(chosen.operand.at(at), DType.INT64)
-        value = Gather(tensor, (*map(Position, at[:axis]), subscript, *map(Position, at[axis + 1 :])))
-        if not is_checked or not (is_outside := out_of_range(record.builder, subscript, extent)):
-            return value
-        cause = f"an index is out of range for axis {axis}, which has extent {extent}"
-        add_check(record.builder, is_outside, at_users_line(cause))
-        return poisoned(value, is_outside)
-
-    return TracedArray.of(record.define(chosen.shape, element)).reshape(index.shape)
-
-
-@kernel()
-def take(x: Tensor, index: Tensor) -> Tensor:
-    return indexing.take(x, index)
-
-
-@kernel()
-def index(x: Tensor, keys: Sequence[Tensor | None]) -> Tensor:
-    return x[tuple(slice(None) if key is None else key for key in keys)]
-
-
-@kernel()
-def index_fill(x: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
-    rows = x if x.ndim else x[None]
-    axis = views.axis_number(dim, rows.ndim)
-    places = creation.positions([rows.shape[axis]], 0)
-    is_filled = places.unsqueeze(-1).eq(places[index.flatten()]).any(-1)
-    return rows.masked_fill(is_filled.view(-1, *[1] * (rows.ndim - axis - 1)), value).reshape(x.shape)

@@ -3,47 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from fusec.frontend.gradients.derivatives import digamma
+from fusec.frontend.tracing.operations import special
 from fusec.frontend.tracing.operations.elementwise import on_arrays
-from fusec.frontend.tracing.operations.torch.aten.kernels import KERNELS, Tensor, kernel, require, rounded_once, where
-from fusec.frontend.tracing.recording import recording
-from fusec.frontend.tracing.values import TracedArray, is_number
-from fusec.ir.expr import Expr
-from fusec.ir.formulas import Term
-from fusec.ir.graph import Affine, indices_in
+from fusec.frontend.tracing.operations.torch.aten.kernels import KERNELS, Tensor, kernel, require, rounded_once
+from fusec.frontend.tracing.values import is_number
 
-# From this size on, so many terms of a Bessel function's asymptotic series reach float64's precision.
-_FAR, _FAR_TERMS = 50, 12
-
-
-@kernel("special_ndtri")
-@rounded_once
-def normal_quantile(p: Tensor) -> Tensor:
-    return on_arrays("erfcinv", p * 2).mul(-math.sqrt(2))
-
-
-@kernel("special_log_ndtr")
-@rounded_once
-def log_normal_distribution(x: Tensor) -> Tensor:
-    is_left, scaled = x < -1, x * math.sqrt(0.5)
-    left = where(is_left, scaled, -1)
-    tail = on_arrays("erfcx", -left).div(2).log() - left * left
-    return where(is_left, tail, (where(is_left, 0, scaled).erfc() / -2).log1p())
-
-
-@kernel("digamma")
-@rounded_once
-def log_gamma_slope(x: Tensor) -> Tensor:
-    record = recording()
-
-    def element(at: Sequence[Affine]) -> Expr:
-        return digamma(Term(x.operand.at(at), lambda value: record.builder.element(indices_in(value), value))).expr
-
-    return TracedArray.of(record.define(x.shape, element))
+KERNELS |= {"special_ndtri": rounded_once(special.ndtri), "special_log_ndtr": rounded_once(special.log_ndtr)}
+KERNELS |= {f"special_i{order}e": rounded_once(partial(special.scaled_bessel, order)) for order in (0, 1)}
+KERNELS["digamma"] = rounded_once(special.digamma)
 
 
 @kernel()
@@ -60,21 +31,6 @@ def _bessel(formula: str, x: Tensor) -> Tensor:
 
 KERNELS |= {f"special_bessel_{name}": partial(_bessel, name) for name in ("j0", "j1", "y0", "y1")}
 KERNELS |= {f"special_modified_bessel_{name}": partial(_bessel, name) for name in ("i0", "i1")}
-
-
-@rounded_once
-def _scaled_bessel(order: int, x: Tensor) -> Tensor:
-    """A modified Bessel function over exp(|x|), whose two factors alone would overflow."""
-    is_far = x.abs() > _FAR
-    near, far = where(is_far, 0, x), where(is_far, x.abs(), _FAR)
-    series: Tensor = 1
-    for k in range(_FAR_TERMS, 0, -1):
-        series = 1 + series * (((2 * k - 1) ** 2 - 4 * order**2) / (8 * k)) / far
-    tail = series * (far.rsqrt() / math.sqrt(2 * math.pi)) * (x.sign() if order else 1)
-    return where(is_far, tail, on_arrays(f"i{order}", near).mul((-near.abs()).exp()))
-
-
-KERNELS |= {f"special_i{order}e": partial(_scaled_bessel, order) for order in (0, 1)}
 
 
 def _chebyshev(x: Tensor, k: int, last: Tensor, before: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from fusec.frontend.tracing.operations import creation, indexing, scans, views
 from fusec.frontend.tracing.operations.creation import array_of, astype
 from fusec.frontend.tracing.operations.torch import functions as torch_functions
 from fusec.frontend.tracing.operations.torch.aten.kernels import KERNELS, Tensor, kernel, require, rounded_once, where
-from fusec.frontend.tracing.operations.torch.aten.shapes import gather
+from fusec.frontend.tracing.operations.torch.aten.subscripting import gather
 from fusec.ir.dtypes import DType
 
 
