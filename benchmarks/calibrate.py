@@ -31,10 +31,9 @@ from fusec.benchmarking.suites import SUITES
 from fusec.driver import records
 from fusec.passes.plan.choices import Policy
 from fusec.passes.plan.grouping import Grouping
-from fusec.passes.plan.kernel_or_library import Assigner
-from fusec.passes.plan.planner import choice_of
+from fusec.passes.plan.kernel_or_library import Assigner, choices_of
 from fusec.passes.schedule.memo import Memo
-from fusec.passes.tile.fusion import Declined
+from fusec.passes.tile.members import Declined
 from fusec.runtime.arrays import NUMPY
 from fusec.runtime.dispatch.arguments import describe
 from fusec.runtime.execute import trials
@@ -176,7 +175,7 @@ class PricedCase:
             choices = records.choices_from_json(plan)
             with suppress(Declined):
                 steps = Grouping(Assigner(request.facts_of(choices.variant), target, Policy())).follow(choices.steps)
-                made = choices._replace(steps=tuple(map(choice_of, steps)))
+                made = choices._replace(steps=choices_of(steps))
                 if records.choices_as_json(made) == records.choices_as_json(choices):
                     self._plans.append([self._kernel(choices.variant, step) for step in steps])
                     measured.append(plan["microseconds"])
@@ -184,7 +183,7 @@ class PricedCase:
 
     def _kernel(self, variant, step):
         schedule = step.choice.schedule
-        key = variant, step.fused, step.space.group.result, schedule
+        key = variant, step.members, schedule
         if key not in self._estimates:
             self._estimates[key] = step.space.cost(schedule), schedule.blocks_per_processor
         return self._estimates[key]

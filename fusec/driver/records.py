@@ -15,7 +15,7 @@ from fusec.ir.nest import Schedule
 from fusec.passes.cpu.schedule import CpuSchedule
 from fusec.passes.facts import Facts
 from fusec.passes.gpu.schedule import GpuSchedule
-from fusec.passes.plan.choices import PlanChoices
+from fusec.passes.plan.choices import Beside, PlanChoices, StepChoice
 from fusec.passes.rewrite.paths import Variant, checked_override
 from fusec.support.caches import BoundedCache, digest, disk_folder, publish
 from fusec.support.decoding import checked, field_of
@@ -154,8 +154,10 @@ def choices_from_json(data: dict[str, Any]) -> PlanChoices:
     return PlanChoices(Variant(overrides, _REPACKED in paths), steps)
 
 
-def _choice_as_json(choice: Schedule | str | None) -> dict[str, Any]:
+def _choice_as_json(choice: StepChoice | None) -> dict[str, Any]:
     """Format 1 has the same fields for all devices. A CPU's schedule is written as one of a single thread."""
+    if isinstance(choice, Beside):
+        return {"beside": choice.result}
     if not isinstance(choice, Schedule):
         return {"library": choice}
     gpu = choice if isinstance(choice, GpuSchedule) else GpuSchedule((), threads=1, atom="")
@@ -173,12 +175,14 @@ def _choice_as_json(choice: Schedule | str | None) -> dict[str, Any]:
     }
 
 
-def _choice_from_json(fields: dict[str, Any], place: str) -> Schedule | str:
+def _choice_from_json(fields: dict[str, Any], place: str) -> StepChoice:
     def field(name: str, annotation: Any) -> Any:
         return field_of(_OPTIONAL_FIELDS | fields, name, annotation, place)
 
     if "library" in fields:
         return field("library", str)
+    if "beside" in fields:
+        return Beside(field("beside", str))
     swept = field("swept", str | None)
     vectors = tuple(map(_index_named, field("vectors", list[str])))
     gpu = GpuSchedule(

@@ -22,7 +22,7 @@ from fusec.errors import CompilerFault, FusecValueError
 from fusec.passes.plan.choices import PlanChoices
 from fusec.passes.plan.tuning_candidates import Breeder
 from fusec.passes.plan.variants import all_variants
-from fusec.passes.tile.fusion import Declined
+from fusec.passes.tile.members import Declined
 from fusec.support.caches import MachineCode
 from fusec.support.limits import allowed_cores
 

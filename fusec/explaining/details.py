@@ -92,8 +92,10 @@ def _described(op: Op, glossary: Glossary) -> str:
 
 def _entry(entry: Entry, program: Program) -> Iterator[str]:
     step, glossary = entry.step, entry.glossary
-    *fused, result = (glossary.values[op.out.name].name for op in entry.ops)
-    fusing = f", fusing {', '.join(fused)}" if fused else ""
+    names = {op.out.name: glossary.values[op.out.name].name for op in entry.ops}
+    stored = [each.name for each in step.results[:-1]] if isinstance(step, Step) else []
+    result = " and ".join([names.pop(name) for name in (*stored, entry.ops[-1].out.name)])
+    fusing = f", fusing {', '.join(names.values())}" if names else ""
     seconds = entry.microseconds / 1e6
     time = f"estimated at {in_seconds(seconds)}" if seconds else "counted with its partial sums"
     yield f"{entry.title} computes {result}{fusing}, {time}:"

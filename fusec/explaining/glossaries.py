@@ -23,6 +23,7 @@ _DERIVED_NAMES = {
     r"(.+)_term": "term({})",
     r"(.+)_counts": "counts({})",
     r"(.+)_partial": "partial({})",
+    r"(.+)_epilogue": "epilogue({})",
     r"(.+)_score": "scores({})",
     r"(.+)_shift\d+": "shift({})",
     r"(.+)_shift\d+_repair": "repair({})",

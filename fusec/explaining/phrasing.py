@@ -11,8 +11,11 @@ from fusec.explaining.subscripts import plainly, sides_of
 from fusec.ir.dtypes import DType
 from fusec.ir.expr import Apply, Expr, Var, product, transform
 from fusec.ir.graph import ComplexMatrix, Index, Op, Position, Read, Size, SparseTerm, read
+from fusec.passes.plan.inverting import Inverting
+from fusec.passes.plan.library_routes import Routed
 from fusec.passes.plan.program import Program, Step
 from fusec.passes.tile.fusion import fusions
+from fusec.passes.tile.members import Members
 
 _NAME = re.compile(r"(?<![\w.])[A-Za-z_]\w*")
 _COMPARISONS = {"less_equal": "<=", "equal": "==", "not_equal": "!="}
@@ -71,14 +74,21 @@ def extents_of(indices: Iterable[Index], letters: Letters, extents: Mapping[Size
     return " ".join(f"{letters.get(index, index)}={extents[index.size]}" for index in indices)
 
 
+def ops_of(step: Step | Routed | Inverting, glossary: Glossary) -> list[Op]:
+    """The Ops that a step computes, in order."""
+    names = {tensor.name for tensor in (*step.fused, *(step.results if isinstance(step, Step) else [step.result]))}
+    return [op for name, op in glossary.definitions.items() if name in names]
+
+
 def letters_of(step: Step, program: Program, glossary: Glossary) -> Letters:
     """A kernel has indices of its own. Each takes its letter from the last of its Ops that runs along it."""
-    ops = [glossary.definitions[tensor.name] for tensor in (*step.fused, step.result)]
+    ops = ops_of(step, glossary)
     if step in program.totals:
         return _letters_of_total(step, ops[-1], glossary)
     letters: Letters = {}
     own_indices = {piece for index in step.unsplit.tiles for piece in index.pieces}
-    group = min(fusions(ops, program.facts), key=lambda each: each.indices != own_indices)
+    groups = fusions(Members(tuple(ops), tuple(step.results)), program.facts)
+    group = min(groups, key=lambda each: each.indices != own_indices)
     for fused in reversed(group.ops):
         # The Ops that a running extreme adds have no indices of their own.
         if op := glossary.definitions.get(fused.out.name.removesuffix("_running")):
@@ -91,7 +101,7 @@ def letters_of(step: Step, program: Program, glossary: Glossary) -> Letters:
 def _letters_of_total(step: Step, last: Op, glossary: Glossary) -> Letters:
     """The Op that adds up partial sums is in no Graph, so its kernel's letters come from the axes of its result."""
     letters: Letters = {}
-    result = step.unsplit.result
+    result = step.unsplit.results[-1]
     for at, written in zip(result.subscripts if isinstance(result, Read) else (), last.free):
         for piece in at.index.pieces if at.index else ():
             if piece.size == written.size and piece not in letters:

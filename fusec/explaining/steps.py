@@ -9,6 +9,7 @@ from typing import NamedTuple
 from fusec.explaining.following import Follower
 from fusec.explaining.glossaries import Glossary
 from fusec.explaining.names import Value
+from fusec.explaining.phrasing import ops_of
 from fusec.ir.graph import Graph, Op, Tensor, points_of
 from fusec.passes.plan.inverting import Inverting
 from fusec.passes.plan.library_routes import Routed
@@ -78,7 +79,7 @@ def inputs_read(graph: Graph) -> list[Tensor]:
 def _ops_of(step: Step | Routed | Inverting, launches: Launches, glossary: Glossary) -> list[Op]:
     if isinstance(launches, ThroughTables):
         return [launches.tabulation.op]
-    return [glossary.definitions[tensor.name] for tensor in (*step.fused, step.result)]
+    return ops_of(step, glossary)
 
 
 def _microseconds(step: Step | Routed | Inverting, launches: Launches) -> float:

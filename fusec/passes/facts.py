@@ -139,6 +139,15 @@ class Facts:
         return usual_size(index.size) in self.extents
 
     @cached_property
+    def readers(self) -> dict[Tensor, list[Tensor]]:
+        """For the result of each Op, the results of those that read it, in order."""
+        readers: dict[Tensor, list[Tensor]] = {op.out: [] for op in self.ops}
+        for op in self.ops:
+            for operand in filter(readers.__contains__, op.operands):
+                readers[operand].append(op.out)
+        return readers
+
+    @cached_property
     def homes(self) -> dict[Tensor, Tensor]:
         """For each result that is overwritten in place: the last tensor that lies in its memory."""
         results, homes = {op.out for op in self.ops}, dict[Tensor, Tensor]()
@@ -168,14 +177,17 @@ class Facts:
         order = dict(self.orders).get(tensor) or sorted(axes, key=lambda a: (-self._locality[tensor.shape[a]], -a))
         return Memory(tuple(order), bool(order), self.extents[tensor.shape[order[0]]].multiple if order else 1)
 
-    def with_splits(self, splits: Mapping[Index, int], partial: Tensor, whole: Tensor) -> Facts:
+    def with_splits(self, splits: Mapping[Index, int], partials: Mapping[Tensor, Tensor]) -> Facts:
         """The facts with a size for each loop that is split so many ways.
 
-        For split-K, each of the `partial` sums lies as the `whole` does, which their kernel was scheduled for.
+        For split-K, the `partials` of each result lie as that result does, which their kernel was scheduled for.
         """
         counts = {index.size: ways for index, ways in splits.items()}
-        own = [axis + len(counts) for axis in self.memory(whole).order]
-        orders = ((partial, (*own, *reversed(range(len(counts))))),) if partial != whole else ()
+        orders = tuple(
+            (partial, (*(axis + len(counts) for axis in self.memory(whole).order), *reversed(range(len(counts)))))
+            for whole, partial in partials.items()
+            if partial != whole
+        )
         sizes = tuple(
             (size, Extent(ways * (_MORE_SPLITS if self.serves_sweep else 1))) for size, ways in counts.items()
         )

@@ -3,6 +3,7 @@
 import contextlib
 import random
 from dataclasses import replace
+from itertools import combinations
 from math import prod
 from unittest import mock
 
@@ -18,8 +19,10 @@ from fusec.passes.plan.choices import Policy
 from fusec.passes.plan.kernel_or_library import Assigner
 from fusec.passes.plan.planner import assemble
 from fusec.passes.plan.scheduler import Scheduled
+from fusec.passes.plan.steps import PossibleSteps
 from fusec.passes.tile.flattening import ways_to_fuse_indices
-from fusec.passes.tile.fusion import Declined, fusions
+from fusec.passes.tile.fusion import fusions
+from fusec.passes.tile.members import Declined, Members
 from fusec.runtime.devices.device import device_for
 from fusec.support.scripts import Script
 from tests.kits.random_graphs import allocation
@@ -35,7 +38,8 @@ def facts_for(graph, target, largest_exact):
         return facts_module.facts_of(graph, target)
 
 
-def random_program(graph, target, seed, fusing=0.8, largest_tile=32, most_threads=128, tries=20):
+def random_program(graph, target, seed, fusing=0.8, joining=0.5, largest_tile=32, most_threads=128, tries=20):
+    """`fusing` is each tensor's chance not to be stored, and `joining` each two results' chance to share a kernel."""
     chooser = random.Random(seed)
     target = replace(target, processors=chooser.choice([1, 2, 3]))
     if target.device == "cuda":
@@ -43,36 +47,47 @@ def random_program(graph, target, seed, fusing=0.8, largest_tile=32, most_thread
         sizes = tuple(size for size in target.block_sizes if size <= most_threads)
         target = replace(target, block_sizes=sizes, blocks_per_sm=1)
     facts = facts_for(graph, target, chooser.choice([None, 0, 0, 8, 32]))
-    definitions = {op.out: op for op in graph.ops}
-    stored = {tensor for tensor in definitions if tensor in graph.outputs or chooser.random() > fusing}
+    assigner = Assigner(facts, target, Policy())
+    possible = PossibleSteps(assigner)
+    fused = {op.out for op in graph.ops if op.out not in graph.outputs and chooser.random() <= fusing}
 
-    def members(root):
-        needed = {root}
-        for op in reversed(graph.ops):
-            if op.out in needed:
-                needed |= {tensor for tensor in op.operands if tensor in definitions and tensor not in stored}
-        return [op for op in graph.ops if op.out in needed]
+    def random_step(members):
+        if len(members.ops) == 1 and isinstance(members.ops[0].body, Inversion):
+            return assigner.assign(members)
+        group = fusions(members, facts)[0]
+        ways = ways_to_fuse_indices(group, facts) if assigner.scheduler.space_type.fuses_indices else []
+        space = assigner.scheduler.space(group, chooser.choice([(), *ways, *ways]))
+        choice = random_choice(space, chooser, largest_tile, tries)
+        return Scheduled(space, choice, members) if choice else assigner.assign(members)
 
-    kernels, assigner = {}, Assigner(facts, target, Policy())
-    while pending := [tensor for tensor in definitions if tensor in stored and tensor not in kernels]:
-        ops = members(pending[0])
-        if len(ops) == 1 and isinstance(ops[0].body, Inversion):
-            kernels[pending[0]] = assigner.assign(ops)
-            continue
+    def members_of(results):
+        return Members(tuple(map(possible.definitions.get, possible.computed(results, fused))), results)
+
+    kernels = {}
+    while pending := [(op.out,) for op in graph.ops if op.out not in fused and (op.out,) not in kernels]:
+        members = members_of(pending[0])
         try:
-            group = fusions(ops, facts)[0]
-            ways = ways_to_fuse_indices(group, facts) if assigner.scheduler.space_type.fuses_indices else []
-            space = assigner.scheduler.space(group, chooser.choice([(), *ways, *ways]))
-            choice, fused = random_choice(space, chooser, largest_tile, tries), tuple(op.out for op in ops[:-1])
-            kernels[pending[0]] = Scheduled(space, choice, fused) if choice else assigner.assign(ops)
+            kernels[pending[0]] = random_step(members)
         except Declined:
-            stored.add(chooser.choice(ops[:-1]).out)
-    program = assemble([kernels[tensor] for tensor in definitions if tensor in kernels], assigner, {}, "by chance")
+            fused.remove(tensor := chooser.choice(members.fused))
+            kernels = {results: step for results, step in kernels.items() if tensor not in fused_in(step)}
+    for pair in [pair for pair in combinations(kernels, 2) if chooser.random() < joining]:
+        parts = {results for results in kernels for (tensor,) in pair if tensor in results}
+        if len(parts) == 2:
+            both, others = possible.in_order(sum(parts, ())), {each: kernels[each] for each in kernels.keys() - parts}
+            with contextlib.suppress(Declined):
+                possible.sequence([both, *others], fused)
+                kernels = others | {both: random_step(members_of(both))}
+    program = assemble([kernels[each] for each in possible.sequence(list(kernels), fused)], assigner, {}, "by chance")
     for step in program.kernels:
-        planned = kernels.get(step.result)
+        planned = kernels.get(tuple(step.results))
         if target.device == "cuda" and planned and planned.choice.schedule is step.schedule:
             assert step.kernel.shared_bytes <= planned.space.cost(step.schedule).occupancy.shared_bytes, step.nest
     return program
+
+
+def fused_in(step):
+    return step.members.fused if isinstance(step, Scheduled) else ()
 
 
 def random_choice(space, chooser, largest_tile, tries=20):
@@ -97,7 +112,8 @@ def random_choice(space, chooser, largest_tile, tries=20):
 
 def with_random_choices(schedule, space, chooser):
     if space.target.device == "cpu":
-        return replace(schedule, vectors=tuple(chooser.choice(op.free + op.summed) for op in space.group.products))
+        allowed = [op.free if space.group.is_in_order(op) else op.indices for op in space.group.products]
+        return replace(schedule, vectors=tuple(map(chooser.choice, allowed)))
     threads, atom, stages = map(chooser.choice, (space.target.block_sizes, space.atoms, [1, *space.stages]))
     schedule = replace(schedule, threads=threads, atom=atom, stages=stages)
     for switch in space.switches():

@@ -109,7 +109,7 @@ def test_tiny_products_have_their_vectors_along_the_batch():
     a, b = whole(3, 3, 50_000), whole(3, 3, 50_000, seed=1)
     step, plan = step_of("ikb,kjb->ijb", a, b)
     (along,) = step.schedule.vectors
-    assert step.nest.result.subscripts[-1].index == along
+    assert step.nest.results[0].subscripts[-1].index == along
     assert_same(plan(a, b), np.einsum("ikb,kjb->ijb", a, b))
 
 

@@ -13,6 +13,7 @@ from fusec.passes.plan.choices import PlanChoices
 from fusec.passes.plan.scheduler import Scheduler
 from fusec.passes.rewrite import rewrite
 from fusec.passes.tile.fusion import fusions
+from fusec.passes.tile.members import Members
 from tests.kits.random_programs import facts_for
 from tests.passes.test_mechanisms import as_one_kernel, einsum_of
 from tests.passes.test_schedules import TARGETS, traced
@@ -26,7 +27,7 @@ def product():
 
 def space_on(target):
     facts = facts_for(graph := product(), target, largest_exact=8)
-    return Scheduler(facts, target).space(fusions(graph.ops, facts)[0], ())
+    return Scheduler(facts, target).space(fusions(Members.of(graph.ops), facts)[0], ())
 
 
 @pytest.mark.parametrize(

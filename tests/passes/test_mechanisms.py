@@ -20,6 +20,7 @@ from fusec.passes.rewrite.paths import Variant
 from fusec.passes.schedule.memo import Memo
 from fusec.passes.tile.flattening import ways_to_fuse_indices
 from fusec.passes.tile.fusion import fusions
+from fusec.passes.tile.members import Members
 from tests.kits.random_programs import emulated, facts_for, on_cpu, on_gpu, random_program
 from tests.passes.test_schedules import TARGETS, check_program, traced
 
@@ -36,7 +37,7 @@ def as_one_kernel(graph, target, tile=32, way=None, persistent=False, **choices)
     if target.device == "cuda":
         target = replace(target, blocks_per_sm=1)  # so that no kernel spills
     facts = facts_for(graph, target, largest_exact=8)
-    assigner, group = Assigner(facts, target, Policy()), fusions(graph.ops, facts)[0]
+    assigner, group = Assigner(facts, target, Policy()), fusions(Members.of(graph.ops), facts)[0]
     space = assigner.scheduler.space(group, () if way is None else ways_to_fuse_indices(group, facts)[way])
     tiles = tuple((index, max([n for n in menu if n <= tile] or menu)) for index, menu in space.menus.items())
     schedule = replace(next(space.starts()), tiles=tiles)
@@ -45,7 +46,7 @@ def as_one_kernel(graph, target, tile=32, way=None, persistent=False, **choices)
         schedule = replace(schedule, threads=target.block_sizes[0], atom=space.atoms[0], persistent=index)
     choice = space.adopt(replace(schedule, **choices))
     assert choice.excess <= 1
-    return assemble([Scheduled(space, choice, ())], assigner, {}, "")
+    return assemble([Scheduled(space, choice, Members.of(graph.ops))], assigner, {}, "")
 
 
 def run_as_one_kernel(chain, dtype, operands, extents, launch, target, **choices):
@@ -132,7 +133,7 @@ def test_a_transposed_atom_has_its_lanes_along_odd_rows(launch, target, dtype, b
     extents, choices = {"i": 45, "j": 51, "k": 70}, {"transposed": True, "blocks_per_processor": blocks}
     step, program = run_as_one_kernel(einsum_of("ik,jk->ij"), dtype, "ik,jk", extents, launch, target, **choices)
     stores = [
-        Layouts(step.nest, schedule, program.facts, target, Memo()).of[step.nest.store]
+        Layouts(step.nest, schedule, program.facts, target, Memo()).of[step.nest.stores[0]]
         for schedule in (step.schedule, replace(step.schedule, transposed=False))
     ]
     assert stores[0].vector[0].index != stores[1].vector[0].index

@@ -109,16 +109,31 @@ def operands(seed, dtype="f8"):
     return [rng.normal(size=shape).astype(dtype) for shape in ((m, d), (n, d), (n, i))]
 
 
-def checked(function, arrays, launch, target, seed):
-    """Runs the function, fused as far as it can be, under random schedules. It gives the statements of the Nests."""
+def outcome(function, arrays, launch, target, seed, **choices):
+    """Runs the function under random schedules, by default fused as far as it can be. It gives the Program too."""
     graph = graph_of(function, *arrays)
     rewritten, outputs = rewrite(graph, device=target.device), empty_outputs(graph)
-    program = random_program(rewritten, target, seed, fusing=1, tries=300)
+    program = random_program(rewritten, target, seed, **{"fusing": 1, "tries": 300} | choices)
     inputs = rebound_inputs(graph, rewritten, arrays)
     run(program, rewritten, inputs, rebound_outputs(graph, rewritten, outputs), launch)
-    bound = 300 * np.finfo(arrays[0].dtype).eps
-    np.testing.assert_allclose(outputs[0], function(*arrays), rtol=bound, atol=bound, err_msg=str(program))
+    return outputs, program
+
+
+def compared(function, arrays, launch, target, seed, **choices):
+    """Checks the outcome against NumPy's, and gives the Program."""
+    outputs, program = outcome(function, arrays, launch, target, seed, **choices)
+    bound, wanted = 300 * np.finfo(arrays[0].dtype).eps, function(*arrays)
+    for got, want in zip(outputs, wanted if isinstance(wanted, tuple) else [wanted], strict=True):
+        np.testing.assert_allclose(got, want, rtol=bound, atol=bound, err_msg=str(program))
+    return program
+
+
+def statements_of(program):
     return [statement for kernel in program.kernels for statement in statements(kernel.nest.body)]
+
+
+def checked(function, arrays, launch, target, seed):
+    return statements_of(compared(function, arrays, launch, target, seed))
 
 
 @LAUNCHES

@@ -19,7 +19,9 @@ def multiply_add(atom: Atom, c: np.ndarray, a: np.ndarray, b: np.ndarray) -> np.
         return elements.reshape(-1, order.size)[:, order].reshape(-1, *shape)
 
     a, b = (_rounded(each.astype(c.dtype, copy=False), atom.operand_bits) for each in (a, b))
-    total = matrices(c, atom.c, "bmn") + matrices(a, atom.a, "bmk") @ matrices(b, atom.b, "bkn")
+    # Like the hardware, and unlike BLAS, einsum rounds a sum alike wherever in the matrix it lies.
+    products = np.einsum("wbmk,wbkn->wbmn", matrices(a, atom.a, "bmk"), matrices(b, atom.b, "bkn"))
+    total = matrices(c, atom.c, "bmn") + products
     places, _, _ = _places(atom, atom.c, "bmn")
     return total.reshape(-1, places.size)[:, places].reshape(c.shape)
 

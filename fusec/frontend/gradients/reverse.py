@@ -119,7 +119,8 @@ class _Reversal:
         add = partial(reduce, partial(apply, "add"))
         while len(terms) > _LONGEST_SUM:
             terms = [*terms[_LONGEST_SUM:], self._builder.element(free, add(terms[:_LONGEST_SUM]))]
-        self._builder.line_up(total := self._builder.define(free, cast(add(terms), tensor.dtype)), tensor)
+        value = cast(add(terms) if parts[1:] else read(parts[0], *free), tensor.dtype)
+        self._builder.line_up(total := self._builder.define(free, value), tensor)
         return total
 
     def _visit(self, node: Expr, cotangent: Expr, indices: Sequence[Index], result: Expr | None = None) -> None:

@@ -31,7 +31,7 @@ class Tiling(NamedTuple):
     persistent: Index | None = None
     """An index of the result that is a loop within each block, and not part of the grid."""
     stages_result: bool = False
-    """Whether the result is staged as a tile before it is stored."""
+    """Whether each result is staged as a tile before it is stored."""
     widens_long_sums: bool = False
     """Whether a long sum of float32 terms has a float64 total."""
 
@@ -192,7 +192,7 @@ class _Computation:
 
 @dataclass(frozen=True, eq=False)
 class Map(_Computation):
-    """`target = value`, for a tile or for the kernel's result."""
+    """`target = value`, for a tile or for one of the kernel's results."""
 
     target: Tile | Access
     value: Expr
@@ -206,7 +206,7 @@ class Map(_Computation):
         return tuple([index for index in self.target.indices if index not in unrolled])
 
     @property
-    def stores(self) -> int:
+    def elements(self) -> int:
         """The number of elements that it gives for each point."""
         return len(self.value.values) if isinstance(self.value, Cases) else 1
 
@@ -250,6 +250,8 @@ class Contract:
     atom: Atom
     place: int = 0
     """The Contract's position among the kernel's products, which is the order of `CpuSchedule.vectors`."""
+    in_order: bool = False
+    """Whether it must take its terms from the first to the last, since another kernel is to get the same bits."""
     reducer: ClassVar[str] = "add"
 
     @property
@@ -298,7 +300,7 @@ class Nest:
     body: Body
     tiles: Mapping[Index, int]
     symmetry: Symmetry | None = None
-    """The symmetry that the kernel exploits. Its two indices have tiles of one size."""
+    """The symmetry that a kernel with one result exploits. Its two indices have tiles of one size."""
     serial: frozenset[Index] = frozenset()
     """The indices along which the store may update an element again. No blocks or lanes may run side by side there."""
 
@@ -313,7 +315,8 @@ class Nest:
         if not (self.symmetry and self.mirrored):
             return None
         (left, right), negated = self.symmetry
-        image, value = substitute(self.result, {left: Affine.of(right), right: Affine.of(left)}), self.store.value
+        (result,), (store,) = self.results, self.stores
+        image, value = substitute(result, {left: Affine.of(right), right: Affine.of(left)}), store.value
         assert isinstance(image, Read)
         # A sum that vanishes is +0 on both sides, where a negation would give -0.
         opposite = apply("subtract", Const(0, value.dtype), value)
@@ -329,16 +332,14 @@ class Nest:
         return side * (side + 1) // 2 * prod([trips(index) for index in self.grid if index not in self.mirrored])
 
     @property
-    def store(self) -> Map:
-        """The last operation, and the only one that writes to main memory."""
-        last = self.body[-1].body[-1] if isinstance(self.body[-1], Loop) else self.body[-1]
-        assert isinstance(last, Map)
-        return last
+    def stores(self) -> list[Map]:
+        """The operations that write to main memory. They come last, in the block or in its persistent loop."""
+        last = self.body[-1].body if isinstance(self.body[-1], Loop) else self.body
+        return [each for each in last if isinstance(each, Map) and not isinstance(each.target, Tile)]
 
     @property
-    def result(self) -> Access:
-        assert isinstance(self.store.target, Access)
-        return self.store.target
+    def results(self) -> list[Access]:
+        return [each.target for each in self.stores if not isinstance(each.target, Tile)]
 
 
 def operations(body: Body, loops: tuple[Loop, ...] = ()) -> Iterator[tuple[Operation, tuple[Loop, ...]]]:

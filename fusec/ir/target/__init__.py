@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from math import prod
 from typing import ClassVar, NamedTuple
 
 from fusec.ir.dtypes import DType
@@ -39,6 +40,11 @@ class Atom:
     """The PTX of a matrix instruction. Without one, the atom is a plain multiply-add, on vectors if `c` has them."""
     operand_bits: int | None = None
     """If set, operands are first rounded to this many leading bits."""
+
+    @property
+    def depth(self) -> int:
+        """The number of terms that it adds to each sum."""
+        return prod([size for name, size in self.digits if name[0] == "k"])
 
 
 @value_class

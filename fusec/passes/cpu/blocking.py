@@ -141,7 +141,7 @@ class Blocking:
 
     def _epilogue(self, product: _Product) -> MicroKernel | None:
         """The micro-kernel of the kernel's store, if that can follow each pass of the last product."""
-        contract, store, layout = product.contract, self.nest.store, product.layout
+        contract, store, result, layout = product.contract, self.nest.stores[-1], self.nest.results[-1], product.layout
         sums = TileRead(contract.target, contract.target.indices)
         is_last = list(self.loops)[-2:] == [contract, store] and self.loops[contract] == self.loops[store]
         is_alike = store.tile_reads == [sums] and set(store.domain) == set(sums.indices)
@@ -152,10 +152,8 @@ class Blocking:
             or product.along in contract.summed
         ):
             return None
-        reach: dict[Access, Reach] = {each: self._reach(each, layout) for each in (self.nest.result, *store.reads)}
-        return (
-            None if Reach.ELEMENTS in reach.values() else MicroKernel(self.nest.result, store.value, (), layout, reach)
-        )
+        reach: dict[Access, Reach] = {each: self._reach(each, layout) for each in (result, *store.reads)}
+        return None if Reach.ELEMENTS in reach.values() else MicroKernel(result, store.value, (), layout, reach)
 
     def _operand(self, read: TileRead) -> Expr:
         if isinstance(read, CrossRead):
@@ -247,7 +245,7 @@ class Blocking:
             each = work + sum([turning if crossing and at == crossing else 2 * lanes[along] for at in crossed])
             return each * (padding[along] * padding[crossing]) / lanes[along]
 
-        serial = self.nest.serial if operation is self.nest.store else ()
+        serial = () if isinstance(operation.target, Tile) else self.nest.serial
         ways = [
             (along, crossing)
             for along in reversed(operation.domain)

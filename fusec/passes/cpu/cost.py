@@ -78,7 +78,7 @@ class CpuEstimate(Estimate):
         on_all_cores = overlapped(busy, memory, norm=self.costs.overlap) + self.costs.waking
         time = min(cycles, on_all_cores) / target.cycles_per_us + target.launch_us
         if counts:
-            moved = (prod(counts) + 1) * self.facts.size(self.nest.result)
+            moved = (prod(counts) + 1) * self.result_bytes
             time += target.launch_us + moved * self.costs.last_byte / target.cycles_per_us / cores
         return time
 
@@ -107,7 +107,7 @@ class CpuEstimate(Estimate):
         cycles += trips * self._trip(operation, micro)
         if micro.summed:
             cycles += passes * (
-                self._trip(self.nest.store, micro.epilogue) if micro.epilogue else self._end_of_pass(micro)
+                self._trip(self.nest.stores[-1], micro.epilogue) if micro.epilogue else self._end_of_pass(micro)
             )
         stalls = sum([self._stalls.cycles(each, part, levels, trips) for part in micro.parts for each in part.reach])
         return overlapped(cycles, stalls, norm=self.costs.memory_overlap)
@@ -128,7 +128,7 @@ class CpuEstimate(Estimate):
             if access is not micro.target:
                 loads += own * (self.costs.broadcast if reach is Reach.BROADCAST else width * self.costs.load)
             elif not micro.summed:
-                stores += own * width * self.costs.store * (operation.stores if isinstance(operation, Map) else 1)
+                stores += own * width * self.costs.store * (operation.elements if isinstance(operation, Map) else 1)
         if isinstance(operation, Contract):
             arithmetic = vectors * width * self.costs.arithmetic
         elif operation.gathers:  # much of the arithmetic is on subscripts, which serve many elements

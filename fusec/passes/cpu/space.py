@@ -22,6 +22,7 @@ from fusec.passes.schedule.space import Effort, Move, Moves, ScheduleSpace, size
 # Most tile sizes are multiples of the register blocks' sides.
 _TILE_SIZES = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024, 2048, 4096, 16384)
 _MOST_DIRECTIONS = 3
+_TERMS_IN_ORDER = 256
 # The sides and the depths of the products' first tiles.
 _STARTS = ((32, 64), (192, 192))
 
@@ -82,13 +83,14 @@ class CpuSpace(ScheduleSpace[CpuSchedule]):
         directions = []
         for op in self.group.products:
             # A vector along the two parts of a complex number would need shuffles for each term.
-            indices = [index for index in op.indices if self.facts.bound(index) > 2] or op.indices
+            allowed = op.free if self.group.is_in_order(op) else op.indices
+            indices = [index for index in allowed if self.facts.bound(index) > 2] or allowed
             directions.append(sorted(indices, key=partial(self._fitness, op=op), reverse=True))
         return directions
 
     def _fitness(self, index: Index, op: Op) -> float:
         """How well an index suits a product's vectors: how full they would be, less for arrays that run across them."""
-        reads = [self.group.result, *accesses(op.body)]
+        reads = [*self.group.results, *accesses(op.body)]
         crossed = [each for each in reads if index in indices_in(each) and self.facts.order(each)[0] != index]
         extent, width = self.facts.likely(index), self.target.lanes(op.out.dtype)
         return extent / (ceil_div(extent, width) * width) - 0.1 * len(crossed) - 0.3 * (index in op.summed)
@@ -97,3 +99,7 @@ class CpuSpace(ScheduleSpace[CpuSchedule]):
         """The sizes for an index's tile. Loops stop at the extent, so a tile that is too large costs only room."""
         extent = self.facts.extents[index.size]
         return sizes_for(extent.bound, _TILE_SIZES, is_snug=extent.is_exact)
+
+    def _menu_in_order(self, index: Index, menu: list[int]) -> list[int]:
+        """Each tile's terms are summed apart, so there can be only one size."""
+        return [min(menu[-1], _TERMS_IN_ORDER)]

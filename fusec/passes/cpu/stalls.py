@@ -37,6 +37,7 @@ class Stalls:
         self.hidden_cycles = 0.0
         """The cycles of the accesses priced so far that prefetching hides behind the products."""
         self._footprints: dict[tuple[Index, ...], float] = {}
+        self._met: set[tuple[Access, tuple[Index, ...]]] = set()
         self.missed_bytes = 0.0
         """The bytes that the accesses priced so far bring from main memory."""
 
@@ -69,7 +70,8 @@ class Stalls:
     def _from_memory(self, read: Read | Gather, micro: MicroKernel, levels: tuple[Index, ...]) -> float:
         """Gives the cycles spent waiting for an array.
 
-        A loop that does not index the array reads it again, from whichever cache holds one trip's data.
+        A loop that does not index the array reads it again, from whichever cache holds one trip's data. So does a later
+        operation in the same trip.
         """
         size, (run, streams) = self._facts.size(read), self._run(read, micro, levels)
         ragged = 1 + (self._target.line_bytes - read.dtype.itemsize) / run
@@ -81,6 +83,10 @@ class Stalls:
             self.missed_bytes += times * size * missed
             return times * ((moving + missed * unforeseen) * ragged + starting / run)
 
+        if (read, levels) in self._met and read is not micro.target:
+            trips = prod([self._trips[index] for index in levels if index not in self._facts.order(read)])
+            return size * each_byte(self._footprint(levels) + self._held, trips)
+        self._met.add((read, levels))
         cycles, times = each_byte(self._footprint(()), 1), 1.0
         if isinstance(read, Gather):  # it may want an element many times
             times = prod([axis.extent for axis in self._facts.axes(read)]) * read.dtype.itemsize / size

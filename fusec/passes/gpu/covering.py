@@ -87,7 +87,8 @@ class _Cover(DigitAllocator):
         self.roles = roles_of(order, contract.summed, operands[0].subscripts, operands[1].subscripts)
         # A lane holds adjacent sums. Where it takes its terms singly, they go to successive k-steps.
         atom = contract.atom
-        held_together = atom.c.vector if operands[0].tile in handover.computed and not atom.a.vector else ()
+        is_handed_over = operands[0].tile in handover.computed and not contract.in_order
+        held_together = atom.c.vector if is_handed_over and not atom.a.vector else ()
         sizes = [dict(atom.digits)[name] for name in held_together]
         self.first_k_steps = tuple([self._least_padded(self.roles["k"], size) for size in sizes])
         in_lanes = {*atom.a.lanes, *atom.b.lanes, *atom.c.lanes} - {*atom.a.vector, *atom.b.vector, *atom.c.vector}

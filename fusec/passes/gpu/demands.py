@@ -153,7 +153,7 @@ class Demands:
         placement, runs = self.layouts.placements[operation], chain(*self.layouts.teams(operation).runs)
         moves = Counter((read.tile, placement.layout.along(read.subscripts)) for run in runs for read in run.reads)
         assert isinstance(operation.target, Tile)
-        moves[operation.target, placement.written] = operation.stores
+        moves[operation.target, placement.written] = operation.elements
         return moves
 
     def _own_work(self, operation: Map | Reduce) -> tuple[float, list[_Access]]:

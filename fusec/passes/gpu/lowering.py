@@ -81,4 +81,4 @@ class GpuLowering:
         return Load(self._move.address.slot(self._move.in_registers[tile], Layout()))
 
     def mirror(self, is_off_diagonal: Expr) -> Statement:
-        return when(is_off_diagonal, (maps.compute(self._nest.store, self._move, self._nest.mirror),))
+        return when(is_off_diagonal, (maps.compute(self._nest.stores[0], self._move, self._nest.mirror),))

@@ -91,7 +91,7 @@ def _outlives_the_rest(operation: Operation, nest: Nest, layouts: Layouts) -> bo
     """Whether an operation stages the finished result from registers, so that its tile can overlap all others."""
     if operation not in nest.body[-2:-1] or isinstance(nest.body[-1], Loop) or not isinstance(operation, Map):
         return False
-    reads = [read.tile for read in nest.store.tile_reads]
+    reads = [read.tile for store in nest.stores for read in store.tile_reads]
     return reads == [operation.target] and not any(read.tile in layouts.in_shared for read in operation.tile_reads)
 
 

@@ -9,7 +9,7 @@ from math import prod
 
 from fusec.ir.graph import Index
 from fusec.ir.integers import ceil_div
-from fusec.ir.nest import Nest, Schedule
+from fusec.ir.nest import Access, Nest, Schedule
 from fusec.ir.target import Atom
 from fusec.ir.target.gpu import GpuTarget
 from fusec.passes.facts import Facts
@@ -38,7 +38,9 @@ class GpuSpace(ScheduleSpace[GpuSchedule]):
 
     @cached_property
     def atoms(self) -> list[str]:
-        names = [atom.name for op in self.group.ops for atom in atoms_for(op, self.target)]
+        ops = [op for op in self.group.ops if not self.group.is_in_order(op)]
+        names = [atom.name for op in ops for atom in atoms_for(op, self.target)]
+        names = names or [atom.name for op in self.group.in_order for atom in atoms_for(op, self.target)[:1]]
         return list(dict.fromkeys(names)) or [NO_ATOM]
 
     @property
@@ -57,7 +59,8 @@ class GpuSpace(ScheduleSpace[GpuSchedule]):
         """The search starts from small tiles on the plainest atom, and from small and large tiles on the fastest.
 
         A permutation also starts from a square that passes through shared memory, and a sum with a small result from
-        tiles that spread it over the SMs. Products around a running extreme start with each row in one warp.
+        tiles that spread it over the SMs. Products around a running extreme, or that follow one whose sums
+        are computed again, start with each row in one warp.
         """
         sizes = self.target.block_sizes
         few, many = sizes[len(sizes) // 4], sizes[len(sizes) // 2]
@@ -66,7 +69,7 @@ class GpuSpace(ScheduleSpace[GpuSchedule]):
         for atom, threads, side in dict.fromkeys(kinds):
             tiles = self._starting_tiles(side, volume=threads * side / 8, depth=16)
             yield GpuSchedule(tuple(tiles.items()), threads=threads, atom=atom, stages=stages)
-        if self.group.weightings and len(self.group.products) > 1:
+        if (self.group.weightings or self.group.in_order) and len(self.group.products) > 1:
             tiles = self._starting_tiles(128, volume=16 * many, depth=128)
             tiles |= {index: self._nearest(index, tiles[index] / 2) for index in self.group.products[-1].summed}
             yield GpuSchedule(
@@ -99,7 +102,7 @@ class GpuSpace(ScheduleSpace[GpuSchedule]):
         products = self.group.products
         if len(products) > 1:
             yield lambda schedule: replace(schedule, register_operand=not schedule.register_operand)
-        if products and self.facts.contiguous_run(self.group.result)[1] == 1:
+        if products and self.facts.contiguous_run(self._largest_result)[1] == 1:
             yield lambda schedule: replace(schedule, transposed=not schedule.transposed)
         if products and self.may_split:
             for index in (None, *sorted(self.group.root.free, key=self.facts.bound)[-2:]):
@@ -136,9 +139,18 @@ class GpuSpace(ScheduleSpace[GpuSchedule]):
         even = [ceil_div(self.facts.likely(index), 8 * count) * 8 for count in parts]
         return sorted({*sizes, *(size for size in even if 32 < size <= min(256, extent.bound))})
 
+    def _menu_in_order(self, index: Index, menu: list[int]) -> list[int]:
+        """The sums stay in their registers from tile to tile, so it is enough that no tile cuts an atom's terms."""
+        depth = max([atom.depth for op in self.group.in_order for atom in atoms_for(op, self.target)[:1]])
+        return [size for size in menu if size % depth == 0 or size == menu[-1]]
+
+    @property
+    def _largest_result(self) -> Access:
+        return max(self.group.results, key=self.facts.size)
+
     def _spread_tiles(self, threads: int) -> dict[Index, int]:
         """Tiles that give each SM a part of a small result, and leave the rest of their threads to the sums."""
-        order = self.facts.order(self.group.result)
+        order = self.facts.order(self._largest_result)
         results = prod(map(self.facts.likely, order)) / self.target.processors
         if results > _FEW_RESULTS or not any(op.summed for op in self.group.ops):
             return {}
@@ -151,7 +163,7 @@ class GpuSpace(ScheduleSpace[GpuSchedule]):
     def _crossing_tiles(self) -> dict[Index, int]:
         """Tiles with long runs for the result and for the largest read, if those run along different indices."""
         largest = sorted(self.group.root.reads, key=self.facts.size)[-1:]
-        orders = [self.facts.order(each) for each in (self.group.result, *largest)]
+        orders = [self.facts.order(each) for each in (self._largest_result, *largest)]
         if self.group.root.summed or len({tuple(order[:1]) for order in orders}) < 2:
             return {}
         tiles: dict[Index, int] = {}

@@ -136,7 +136,8 @@ class Traffic:
 
     def _torn_sectors(self, result: Access) -> float:
         """The sectors for each byte that are evicted half written, and so must be read back, which is very slow."""
-        run = self.layouts.memo.recall(self.layouts.placements[self.nest.store], self._stored_run, result)
+        store = self.nest.stores[self.nest.results.index(result)]
+        run = self.layouts.memo.recall(self.layouts.placements[store], self._stored_run, store, result)
         if self._padded(result, run, _SECTOR_BYTES) == run:
             return 0
         tile_runs, tile_run = self._runs(result, self.nest.tiles)
@@ -145,9 +146,9 @@ class Traffic:
         # A sector at the edge of a tile also waits for the neighbouring block.
         return max(min(1, crowding) ** 2 / run, min(1, crowding * self._drift(result)) ** 2 / max(run, tile_run))
 
-    def _stored_run(self, result: Access) -> float:
+    def _stored_run(self, store: Map, result: Access) -> float:
         """The adjacent bytes that one instruction of a warp stores."""
-        layout = self.layouts.of[self.nest.store].along(self.facts.order(result))
+        layout = self.layouts.of[store].along(self.facts.order(result))
         return self._runs(result, self._spans(layout, self.layouts.moves_whole_vectors(result, layout)))[1]
 
     def _drift(self, result: Access) -> float:

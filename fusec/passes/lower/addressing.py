@@ -63,7 +63,7 @@ class Addressing:
         self.threads, self.facts, self.target = threads, facts, target
         self.tiles, self.looped, self.counter_type = nest.tiles, nest.looped, counter_type
         steps = [operation for operation, _ in operations(nest.body) if not isinstance(operation, Contract)]
-        tensors = [nest.result.tensor, *(access.tensor for step in steps for access in step.loads)]
+        tensors = [access.tensor for access in (*nest.results, *(each for step in steps for each in step.loads))]
         is_wide = any(map(facts.needs_wide_offsets, tensors))
         self.offset_type = DType.INT64 if is_wide else self.counter_type
         self.parameters: dict[Parameter, Buffer | Var] = {}

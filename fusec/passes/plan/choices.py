@@ -7,9 +7,18 @@ from typing import NamedTuple
 from fusec.ir.nest import Schedule
 from fusec.passes.rewrite.paths import PLAIN, Variant
 
-Steps = tuple[tuple[str, Schedule | str | None], ...]
-"""The name of each tensor that is stored, with its kernel's Schedule, its library, or None for the cost model's choice.
-All other tensors are fused. With no steps at all, the cost model chooses everything."""
+
+class Beside(NamedTuple):
+    """The choice for a tensor that is stored by the kernel of a later one."""
+
+    result: str
+
+
+StepChoice = Schedule | Beside | str
+"""A string names a library."""
+Steps = tuple[tuple[str, StepChoice | None], ...]
+"""The name of each tensor that is stored, with what computes it, or None for the cost model's choice. All other tensors
+are fused. With no steps at all, the cost model chooses everything."""
 
 
 class PlanChoices(NamedTuple):

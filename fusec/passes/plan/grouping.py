@@ -2,64 +2,45 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
 from math import inf, prod
 
 from fusec.ir.expr import node_count
-from fusec.ir.graph import Op, Tensor
+from fusec.ir.graph import Tensor, bytes_of
 from fusec.ir.graph.products import matrix_operands
-from fusec.passes.plan.choices import Steps
-from fusec.passes.plan.inverting import Inverting
-from fusec.passes.plan.kernel_or_library import Assigned, Assigner, Candidate
-from fusec.passes.plan.races import Contender, Settled, about, hope_of, is_faster, time_of
-from fusec.passes.tile.fusion import Declined, rounded_by_schedule
+from fusec.passes.plan.choices import Beside, Steps
+from fusec.passes.plan.joining import joined
+from fusec.passes.plan.kernel_or_library import Assigned, Assigner
+from fusec.passes.plan.races import Contender, Settled, Weighted, about, hope_of, is_faster, time_of
+from fusec.passes.plan.steps import MOST_NODES, MOST_SUMS, PossibleStep, PossibleSteps, Refused, Results
+from fusec.passes.tile.members import Declined, Members
 
-_MOST_NODES = 400
-_MOST_SUMS = 12
 _MOST_COPIES = 3
 # Kernels that are worth fusing are seldom this close to their floors.
 _ABOVE_THE_FLOOR = 1.15
-
-
-class _Refused:
-    """A step whose Ops cannot be one kernel."""
-
-    microseconds = hope_us = inf
-
-    def __init__(self, reason: Declined) -> None:
-        self._reason = reason
-
-    def advance(self) -> None:
-        pass
-
-    def finish(self) -> Assigned:
-        raise self._reason
-
-
-_Step = Candidate | Inverting | _Refused
+# A tensor is large if it has over this many times the elements of any input or output.
+_LARGE = 2
+# To spare so many bytes of large tensors, a plan may take so many times as long.
+_MUCH_MEMORY, _WORTH_THE_MEMORY = 1 << 30, 2.0
+# Joining kernels seldom gains more than this factor.
+_MOST_GAIN_OF_JOINING = 1.6
 
 
 class Grouping:
     """Tries one kernel for all. Failing that, it starts with every tensor stored, and fuses while that is faster."""
 
     def __init__(self, assigner: Assigner) -> None:
-        self.assigner, self.facts, ops = assigner, assigner.facts, assigner.facts.ops
-        self.definitions = {op.out: op for op in ops}
-        self.position = {op.out: place for place, op in enumerate(ops)}
-        self.readers: dict[Tensor, list[Tensor]] = defaultdict(list)
-        for op in ops:
-            for operand in op.operands:
-                self.readers[operand].append(op.out)
+        self.assigner, self.facts, self.steps = assigner, assigner.facts, PossibleSteps(assigner)
+        self.definitions, self.readers = self.steps.definitions, self.facts.readers
         self.open_tensors = [tensor for tensor in self.definitions if tensor not in self.facts.outputs]
         """The tensors that may be either fused or stored."""
         self.fused: set[Tensor] = set()
         self.reasons: dict[Tensor, str] = {}
-        self._is_decided = False
-        self._steps: dict[tuple[Tensor, ...], _Step] = {}
+        self._chosen: list[PossibleStep] | None = None
 
     def choose(self) -> list[Assigned]:
-        """The step for each stored tensor, in order, by the cost model."""
+        """The steps for the stored tensors, in order, by the cost model."""
         return [step.finish() for step in self._grouped(rival_us=inf)]
 
     def beats(self, rival_us: float) -> bool:
@@ -70,32 +51,37 @@ class Grouping:
         """The steps that were chosen before. Raises Declined if these extents do not allow their fusions."""
         given = dict(steps)
         fused = {tensor for tensor in self.open_tensors if tensor.name not in given}
-        roots = [tensor for tensor in self.definitions if tensor not in fused]
-        self._require_one_value(roots, fused)
-        return [self.assigner.assign(self.ops_for(root, fused), given=given.get(root.name)) for root in roots]
+        kernels: dict[str, Results] = defaultdict(tuple)
+        for tensor in self._stored(fused):
+            choice = given.get(tensor.name)
+            kernels[choice.result if isinstance(choice, Beside) else tensor.name] += (tensor,)
+        return [
+            self.assigner.assign(self.steps.members(results, fused), given=given.get(results[-1].name))
+            for results in self.steps.sequence(list(kernels.values()), fused)
+        ]
 
-    def _grouped(self, rival_us: float) -> list[_Step]:
-        if not self._is_decided:
-            self._is_decided = True
+    def _grouped(self, rival_us: float) -> list[PossibleStep]:
+        if self._chosen is None:
             if self.assigner.policy.backend == "library":
                 self._fuse_for_libraries()
+                self._chosen = self._present_steps()
             else:
-                self._improve(rival_us)
-        return self._present_steps()
+                self._chosen = self._improved(rival_us)
+        return self._chosen
 
     def _fuse_for_libraries(self) -> None:
         """Fuses only what a library would do itself in the same call."""
         for tensor in self.open_tensors:
             reader, *others = self.readers[tensor]
             pair = [self.definitions[tensor], self.definitions[reader]]
-            if not others and self.assigner.product_for_libraries(pair):
+            if not others and self.assigner.product_for_libraries(Members.of(pair)):
                 self.fused.add(tensor)
 
-    def _improve(self, rival_us: float) -> None:
+    def _improved(self, rival_us: float) -> list[PossibleStep]:
         self._fuse_obvious()
         if self._is_best_as_one_kernel(rival_us):
             self.fused = set(self.open_tensors)
-            return
+            return self._present_steps()
         obvious = self.fused
         self._fuse_one_by_one()
         self._try_branches_first(obvious)
@@ -103,17 +89,46 @@ class Grouping:
         everything = set(self.open_tensors)
         for root in [tensor for tensor in reversed(self.definitions) if tensor not in self.fused]:
             if root not in self.fused:
-                ancestors = set(self._members(root, everything)) - self.fused - {root}
+                ancestors = set(self.steps.computed([root], everything)) - self.fused - {root}
                 if len(ancestors) > 1:
                     self._try(ancestors)
+        return self._without_large_tensors(self._joined_steps(), obvious)
 
-    def _fuse_one_by_one(self) -> None:
+    def _fuse_one_by_one(self, most_copies: int = _MOST_COPIES) -> None:
         settled = None
         while settled != self.fused:
             settled = set(self.fused)
             for tensor in reversed(self.open_tensors):
                 if tensor not in self.fused:
-                    self._try({tensor})
+                    self._try({tensor}, most_copies)
+
+    def _without_large_tensors(self, steps: list[PossibleStep], obvious: set[Tensor]) -> list[PossibleStep]:
+        """Starts again with each kernel computing the large tensors that it needs, and keeps the better.
+
+        That suits the scores of a backward pass. Fusing any one of them is a loss, as long as the others are stored.
+        """
+        extents, plain, reasons = self.facts.likely_extents, self.fused, self.reasons
+        largest = max([self.facts.elements(tensor) for tensor, _ in self.facts.arrays], default=0)
+        large = {tensor for tensor in self.open_tensors if self.facts.elements(tensor) > _LARGE * largest}
+        if not any(self._kernels_that_read({tensor}, plain | {tensor})[1:] for tensor in large - plain):
+            return steps
+        is_much = sum([bytes_of(tensor, extents) for tensor in large - plain]) > _MUCH_MEMORY
+        rivals = [Weighted(step, _WORTH_THE_MEMORY if is_much else 1) for step in steps]
+        self.fused, self.reasons = obvious | large | self._made_of_positions(), {}
+        if not is_faster(rivals, [Settled(hope_of(self._present_steps()) / _MOST_GAIN_OF_JOINING)]):
+            self._fuse_one_by_one(most_copies=1)
+            if is_faster(others := self._joined_steps(), rivals):
+                return others
+        self.fused, self.reasons = plain, reasons
+        return steps
+
+    def _made_of_positions(self) -> set[Tensor]:
+        """The tensors that need no array, such as a causal mask."""
+        found: set[Tensor] = set()
+        for op in map(self.definitions.__getitem__, self.open_tensors):
+            if not op.summed and found.issuperset(op.operands):
+                found.add(op.out)
+        return found
 
     def _try_branches_first(self, obvious: set[Tensor]) -> None:
         """Starts again with branches that pay only together, as a softmax's or a gate's do, and keeps the better."""
@@ -143,14 +158,20 @@ class Grouping:
                     found[root, operand].add(tensor)
         return [each for each in found.values() if len(each) > 1]
 
-    def _present_steps(self) -> list[_Step]:
-        return [self._step(tensor, self.fused) for tensor in self.definitions if tensor not in self.fused]
+    def _stored(self, fused: set[Tensor]) -> list[Tensor]:
+        return [tensor for tensor in self.definitions if tensor not in fused]
+
+    def _present_steps(self) -> list[PossibleStep]:
+        return [self._step(tensor, self.fused) for tensor in self._stored(self.fused)]
+
+    def _joined_steps(self) -> list[PossibleStep]:
+        return [self.steps.step(each, self.fused) for each in joined(self.steps, self._stored(self.fused), self.fused)]
 
     def _branches(self, tensor: Tensor) -> set[Tensor]:
         """If several sums follow from a tensor: it, and all that does up to the first step in which those meet."""
         passed, pending, sums = {tensor}, set(self.readers[tensor]), 0
-        while pending and sums < _MOST_SUMS:
-            pending.remove(first := min(pending, key=self.position.__getitem__))
+        while pending and sums < MOST_SUMS:
+            pending.remove(first := self.steps.in_order(pending)[0])
             sums += bool(self.definitions[first].summed)
             if sums > 1 and not pending:
                 return passed
@@ -165,7 +186,7 @@ class Grouping:
         everything = set(self.open_tensors)
         if len(self.facts.outputs) != 1 or everything == self.fused:
             return False
-        if isinstance(whole := self._step(root := self.facts.outputs[0], everything), _Refused):
+        if isinstance(whole := self._step(root := self.facts.outputs[0], everything), Refused):
             return False
         cuts = [(tensor, everything - {tensor}) for tensor in self.open_tensors if tensor not in self.fused]
         hope = _ABOVE_THE_FLOOR * min(hope_of([self._step(root, rest), self._step(cut, rest)]) for cut, rest in cuts)
@@ -183,7 +204,7 @@ class Grouping:
             is_read_once = (
                 not others and points <= self.facts.elements(tensor) and not any(map(matrix_operands, readers))
             )
-            if is_read_once and not self.definitions[tensor].summed and weights[root] + weights[tensor] <= _MOST_NODES:
+            if is_read_once and not self.definitions[tensor].summed and weights[root] + weights[tensor] <= MOST_NODES:
                 roots[tensor] = root
                 weights[root] += weights[tensor]
                 absorbed[root].add(tensor)
@@ -191,69 +212,34 @@ class Grouping:
             if _fits(self._step(root, members)):
                 self.fused |= members
 
-    def _try(self, tensors: set[Tensor]) -> None:
+    def _try(self, tensors: set[Tensor], most_copies: int = _MOST_COPIES) -> None:
         """Fuses these tensors into all their readers, if that is faster."""
         if not tensors:
             return
         fused = self.fused | tensors
         roots = self._kernels_that_read(tensors, fused)
-        try:
-            if len(roots) > _MOST_COPIES:
-                raise Declined(f"{len(roots)} kernels would each compute it")
-            self._require_one_value(roots, fused)
-        except Declined as refusal:
-            if len(tensors) == 1:
-                self.reasons.update(dict.fromkeys(tensors, str(refusal)))
-            return
-        before = [self._step(root, self.fused) for root in (*roots, *sorted(tensors, key=self.position.__getitem__))]
-        after = [self._step(root, fused) for root in roots]
-        if is_faster(after, before):
-            self.fused = fused
-        elif len(tensors) == 1:
-            self.reasons.update(dict.fromkeys(tensors, _why_not(after, before)))
+        if len(roots) > most_copies:
+            reason = f"{len(roots)} kernels would each compute it"
+        else:
+            before = [self._step(root, self.fused) for root in (*roots, *self.steps.in_order(tensors))]
+            after = [self._step(root, fused) for root in roots]
+            if is_faster(after, before):
+                self.fused = fused
+                return
+            reason = _why_not(after, before)
+        if len(tensors) == 1:
+            self.reasons.update(dict.fromkeys(tensors, reason))
 
-    def _require_one_value(self, roots: list[Tensor], fused: set[Tensor]) -> None:
-        """Raises Declined if two of these kernels would compute a named tensor, and might round it differently."""
-        kernels = [self.ops_for(root, fused) for root in roots]
-        copies = Counter(op.out for ops in kernels for op in ops if op.is_named)
-        repeated = {tensor for tensor, count in copies.items() if count > 1}
-        for ops in kernels:
-            if any(op.out in repeated for op in ops) and repeated & rounded_by_schedule(ops, self.facts):
-                raise Declined("several kernels would each sum it, in orders that round differently")
-
-    def _kernels_that_read(self, tensors: set[Tensor], fused: set[Tensor]) -> list[Tensor]:
+    def _kernels_that_read(self, tensors: set[Tensor], fused: set[Tensor]) -> tuple[Tensor, ...]:
         seen, pending = set(tensors), list(tensors)
         while pending:
             readers = set(self.readers[pending.pop()]) - seen
             seen |= readers
             pending += readers & fused
-        return sorted(seen - fused, key=self.position.__getitem__)
+        return self.steps.in_order(seen - fused)
 
-    def _members(self, root: Tensor, fused: set[Tensor]) -> tuple[Tensor, ...]:
-        """The tensors that the kernel of `root` computes. The search stops at a number that no kernel could hold."""
-        members, pending = {root}, [root]
-        while pending and len(members) <= _MOST_NODES:
-            operands = fused.intersection(self.definitions[pending.pop()].operands) - members
-            members |= operands
-            pending += operands
-        return tuple(sorted(members, key=self.position.__getitem__))
-
-    def _step(self, root: Tensor, fused: set[Tensor]) -> _Step:
-        members = self._members(root, fused)
-        if members not in self._steps:
-            try:
-                self._steps[members] = self.assigner.candidate(self.ops_for(root, fused))
-            except Declined as reason:
-                self._steps[members] = _Refused(reason)
-        return self._steps[members]
-
-    def ops_for(self, root: Tensor, fused: set[Tensor]) -> list[Op]:
-        """The Ops of the kernel of `root`, producers first. Raises Declined if they are too many."""
-        ops = [self.definitions[tensor] for tensor in self._members(root, fused)]
-        nodes, sums = sum(node_count(op.body) for op in ops), sum(bool(op.summed) for op in ops)
-        if len(ops) > 1 and (nodes > _MOST_NODES or sums > _MOST_SUMS):
-            raise Declined("the kernel would be too large to compile quickly")
-        return ops
+    def _step(self, root: Tensor, fused: set[Tensor]) -> PossibleStep:
+        return self.steps.step([root], fused)
 
 
 def _fits(step: Contender) -> bool:
@@ -262,7 +248,7 @@ def _fits(step: Contender) -> bool:
     return step.microseconds < inf
 
 
-def _why_not(fused: Sequence[_Step], stored: Sequence[Contender]) -> str:
+def _why_not(fused: Sequence[PossibleStep], stored: Sequence[Contender]) -> str:
     try:
         for step in fused:
             if step.hope_us == inf:

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from math import gcd, inf
 
-from fusec.ir.nest import Schedule
 from fusec.passes.facts import Extent, Facts
 from fusec.passes.plan.choices import Policy
 from fusec.passes.plan.program import Program
+from fusec.passes.tile.members import Declined
 
 _MOST_KERNELS = 8
 # A shorter index may be one whole tile, so each of its classes is planned for itself. A longer one never is.
@@ -70,12 +70,11 @@ def refitted(program: Program, facts: Facts) -> tuple[float, Program]:
     from fusec.passes.plan.grouping import Grouping
     from fusec.passes.plan.kernel_or_library import Assigner
     from fusec.passes.plan.scheduler import Scheduled
-    from fusec.passes.tile.fusion import Declined
 
     if not program.facts.admits(facts):
         return inf, program
     known = replace(program.facts, met={**program.facts.likely_extents, **facts.likely_extents})
-    policy = Policy("generated" if all(isinstance(choice, Schedule) for _, choice in program.choices) else "auto")
+    policy = Policy("auto" if any(isinstance(choice, str) for _, choice in program.choices) else "generated")
     try:
         steps = Grouping(Assigner(known, program.target, policy)).follow(program.choices)
     except Declined:

@@ -11,7 +11,7 @@ The first step makes every choice, and the others apply them.
 from __future__ import annotations
 
 import gc
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
@@ -24,14 +24,14 @@ from fusec.passes.facts import Facts, split_index
 from fusec.passes.plan.choices import Policy
 from fusec.passes.plan.grouping import Grouping
 from fusec.passes.plan.inverting import Inverting
-from fusec.passes.plan.kernel_or_library import Assigned, Assigner, choice_of
+from fusec.passes.plan.kernel_or_library import Assigned, Assigner, choices_of, results_of
 from fusec.passes.plan.library_routes import Routed
 from fusec.passes.plan.program import Program, Step
 from fusec.passes.plan.races import time_of
 from fusec.passes.plan.scheduler import Scheduled, Scheduler, Searches
 from fusec.passes.rewrite.paths import PLAIN, Variant
-from fusec.passes.tile.fusion import Declined
 from fusec.passes.tile.loop_splitting import split
+from fusec.passes.tile.members import Declined, Members
 from fusec.passes.tile.tiling import tile
 
 # Another variant is taken only if it wins by more than the cost model's error.
@@ -95,51 +95,55 @@ def assemble(assigned: list[Assigned], assigner: Assigner, reasons: Mapping[Tens
     """Makes the Program of steps whose choices are made. `reasons`, or else `default`, says why a tensor is stored."""
     facts, target = assigner.facts, assigner.target
     steps: list[Step | Routed | Inverting] = []
-    stored, pending = [], list(assigned)
+    stored, pending = list[Tensor](), list(assigned)
     while pending:
-        chosen, total = pending.pop(0), None
+        chosen, totals = pending.pop(0), list[Op]()
         if not isinstance(chosen, Scheduled):
             steps.append(chosen)
         else:
-            step, total, facts = _generate(chosen, facts, target)
+            step, totals, facts = _generate(chosen, facts, target)
             steps.append(step)
-        if total:
-            pending = _with_total(total, pending, Scheduler(facts, target), assigner.policy)
+        if totals:
+            pending = _with_totals(totals, pending, Scheduler(facts, target), assigner.policy)
         else:
-            stored.append(chosen.result)
+            stored += results_of(chosen)
     why = {tensor: reasons.get(tensor, default) for tensor in stored if tensor not in facts.outputs}
-    return Program(tuple(steps), facts, target, why, tuple(map(choice_of, assigned)), time_of(assigned))
+    return Program(tuple(steps), facts, target, why, choices_of(assigned), time_of(assigned))
 
 
-def _generate(chosen: Scheduled, facts: Facts, target: Target) -> tuple[Step, Op | None, Facts]:
-    """One kernel, the Op that adds up its partial sums if it has any, and the facts with the sizes of its splits."""
-    space, schedule, total = chosen.space, chosen.choice.schedule, None
+def _generate(chosen: Scheduled, facts: Facts, target: Target) -> tuple[Step, list[Op], Facts]:
+    """One kernel, the Ops that add up its partial sums if it has any, and the facts with the sizes of its splits."""
+    space, schedule, totals = chosen.space, chosen.choice.schedule, list[Op]()
     nest = unsplit = tile(space.group, schedule.tiling, facts, target)
     verified(nest, verify, after="tiling", always=True)  # it takes next to nothing beside the search
     if schedule.blocks_per_processor:
         counts = space.cost(schedule).splits(schedule.blocks_per_processor)
         splits = {split_index(chosen.result, loop): ways for loop, ways in enumerate(counts)}
-        nest, total = split(unsplit, list(splits))
+        nest, totals = split(unsplit, list(splits))
         verified(nest, verify, after="splitting loops", always=True)
-        facts = facts.with_splits(splits, nest.result.tensor, chosen.result)
+        facts = facts.with_splits(splits, {old.tensor: new.tensor for old, new in zip(unsplit.results, nest.results)})
     kernel, parameters, spare_bytes = space.lower(nest, schedule, facts)
-    step = Step(
-        nest, unsplit, schedule, kernel, parameters, chosen.fused, chosen.microseconds, chosen.note, spare_bytes
-    )
-    return step, total, facts
+    fused = chosen.members.fused
+    step = Step(nest, unsplit, schedule, kernel, parameters, fused, chosen.microseconds, chosen.note, spare_bytes)
+    return step, totals, facts
 
 
-def _with_total(total: Op, later: list[Assigned], scheduler: Scheduler, policy: Policy) -> list[Assigned]:
-    """The later steps with `total` among them: as a kernel of its own, or fused into its one elementwise reader."""
-    alone = scheduler.schedule([total], may_split=False, given=policy.total)._replace(note="")
-    definitions = {op.out: op for op in scheduler.facts.ops}
-    members = [(step, [definitions[tensor] for tensor in (*step.fused, step.result)]) for step in later]
-    readers = [(step, ops) for step, ops in members if any(total.out in op.operands for op in ops)]
-    if len(readers) == 1 and policy.backend != "library" and total.out not in scheduler.facts.outputs:
-        reader, ops = readers[0]
-        if not any(op.summed for op in ops):
-            with suppress(Declined):
-                both = scheduler.schedule([total, *ops], may_split=False)
-                if both.microseconds < alone.microseconds + reader.microseconds:
-                    return [both if step is reader else step for step in later]
+def _with_totals(totals: Sequence[Op], later: list[Assigned], scheduler: Scheduler, policy: Policy) -> list[Assigned]:
+    """The later steps with `totals` among them: as one more kernel, or fused into their one elementwise reader."""
+    sums = tuple([op.out for op in totals])
+    alone = scheduler.schedule(Members(tuple(totals), sums), may_split=False, given=policy.total)._replace(note="")
+    readers = [step for step in later if not set(sums).isdisjoint(_operands_of(step))]
+    match readers:
+        case [Scheduled(members=Members(ops, results)) as reader] if not any(op.summed for op in ops):
+            if policy.backend != "library" and set(sums).isdisjoint(scheduler.facts.outputs):
+                with suppress(Declined):
+                    both = scheduler.schedule(Members((*totals, *ops), results), may_split=False)
+                    if both.microseconds < alone.microseconds + reader.microseconds:
+                        return [both if step is reader else step for step in later]
     return [alone, *later]
+
+
+def _operands_of(step: Assigned) -> list[Tensor]:
+    if isinstance(step, Scheduled):
+        return [tensor for op in step.members.ops for tensor in op.operands]
+    return step.tensors

@@ -15,7 +15,7 @@ from fusec.ir.nodes import value_class
 from fusec.ir.target import Target
 from fusec.passes.facts import Facts
 from fusec.passes.lower.addressing import AddressOf, Parameter
-from fusec.passes.plan.choices import Spill
+from fusec.passes.plan.choices import Spill, StepChoice
 from fusec.passes.plan.inverting import Inverting, inverter_for
 from fusec.passes.plan.library_routes import Routed
 
@@ -38,9 +38,14 @@ class Step:
     """The registers that a thread has beyond the cost model's estimate of its need."""
 
     @property
+    def results(self) -> list[Tensor]:
+        """The tensors that the kernel stores, or whose partial sums it stores."""
+        return [each.tensor for each in self.unsplit.results]
+
+    @property
     def result(self) -> Tensor:
-        """The tensor that the kernel computes, or whose partial sums it stores."""
-        return self.unsplit.result.tensor
+        """The last result, after which the kernel is named."""
+        return self.results[-1]
 
     def spill(self, spilled_bytes: int) -> Spill:
         """What follows if the kernel spills so much. A register may be spilled many times, so only a part counts."""
@@ -89,7 +94,7 @@ class Program:
     target: Target
     reasons: Mapping[Tensor, str]
     """Why each temporary is in main memory."""
-    choices: tuple[tuple[str, Schedule | str], ...]
+    choices: tuple[tuple[str, StepChoice], ...]
     """The `steps` of the PlanChoices that would make this Program again."""
     microseconds: float
     note: str = ""
@@ -107,8 +112,9 @@ class Program:
     @property
     def totals(self) -> list[Step]:
         """The kernels that add up the partial sums of a split-K kernel."""
-        partial = {step.nest.result.tensor for step in self.kernels if step.nest.result != step.unsplit.result}
-        return [step for step in self.kernels if partial.intersection(step.tensors) - {step.nest.result.tensor}]
+        writers = {each.tensor: step for step in self.kernels for each in step.nest.results}
+        partial = {tensor for tensor, step in writers.items() if tensor not in step.results}
+        return [step for step in self.kernels if any(writers[each] is not step for each in partial & {*step.tensors})]
 
     @cached_property
     def lives(self) -> dict[Tensor, tuple[int, int]]:
@@ -158,7 +164,7 @@ class Program:
             elif isinstance(step, Inverting):
                 work = f"{step.result.name}, the inversion of {step.keys.name}"
             else:
-                work = f"{step.nest.result}, {step.schedule}"
+                work = f"{' and '.join(map(str, step.nest.results))}, {step.schedule}"
             fused = "".join(f", fusing {tensor.name}" for tensor in step.fused)
             lines.append(f"{step.microseconds:.3g} µs: {work}{fused}" + (f" ({step.note})" if step.note else ""))
         return "\n".join([*lines, *(f"{tensor.name} is stored: {reason}" for tensor, reason in self.reasons.items())])

@@ -40,6 +40,24 @@ class Settled(NamedTuple):
         pass
 
 
+class Weighted(NamedTuple):
+    """A contender whose times count so many times over, to give it a handicap or an advantage."""
+
+    step: Contender
+    factor: float
+
+    @property
+    def microseconds(self) -> float:
+        return self.factor * self.step.microseconds
+
+    @property
+    def hope_us(self) -> float:
+        return self.factor * self.step.hope_us
+
+    def advance(self) -> None:
+        self.step.advance()
+
+
 def is_faster(ours: Sequence[Contender], theirs: Sequence[Contender]) -> bool:
     """Whether our steps take less time in all. It searches whichever step is most uncertain until that is clear."""
     while True:

@@ -7,7 +7,7 @@ from math import inf
 from typing import NamedTuple
 
 from fusec.ir.expr import node_count
-from fusec.ir.graph import Index, Op, Tensor, accesses
+from fusec.ir.graph import Index, Tensor, accesses
 from fusec.ir.nest import Schedule
 from fusec.ir.target import Target
 from fusec.passes.cpu.space import CpuSpace
@@ -18,7 +18,8 @@ from fusec.passes.plan.descent import rank
 from fusec.passes.plan.search import Search
 from fusec.passes.schedule.space import WORTHWHILE, Choice, ScheduleSpace
 from fusec.passes.tile.flattening import flatten, fused_like, ways_to_fuse_indices
-from fusec.passes.tile.fusion import Declined, Group, fusions
+from fusec.passes.tile.fusion import Group, fusions
+from fusec.passes.tile.members import Declined, Members
 
 _SPACES: dict[str, type[ScheduleSpace]] = {"cuda": GpuSpace, "cpu": CpuSpace}
 """All that the planner knows of each kind of device."""
@@ -32,12 +33,12 @@ class Scheduled(NamedTuple):
 
     space: ScheduleSpace
     choice: Choice
-    fused: tuple[Tensor, ...]
+    members: Members
     note: str = ""
 
     @property
     def result(self) -> Tensor:
-        return self.space.group.result.tensor
+        return self.members.results[-1]
 
     @property
     def microseconds(self) -> float:
@@ -54,13 +55,13 @@ class Scheduler:
         self.space_type = _SPACES[target.device]
         self._searches = {} if searches is None else searches
 
-    def schedule(self, ops: Sequence[Op], may_split: bool = True, given: Schedule | None = None) -> Scheduled:
-        """One kernel for the last of `ops`."""
+    def schedule(self, members: Members, may_split: bool = True, given: Schedule | None = None) -> Scheduled:
+        """One kernel for these Ops."""
         if given:
-            for group in fusions(ops, self.facts):
+            for group in fusions(members, self.facts):
                 if (found := self.adopt(group, given, may_split)) and found[1].excess <= 1:
-                    return Scheduled(*found, tuple(op.out for op in ops[:-1]))
-        scheduled = Draft(self, ops, may_split).finish()
+                    return Scheduled(*found, members)
+        scheduled = Draft(self, members, may_split).finish()
         return scheduled._replace(note="the given schedule does not suit these extents" if given else "")
 
     def space(self, group: Group, fused_indices: Sequence[Index], may_split: bool = True) -> ScheduleSpace:
@@ -82,6 +83,7 @@ class Scheduler:
         form: list[Hashable] = [bool(plain.group.symmetry), plain.may_split, plain.surplus_bytes]
         for op in group.ops:
             form += op.out.dtype, self.facts.memory(op.out), len(op.summed), node_count(op.body)
+            form += group.is_in_order(op), any(each.tensor == op.out for each in group.results)
             for index in op.indices:
                 form += index.name, self.facts.extents[index.size], self.facts.likely(index), index in group.whole
             form += [(a.dtype, self.facts.memory(a.tensor), *map(str, a.subscripts)) for a in accesses(op.body)]
@@ -93,8 +95,9 @@ class Scheduler:
 class Draft:
     """A kernel whose search is under way, in each of its Groups. Making one raises Declined if there is none."""
 
-    def __init__(self, scheduler: Scheduler, ops: Sequence[Op], may_split: bool = True) -> None:
-        self._rivals = [_GroupDraft(scheduler, ops, group, may_split) for group in fusions(ops, scheduler.facts)]
+    def __init__(self, scheduler: Scheduler, members: Members, may_split: bool = True) -> None:
+        groups = fusions(members, scheduler.facts)
+        self._rivals = [_GroupDraft(scheduler, members, group, may_split) for group in groups]
 
     @property
     def microseconds(self) -> float:
@@ -117,8 +120,8 @@ class Draft:
 
 
 class _GroupDraft:
-    def __init__(self, scheduler: Scheduler, ops: Sequence[Op], group: Group, may_split: bool) -> None:
-        self._scheduler, self._ops, self._group = scheduler, ops, group
+    def __init__(self, scheduler: Scheduler, members: Members, group: Group, may_split: bool) -> None:
+        self._scheduler, self._members, self._group = scheduler, members, group
         self._plain = scheduler.space(self._group, (), may_split)
         self._search = scheduler.search_for(self._group, self._plain)
         self._best: tuple[ScheduleSpace, Choice] | None = None
@@ -142,7 +145,7 @@ class _GroupDraft:
         assert self._best
         if (best := self._best[1]).excess > 1:
             raise Declined(f"it would need {best.excess:.1f} times the {best.scarcest} that a kernel may have")
-        return Scheduled(*self._best, tuple(op.out for op in self._ops[:-1]))
+        return Scheduled(*self._best, self._members)
 
     def _catch_up(self) -> None:
         """Takes the search's best. If another group's schedule does not suit this one, it gets a search of its own."""

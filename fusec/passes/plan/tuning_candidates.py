@@ -10,9 +10,9 @@ from random import Random
 from fusec.ir.nest import Schedule
 from fusec.ir.target import Target
 from fusec.passes.facts import Facts
-from fusec.passes.plan.choices import PlanChoices, Policy
+from fusec.passes.plan.choices import Beside, PlanChoices, Policy
 from fusec.passes.plan.grouping import Grouping
-from fusec.passes.plan.kernel_or_library import Assigned, Assigner, choice_of
+from fusec.passes.plan.kernel_or_library import Assigned, Assigner, choice_of, choices_of
 from fusec.passes.plan.planner import assemble
 from fusec.passes.plan.program import Program
 from fusec.passes.plan.races import time_of
@@ -20,7 +20,8 @@ from fusec.passes.plan.scheduler import Scheduled
 from fusec.passes.plan.search import Search
 from fusec.passes.rewrite.paths import PLAIN, Variant
 from fusec.passes.tile.flattening import ways_to_fuse_indices
-from fusec.passes.tile.fusion import Declined, fusions
+from fusec.passes.tile.fusion import fusions
+from fusec.passes.tile.members import Declined
 
 # A child that the cost model thinks this many times slower than its parent is not worth a compilation.
 # Libraries need none, and their times are hard to foresee.
@@ -54,7 +55,7 @@ class Breeder:
             (change,) = self._random.choices(list(changes), list(changes.values()))
             with suppress(Declined):
                 steps = self._assigned(draft := change(parent, other))
-                child = PlanChoices(draft.variant, tuple(map(choice_of, steps)))
+                child = PlanChoices(draft.variant, choices_of(steps))
                 is_hopeful = change == self._rerouted or time_of(steps) < _HOPELESS * time_of(self._assigned(parent))
                 if is_hopeful and child not in self._seen:
                     self._steps[child] = steps
@@ -95,9 +96,9 @@ class Breeder:
     def _crossed(self, parent: PlanChoices, other: PlanChoices) -> PlanChoices:
         """Each tile, and each other choice, comes from either parent."""
         name, step = self._some_step(parent)
-        ours, theirs = choice_of(step)[1], dict(other.steps).get(name) if other.variant == parent.variant else None
+        ours, theirs = choice_of(step), dict(other.steps).get(name) if other.variant == parent.variant else None
         if not (isinstance(ours, Schedule) and isinstance(theirs, Schedule)):
-            return _with(parent, name, theirs or ours)
+            return parent if isinstance(theirs, Beside) else _with(parent, name, theirs or ours)
         if dict(ours.tiles).keys() == dict(theirs.tiles).keys():
             tiles = tuple(map(self._random.choice, zip(ours.tiles, theirs.tiles)))
             mixed = {each.name: getattr(self._random.choice([ours, theirs]), each.name) for each in fields(ours)}
@@ -109,7 +110,7 @@ class Breeder:
         if not isinstance(step, Scheduled) or not step.space.fuses_indices:
             return parent
         grouping = self._grouping(parent.variant)
-        group = self._random.choice(fusions(grouping.ops_for(step.result, set(step.fused)), grouping.facts))
+        group = self._random.choice(fusions(step.members, grouping.facts))
         fused_indices = self._random.choice([(), *ways_to_fuse_indices(group, grouping.facts)])
         space = grouping.assigner.scheduler.space(
             group, [each for each in fused_indices if self._random.random() < 0.8]
@@ -118,7 +119,8 @@ class Breeder:
 
     def _rerouted(self, parent: PlanChoices, _: PlanChoices) -> PlanChoices:
         (name, step), grouping = self._some_step(parent), self._grouping(parent.variant)
-        routes = grouping.assigner.routes(grouping.ops_for(step.result, set(step.fused)))[0]
+        members = step.members if isinstance(step, Scheduled) else grouping.steps.members([step.result], {*step.fused})
+        routes = grouping.assigner.routes(members)[0]
         return _with(parent, name, self._random.choice(routes).library) if routes else parent
 
     def _regrouped(self, parent: PlanChoices, _: PlanChoices) -> PlanChoices:
@@ -134,7 +136,7 @@ class Breeder:
         if not self._untried_variants:
             return parent
         grouping = self._grouping(variant := self._untried_variants.pop(0))
-        return PlanChoices(variant, tuple(map(choice_of, grouping.choose())))
+        return PlanChoices(variant, choices_of(grouping.choose()))
 
 
 def _with(plan_choices: PlanChoices, name: str, choice: Schedule | str) -> PlanChoices:

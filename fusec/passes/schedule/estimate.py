@@ -31,6 +31,10 @@ class Estimate(ABC):
         largest_grid = nest.blocks(lambda index: ceil_div(facts.bound(index), nest.tiles[index]))
         self.needs = {"blocks": largest_grid / _MOST_BLOCKS}
 
+    @property
+    def result_bytes(self) -> int:
+        return sum(map(self.facts.size, self.nest.results))
+
     def reach(self, loop: Loop) -> float:
         """How far a loop with bounds is likely to go: half way in a window, and else as a tile of random sums does."""
         mean, rows = self.facts.likely(loop.index), 1
@@ -44,7 +48,7 @@ class Estimate(ABC):
     def splits(self, blocks_per_processor: int) -> list[int]:
         """How many ways each of the outer loops is split. A kernel made with a split keeps it, if only of 1."""
         counts = split_counts(self.nest, blocks_per_processor * self.target.processors, self.trips.__getitem__)
-        if made_for := self.facts.most_splits(self.nest.result.tensor):
+        if made_for := self.facts.most_splits(self.nest.results[-1].tensor):
             return list(map(min, counts, made_for))
         while counts and counts[-1] == 1:
             counts.pop()

@@ -20,7 +20,6 @@ from fusec.passes.lower import Lowered
 from fusec.passes.schedule.estimate import Estimate
 from fusec.passes.schedule.memo import Memo
 from fusec.passes.tile.fusion import Group
-from fusec.passes.tile.matching import atom_for
 from fusec.passes.tile.tiling import looped_indices, nest_around, statements_of
 
 # The numbers of blocks for each SM or core that a kernel's outer loops may be split for.
@@ -171,12 +170,12 @@ class ScheduleSpace(ABC, Generic[S]):
         """A time that no schedule beats, or none with this atom: that of the products at the peak rate, and of moving
         each array once."""
         if atom not in self._floors:
-            facts, fraction = self.facts, 0.5 if self.symmetric else 1
-            arrays = sorted([self.group.result, *self.group.inputs], key=facts.size)
+            facts, fraction = self.facts, 0.5 if self.symmetric or self.group.has_window else 1
+            arrays = sorted([*self.group.results, *self.group.inputs], key=facts.size)
             products = [
                 (own, fraction * points_of(op, facts.likely_extents))
                 for op in self.group.products
-                if (own := atom_for(op, atom, self.target))
+                if (own := self.group.atom_for(op, atom, self.target))
             ]
             moved_bytes = sum({each.tensor: facts.size(each) for each in arrays}.values())
             self._floors[atom] = self._floor_us(products, moved_bytes)
@@ -191,6 +190,10 @@ class ScheduleSpace(ABC, Generic[S]):
         """The sizes for the tile of an index that can be a loop."""
 
     @abstractmethod
+    def _menu_in_order(self, index: Index, menu: list[int]) -> list[int]:
+        """The sizes for a product's summed index that all give the same bits."""
+
+    @abstractmethod
     def _adapted(self, given: Schedule, own: dict[str, Index]) -> S | None:
         """`given` with this Group's `own` indices for those of the same names, or None if it is not in this space."""
 
@@ -200,6 +203,8 @@ class ScheduleSpace(ABC, Generic[S]):
         if index in self.group.whole:
             return [bound]
         menu = self._menu(index)
+        if any(index in op.summed and self.group.is_in_order(op) for op in self.group.products):
+            return self._menu_in_order(index, menu)
         return [size for size in menu if size < bound and size <= longest] if self.facts.is_masked(index) else menu
 
     def _tidied(self, schedule: S) -> S:
@@ -268,7 +273,7 @@ class ScheduleSpace(ABC, Generic[S]):
             elif isinstance(op.body, SparseTerm):
                 spend([index for index in op.free if index not in op.body.indices], 2 * side)
         for op in self.group.ops:
-            arrays = [*[self.group.result] * (op is self.group.root), *accesses(op.body)]
+            arrays = [*(each for each in self.group.results if each.tensor == op.out), *accesses(op.body)]
             order = self.facts.order(max(arrays, key=self.facts.size)) if arrays else []
             self._spend(volume, dict.fromkeys([*order, *op.indices]), tiles)
         return {index: tiles[index] for index in self.menus}

@@ -33,11 +33,10 @@ def flatten(group: Group, fused: Sequence[Index], facts: Facts) -> Group:
     ops = [
         Op(op.out, renamed(op.free), substitute(op.body, values), renamed(op.summed), op.reducer) for op in group.ops
     ]
-    result = substitute(group.result, values)
-    assert isinstance(result, Access)
-    has_sums = isinstance(result, Read) and any(op.summed for op in ops)
-    symmetry = find_symmetry(group, ops[-1].free, ops[-1].summed, facts) if has_sums else None
-    return replace(group, ops=tuple(ops), result=result, symmetry=symmetry)
+    results = tuple([each for result in group.results if isinstance(each := substitute(result, values), Access)])
+    is_one_sum = len(results) == 1 and isinstance(results[0], Read) and any(op.summed for op in ops)
+    symmetry = find_symmetry(group, ops[-1].free, ops[-1].summed, facts) if is_one_sum else None
+    return replace(group, ops=tuple(ops), results=results, symmetry=symmetry)
 
 
 def ways_to_fuse_indices(group: Group, facts: Facts) -> list[tuple[Index, ...]]:
@@ -47,7 +46,7 @@ def ways_to_fuse_indices(group: Group, facts: Facts) -> list[tuple[Index, ...]]:
     array, and spares the indices that other arrays run along.
     """
     operands = sorted(group.inputs, key=facts.size, reverse=True)
-    arrays = sorted([*operands, group.result], key=facts.size, reverse=True)
+    arrays = sorted([*operands, *group.results], key=facts.size, reverse=True)
     orders: dict[frozenset[str], list[str]] = {}
 
     def fused_class(members: list[Index], readers: list[Access], sparing: bool) -> list[Index]:
@@ -63,7 +62,7 @@ def ways_to_fuse_indices(group: Group, facts: Facts) -> list[tuple[Index, ...]]:
         return _if_fusible([by_size[size] for size in orders.setdefault(frozenset(by_size), list(by_size))], facts)
 
     ways, classes = [], _classes(group)
-    for readers, sparing in (([*operands, group.result], False), (arrays, True)):
+    for readers, sparing in (([*operands, *group.results], False), (arrays, True)):
         orders.clear()
         ways.append(tuple(index for members in classes for index in fused_class(members, readers, sparing)))
     return list(filter(None, dict.fromkeys(ways)))
@@ -97,7 +96,8 @@ def _classes(group: Group) -> list[list[Index]]:
     The pieces of a fused index are told apart by their sizes, so each must span its axes, and no size may come twice.
     """
     pinned = set(group.whole)
-    for node in (node for each in (*group.result.children, *(op.body for op in group.ops)) for node in walk(each)):
+    subscripts = [at for result in group.results for at in result.children]
+    for node in (node for each in (*subscripts, *(op.body for op in group.ops)) for node in walk(each)):
         if isinstance(node, Position):
             pinned.update(indices_in(node))
         elif isinstance(node, Read):

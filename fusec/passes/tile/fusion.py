@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property, partial, reduce
-from itertools import count, product
-from math import prod
+from functools import cached_property
+from itertools import count
 
-from fusec.ir.expr import Apply, Const, Expr, accumulated, apply, identity, node_count, transform, walk
+from fusec.ir.expr import Apply, Const, Expr, apply
 from fusec.ir.graph import (
     Affine,
     Gather,
     Index,
-    Inversion,
     Op,
     Overwrite,
     Position,
@@ -30,33 +27,36 @@ from fusec.ir.graph import (
 from fusec.ir.graph.products import matrix_operands
 from fusec.ir.nest import Access, Symmetry
 from fusec.ir.nodes import value_class
-from fusec.ir.operators import COSTLY
+from fusec.ir.target import Atom, Target
 from fusec.passes.facts import Facts
-from fusec.passes.tile.gathered import Declined as Declined
-from fusec.passes.tile.gathered import without_gathered_results
-from fusec.passes.tile.running import Weighting, in_one_loop, with_running_extremes
+from fusec.passes.tile.hidden_terms import HiddenTerms, hidden_terms
+from fusec.passes.tile.inlining import inline
+from fusec.passes.tile.matching import atom_for
+from fusec.passes.tile.members import Declined, Members
+from fusec.passes.tile.repeats import products_in_order
+from fusec.passes.tile.running import Weighting, in_one_loop, window_for, with_running_extremes
 from fusec.passes.tile.siblings import Siblings
 
-_LONGEST_SHORT_SUM = 4
-_CHEAP_NODES = 12
-_LARGEST_INLINED_NODES = 120
 _LARGEST_WHOLE_EXTENT = 256
 
 
 @value_class
 class Group:
-    """Ops for one kernel, producers first; only the last one's result goes to main memory.
+    """Ops for one kernel, producers first, and those of their results that go to main memory.
 
     An index that can be a loop has one name in all the Ops that it runs through. The `whole` ones cannot, because
     readers want different parts of a tile along them; they are each Op's own, and must fit in one tile.
+    So must an index that only some of the results have.
     Sums that have the same summed indices are *siblings*, and share their loops.
     """
 
     ops: tuple[Op, ...]
     whole: frozenset[Index]
-    result: Access
+    results: tuple[Access, ...]
     written: Op
-    """The Graph's Op for the result, with nothing inlined."""
+    """The Graph's Op for the last result, with nothing inlined."""
+    in_order: tuple[Op, ...] = ()
+    """The Graph's Ops for the products that must round as they do in any other kernel."""
     symmetry: Symmetry | None = None
     serial: frozenset[Index] = frozenset()
     """The indices along which the result's element may be the same one again."""
@@ -83,57 +83,76 @@ class Group:
     def products(self) -> list[Op]:
         return [op for op in self.ops if matrix_operands(op)]
 
+    @cached_property
+    def hidden(self) -> dict[Index, HiddenTerms]:
+        return hidden_terms(self.ops)
 
-def fusions(ops: Sequence[Op], facts: Facts) -> list[Group]:
-    """The Groups of these Ops, which come producers first. Raises Declined if they cannot be one kernel.
+    @cached_property
+    def has_window(self) -> bool:
+        """Whether a mask may let a loop skip tiles."""
+        ops = {op.out: op for op in self.ops}
+        windows = [window_for(each, ops, index) for each in self.weightings for index in ops[each.extreme].summed]
+        return any(map(any, windows)) or bool(self.hidden)
+
+    def is_in_order(self, op: Op) -> bool:
+        return any(each.out.name == op.out.name for each in self.in_order)
+
+    def atom_for(self, op: Op, name: str | None, target: Target) -> Atom | None:
+        """A product that is taken in order has the fastest atom for its written form, whichever the schedule names."""
+        for written in self.in_order:
+            if written.out.name == op.out.name:
+                return atom_for(written, None, target)
+        return atom_for(op, name, target)
+
+
+def fusions(members: Members, facts: Facts) -> list[Group]:
+    """The Groups of these Ops. Raises Declined if they cannot be one kernel.
 
     If sums can share a loop, they do in the first. In the other each has its own, which is less work if their operand
     stays cached.
     """
     groups = []
-    if sum([bool(op.summed) for op in ops]) > 1:
+    if sum([bool(op.summed) for op in members.ops]) > 1:
         with suppress(Declined):
-            shared = _with_shared_loops(ops, facts)
+            shared = _with_shared_loops(members, facts)
             sums = [frozenset(op.summed) for op in shared.ops if op.summed]
             if len(set(sums)) < len(sums):
                 groups.append(shared)
     try:
-        return [*groups, _with_own_loops(ops, facts)]
+        return [*groups, _group(members, inline(members, facts), facts, siblings=None)]
     except Declined:
         if not groups:
             raise
         return groups
 
 
-def _with_own_loops(written: Sequence[Op], facts: Facts) -> Group:
-    ops, whole = _unify_indices(_inline(written, facts), facts, siblings=None)
-    return _group(ops, whole, written[-1])
-
-
-def _with_shared_loops(written: Sequence[Op], facts: Facts) -> Group:
-    prepared, weightings = with_running_extremes(written, facts)
+def _with_shared_loops(members: Members, facts: Facts) -> Group:
+    prepared, weightings = with_running_extremes(members, facts)
     tiles = {tensor for each in weightings for tensor in (each.score, each.shift, each.weights)}
-    inlined = _inline(prepared, facts, tiles, shares_functions=True)
+    inlined = inline(prepared, facts, tiles, shares_functions=True)
     siblings = Siblings(inlined, weightings, facts, _LARGEST_WHOLE_EXTENT)
-    ops, whole = _unify_indices(inlined, facts, siblings)
-    running, unshared = in_one_loop(weightings, ops), frozenset(siblings.unshared)
-    group = _group(ops, whole | unshared.difference(ops[-1].free), written[-1])
-    return replace(group, weightings=running, unshared=unshared)
+    group = _group(members, inlined, facts, siblings)
+    running, unshared = in_one_loop(weightings, group.ops), frozenset(siblings.unshared)
+    whole = group.whole | unshared.difference(group.root.free)
+    return replace(group, whole=whole, weightings=running, unshared=unshared)
 
 
-def _group(ops: tuple[Op, ...], whole: frozenset[Index], written: Op) -> Group:
+def _group(members: Members, inlined: Sequence[Op], facts: Facts, siblings: Siblings | None) -> Group:
     """A Group that overwrites some elements has those for its result."""
+    ops, whole = _unify_indices(inlined, members.results, facts, siblings)
+    results = tuple([read(op.out, *op.free) for op in ops if op.out in members.results])
+    group = Group(ops, whole, results, members.ops[-1], products_in_order(members, inlined, facts))
     *producers, root = ops
     if not isinstance(root.body, Overwrite):
-        return Group(ops, whole, read(root.out, *root.free), written)
+        return group
     value, replaced = root.body.value, root.body.replaced
     _require_own_elements(producers, value, replaced)
     serial: list[Index] = []
     if root.body.reducer:
         value = apply(root.body.reducer, replaced, value)
         serial = [index for index in root.free if position(index) not in replaced.subscripts]
-    result = Gather(root.out, replaced.subscripts)
-    return Group((*producers, replace(root, body=value)), whole, result, written, serial=frozenset(serial))
+    ops, result = (*producers, replace(root, body=value)), Gather(root.out, replaced.subscripts)
+    return replace(group, ops=ops, results=(result,), serial=frozenset(serial))
 
 
 def _require_own_elements(producers: Sequence[Op], value: Expr, replaced: Gather) -> None:
@@ -157,95 +176,34 @@ def _require_own_elements(producers: Sequence[Op], value: Expr, replaced: Gather
         raise Declined("it reads elements that the same kernel would overwrite")
 
 
-def rounded_by_schedule(ops: Sequence[Op], facts: Facts) -> set[Tensor]:
-    """The tensors of a kernel whose last bits depend on the order in which its schedule takes a sum's terms."""
-    looped = {op.out.name for op in _inline(ops, facts) if op.summed}
-    found: set[Tensor] = set()
-    for op in ops:
-        rounds = op.out.name in looped and op.out.dtype.kind == "f" and op.reducer in ("add", "multiply")
-        if rounds or not found.isdisjoint(op.operands):
-            found.add(op.out)
-    return found
-
-
-def _inline(
-    ops: Sequence[Op], facts: Facts, as_tiles: Collection[Tensor] = (), shares_functions: bool = False
-) -> list[Op]:
-    """Writes elementwise steps and short sums out in their readers, unless that repeats much work.
-
-    Only readers that share a loop can share a function's tile, if its rows are long.
-    """
-    _require_plain(ops)
-    ops = without_gathered_results(ops)
-    nodes = [access for op in ops for access in accesses(op.body)]
-    uses = Counter(access.tensor for access in nodes)
-    subscripts = {each.tensor for access in nodes for at in access.children for each in accesses(at)}
-    inlined: dict[Tensor, Op] = {}
-    kept: dict[Tensor, Op] = {}
-    for op in ops:
-        written, op = op, replace(op, body=_expand(op.body, inlined))
-        reads_tiles = any(tensor in kept for tensor in op.operands)
-        if _is_short_sum(op, facts) and not reads_tiles:
-            # It is unrolled as written, so that it rounds alike whichever of its operands are inlined.
-            op = Op(op.out, op.free, _expand(_unrolled(written, facts), inlined))
-        is_shared = shares_functions and uses[op.out] > 1 and reads_tiles and any(map(_is_function, walk(op.body)))
-        limit = _LARGEST_INLINED_NODES if uses[op.out] == 1 or op.out in subscripts else _CHEAP_NODES
-        can_inline = (
-            uses[op.out] and not (op.summed or is_shared or op.out in as_tiles) and node_count(op.body) <= limit
-        )
-        if op.out in subscripts and not (can_inline and not reads_tiles):
-            raise Declined(f"subscripts are computed from {op.out.name}")
-        (inlined if can_inline else kept)[op.out] = op
-    return list(kept.values())
-
-
-def _is_function(node: Expr) -> bool:
-    return isinstance(node, Apply) and node.operator in COSTLY
-
-
-def _require_plain(ops: Sequence[Op]) -> None:
-    """Raises Declined if a tensor that must be in main memory is not the kernel's result."""
-    if any(isinstance(op.body, Inversion) for op in ops):
-        raise Declined("an inversion has kernels of its own")
-    replaced = ops[-1].body.replaced.tensor if isinstance(ops[-1].body, Overwrite) else None
-    if any(op.out == replaced or isinstance(op.body, Overwrite) for op in ops[:-1]):
-        raise Declined("it is written in place")
-
-
-def _expand(expr: Expr, definitions: Mapping[Tensor, Op]) -> Expr:
-    def rule(node: Expr) -> Expr:
-        if isinstance(node, Read) and (op := definitions.get(node.tensor)):
-            return op.element(node.subscripts)
-        return node
-
-    return transform(expr, rule)
-
-
-def _is_short_sum(op: Op, facts: Facts) -> bool:
-    extents = [facts.extents[index.size] for index in op.summed]
-    is_short = all(each.is_exact for each in extents) and prod(each.bound for each in extents) <= _LONGEST_SHORT_SUM
-    return bool(op.summed) and is_short and not matrix_operands(op) and not isinstance(op.body, SparseTerm)
-
-
-def _unrolled(op: Op, facts: Facts) -> Expr:
-    points = product(*(range(facts.bound(index)) for index in op.summed))
-    terms = [substitute(op.body, dict(zip(op.summed, map(Affine.of, point)))) for point in points]
-    if op.reducer == "add" and op.out.dtype.kind == "f":  # terms that are all -0 add up to +0
-        terms.insert(0, identity("add", op.out.dtype))
-    return reduce(partial(accumulated, op.reducer), terms)
+def _indices_of_results(results: Sequence[Op], fresh: Iterator[str]) -> dict[Tensor, list[Index]]:
+    """An index for each axis. Results share those of equal sizes, from left to right."""
+    known: list[Index] = []
+    indices: dict[Tensor, list[Index]] = {}
+    for result in reversed(results):
+        own = indices[result.out] = []
+        for _, size, _ in result.free:
+            if not (unused := [index for index in known if index.size == size and index not in own]):
+                known += (unused := [Index(next(fresh), size)])
+            own.append(unused[0])
+    return indices
 
 
 def _unify_indices(
-    ops: Sequence[Op], facts: Facts, siblings: Siblings | None
+    ops: Sequence[Op], results: Sequence[Tensor], facts: Facts, siblings: Siblings | None
 ) -> tuple[tuple[Op, ...], frozenset[Index]]:
     """Gives a producer's free indices the names that its readers use for them. Also finds the whole indices."""
-    serial = count()
-    readings: dict[Tensor, list[tuple[Affine, ...]]] = {op.out: [] for op in ops}
-    whole: set[Index] = set()
+    names_left = (f"i{serial}" for serial in count())
+    stored = _indices_of_results([op for op in ops if op.out in results], names_left)
+    outermost = {index for indices in stored.values() for index in indices}
+    whole = {index for index in outermost if not all(index in indices for indices in stored.values())}
+    readings = {op.out: [tuple(map(Affine.of, stored[op.out]))] if op.out in stored else [] for op in ops}
     renamed: list[Op] = []
+    if siblings:
+        siblings.start(outermost, whole)
 
     def fresh(index: Index) -> Index:
-        return Index(f"i{next(serial)}", index.size)
+        return Index(next(names_left), index.size)
 
     for op in reversed(ops):
         names: dict[Index, Index] = {}
@@ -255,7 +213,7 @@ def _unify_indices(
                 raise Declined(f"{op.out.name} is read at shifted or partial subscripts")
             only = next(iter(wanted)).index if len(wanted) == 1 else None
             names[index] = only if only is not None and only not in names.values() else fresh(index)
-            if wanted and names[index] != only:
+            if names[index] != only:
                 whole.update([names[index], *(at.index for at in wanted if at.index is not None)])
         names |= {index: fresh(index) for index in op.summed}
         op = _renamed(op, names)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 from fusec.ir.dtypes import DType
@@ -21,19 +20,17 @@ from fusec.ir.graph import (
     reindexed,
     substitute,
 )
+from fusec.passes.tile.members import Declined, Members
 
 _MOST_NODES = 2000
 
 
-class Declined(Exception):
-    """These Ops cannot be one kernel. The message says why, for `explain()`."""
-
-
-def without_gathered_results(ops: Sequence[Op]) -> list[Op]:
+def without_gathered_results(members: Members) -> list[Op]:
     """The same Ops, producers first, of which none gathers the result of another.
 
     A producer's own reads become Gathers. They need no masks, as they stray only where the reader's Gather does.
     """
+    ops = members.ops
     gathered = {access.tensor for op in ops for access in accesses(op.body) if isinstance(access, Gather)}
     if gathered.isdisjoint(op.out for op in ops):
         return list(ops)
@@ -41,6 +38,8 @@ def without_gathered_results(ops: Sequence[Op]) -> list[Op]:
     for op in reversed(ops[:-1]):
         uses = dict.fromkeys((each.out, at) for each in later for at in accesses(each.body) if at.tensor == op.out)
         gathers = [access for _, access in uses if isinstance(access, Gather)]
+        if gathers and op.out in members.results:
+            raise Declined(f"{op.out.name} is stored, and is read at computed subscripts")
         if gathers and op.summed and len(uses) > 1:
             raise Declined(f"{op.out.name} is a sum that is read at computed subscripts, and in another way too")
         values = {}
@@ -49,7 +48,7 @@ def without_gathered_results(ops: Sequence[Op]) -> list[Op]:
             value = read(moved.out, *moved.free) if op.summed else moved.body
             values[gather] = _masked(value, gather) if op.out in gathered else value
         later = [_with_values(each, values) for each in later] if values else later
-        if len(gathers) < len(uses) or op.summed:
+        if not gathers or len(gathers) < len(uses) or op.summed:
             later.insert(0, moved if gathers and op.summed else op)
     return later
 

@@ -18,7 +18,7 @@ from fusec.ir.graph import Affine, Index, Op, Read, Tensor, read, substitute
 from fusec.ir.graph.dependent_sums import SCORE, SHIFT, WEIGHT, Dependent, dependent_sums, filled
 from fusec.ir.graph.updates import needed_ops
 from fusec.passes.facts import Facts
-from fusec.passes.tile.gathered import Declined
+from fusec.passes.tile.members import Declined, Members
 from fusec.passes.tile.windows import Window, window_of
 
 # A sum with no more terms than this is not worth a loop that others share.
@@ -38,21 +38,21 @@ class Weighting(NamedTuple):
     sums: tuple[Tensor, ...]
 
 
-def with_running_extremes(ops: Sequence[Op], facts: Facts) -> tuple[list[Op], tuple[Weighting, ...]]:
+def with_running_extremes(members: Members, facts: Facts) -> tuple[Members, tuple[Weighting, ...]]:
     alike: dict[tuple[Op, Expr, Expr], list[Dependent]] = defaultdict(list)
-    for each in dependent_sums(ops):
+    for each in dependent_sums(members.ops):
         has_same_sizes = all(ours.size == theirs.size for ours, theirs in zip(each.at, each.extreme.indices))
         if has_same_sizes and not each.normaliser and prod(map(facts.bound, each.op.summed)) > LONGEST_UNSHARED_SUM:
             alike[each.extreme, each.weight, each.shift].append(each)
     if not alike:
-        return list(ops), ()
+        return members, ()
     replacements, weightings = dict[Tensor, list[Op]](), list[Weighting]()
     for dependents in alike.values():
         # The first extreme takes a sum that depends on several.
         if dependents := [each for each in dependents if each.op.out not in replacements]:
             weightings.append(_weighting(dependents, len(weightings), replacements))
-    replaced = dict.fromkeys(new for op in ops for new in replacements.get(op.out, [op]))
-    return needed_ops(list(replaced), [ops[-1].out]), tuple(weightings)
+    replaced = dict.fromkeys(new for op in members.ops for new in replacements.get(op.out, [op]))
+    return members._replace(ops=tuple(needed_ops(list(replaced), members.results))), tuple(weightings)
 
 
 def _weighting(dependents: Sequence[Dependent], number: int, replacements: dict[Tensor, list[Op]]) -> Weighting:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from math import prod
 
 from fusec.ir.graph import Affine, Index, Op, Read, SparseTerm, Tensor, accesses, substitute
@@ -23,7 +23,11 @@ class Siblings:
         self._reads: dict[Tensor, list[Read]] = defaultdict(list)
         self._families: dict[frozenset[Index], list[Op]] = defaultdict(list)
         """The sums over each set of indices."""
-        self._outermost: tuple[Index, ...] | None = None
+        self._outermost, self._whole = set[Index](), set[Index]()
+
+    def start(self, outermost: Iterable[Index], whole: Iterable[Index]) -> None:
+        """Takes the indices of the kernel's results, and those of them that must be whole."""
+        self._outermost, self._whole = set(outermost), set(whole)
 
     @property
     def unshared(self) -> set[Index]:
@@ -31,8 +35,6 @@ class Siblings:
         return {index for family in self._families.values() for index in _unshared(family)}
 
     def add(self, op: Op) -> None:
-        if self._outermost is None:
-            self._outermost = op.free
         reads = op.reads
         if self._may_share(op):
             self._families[frozenset(op.summed)].append(op)
@@ -69,8 +71,8 @@ class Siblings:
     def _fits(self, op: Op, family: list[Op], is_on_chip: bool) -> bool:
         """A sum is computed again for each tile of an index that only its siblings have. That pays only if their
         operand would otherwise be stored. Such an index must be the grid's or whole, for all their readers."""
-        unshared = _unshared([op, *family])
-        inner = unshared.difference(self._outermost or ())
+        unshared = _unshared([op, *family]) - self._whole
+        inner = unshared - self._outermost
         if (unshared and not is_on_chip) or any(self._facts.bound(index) > self._longest_whole for index in inner):
             return False
         return op.out not in self._needed_by(family, op)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from itertools import product
 from math import prod
 from typing import Any, TypeVar
@@ -12,6 +12,7 @@ from fusec.ir.expr import Apply, Expr, apply, cast, identity, transform, walk
 from fusec.ir.graph import Affine, ComplexMatrix, Index, Op, Position, Read, SparseTerm, Tensor, indices_in, substitute
 from fusec.ir.graph.products import StoredMatrix, stored_matrix
 from fusec.ir.graph.unrolling import Point, kept_indices, unrolled_sums
+from fusec.ir.integers import all_of
 from fusec.ir.nest import (
     Access,
     Body,
@@ -34,8 +35,9 @@ from fusec.ir.nest import (
 from fusec.ir.target import Target
 from fusec.passes.facts import Facts, run_length
 from fusec.passes.tile.fusion import Group
-from fusec.passes.tile.matching import atom_for, operands_for
+from fusec.passes.tile.matching import operands_for
 from fusec.passes.tile.running import Weighting, repair_factor, repaired, window_for
+from fusec.passes.tile.windows import Window
 
 # One float32 total takes no more terms than this, or it would drop the later ones.
 LONGEST_SINGLE_SUM = 1 << 12
@@ -60,16 +62,16 @@ def statements_of(group: Group, tiling: Tiling, facts: Facts, target: Target, kn
     It takes its operations from those that are `known` and adds the new ones, so that what has been worked out about
     an operation serves all the group's Nests.
     """
-    return _Tiler(group, tiling, facts, target, known).body(group.result, tiling)
+    return _Tiler(group, tiling, facts, target, known).body(tiling)
 
 
 def nest_around(body: Body, group: Group, tiling: Tiling, facts: Facts, target: Target) -> Nest:
     """The Nest with this body, and a grid whose order lets adjacent blocks find their operands in the cache."""
     tiles, looped = dict(tiling.tiles), set(looped_indices(tiling, facts)) - {tiling.persistent}
-    grid = [index for index in facts.order(group.result) if index in looped]
+    grid = [index for index in facts.order(max(group.results, key=facts.size)) if index in looped]
     if len(grid) > 1:
         steps = [operation for operation, _ in operations(body) if not isinstance(operation, Contract)]
-        arrays = [group.result, *(read for step in steps for read in step.loads)]
+        arrays = [*group.results, *(read for step in steps for read in step.loads)]
         grid.sort(key=lambda index: -_reuse(index, arrays, tiles, facts, target))
     pair = group.symmetry.pair if group.symmetry and not (tiling.persistent or tiling.stages_result) else ()
     is_square = looped.issuperset(pair) and len({tiles[index] for index in pair}) == 1
@@ -91,7 +93,7 @@ def _reuse(index: Index, arrays: list[Access], tiles: dict[Index, int], facts: F
 
 class _Tiler:
     def __init__(self, group: Group, tiling: Tiling, facts: Facts, target: Target, known: dict[Any, Any]) -> None:
-        self.root, self.looped, self.facts, self.target = group.root, looped_indices(tiling, facts), facts, target
+        self.group, self.looped, self.facts, self.target = group, looped_indices(tiling, facts), facts, target
         self.known = known
         self.tiling, self.sizes = tiling, dict(tiling.tiles)
         self.products = [op.out for op in group.products]
@@ -103,14 +105,21 @@ class _Tiler:
     def operation(self, kind: type[Kind], *fields: Any) -> Kind:
         return self.known.setdefault((kind, *fields), kind(*fields))
 
-    def body(self, result: Access, tiling: Tiling) -> Body:
+    def body(self, tiling: Tiling) -> Body:
+        """A result that is a sum, or that the kernel reads, is a tile first."""
         scopes: _Scopes = [(index, []) for index in dict.fromkeys([None, tiling.persistent])]
-        value, last = self.on_chip(result if self.root.summed else self.root.body, scopes), scopes[-1][1]
-        if tiling.stages_result:
-            staged = Tile("epilogue", result.dtype, self.root.free, staged=True)
-            last.append(self.operation(Map, staged, value))
-            value = _whole(staged)
-        last.append(self.operation(Map, result, value))
+        read_here, last = {tensor for op in self.group.ops for tensor in op.operands}, scopes[-1][1]
+        values = {}
+        for result in self.group.results:
+            op = self.ops[result.tensor]
+            values[result] = self.on_chip(result if op.summed or op.out in read_here else op.body, scopes)
+        for result, value in values.items():
+            if tiling.stages_result:
+                name = f"{result.tensor.name}_epilogue"
+                staged = Tile(name, result.dtype, self.ops[result.tensor].free, staged=True)
+                last.append(self.operation(Map, staged, value))
+                value = _whole(staged)
+            last.append(self.operation(Map, result, value))
         return (*scopes[0][1], Loop(tiling.persistent, tuple(last))) if tiling.persistent else tuple(last)
 
     def on_chip(self, expr: Expr, scopes: _Scopes) -> Expr:
@@ -175,10 +184,11 @@ class _Tiler:
 
     def step(self, op: Op, scopes: _Scopes) -> Contract | Reduce:
         """The operation that adds one tile of terms to a sum. Its operands are placed."""
-        if atom := atom_for(op, self.tiling.atom, self.target):
+        if atom := self.group.atom_for(op, self.tiling.atom, self.target):
             left, right = (self.stage(each, scopes) for each in operands_for(atom, op) or ())
             target = self.tiles[op.out] = self.tiles[op.out]._replace(dtype=atom.dtype)
-            return self.operation(Contract, target, op.summed, left, right, atom, self.products.index(op.out))
+            place, in_order = self.products.index(op.out), self.group.is_in_order(op)
+            return self.operation(Contract, target, op.summed, left, right, atom, place, in_order)
         target = self.tiles[op.out] = self.tiles[op.out]._replace(dtype=self.running_type(op))
         return self.operation(Reduce, target, op.reducer, op.summed, self.on_chip(op.body, scopes))
 
@@ -202,7 +212,7 @@ class _Tiler:
     def dependent_sum(self, op: Op, factor: TileRead, scopes: _Scopes) -> Step:
         """Adds the statements that repair a sum, and add one more tile of terms to it."""
         step: Step
-        if atom_for(op, self.tiling.atom, self.target):
+        if self.group.atom_for(op, self.tiling.atom, self.target):
             step = self.step(op, scopes)
             scopes[-1][1].append(self.operation(Update, step.target, repaired(_whole(step.target), factor, op.reducer)))
         else:
@@ -224,12 +234,25 @@ class _Tiler:
         self, weightings: list[Weighting], sums: set[Tensor], index: Index, scopes: _Scopes
     ) -> tuple[Tile, Tile] | None:
         """Adds the statements that find where the scores of a whole tile are hidden, if that idles all these sums."""
-        if len(weightings) != 1 or sums != {weightings[0].extreme, *weightings[0].sums}:
-            return None
-        if not any(window := window_for(weightings[0], self.ops, index)):
+        window = Window()
+        if len(weightings) == 1 and sums == {weightings[0].extreme, *weightings[0].sums}:
+            window = window_for(weightings[0], self.ops, index)
+        elif not weightings and (hidden := self.group.hidden.get(index)):
+            window = hidden.window.only_if(self.everywhere(hidden.provisos, index, scopes))
+        if not any(window):
             return None
         start = self.bound(f"{index}_start", "minimum", window.start, scopes)
         return start, self.bound(f"{index}_stop", "maximum", window.stop, scopes)
+
+    def everywhere(self, tests: Sequence[Expr], index: Index, scopes: _Scopes) -> Expr:
+        """Whether these tests hold all along an index. Those that depend on it get a loop of their own."""
+        fixed = [test for test in tests if index not in indices_in(test)]
+        if varying := [test for test in tests if test not in fixed]:
+            target, value = Tile(f"{index}_finite", DType.INT32, ()), cast(all_of(*varying), DType.INT32)
+            step = self.operation(Reduce, target, "minimum", tuple(indices_in(value)), value)
+            scopes[-1][1].append(Fold((step,), (Loop(index, (step,)),)))
+            fixed.append(cast(_whole(target), DType.BOOL))
+        return all_of(*fixed)
 
     def bound(self, name: str, reducer: str, limit: Expr, scopes: _Scopes) -> Tile:
         """Adds the statement that finds the least or the greatest limit of any element of the tile."""

@@ -31,8 +31,9 @@ class Window(NamedTuple):
         test = apply(relation, left, Const(right, left.dtype))
         if indices_in(test) or _constant(test) == 0:
             return Window()
-        if _constant(test):
-            return self
+        return self if _constant(test) else self.only_if(test)
+
+    def only_if(self, test: Expr) -> Window:
         starts = tuple([apply("select", test, start, _number(0)) for start in self.starts])
         return Window(starts, tuple([apply("select", test, stop, _number(_FAR)) for stop in self.stops]))
 

@@ -326,8 +326,9 @@ def _overall_extreme(reducer: str, a: Any) -> TracedArray:
 
 
 def softmax(a: Any, axis: Any) -> TracedArray:
+    """With a reciprocal, the gradient's sum has the plain weights for factors, and so shares their pass."""
     weights: Any = on_arrays("exp", a - reductions.peak(a, axis))
-    return weights / reductions.accumulate("add", weights, axis, keepdims=True)
+    return weights * on_arrays("divide", 1, reductions.accumulate("add", weights, axis, keepdims=True))
 
 
 def log_softmax(a: Any, axis: Any) -> TracedArray:

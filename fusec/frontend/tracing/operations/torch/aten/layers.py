@@ -126,7 +126,10 @@ def scaled_dot_product_attention(
     require(query.dtype == key.dtype == value.dtype, "the query, the key and the value must have one dtype")
     if enable_gqa:
         key, value = (copies.repeat(each, query.shape[-3] // each.shape[-3], -3) for each in (key, value))
-    scores = _wide(query) @ _wide(key).mT * (1 / math.sqrt(query.shape[-1] or 1) if scale is None else scale)
+    scores = _wide(query) @ _wide(key).mT
+    if DIFFERENTIATING.get() and query.ir_dtype.is_half:  # with a rounded cotangent, all products are of halves
+        scores = with_slopes(scores, (scores.to(query.dtype), lambda: 1))
+    scores = scores * (1 / math.sqrt(query.shape[-1] or 1) if scale is None else scale)
     is_hidden: Tensor = creation.band(scores.shape[-2:], 0, "less_equal").logical_not() if is_causal else None
     if mask is None:
         return (where(is_hidden, -math.inf, scores) if is_causal else scores).softmax(-1).to(value.dtype) @ value
