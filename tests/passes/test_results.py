@@ -5,7 +5,10 @@ import pytest
 
 import fusec
 from fusec.ir.nest import Fold
-from tests.passes.test_running import LAUNCHES, compared, log_sum_exp, softmax, statements_of, weights
+from fusec.passes.rewrite import variances
+from tests.kits.random_programs import on_cpu
+from tests.passes.test_running import LAUNCHES, compared, log_sum_exp, outcome, softmax, statements_of, weights
+from tests.passes.test_schedules import TARGETS
 
 # Each takes a matrix with long rows, and two narrow ones that it can be multiplied by.
 SEVERAL = {
@@ -79,3 +82,41 @@ def test_joint_results_are_explained_given_as_a_schedule_and_tuned():
     assert len(fusec.fuse(moments.__wrapped__, schedule=plan).plan(x[:3000]).kernels) == 1
     for each in (plan, moments.tune(x, seconds=1), moments.plan(x)):
         assert all(map(np.allclose, each(x), moments.__wrapped__(x)))
+
+
+@pytest.fixture
+def no_cache(monkeypatch):
+    monkeypatch.setattr(variances, "_LONGEST_CACHED_ROW", 0)
+    monkeypatch.setattr(variances, "_MOST_CACHED_BYTES", 0)
+
+
+@pytest.mark.usefixtures("no_cache")
+@LAUNCHES
+@pytest.mark.parametrize("axis", [None, 0, (0, 2)])
+def test_a_variance_shares_the_pass_of_its_mean(axis, launch, target, seed):
+    x = np.random.default_rng(seed).normal(5, 2, size=(70, 3, 5))
+    program = compared(lambda x: ((2 * x).mean(axis), (2 * x).std(axis)), [x], launch, target, seed)
+    assert sum(bool(op.summed) for op in program.facts.ops) == 4
+
+
+@pytest.mark.usefixtures("no_cache")
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_variance_in_one_pass_keeps_its_digits_and_its_special_values():
+    x = np.random.default_rng(0).normal(size=(12, 4000)).astype("f4")
+    x[0] += 1e5
+    x[1, :500] += 1e4
+    x[2], x[3], x[4] = np.arange(4000), 0.1, 1
+    x[5] *= 1e25
+    x[6, 0], x[7, -1], x[8, 0], x[9, -1], x[10, 0] = np.inf, np.inf, np.nan, -np.inf, 1e7
+    (got,), program = outcome(lambda x: x.var(1), [x], on_cpu, TARGETS["avx2"], 0)
+    assert sum(bool(op.summed) for op in program.facts.ops) == 4
+    exact = x.astype("f8").var(1).astype("f4")
+    np.testing.assert_allclose(got[1:], exact[1:], rtol=1e-5, atol=1e-11)
+    assert got[0] == pytest.approx(exact[0], rel=1e-2) and got[4] == 0 and not (got < 0).any()
+
+
+@pytest.mark.parametrize("target", ["sm_90", "avx2"])
+def test_a_large_variance_reads_its_data_little_more_than_once(target):
+    plan = fusec.fuse(lambda x: (x.mean(0), x.var(0)), target=target).plan(np.empty((1 << 20, 64), "f4"))
+    folds = [each for each in statements_of(plan._launchers[0].artifact.program) if isinstance(each, Fold)]
+    assert max(len(each.steps) for each in folds) == 3

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from math import prod
 
-from fusec.ir.graph import Gather, Index, Read
+from fusec.ir.expr import Expr
+from fusec.ir.graph import Affine, Gather, Index, Read, substitute
 from fusec.ir.layout import Layout, count
 from fusec.ir.nest import TileRead
 from fusec.passes.cpu.blocking import Blocking
@@ -37,7 +38,7 @@ class Stalls:
         self.hidden_cycles = 0.0
         """The cycles of the accesses priced so far that prefetching hides behind the products."""
         self._footprints: dict[tuple[Index, ...], float] = {}
-        self._met: set[tuple[Access, tuple[Index, ...]]] = set()
+        self._met: set[tuple[Expr, tuple[Index, ...]]] = set()
         self.missed_bytes = 0.0
         """The bytes that the accesses priced so far bring from main memory."""
 
@@ -71,7 +72,7 @@ class Stalls:
         """Gives the cycles spent waiting for an array.
 
         A loop that does not index the array reads it again, from whichever cache holds one trip's data. So does a later
-        operation in the same trip.
+        operation of the same block.
         """
         size, (run, streams) = self._facts.size(read), self._run(read, micro, levels)
         ragged = 1 + (self._target.line_bytes - read.dtype.itemsize) / run
@@ -83,10 +84,9 @@ class Stalls:
             self.missed_bytes += times * size * missed
             return times * ((moving + missed * unforeseen) * ragged + starting / run)
 
-        if (read, levels) in self._met and read is not micro.target:
+        if read is not micro.target and (since := self._last_met(read, levels)) is not None:
             trips = prod([self._trips[index] for index in levels if index not in self._facts.order(read)])
-            return size * each_byte(self._footprint(levels) + self._held, trips)
-        self._met.add((read, levels))
+            return size * each_byte(self._footprint(since) + self._held, trips)
         cycles, times = each_byte(self._footprint(()), 1), 1.0
         if isinstance(read, Gather):  # it may want an element many times
             times = prod([axis.extent for axis in self._facts.axes(read)]) * read.dtype.itemsize / size
@@ -101,6 +101,16 @@ class Stalls:
             fresh = 1 - self._cached(size, 2 * self._target.cache_bytes)
             cycles = cycles * self._costs.written + self._costs.fresh_byte * fresh
         return size * cycles
+
+    def _last_met(self, read: Read | Gather, levels: tuple[Index, ...]) -> tuple[Index, ...] | None:
+        """If an earlier operation has read the same elements: the levels in one trip of which both do so."""
+        grid = self._blocking.nest.grid[::-1]
+        own = [index for index in self._facts.order(read) if index not in grid]
+        names = {index: Affine.of(Index(str(place), index.size)) for place, index in enumerate(own)}
+        keys = {(read, levels): levels, (substitute(read, names), grid): grid}
+        found = next((since for key, since in keys.items() if key in self._met), None)
+        self._met.update(keys)
+        return found
 
     def _prices(self, footprint: float) -> tuple[float, float]:
         """The cycles for a byte and for a run's start, among data of this size."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Hashable, Mapping
 from itertools import takewhile
 from math import ceil, prod
@@ -9,7 +10,7 @@ from typing import NamedTuple
 
 from fusec.ir.graph import Index, Read
 from fusec.ir.layout import Layout, count
-from fusec.ir.nest import Access, Map, Nest, Reduce
+from fusec.ir.nest import Access, Loop, Map, Nest, Reduce
 from fusec.ir.target.gpu import GpuTarget
 from fusec.passes.facts import Axis, coverage, run_length
 from fusec.passes.gpu.layouts import Layouts
@@ -43,6 +44,8 @@ class _Stream(NamedTuple):
     order: list[Index]
     size: int
     is_store: bool
+    outermost: Loop | None
+    """The first loop around it that is not persistent. Each such loop is a pass of its own over the array."""
 
 
 def eviction(footprint: float, target: GpuTarget) -> float:
@@ -96,15 +99,26 @@ class Traffic:
     def memory_cycles(self) -> float:
         """The whole kernel's time in main memory. What is wanted again is cached if little was touched in between."""
         total = sum({stream.access.tensor.name: stream.size for stream in self._streams}.values())
-        missed: dict[Hashable, float] = {}
+        parts: dict[Hashable, dict[Loop | None, float]] = defaultdict(dict)
         for stream in self._streams:
-            missed[stream.part] = max(missed.get(stream.part, 0), self._missed(stream))
-        return sum(missed.values()) * eviction(total, self.target) / self.target.memory_rate
+            passes = parts[stream.part]
+            passes[stream.outermost] = max(passes.get(stream.outermost, 0), self._missed(stream))
+        missed = 0.0
+        for passes in parts.values():
+            missed += max(passes.values())
+            if later := sorted([size for loop, size in passes.items() if loop])[:-1]:
+                missed += sum(later) * eviction(self._running_bytes(total), self.target)
+        return missed * eviction(total, self.target) / self.target.memory_rate
+
+    def _running_bytes(self, total: float) -> float:
+        """What the blocks that run together touch between one of their passes over an array and the next."""
+        return min(total, self._footprint(self._grid[::-1]) * self._running) if self._grid else total
 
     def _list_streams(self) -> list[_Stream]:
         outline, streams = self.layouts.outline, []
         for operation, accesses in outline.accesses.items():
-            loops = [loop.index for loop in outline.loops[operation] if loop.index not in self._grid]
+            loops = [loop for loop in outline.loops[operation] if loop.index not in self._grid]
+            levels = (*reversed(self._grid), *[loop.index for loop in loops])
             for access in accesses:
                 key = (
                     (access.tensor.name, *[at.offset for at in access.subscripts])
@@ -112,11 +126,11 @@ class Traffic:
                     else access
                 )
                 about = self.facts.order(access), self.facts.size(access), access is operation.target
-                streams.append(_Stream(access, (*reversed(self._grid), *loops), key, *about))
+                streams.append(_Stream(access, levels, key, *about, next(iter(loops), None)))
         return streams
 
     def _missed(self, stream: _Stream) -> float:
-        access, levels, _, order, size, is_store = stream
+        access, levels, _, order, size, is_store, _ = stream
         times = self.costs.written if is_store else 1
         for depth, index in enumerate(levels, 1):
             if index not in order and (together := self._together(index)) < self.trips[index]:

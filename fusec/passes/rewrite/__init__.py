@@ -27,6 +27,7 @@ from fusec.passes.rewrite.scatters import lower_complex_products, lower_scatters
 from fusec.passes.rewrite.simplify import simplify
 from fusec.passes.rewrite.strategies import Strategy, strategy_for
 from fusec.passes.rewrite.terms import separate_terms
+from fusec.passes.rewrite.variances import share_passes_of_variances
 
 Pass = Callable[[Graph], Graph]
 
@@ -53,6 +54,7 @@ def rewrite(
         "normalisers": move_normalisers,
         "bytes": expose_bytes,
         "merge": merge_axes,
+        "variances": share_passes_of_variances,
         "canonical": canonicalize,
     }
     if variant.is_repacked:
