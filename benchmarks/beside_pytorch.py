@@ -9,6 +9,7 @@ import torch
 
 import fusec
 from fusec.benchmarking import timing
+from fusec.benchmarking.functions import CPU_SCALE, FUNCTIONS
 from fusec.benchmarking.tables import table_line
 from fusec.benchmarking.tasks import TOLERANCES
 
@@ -28,6 +29,16 @@ class Case(NamedTuple):
     """The peers' own form of the function, if they have one."""
     specialist: Callable | None = None
     """The hand-tuned call that a user could pick instead. It does not count as a peer."""
+
+
+def from_suite(name, **fields):
+    """The maker of a case of the suite `functions`."""
+
+    def make(scale):
+        function, operands, specialist = FUNCTIONS[name](scale)
+        return Case(function, operands, specialist=specialist, **fields)
+
+    return make
 
 
 def prepared(case):
@@ -80,7 +91,7 @@ def main(program, description, cases, others, argv=None):
     for name in arguments.cases:
         torch.manual_seed(0)
         with torch.device(device):
-            case = cases[name](1 if device == "cuda" else 16)
+            case = cases[name](1 if device == "cuda" else CPU_SCALE)
         times, failures = measure(case, names, device)
         best = min([times[peer] for peer in PEERS if peer in times], default=None)
         cells = [f"{times[each]:.0f}" if each in times else "failed" * (each in failures) for each in names]

@@ -10,20 +10,7 @@ from functools import partial
 
 import torch
 
-from benchmarks.beside_pytorch import OURS, Case, main
-
-
-def edge_messages(scale):
-    """Messages between the nodes of a graph, coupled by a table of which an eighth is not zero."""
-
-    def function(x, y, coupling, w, senders, receivers):
-        messages = torch.einsum("zui,zj,ijk->zuk", x[senders], y, coupling) * w[:, :, None]
-        return x.new_zeros(x.shape[0], *messages.shape[1:]).index_add(0, receivers, messages)
-
-    nodes, edges = 5000 // scale, 200_000 // scale
-    coupling = torch.randn(9, 16, 16) * (torch.rand(9, 16, 16) < 1 / 8)
-    floats = torch.randn(nodes, 128, 9), torch.randn(edges, 16), coupling, torch.randn(edges, 128)
-    return Case(function, [*floats, *torch.randint(nodes, (2, edges))], constants=(2,))
+from benchmarks.beside_pytorch import OURS, Case, from_suite, main
 
 
 def coupled_channels(scale):
@@ -31,44 +18,6 @@ def coupled_channels(scale):
     coupling = torch.randn(16, 16, 16) * (torch.rand(16, 16, 16) < 1 / 8)
     operands = [*torch.randn(2, 16_000 // scale, 128, 16), coupling]
     return Case(partial(torch.einsum, "zui,zuj,ijk->zuk"), operands, constants=(2,))
-
-
-def assembled_mass(scale, degree=4, points=6):
-    """The mass matrix of hexahedral finite elements, applied without being formed."""
-
-    def function(u, dofs, b, w):
-        at_points = torch.einsum("ezyx,ix,jy,kz->ekji", u[dofs], b, b, b) * w
-        local = torch.einsum("ekji,ix,jy,kz->ezyx", at_points, b, b, b)
-        return torch.zeros_like(u).index_add(0, dofs.reshape(-1), local.reshape(-1))
-
-    cells = round(36 / scale ** (1 / 3))
-    side = cells * degree + 1
-    numbers = torch.arange(side**3).view(side, side, side)
-    for axis in range(3):
-        numbers = numbers.unfold(axis, degree + 1, degree)
-    u, b, w = doubles(side**3), doubles(points, degree + 1), doubles(cells**3, points, points, points)
-    return Case(function, [u, numbers.flatten(0, 2), b, w])
-
-
-def packed_exchange(scale, n=484):
-    """An exchange matrix from three-centre integrals that are stored as triangles."""
-
-    def function(packed, pairs, orbitals):
-        half = torch.einsum("Ppq,qo->Ppo", packed[:, pairs], orbitals)
-        return torch.einsum("Ppo,Pqo->pq", half, half)
-
-    pairs, (rows, columns) = torch.empty(n, n, dtype=torch.int64), torch.tril_indices(n, n)
-    pairs[rows, columns] = pairs[columns, rows] = torch.arange(len(rows))
-    return Case(function, [doubles(512 // scale, len(rows)), pairs, doubles(n, 46)])
-
-
-def gathered_density(scale):
-    """The density on a block of grid points, at which only some orbitals count."""
-
-    def function(ao, dm, chosen):
-        return torch.einsum("ig,ij,jg->g", ao, dm[chosen][:, chosen], ao)
-
-    return Case(function, [doubles(497, 4096), doubles(1274, 1274), torch.randperm(1274)[:497].sort().values])
 
 
 def weighted_rows(scale, edges=160_000):
@@ -113,13 +62,10 @@ def equivariant_layer(scale, channels=32, degrees=range(4)):
     return Case(function, operands, tuple(range(5, len(operands))), (0, 1, 2), peer)
 
 
-doubles = partial(torch.randn, dtype=torch.float64)
 CASES = {
-    "edge-messages": edge_messages,
+    "edge-messages": from_suite("edge-messages", constants=(2,)),
     "coupled-channels": coupled_channels,
-    "assembled-mass": assembled_mass,
-    "packed-exchange": packed_exchange,
-    "gathered-density": gathered_density,
+    **{name: from_suite(name) for name in ("assembled-mass", "packed-exchange", "gathered-density")},
     "weighted-rows": weighted_rows,
     "weighted-rows-10x": partial(weighted_rows, edges=1_600_000),
     "equivariant-layer": equivariant_layer,

@@ -5,7 +5,7 @@ import platform
 import re
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor, wait
 from contextlib import ExitStack
 from importlib import import_module, metadata
@@ -24,7 +24,7 @@ from fusec.benchmarking.ceilings import ceilings
 from fusec.benchmarking.dialects import Skipped
 from fusec.benchmarking.peers import PEERS, absent_peers, jax_settings_restored
 from fusec.benchmarking.reports import Report
-from fusec.benchmarking.results import Row
+from fusec.benchmarking.results import SPECIALIST, Row
 from fusec.benchmarking.tasks import Task
 from fusec.benchmarking.workloads import Array
 from fusec.runtime.tiers.waiting import waiting
@@ -43,8 +43,9 @@ class Race:
     def __init__(self, task: Task, names: Sequence[str], announce: Announce | None = None) -> None:
         self._task, self._row, self._contenders = task, task.row, dict[str, timing.Contender]()
         expected = None
-        for name in ("fusec", *names):
-            if announce:
+        specialists = [SPECIALIST] if isinstance(task.steps, Mapping) and SPECIALIST in task.steps else []
+        for name in ("fusec", *names, *specialists):
+            if announce and name not in specialists:
                 announce(name)
             release_memory(task.xp)
             try:
@@ -69,6 +70,10 @@ class Race:
             start, contender = time.perf_counter(), timing.on_current_stream(task.call, task.xp)
         elif isinstance(task.steps, str):
             raise Skipped(task.steps)
+        elif isinstance(task.steps, Mapping):
+            if name not in task.steps:
+                raise Skipped("the function is written for PyTorch")
+            start, contender = time.perf_counter(), task.steps[name]()
         else:
             import_module(PEERS[name].package)
             start, contender = time.perf_counter(), PEERS[name].prepare(task.steps)

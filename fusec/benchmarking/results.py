@@ -5,6 +5,9 @@ from __future__ import annotations
 import statistics
 from dataclasses import dataclass, field
 
+SPECIALIST = "specialist"
+"""The contender that is a hand-tuned call for just one case. It is no peer."""
+
 
 @dataclass
 class Row:
@@ -41,7 +44,8 @@ class Row:
 
     @property
     def best_peer(self) -> str | None:
-        return min((name for name in self.call_us if name != "fusec"), key=self.call_us.__getitem__, default=None)
+        peers = [name for name in self.call_us if name not in ("fusec", SPECIALIST)]
+        return min(peers, key=self.call_us.__getitem__, default=None)
 
     @property
     def speedup(self) -> float | None:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import repeat
 
-from fusec.benchmarking.results import Results, Row
+from fusec.benchmarking.results import SPECIALIST, Results, Row
 from fusec.support.wording import counted, in_bytes
 
 _NAME_WIDTH = 30
@@ -19,7 +19,7 @@ def table(report: Results) -> str:
     if len(report.rows) == 1:
         return "\n".join([*_in_detail(report, *report.rows), *_absences(report)])
     names = dict.fromkeys(name for row in report.rows for name in (*row.call_us, *row.failures, *row.skipped))
-    overview = Overview(report, [name for name in names if name != "fusec"])
+    overview = Overview(report, [name for name in names if name not in ("fusec", SPECIALIST)])
     return "\n".join([overview.head(), *map(overview.line, report.rows), overview.foot()])
 
 
@@ -95,6 +95,8 @@ def _remarks(row: Row) -> Iterator[str]:
     for name, reason in row.failures.items():
         first_line, _, _ = reason.strip().partition("\n")
         yield f"{name} failed: {first_line[:200]}"
+    if (theirs := row.call_us.get(SPECIALIST)) and (ours := row.call_us.get("fusec")):
+        yield f"The specialist takes {theirs:.1f} µs; fusec reaches {theirs / ours:.0%} of its speed"
     yield from (f"Note: {note}" for note in row.notes)
 
 

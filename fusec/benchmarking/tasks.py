@@ -52,8 +52,8 @@ class Task:
     xp: ModuleType
     call: Callable[[], Any]
     plan: Callable[[], Plan]
-    steps: PeerChain | str
-    """A string says why no peer can run the chain."""
+    steps: PeerChain | Mapping[str, Callable[[], timing.Contender]] | str
+    """A mapping makes the task's own contenders, by name. A string says why no peer can run the chain."""
     expected: Callable[[], Any]
     result_dtypes: list[str]
     tolerance: float

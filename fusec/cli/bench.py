@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 
 from fusec.benchmarking import plots
@@ -26,10 +27,11 @@ _EPILOG = """examples:
   fusec bench softmax.tc --size N=4096,D=1024
   fusec bench --suites standard --json report.json --speedup speedup.png
 
-Operands are random. Times are for a call in a back-to-back loop. On a CPU, the longest indices of a suite's
-case are halved until it has at most 10 GFLOP and 300 MB. The exit status is 1 if fusec failed or was wrong."""
+Operands are random. Times are for a call in a back-to-back loop. On a CPU, a suite's cases are shortened.
+The exit status is 1 if fusec failed or was wrong."""
 _FOR_CHAINS = ("size", "shape", "scalar", "dtype", "definition", "backend", "precision", "sweep", "tolerance")
 _FOR_SUITES = ("suites", "cases", "seed")
+_SUITES = (*SUITES, "functions")
 
 
 def add_bench(parser: ArgumentParser) -> None:
@@ -40,7 +42,7 @@ def add_bench(parser: ArgumentParser) -> None:
     add("--peers", nargs="*", choices=PEERS, metavar="PEER", help=f"of {', '.join(PEERS)}; default: all installed")
     add("--jobs", type=extent, default=1, metavar="N", help="processes that prepare cases at once; default: 1")
     suites = parser.add_argument_group("without a CHAIN")
-    _add_selection(suites.add_argument, f"of {', '.join(SUITES)}; default: standard")
+    _add_selection(suites.add_argument, f"of {', '.join(_SUITES)}; default: standard")
     suites.add_argument("--seed", type=int, metavar="N", help="of the suites unseen and pairs; default: 0")
     files = parser.add_argument_group("files")
     files.add_argument("--json", type=Path, metavar="FILE", help="write the report here, after each case")
@@ -58,7 +60,7 @@ def add_plot(parser: ArgumentParser) -> None:
 
 
 def _add_selection(add: Callable[..., object], suites: str) -> None:
-    add("--suites", nargs="+", choices=SUITES, metavar="SUITE", help=suites)
+    add("--suites", nargs="+", choices=_SUITES, metavar="SUITE", help=suites)
     add("--cases", nargs="+", metavar="GLOB", help="such as 'density-*'; default: all")
 
 
@@ -134,13 +136,29 @@ def _task_of_problem(problem: Problem, device: str, tolerance: float | None) -> 
 
 def _suite_tasks(arguments: Namespace, device: str) -> list[Callable[[], Task]]:
     seed = arguments.seed or 0
-    cases = [(case, suite) for suite in dict.fromkeys(arguments.suites or ["standard"]) for case in SUITES[suite](seed)]
-    names = _matching([case.name for case, _ in cases], arguments.cases)
-    return [partial(_task_of_suite, case, suite, seed, device) for case, suite in cases if case.name in names]
+    suites = dict.fromkeys(arguments.suites or ["standard"])
+    makers = [(name, make, suite) for suite in suites for name, make in _makers(suite, seed, device).items()]
+    names = _matching([name for name, _, _ in makers], arguments.cases)
+    return [partial(_task_of_suite, make, suite, seed) for name, make, suite in makers if name in names]
 
 
-def _task_of_suite(case: Case, suite: str, seed: int, device: str) -> Task:
-    task = task_of_case(shrunk(case) if device == "cpu" else case, device)
+def _makers(suite: str, seed: int, device: str) -> dict[str, Callable[[], Task]]:
+    if suite in SUITES:
+        return {case.name: partial(_task_of_case, case, device) for case in SUITES[suite](seed)}
+    if not find_spec("torch"):
+        raise FusecValueError(f"the suite {suite} needs PyTorch")
+    from fusec.benchmarking.function_tasks import task_of_function
+    from fusec.benchmarking.functions import FUNCTIONS
+
+    return {name: partial(task_of_function, name, device) for name in FUNCTIONS}
+
+
+def _task_of_case(case: Case, device: str) -> Task:
+    return task_of_case(shrunk(case) if device == "cpu" else case, device)
+
+
+def _task_of_suite(make: Callable[[], Task], suite: str, seed: int) -> Task:
+    task = make()
     task.row.suite, task.row.seed = suite, seed
     return task
 

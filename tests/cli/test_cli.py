@@ -62,6 +62,15 @@ def test_suites_prepared_in_other_processes_are_reported_in_order(fusec, device,
     assert all(("device_us" in case) == (device.name == "cuda") for case in cases(tmp_path / "r"))
 
 
+def test_pytorch_s_functions_are_timed_beside_their_specialist(fusec, device, tmp_path):
+    pytest.importorskip("torch")
+    text = fusec(f"bench --suites functions --cases bia* nea* --device {device.name} --peers torch jax --json r")
+    biased, nearest = cases(tmp_path / "r")
+    assert biased["speedup"] == biased["call_us"]["torch"] / biased["call_us"]["fusec"]
+    assert "The specialist takes" in text and "jax was skipped in 2 cases" in text
+    assert nearest["errors"] == {"fusec": 0, "torch": 0}
+
+
 def test_a_wrong_result_fails_the_benchmark(fusec, monkeypatch):
     monkeypatch.setattr(tasks.PeerChain, "in_double_precision", lambda steps: steps.operands[0].sum(1) * 1.001)
     assert "fusec failed: ValueError: the result is wrong" in fusec("bench ij->i --size i=3,j=4 --peers", 1)

@@ -32,6 +32,7 @@ _TRUSTED = _PACKAGES | {
     *("fusec", "_collections", "bisect", "_bisect", "heapq", "_heapq", "_warnings"),
     "_pytest",  # which rewrites `assert`
 }
+_AS_USERS = "fusec.benchmarking.functions"  # they must be traced as a user's would be
 _OWN_PACKAGES = ("fusec.api.", "fusec.integrations.", "fusec.runtime.", "fusec.frontend.", "fusec.ir.")
 _VALUE_TYPES = {
     *("_ArrayFunctionDispatcher", "dtype", "device", "Size", "memory_format", "finfo", "iinfo", "_tuplegetter"),
@@ -47,7 +48,7 @@ C_METHODS = (WrapperDescriptorType, MethodDescriptorType)
 def is_trusted(module: Any) -> bool:
     """Whether this is the name of a library's module."""
     top = module.partition(".")[0] if isinstance(module, str) else None
-    return top in _TRUSTED and not _is_namesake(sys.modules.get(top))
+    return top in _TRUSTED and module != _AS_USERS and not _is_namesake(sys.modules.get(top))
 
 
 def _is_namesake(module: Any) -> bool:
