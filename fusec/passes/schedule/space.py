@@ -99,7 +99,9 @@ class ScheduleSpace(ABC, Generic[S]):
         self, group: Group, facts: Facts, target: Target, surplus_bytes: int = 0, may_split: bool = True
     ) -> None:
         self.group, self.facts, self.target, self.surplus_bytes = group, facts, target, surplus_bytes
-        self.may_split, self.block_counts = may_split, _BLOCK_COUNTS if may_split else ()
+        # A kernel that computes a product again is there to spare memory, which many partial sums would take back.
+        counts = _BLOCK_COUNTS[:4] if group.in_order else _BLOCK_COUNTS
+        self.may_split, self.block_counts = may_split, counts if may_split else ()
         self.symmetric = group.symmetry.pair if group.symmetry else ()
         self.menus = {i: self._sizes_for(i) for i in self._loop_order()}
         """The sizes that each index's tile may have, smallest first."""
