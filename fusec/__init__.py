@@ -1,5 +1,9 @@
 """A JIT compiler that fuses chains of tensor contractions into few kernels."""
 
+import sys as _sys
+import typing as _typing
+
+from fusec.api.backend import tensordot, transpose
 from fusec.api.entry_points import compile, contract, einsum, fuse, ncon, vjp
 from fusec.api.function import Function
 from fusec.api.plan import Plan
@@ -21,6 +25,18 @@ __all__ = [
     "fuse",
     "index",
     "ncon",
+    "tensordot",
+    "transpose",
     "vjp",
     "wait",
 ]
+
+if not _typing.TYPE_CHECKING:  # a type checker would then allow any name
+
+    def __getattr__(name: str) -> object:
+        """autoray takes all its functions from its backend's module. Only it is given those that fusec lacks."""
+        if name.startswith("_") or not _sys._getframe(1).f_globals.get("__name__", "").startswith("autoray."):
+            raise AttributeError(f"module 'fusec' has no attribute {name!r}")
+        from fusec.integrations.autoray import OwnLibrary
+
+        return OwnLibrary(name)

@@ -8,6 +8,8 @@ from enum import Enum
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from fusec.errors import FusecTypeError, FusecValueError
 from fusec.frontend.casting import CASTINGS, SCALARS, as_dtype, can_cast, convert, is_scalar, scalar_dtype, widened
 from fusec.frontend.einsum.subscripts import Letter, Matched, Subscripts, match, parse, split_call
@@ -70,6 +72,8 @@ class EinsumSource:
 
     def arguments(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Sequence[Any]:
         """The operands, and the keywords `alpha` and `beta` where they have an effect."""
+        if self.dtype and self.casting == "unsafe":
+            args = tuple([_with_kernels_dtype(each, self.dtype) for each in args])
         if not kwargs:
             return args
         check_keywords(kwargs)
@@ -181,6 +185,11 @@ class EinsumSource:
     def _check_cast(self, name: str, source: DType, target: DType) -> None:
         if not can_cast(source, target, self.casting):
             raise FusecTypeError(f"{name} is {source}, which cannot be cast to {target} under casting='{self.casting}'")
+
+
+def _with_kernels_dtype(operand: Any, dtype: DType) -> Any:
+    """No kernel reads Python's objects or long doubles, so NumPy casts those."""
+    return operand.astype(dtype.numpy) if type(operand) is np.ndarray and operand.dtype.char in "OgG" else operand
 
 
 def _add_product(

@@ -240,10 +240,11 @@ class TracedArray(_Traced):
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        # By this opt_einsum picks its library, and PyTorch's attention and distributions check their arguments.
+        # By this opt_einsum and autoray pick a library, and PyTorch's attention and distributions check arguments.
         asker = sys._getframe(1)
-        is_opt_einsum = asker.f_globals.get("__name__", "").startswith("opt_einsum")
-        if (is_opt_einsum or asker.f_code.co_name in ("_none_or_dtype", "_validate_sample")) and self._is_tensor:
+        if asker.f_globals.get("__name__", "").startswith(("opt_einsum.", "autoray.")):
+            return sys.modules["torch"].Tensor if self._is_tensor else np.ndarray
+        if asker.f_code.co_name in ("_none_or_dtype", "_validate_sample") and self._is_tensor:
             return sys.modules["torch"].Tensor
         return classes.ask_class(self, lambda kind: kind) if is_class_asked_by_user() else TracedArray
 

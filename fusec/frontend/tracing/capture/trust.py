@@ -25,7 +25,9 @@ import numpy as np
 
 from fusec.frontend.seals import Sealed
 
-_PACKAGES = frozenset({"numpy", "cupy", "cupyx", "torch", "scipy", "ml_dtypes", "opt_einsum", "einops"})
+_PACKAGES = frozenset(
+    {"numpy", "cupy", "cupyx", "torch", "scipy", "ml_dtypes", "opt_einsum", "einops", "autoray", "cotengra"}
+)
 _TRUSTED = _PACKAGES | {
     *("builtins", "math", "cmath", "operator", "_operator", "functools", "_functools", "itertools", "collections"),
     *("typing", "types", "numbers", "fractions", "string", "re", "copy", "contextlib", "warnings", "logging"),

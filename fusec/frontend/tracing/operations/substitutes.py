@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import re
 from functools import cache, partial, wraps
 from importlib import import_module
 from types import FunctionType
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
+from fusec.errors import FusecTypeError
 from fusec.frontend.tracing.operations import constants
 from fusec.frontend.tracing.operations.creation import array_of
 from fusec.frontend.tracing.operations.numpy import dispatch as numpy_dispatch
@@ -19,6 +21,7 @@ _NOT_DISPATCHED = {
     *(("scipy", f"special.{name}") for name in ("softmax", "log_softmax", "logsumexp", "softplus")),
     ("scipy", "trapezoid"),
 }
+_IMPURE_FOR_NETWORKS = re.compile(r"^(rand|make_(rand|arrays)|load_|save_|register_|set_|get_(backend|default_))")
 _DISPATCHER = type(np.sum)
 _OTHER_KINDS = np.broadcast, np.from_dlpack, np.r_, np.c_
 
@@ -45,6 +48,8 @@ def _substitute(value: Any) -> Any:
         return in_place_of(value, partial(_call_by_name, library, name, value))
     if (library, value.__qualname__) == ("opt_einsum", "ContractExpression.__call__"):
         return in_place_of(value, partial(_call_expression, value))
+    if library in ("autoray", "cotengra"):
+        return _from_network_library(library, value)
     if library in ("einops", "opt_einsum"):
         return in_place_of(value, partial(_call_with_backend, library, value))
     return None
@@ -84,6 +89,19 @@ def _call_with_backend(library: str, function: Operation, /, *args: Any, **kwarg
     if library == "einops":
         import_module("fusec.frontend.tracing.operations.einops_backend")
     return constants.call_pinned(function, args, kwargs)
+
+
+def _from_network_library(library: str, function: Any) -> Operation | None:
+    if _IMPURE_FOR_NETWORKS.search(function.__name__):
+        return in_place_of(function, partial(_refuse_impure, f"{library}.{function.__name__}"))
+    replacement = import_module(f"fusec.frontend.tracing.operations.{library}_calls").replacement_for(function)
+    return replacement and in_place_of(function, replacement)
+
+
+def _refuse_impure(name: str, /, *args: Any, **kwargs: Any) -> NoReturn:
+    raise FusecTypeError(
+        f"{name} draws random numbers, or uses a file or a setting: call it outside the fused function"
+    )
 
 
 def _call_expression(call: Operation, /, *args: Any, **kwargs: Any) -> Any:
