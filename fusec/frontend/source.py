@@ -43,13 +43,17 @@ SHARDS: ContextVar[tuple[object, str] | None] = ContextVar("shards", default=Non
 DIFFERENTIATING: ContextVar[bool] = ContextVar("differentiating", default=False)
 """Whether a chain is traced for its gradients. A step with a kink or a guard then takes a longer way to its values."""
 
+DERIVATIVES: ContextVar[int] = ContextVar("derivatives", default=0)
+"""How many derivatives will be taken of it, one after the other. Each enters `differentiating` once."""
+
 
 @contextmanager
 def differentiating() -> Iterator[None]:
-    token = DIFFERENTIATING.set(True)
+    token, counted = DIFFERENTIATING.set(True), DERIVATIVES.set(DERIVATIVES.get() + 1)
     try:
         yield
     finally:
+        DERIVATIVES.reset(counted)
         DIFFERENTIATING.reset(token)
 
 

@@ -75,12 +75,12 @@ def view_as(a: TracedArray, dtype: Any = None, type: Any = None) -> TracedArray:
         raise error if record.is_torch else eager_too(error)
     has_gradient = source.real is target.real and not record.is_torch
     if DIFFERENTIATING.get() and not has_gradient:  # a write through it would cut the gradient of `a`
-        return TracedArray.of(record.detach(_reinterpreted(target, a.operand)), a.buffer.storage)
+        return TracedArray.of(record.detach(reinterpreted(target, a.operand)), a.buffer.storage)
     whole = a.seen_as(axes(a.ndim), a.shape)
     view = (
         whole
         if source is target
-        else converted_view(a, partial(_reinterpreted, target), partial(_reinterpreted, source))
+        else converted_view(a, partial(reinterpreted, target), partial(reinterpreted, source))
     )
     return view if type is None else view.as_instance_of(type)
 
@@ -96,7 +96,7 @@ def _is_native(array: Any) -> bool:
     return getattr(getattr(array, "dtype", None), "isnative", True)
 
 
-def _reinterpreted(dtype: DType, value: Operand) -> Operand:
+def reinterpreted(dtype: DType, value: Operand) -> Operand:
     """A complex64 has the size of a float64, so it can be viewed as one at any rank, by way of a new last axis."""
     if value.dtype is dtype:
         return value
@@ -105,9 +105,9 @@ def _reinterpreted(dtype: DType, value: Operand) -> Operand:
             return _from_parts(bits_as(dtype.real, _to_words(value, dtype.real.unsigned)))
         return bits_as(dtype, _from_words(_to_parts(value), dtype.unsigned))
     if value.dtype.kind == "c":
-        return _reinterpreted(dtype, _merged(_to_parts(value)))
+        return reinterpreted(dtype, _merged(_to_parts(value)))
     if dtype.kind == "c":
-        return _from_parts(_split(_reinterpreted(dtype.real, value), 2))
+        return _from_parts(_split(reinterpreted(dtype.real, value), 2))
     if dtype.itemsize < value.dtype.itemsize:
         value = _merged(_to_words(value, dtype.unsigned))
     elif dtype.itemsize > value.dtype.itemsize:

@@ -49,8 +49,11 @@ class _Terms(KeyedTerms):
         return labels is None or len(np.unique(labels)) < labels.size
 
 
-def assigned(selection: Selection, values: Operand) -> TracedArray:
-    """The values have the Selection's shape and the array's dtype. Where subscripts repeat, the last one wins."""
+def assigned(selection: Selection, values: Operand, are_distinct: bool = False) -> TracedArray:
+    """The values have the Selection's shape and the array's dtype. Where subscripts repeat, the last one wins.
+
+    The search for that is spared if the subscripts are known to be distinct.
+    """
     record, dtype = recording(), values.dtype
     is_empty = not (record.builder.is_sharded or all((*selection.shape, *selection.array.shape)))
     if is_empty and DIFFERENTIATING.get():  # the values' gradient is then zeros, and not None
@@ -58,7 +61,7 @@ def assigned(selection: Selection, values: Operand) -> TracedArray:
     terms = _Terms(selection)
     if is_empty:
         return TracedArray.of(selection.array.operand)
-    lasts = terms.lasts()
+    lasts = [] if are_distinct else terms.lasts()
     # PyTorch also gives the gradient to the values that have lost.
     has_losers = DIFFERENTIATING.get() and record.is_torch and (lasts or terms.idle) and dtype.kind in "fc"
     ends = {index: Affine.of(record.builder.volume([index]) - 1) for index in terms.idle}

@@ -1,0 +1,1 @@
+"""A call inside JAX: under its compiler, its derivatives and its batching."""
