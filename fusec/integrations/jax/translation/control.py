@@ -14,7 +14,7 @@ from fusec.integrations.jax.translation.pointwise import select
 from fusec.integrations.jax.translation.refusals import refusal
 from fusec.integrations.jax.translation.running import Rule, run
 from fusec.integrations.jax.translation.shapes import unstacked
-from fusec.integrations.jax.translation.steps import Step, flattened, type_of
+from fusec.integrations.jax.translation.steps import Step, Value, flattened, type_of
 from fusec.ir.dtypes import DType
 
 _MOST_TRIPS = 64
@@ -45,13 +45,20 @@ def _platform_index(step: Step) -> TracedArray:
     return constant(platforms.index(None), step.dtype)
 
 
+def _alike(outer: Sequence[Value], inner: Sequence[Value]) -> int:
+    return sum(x.aval.shape == y.aval.shape for x, y in zip(outer, inner, strict=True))
+
+
 def _scan(step: Step, *operands: TracedArray) -> Sequence[TracedArray]:
     """Writes out each trip."""
-    length, fixed, carried = (step.params[name] for name in ("length", "num_consts", "num_carry"))
+    length, body = step.params["length"], flattened(step.params["jaxpr"], step)
     if length > _MOST_TRIPS:
         reason = f"it has {length} trips, and at most {_MOST_TRIPS} are written out"
         raise refusal(step, reason, "call it outside the fused function, and fuse its body")
-    body, carry = flattened(step.params["jaxpr"], step), operands[fixed : fixed + carried]
+    # The parameters that count these differ between versions of JAX, but only what is scanned gains an axis.
+    carried = _alike(step.outputs, body.outputs)
+    fixed = _alike(step.inputs, body.inputs) - carried
+    carry = operands[fixed : fixed + carried]
     rows, results = [unstacked(each, 0) for each in operands[fixed + carried :]], {}
     for trip in range(length)[:: -1 if step.params["reverse"] else 1]:
         outputs = run(body, [*operands[:fixed], *carry, *[each[trip] for each in rows]])

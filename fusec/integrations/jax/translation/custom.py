@@ -1,9 +1,8 @@
 """Functions that have a rule of their own for their derivatives.
 
-JAX is asked for the jaxpr of the rule, which gives tangents that are linear in those that it takes. A Graph has no
-tangents, so the rule is run on zeros that have the derivatives of the operands. Its results then have the derivatives
-that the rule defines. That would count the change of the rule's own coefficients twice in a second derivative, so for
-higher orders the coefficients are worked out as slopes, which takes an elementwise rule.
+JAX is asked for the jaxpr of the rule, whose tangents are linear in those that it takes. A Graph has no tangents, so
+the linear steps are run on zeros that have the derivatives of the operands. Their results then have the derivatives
+that the rule defines.
 """
 
 from __future__ import annotations
@@ -18,18 +17,19 @@ from fusec.errors import FusecTypeError
 from fusec.frontend.tracing.operations.creation import detach, full
 from fusec.frontend.tracing.operations.elementwise import with_slopes
 from fusec.frontend.tracing.values import TracedArray
-from fusec.integrations.jax.translation.arrays import derivatives, following, order, varies
+from fusec.integrations.jax.translation import folds, running
+from fusec.integrations.jax.translation.arrays import applied, converted, derivatives, following, order, varies
 from fusec.integrations.jax.translation.refusals import refusal
 from fusec.integrations.jax.translation.running import Rule, run
+from fusec.integrations.jax.translation.shapes import spread
 from fusec.integrations.jax.translation.steps import Step, Steps, flattened
 
-_ELEMENTWISE = frozenset(
-    {"add", "add_any", "sub", "neg", "mul", "div", "select_n", "convert_element_type", "broadcast_in_dim", "copy"}
-) | {"pvary", "stage"}
-_LINEAR = _ELEMENTWISE | {
+_LINEAR = {
+    *("add", "add_any", "sub", "neg", "mul", "div", "select_n", "convert_element_type", "copy", "pvary", "stage"),
     *("real", "imag", "complex", "conj", "reduce_sum", "cumsum", "dot_general", "conv_general_dilated"),
-    *("reshape", "transpose", "squeeze", "rev", "slice", "pad", "concatenate", "split", "stack", "unstack", "tile"),
-    *("gather", "scatter", "scatter-add", "dynamic_slice", "dynamic_update_slice", "reduce_window_sum"),
+    *("broadcast_in_dim", "reshape", "transpose", "squeeze", "rev", "slice", "pad", "concatenate", "split"),
+    *("stack", "unstack", "tile", "gather", "scatter", "scatter-add", "dynamic_slice", "dynamic_update_slice"),
+    *("reduce_window_sum", "sharding_constraint", "reshard", "name"),
 }
 _PRODUCTS = ("mul", "dot_general", "conv_general_dilated")
 
@@ -67,34 +67,51 @@ def _custom_jvp(step: Step, *operands: TracedArray) -> list[TracedArray]:
         reason = "it is differentiated twice, and its rule computes the result in another way"
         raise _refusal(step, reason, "let the rule call the function itself")
     zeros = [full(operands[place].shape, 0, operands[place].ir_dtype) for place in moved]
-    fixed = [*map(detach, operands)]
     with derivatives(0):
-        values = run(primal, [*fixed, *zeros])
-    if order() > 1 and not tangent.differentiated().isdisjoint(rule.inputs[: len(operands)]):
-        return _with_slopes(step, values, operands, moved)
+        values = run(primal, [*operands, *zeros])
     seeds = [following(zero, operands[place]) for zero, place in zip(zeros, moved)]
-    with derivatives(0):
-        models = iter(run(tangent, [*fixed, *seeds]))
+    models = iter(_linear_part(tangent, operands, seeds))
     return [following(x, next(models)) if result.is_inexact else x for x, result in zip(values, step.outputs)]
 
 
-def _with_slopes(
-    step: Step, values: Sequence[TracedArray], operands: Sequence[TracedArray], moved: Sequence[int]
-) -> list[TracedArray]:
-    """The slope by an operand is the tangent for ones, where the other operands have none."""
-    slopes = []
-    for place in moved:
-        rule, x = _rule(step, [place]), operands[place]
-        tangent = rule.giving(rule.outputs[len(values) :])
-        is_mixed = {each.ir_dtype.kind for each in (x, *values)} >= {"f", "c"}
-        if is_mixed or not all(_is_elementwise(each) for each, _ in tangent.reading(rule.inputs[-1:])):
-            raise _refusal(step, "it is differentiated twice, and its rule is not elementwise")
-        reached = {rule.inputs[-1], *(y for each, _ in tangent.reading(rule.inputs[-1:]) for y in each.outputs)}
-        with derivatives(order() - 1):
-            found = run(tangent, [*operands, full(x.shape, 1, x.ir_dtype)])
-        slopes.append([(x, lambda s=s: s) if y in reached else None for s, y in zip(found, tangent.outputs)])
-    by_result = (filter(None, each) for each in zip(*slopes))
-    return [with_slopes(x, *next(by_result)) if result.is_inexact else x for x, result in zip(values, step.outputs)]
+def _linear_part(rule: Steps, operands: Sequence[TracedArray], seeds: Sequence[TracedArray]) -> list[TracedArray]:
+    """Runs a rule so that a first derivative passes only through its tangents, and later ones also through the rest."""
+    tangents = rule.inputs[len(operands) :]
+    linear = [step for step, _ in rule.reading(tangents)]
+    changing = {*tangents, *(value for step in linear for value in step.outputs)}
+    read = [*(value for step in linear for value in step.inputs), *rule.outputs]
+    others = [value for value in dict.fromkeys(read) if value not in changing]
+    with derivatives(order() - 1):
+        coefficients = dict(zip(others, run(rule.giving(others), [*operands, *seeds])))
+
+    def scaled(step: Step, *arrays: TracedArray) -> TracedArray:
+        side = int(step.inputs[0] in changing)
+        if order() == 1 or not varies(coefficient := coefficients[step.inputs[side]]):
+            return running.RULES[step.name](step, *arrays)
+        return _with_slope(step, arrays[1 - side], coefficient, side)
+
+    fixed = [detach(array) if value.is_inexact else array for value, array in coefficients.items()]
+    rules = {**running.RULES, **dict.fromkeys((*_PRODUCTS, "div"), scaled)}
+    return run(Steps([*tangents, *others], linear, rule.outputs), [*seeds, *fixed], rules)
+
+
+def _with_slope(step: Step, tangent: TracedArray, coefficient: TracedArray, side: int) -> TracedArray:
+    """A product whose coefficient is a slope, which only the derivatives after the first pass through."""
+    if step.name == "conv_general_dilated":
+        raise refusal(step, "it is in a custom rule that is differentiated twice")
+    tangent, coefficient = converted(tangent, step.dtype), converted(coefficient, step.dtype)
+    if step.name != "dot_general":
+        slope = applied("reciprocal", coefficient) if step.name == "div" else coefficient
+        return with_slopes(full(step.shape, 0, step.dtype), (tangent, lambda: slope))
+    labels = folds.labels_of(step)
+    extents = dict(zip([*labels[1 - side], *labels[side]], [*tangent.shape, *coefficient.shape]))
+    places = [*dict.fromkeys([*labels[2], *extents])]
+    shape = [extents[label] for label in places]
+    x, slope = (
+        spread(a, shape, [*map(places.index, labels[at])]) for a, at in ((tangent, 1 - side), (coefficient, side))
+    )
+    terms = with_slopes(full(shape, 0, step.dtype), (x, lambda: slope))
+    return folds.reduced("add", terms, range(len(labels[2]), len(shape)))
 
 
 def _rule(step: Step, moved: Sequence[int]) -> Steps:
@@ -129,14 +146,6 @@ def _is_linear(step: Step, are_tangents: Sequence[bool]) -> bool:
     if step.name not in _LINEAR or not all(each.is_inexact for each in step.outputs):
         return False
     return not (all(are_tangents) if step.name in _PRODUCTS else step.name == "div" and are_tangents[1])
-
-
-def _is_elementwise(step: Step) -> bool:
-    if step.name == "broadcast_in_dim":
-        places, rank = [*step.params["broadcast_dimensions"]], len(step.shape)
-        return places == [*range(rank - len(places), rank)]
-    is_cut = step.name == "convert_element_type" and step.inputs[0].aval.dtype.kind == "c" != step.dtype.kind
-    return step.name in _ELEMENTWISE and not is_cut
 
 
 def _calls_itself(step: Step, primal: Steps) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -13,6 +14,7 @@ from fusec.frontend.einsum.subscripts import Subscripts
 from fusec.frontend.tracing.operations import contractions, indexing, reductions, scans, views
 from fusec.frontend.tracing.operations.indexing import sliced
 from fusec.frontend.tracing.values import TracedArray
+from fusec.integrations.jax.translation import bits, pointwise
 from fusec.integrations.jax.translation.arrays import applied, constant, converted, mapped, order
 from fusec.integrations.jax.translation.pointwise import extreme
 from fusec.integrations.jax.translation.refusals import refusal
@@ -24,7 +26,7 @@ from fusec.ir.dtypes import DType, promote
 Join = Callable[..., Sequence[TracedArray]]
 """Takes the earlier terms of some arrays and then their later ones, and gives one result for each array."""
 
-_REDUCERS = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
+REDUCERS = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
 
 
 def product(a: TracedArray, b: TracedArray, labels: Sequence[Sequence[int]], dtype: DType) -> TracedArray:
@@ -35,12 +37,21 @@ def product(a: TracedArray, b: TracedArray, labels: Sequence[Sequence[int]], dty
     return converted(contractions.contract(source, [a, b]), dtype)
 
 
-def _dot_general(step: Step, a: TracedArray, b: TracedArray) -> TracedArray:
+def labels_of(step: Step) -> list[list[int]]:
+    """Those of a `dot_general`, which count from 0 without a gap."""
     (summed, their_summed), (batch, their_batch) = step.params["dimension_numbers"]
-    paired = dict(zip([*their_summed, *their_batch], [*summed, *batch]))
-    left, right = range(a.ndim), [int(paired.get(axis, a.ndim + axis)) for axis in range(b.ndim)]
-    output = [*map(int, batch), *[label for label in (*left, *right) if label not in paired.values()]]
-    return product(_as_multiplied(step, "lhs", a), _as_multiplied(step, "rhs", b), [left, right, output], step.dtype)
+    paired, (rank, their_rank) = dict(zip([*their_summed, *their_batch], [*summed, *batch])), _ranks(step)
+    others = iter(range(rank, rank + their_rank))
+    left, right = [*range(rank)], [int(paired[axis]) if axis in paired else next(others) for axis in range(their_rank)]
+    return [left, right, [*map(int, batch), *[label for label in left + right if label not in paired.values()]]]
+
+
+def _ranks(step: Step) -> list[int]:
+    return [len(each.aval.shape) for each in step.inputs]
+
+
+def _dot_general(step: Step, a: TracedArray, b: TracedArray) -> TracedArray:
+    return product(_as_multiplied(step, "lhs", a), _as_multiplied(step, "rhs", b), labels_of(step), step.dtype)
 
 
 def _as_multiplied(step: Step, side: str, a: TracedArray) -> TracedArray:
@@ -59,7 +70,7 @@ def _reduce(reducer: str, step: Step, a: TracedArray) -> TracedArray:
     if a.ir_dtype.kind == "c" and reducer in ("maximum", "minimum"):
         if order():
             raise refusal(step, "its operand is complex and is differentiated")
-        start = constant(float("-inf" if reducer == "maximum" else "inf"), a.ir_dtype)
+        start = constant(-math.inf if reducer == "maximum" else math.inf, a.ir_dtype)
         return in_pairs(lambda x, y: [extreme(reducer, x, y)], [a], [start], step.params["axes"])[0]
     return reduced(reducer, a, step.params["axes"])
 
@@ -79,9 +90,7 @@ def in_pairs(
 ) -> Sequence[TracedArray]:
     """A reduction by any associative function. Each round joins the first half of the terms with the second."""
     kept = [axis for axis in range(arrays[0].ndim) if axis not in along]
-    shape, count = [arrays[0].shape[axis] for axis in kept], 1
-    for axis in along:
-        count *= arrays[0].shape[axis]
+    shape, count = [arrays[0].shape[axis] for axis in kept], math.prod(arrays[0].shape[axis] for axis in along)
     terms = [views.reshape(views.transpose(each, [*along, *kept]), [count, *shape]) for each in arrays]
     totals: Sequence[TracedArray] = [spread(each, [1, *shape], ()) for each in starts]
     while count:
@@ -93,11 +102,21 @@ def in_pairs(
     return [views.squeeze(views.broadcast_to(each, [1, *shape]), 0) for each in totals]
 
 
+def by_function(
+    step: Step, arrays: Sequence[TracedArray], starts: Sequence[TracedArray], along: Sequence[int]
+) -> Sequence[TracedArray]:
+    """The step's function takes numbers. The elementwise rules broadcast, so it can be run on whole arrays."""
+    steps = flattened(step.params["jaxpr"], step)
+    if others := {each.name for each in steps.steps} - {*pointwise.RULES, *bits.RULES} - {"stage"}:
+        raise refusal(step, f"its function has the step {min(others)}, and not only elementwise ones")
+    if any(each.name == "bitcast_convert_type" or each.shape for each in steps.steps):
+        raise refusal(step, "its function does not only compute with numbers")
+    return in_pairs(lambda *terms: run(steps, terms), arrays, starts, along)
+
+
 def _reduce_by_function(step: Step, *operands: TracedArray) -> Sequence[TracedArray]:
-    steps, count = flattened(step.params["jaxpr"], step), len(operands) // 2
-    if any(value.aval.shape for each in steps.steps for value in (*each.inputs, *each.outputs)):
-        raise refusal(step, "its function computes with arrays, and not only with numbers")
-    return in_pairs(lambda *terms: run(steps, terms), operands[:count], operands[count:], step.params["dimensions"])
+    count = len(operands) // 2
+    return by_function(step, operands[:count], operands[count:], step.params["dimensions"])
 
 
 def _place_of_extreme(reducer: str, step: Step, a: TracedArray) -> TracedArray:
@@ -122,16 +141,16 @@ def _running_extreme(reducer: str, a: TracedArray, axis: int) -> TracedArray:
 def _cumulative(reducer: str, step: Step, a: TracedArray) -> TracedArray:
     axis = step.params["axis"]
     flipped = [axis] if step.params["reverse"] else []
-    if a.ir_dtype.kind == "c" and reducer == "logaddexp":
-        raise refusal(step, "its operand is complex")
+    if a.ir_dtype.kind != "f" and reducer == "logaddexp":
+        raise refusal(step, f"its operand is {a.ir_dtype}")
     is_by_pairs = reducer in ("maximum", "minimum") and (order() or a.ir_dtype.kind == "c")
     return views.flip((_running_extreme if is_by_pairs else scans.scan)(reducer, views.flip(a, flipped), axis), flipped)
 
 
 RULES: dict[str, Rule] = {
-    **{f"reduce_{name}": partial(_reduce, reducer) for name, reducer in _REDUCERS.items()},
+    **{f"reduce_{name}": partial(_reduce, reducer) for name, reducer in REDUCERS.items()},
     **{f"reduce_{name}": partial(_reduce_bits, name) for name in ("and", "or", "xor")},
-    **{f"cum{name}": partial(_cumulative, reducer) for name, reducer in _REDUCERS.items()},
-    **{f"arg{name}": partial(_place_of_extreme, _REDUCERS[name]) for name in ("max", "min")},
+    **{f"cum{name}": partial(_cumulative, reducer) for name, reducer in REDUCERS.items()},
+    **{f"arg{name}": partial(_place_of_extreme, REDUCERS[name]) for name in ("max", "min")},
     **{"cumlogsumexp": partial(_cumulative, "logaddexp"), "reduce": _reduce_by_function, "dot_general": _dot_general},
 }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any
@@ -32,7 +33,7 @@ from fusec.ir.dtypes import DType
 from fusec.ir.formulas import Term
 
 _AS_IN_NUMPY = {
-    **{name: name for name in "add sqrt cbrt exp exp2 expm1 log log1p sin cos tan sinh cosh tanh".split()},  # noqa: SIM905
+    **{name: name for name in "add sqrt cbrt exp exp2 expm1 log log2 log1p sin cos tan sinh cosh tanh".split()},  # noqa: SIM905
     **{name: name for name in ("erf", "erfc", "floor", "ceil", "square")},
     **{"add_any": "add", "sub": "subtract", "neg": "negative", "atan2": "arctan2", "erf_inv": "erfinv"},
     **{"and": "bitwise_and", "or": "bitwise_or", "xor": "bitwise_xor", "not": "invert", "shift_left": "left_shift"},
@@ -178,6 +179,11 @@ def _power(step: Step, x: TracedArray, y: TracedArray) -> TracedArray:
     return power(y)
 
 
+def _one_minus_square(x: Term) -> Term:
+    """The product keeps its digits near 1 and -1."""
+    return (1 - x) * (x + 1)
+
+
 def _logistic(step: Step, x: TracedArray) -> TracedArray:
     return mapped(lambda z: 1 / ((-z).call("exp") + 1), x) if x.ir_dtype.kind == "c" else applied("expit", x)
 
@@ -205,12 +211,14 @@ RULES: dict[str, Rule] = {
     **{name: _operator(name) for name in ("real", "imag", "complex")},
     **{"mul": _multiply, "div": _by_kind("divide", bits.quotient), "rem": _by_kind("fmod", bits.remainder)},
     **{"abs": _absolute, "sign": _sign, "round": _round, "clamp": _clamp, "conj": _conjugate},
-    **{"integer_pow": _integer_power, "pow": _power, "logistic": _logistic, "lgamma": _operator("gammaln")},
+    **{"integer_pow": _integer_power, "pow": _power, "logistic": _logistic},
     **{f"bessel_i{n}e": _rounded_once(partial(special.scaled_bessel, n)) for n in (0, 1)},
-    "digamma": _rounded_once(special.digamma),
+    "digamma": _rounded_once(lambda x: mapped(lambda v, y: v.equals(0).select(math.nan, y), x, special.digamma(x))),
+    "lgamma": lambda step, x: mapped(lambda v: v.equals(-math.inf).select(math.inf, v).call("gammaln"), x),
     "max": lambda step, x, y: extreme("maximum", x, y),
     "min": lambda step, x, y: extreme("minimum", x, y),
     "rsqrt": lambda step, x: mapped(lambda v: 1 / v.call("sqrt"), x),
+    "one_minus_square": lambda step, x: mapped(_one_minus_square, x),
     "is_finite": lambda step, x: tested("isfinite", x),
     "select_n": lambda step, *arrays: select(*arrays),
     "convert_element_type": lambda step, x: counters.retyped(x, step.dtype),

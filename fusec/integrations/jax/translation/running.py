@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -27,7 +27,7 @@ RULES: dict[str, Rule] = {}
 _IS_LOCATED = "_is_located"
 
 
-def run(steps: Steps, inputs: Sequence[TracedArray]) -> list[TracedArray]:
+def run(steps: Steps, inputs: Sequence[TracedArray], rules: Mapping[str, Rule] = RULES) -> list[TracedArray]:
     arrays = dict(zip(steps.inputs, inputs, strict=True))
     differentiated = steps.differentiated() if DIFFERENTIATING.get() else set()
     builder = recording().builder
@@ -42,7 +42,7 @@ def run(steps: Steps, inputs: Sequence[TracedArray]) -> list[TracedArray]:
     for step in steps.steps:
         outer, builder.locate = builder.locate, lambda stack=step.stack: stack  # type: ignore[misc]
         try:
-            if not (rule := RULES.get(step.name)):
+            if not (rule := rules.get(step.name)):
                 raise refusal(step)
             # The shift of a softmax, for one, must keep the plain form that the planner recognises.
             with derivatives(0) if step.name in FLAT or differentiated.isdisjoint(step.outputs) else nullcontext():

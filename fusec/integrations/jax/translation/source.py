@@ -19,12 +19,12 @@ from fusec.frontend.tracing.operations import dispatch
 from fusec.frontend.tracing.recording import RECORDING, Constants, Recording
 from fusec.frontend.tracing.results import Results, finished
 from fusec.frontend.tracing.values import TracedArray
-from fusec.integrations.jax.translation import bits, control, custom, folds, pointwise, shapes, subscripting
+from fusec.integrations.jax.translation import bits, control, custom, folds, pointwise, shapes, subscripting, windows
 from fusec.integrations.jax.translation.running import RULES, run
 from fusec.integrations.jax.translation.steps import Steps, flattened, type_of
 from fusec.support.structures import tuple_of
 
-for _module in (bits, control, custom, folds, pointwise, shapes, subscripting):
+for _module in (bits, control, custom, folds, pointwise, shapes, subscripting, windows):
     RULES.update(_module.RULES)
 
 

@@ -16,11 +16,8 @@ from fusec.frontend.source import ArrayType
 from fusec.ir.dtypes import DType
 from fusec.ir.graph.provenance import Stack
 
-CALLS = {
-    **dict.fromkeys(("jit", "pjit", "remat2", "checkpoint", "composite"), "jaxpr"),
-    **dict.fromkeys(("call", "closed_call", "core_call"), "call_jaxpr"),
-}
-"""The primitives that only call a jaxpr, each with the parameter that has it."""
+CALLS = frozenset({"jit", "pjit", "remat2", "composite", "call", "closed_call", "eval_jaxpr"})
+"""The primitives that only call a jaxpr."""
 
 FLAT = frozenset({"stop_gradient", "sign", "floor", "ceil", "round", "bitcast_convert_type"})
 """The primitives through which JAX passes no derivative, though they may give floating-point numbers."""
@@ -130,9 +127,10 @@ def _write_out(jaxpr: Any, inputs: Sequence[Value], steps: list[Step], outer: St
     for equation in opened.eqns:
         operands, own = [*map(value_of, equation.invars)], _users_calls(equation)
         stack, inside = (*own, *outer), "" if own else caller
-        if parameter := CALLS.get(equation.primitive.name):
+        called = equation.params.get("jaxpr", equation.params.get("call_jaxpr"))
+        if equation.primitive.name in CALLS and called is not None:
             name = inside or equation.params.get("name", "")
-            results = _write_out(equation.params[parameter], operands, steps, stack, name)
+            results = _write_out(called, operands, steps, stack, name)
         else:
             results = [Value(each.aval) for each in equation.outvars]
             steps.append(Step(equation, operands, results, stack, inside))
