@@ -11,6 +11,7 @@ from fusec.api.process import cache_info, wait
 from fusec.api.sealing import constant, index
 from fusec.benchmarking import benchmark
 from fusec.errors import FusecError
+from fusec.integrations.torch import loading as _loading
 
 __all__ = [
     "Function",
@@ -30,6 +31,8 @@ __all__ = [
     "vjp",
     "wait",
 ]
+
+_loading.define_operators_when_needed()
 
 if not _typing.TYPE_CHECKING:  # a type checker would then allow any name
 

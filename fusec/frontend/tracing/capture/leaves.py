@@ -64,7 +64,16 @@ def _array_type(leaf: Any) -> ArrayType:
         if interface := getattr(leaf, "__cuda_array_interface__", None):
             return ArrayType(as_dtype(interface["typestr"]), tuple(interface["shape"]))
         leaf = _as_native(leaf)
-    return ArrayType(dtype_of(leaf.dtype), (*map(int, leaf.shape),))
+    return ArrayType(dtype_of(leaf.dtype), (*map(example_of, leaf.shape),))
+
+
+def example_of(extent: Any) -> int:
+    """An extent, or the value that one of PyTorch's symbols has in its example. `int` would fix the symbol at that.
+
+    A symbol that depends on a tensor's values has no example, and PyTorch then raises its own error.
+    """
+    hint = None if type(extent) is int else getattr(getattr(extent, "node", None), "hint", None)
+    return int(extent if hint is None else hint)
 
 
 def _as_native(array: Any) -> Any:

@@ -46,7 +46,7 @@ from fusec.frontend.tracing.capture.wrappers import TracedWrapper
 from fusec.frontend.tracing.context.classes import note_class
 from fusec.frontend.tracing.context.environment import Origin, environment
 from fusec.frontend.tracing.context.handlers import eager_too
-from fusec.frontend.tracing.context.usage import ASKS_IDENTITY, names_in, usage_of
+from fusec.frontend.tracing.context.usage import ASKS_IDENTITY, names_in, note_entry, usage_of
 from fusec.frontend.tracing.operations.constants import is_random
 from fusec.frontend.tracing.recording import recording
 from fusec.frontend.tracing.values import TracedArray, TracedScalar, pinned
@@ -151,6 +151,7 @@ class Scene:
 
     def enter(self, code: CodeType) -> None:
         self.code = self.code or code
+        note_entry(code)
         names = names_in(code) if self._reader.setting.device else ()  # they matter only for tensors
         self._reader.enter(usage_of(code)._replace(may_draw=any(map(is_random, names))))
         if names:

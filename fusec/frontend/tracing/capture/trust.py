@@ -32,6 +32,7 @@ _TRUSTED = _PACKAGES | {
     *("builtins", "math", "cmath", "operator", "_operator", "functools", "_functools", "itertools", "collections"),
     *("typing", "types", "numbers", "fractions", "string", "re", "copy", "contextlib", "warnings", "logging"),
     *("fusec", "_collections", "bisect", "_bisect", "heapq", "_heapq", "_warnings"),
+    "jax",  # which refuses a traced array at once, and then traces the function itself
     "_pytest",  # which rewrites `assert`
 }
 _AS_USERS = "fusec.benchmarking.functions"  # they must be traced as a user's would be
@@ -129,6 +130,8 @@ def _is_library_function(function: Any) -> bool:
     if not (is_trusted(function.__module__) and _is_library_namespace(function.__globals__)):
         return False
     if not function.__closure__ or "<locals>" not in function.__code__.co_qualname:
+        return True
+    if function.__code__.co_name == "module_call_wrapper":  # it is Module.__call__ under make_fx and torch.export
         return True
     return function in (
         holder_of_name(function),

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import dis
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import lru_cache, reduce
 from inspect import CO_VARARGS, CO_VARKEYWORDS
 from itertools import pairwise
@@ -37,6 +39,11 @@ class Usage(NamedTuple):
 
 
 NO_USAGE, ASKS_IDENTITY = Usage(), Usage(asks_identity=True)
+_ASKING_SIZE = frozenset(
+    {"shape", "size", "len", "__len__", "length_hint", "numel", "nelement", "nbytes", "stride", "strides"}
+    | {"parse_shape", "is_same_size", "broadcast"}
+)
+_entered: ContextVar[set[CodeType]] = ContextVar("entered")
 
 
 @lru_cache(maxsize=4096)
@@ -64,6 +71,28 @@ def usage_of(code: CodeType) -> Usage:
 def names_in(code: CodeType) -> set[str]:
     """The globals and attributes that the code names, or that the functions do which it defines."""
     return set(code.co_names).union(*[names_in(each) for each in code.co_consts if isinstance(each, CodeType)])
+
+
+@contextmanager
+def code_entered() -> Iterator[set[CodeType]]:
+    """Collects the user's code that the traces inside it run."""
+    token = _entered.set(codes := set[CodeType]())
+    try:
+        yield codes
+    finally:
+        _entered.reset(token)
+
+
+def note_entry(code: CodeType) -> None:
+    if (codes := _entered.get(None)) is not None:
+        codes.add(code)
+
+
+def asks_size(code: CodeType) -> bool:
+    """Whether the code can learn an extent. It is no part of a Usage, since a wider one restarts the run."""
+    inner = [each for each in code.co_consts if isinstance(each, CodeType)]
+    words = [*code.co_names, *[each for each in code.co_consts if isinstance(each, str)]]
+    return not _ASKING_SIZE.isdisjoint(words) or any(map(asks_size, inner))
 
 
 def keyword_parameters(code: CodeType) -> tuple[str, ...]:
