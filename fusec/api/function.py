@@ -39,7 +39,8 @@ class Function(Caller):
 
     def plan(self, /, *args: Any, out: Any = NOT_GIVEN, **kwargs: Any) -> Plan:
         """Compiles for these arguments, and runs nothing."""
-        return Plan(self._name, self._dispatcher, args, kwargs, *self._examples(args, kwargs, out))
+        dispatcher, arguments, outs, library = self._examples(args, kwargs, out)
+        return Plan(self._name, dispatcher, args, kwargs, arguments, outs, library)
 
     @delaying_forks
     def tune(
@@ -65,8 +66,8 @@ class Function(Caller):
         from fusec.runtime.execute.trials import Trials
 
         settings = tuning.Settings(seconds, population, generations, elites, threads, progress)
-        dispatcher, options = self._dispatcher, self._dispatcher.options
-        arguments, outs, library = self._examples(args, kwargs, out)
+        dispatcher, arguments, outs, library = self._examples(args, kwargs, out)
+        options = dispatcher.options
         with waiting():
             launcher = None if options.comm else dispatcher.find(arguments, outs, library).launchers[0]
         if not (launcher and launcher.is_one_program):
@@ -81,7 +82,7 @@ class Function(Caller):
         given, report = tuning.tune(trials, settings)
         for call in list(dispatcher.calls.values()):  # the record also serves other functions and nearby extents
             call.expire(given.ops)
-        tuned = dispatcher.derived(self.source, replace(options, schedule=given))
+        tuned = dispatcher.derived(dispatcher.source, replace(options, schedule=given))
         return Plan(self._name, tuned, args, kwargs, arguments, outs, library, report)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
@@ -104,7 +105,10 @@ class Function(Caller):
     def _name(self) -> str:
         return getattr(self, "__name__", "")
 
-    def _examples(self, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any) -> tuple[list[Any], Any, Library]:
-        """Settles the arguments of a call that is only planned."""
+    def _examples(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any
+    ) -> tuple[Dispatcher, list[Any], Any, Library]:
+        """The dispatcher and the settled arguments of a call that is only planned."""
         out = self._dispatcher.destination(args, kwargs, out)
-        return self._dispatcher.settle(frameworks.untracked(self._dispatcher.arguments(args, kwargs)), out)
+        dispatcher = frameworks.planner(self._dispatcher, args, kwargs) if out is None else self._dispatcher
+        return dispatcher, *dispatcher.settle(frameworks.untracked(dispatcher.arguments(args, kwargs)), out)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -31,7 +32,8 @@ class FlatSource:
 
     source: Source
     constants: tuple[Any, ...]
-    modes: SavedModes
+    modes: SavedModes | None = None
+    """PyTorch's, if the arrays are its tensors."""
     is_checked: bool = False
     """Whether an earlier call on the same arrays has checked their subscripts."""
 
@@ -47,7 +49,7 @@ class FlatSource:
         count = len(self.constants)
         places = [position for position, each in enumerate(self.constants) if each is _VALUE]
         given = dict(zip(places, arguments))
-        with self.modes.restored():
+        with self.modes.restored() if self.modes else nullcontext():
             traced = self.source.trace([given.get(*pair) for pair in enumerate(self.constants)], outs)
             is_on_host = tensor_device() == "cpu"
         places += range(count, count + len(outs or ()))

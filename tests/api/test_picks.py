@@ -260,7 +260,9 @@ def test_arrays_of_jax(traces):
     with interpreting():
         for i in (0, 3, -1):
             assert_same(np.asarray(fused(b, i, 1)), pair(B.astype("f4"), i, 1))
-    assert len(traces) == 1
+        with pytest.raises(IndexError):
+            fused(b, 99, 1)
+    assert len(traces) == 2  # the first shows that JAX need not trace the function
 
 
 def test_calls_from_numba():

@@ -132,7 +132,7 @@ def test_tensors_that_are_not_plain():
     plain, fused = torch.tensor(A).float(), fusec.fuse(lambda a: a * a)
     compiled = torch.compile(lambda a: fused(a), backend="eager")
     assert_same(fused(torch.nn.Parameter(plain)).detach(), plain * plain)
-    others = [plain.as_subclass(Doubling), plain.to_sparse(), plain.to_sparse_csr(), plain.to("meta")]
+    others = [plain.as_subclass(Doubling), plain.to_sparse(), plain.to_sparse_csr()]
     others += [torch.quantize_per_tensor(plain, 0.5, 0, torch.qint8), torch.masked.masked_tensor(plain, plain > 0)]
     others += [torch.nested.nested_tensor([plain[0], plain[1, :1]], layout=each) for each in (None, torch.jagged)]
     for tensor in others:

@@ -69,6 +69,15 @@ def test_numpy_arrays_mix_with_host_tensors():
 
 
 def test_tensors_without_dense_data_are_refused():
-    for tensor in (torch.ones(2, 2).to_sparse(), torch.ones(2, 2, device="meta")):
-        with pytest.raises(TypeError, match="only dense tensors with data"):
-            fusec.einsum("ij->", tensor)
+    with pytest.raises(TypeError, match="only dense tensors with data"):
+        fusec.einsum("ij->", torch.ones(2, 2).to_sparse())
+
+
+def test_meta_tensors_give_meta_results_and_mix_with_no_others():
+    meta = torch.ones(2, 3, device="meta")
+    result = fusec.einsum("ij->j", meta)
+    assert result.is_meta and result.shape == (3,)
+    with pytest.raises(ValueError, match="meta device"):
+        fusec.einsum("ij->", meta, out=torch.zeros(()))
+    with pytest.raises(ValueError, match="meta device"):
+        fusec.einsum("ij,j", meta, torch.ones(3))

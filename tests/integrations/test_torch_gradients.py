@@ -272,14 +272,14 @@ def test_operands_are_watched_and_then_let_go(leaf):
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 @pytest.mark.usefixtures("tier")
-def test_a_dual_tensor_is_refused_even_by_a_warm_call(leaf):
+def test_a_dual_tensor_keeps_its_tangent_even_in_a_warm_call(leaf):
     a, b = leaf(2, 3).detach(), leaf(3, 2).detach()
     with torch.autograd.forward_ad.dual_level():
         dual = torch.autograd.forward_ad.make_dual(a, torch.ones_like(a))
         for _ in range(3):
             torch.testing.assert_close(fusec.einsum(PRODUCT, dual.detach(), b), a @ b)
-        with pytest.raises(TypeError, match="forward-mode gradients are not supported"):
-            fusec.einsum(PRODUCT, dual, b)
+        tangent = torch.autograd.forward_ad.unpack_dual(fusec.einsum(PRODUCT, dual, b)).tangent
+        torch.testing.assert_close(tangent, torch.ones_like(a) @ b)
 
 
 @pytest.mark.usefixtures("tier")

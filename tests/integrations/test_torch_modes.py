@@ -192,9 +192,6 @@ def calling(function):
 def test_other_tracers_are_refused(x):
     fused = fusec.fuse(lambda a: (a * a).sum())
     for function in (fused, lambda a: fusec.einsum("...i,...i->", a, a)):
-        for transform in (torch.func.vmap, torch.func.grad, torch.func.jacfwd, torch.func.functionalize):
-            with pytest.raises(fusec.FusecError, match=r"torch\.func"):
-                transform(function)(x)
         with pytest.raises(fusec.FusecError):
             torch.fx.symbolic_trace(calling(function))
     constant = torch.func.grad(lambda a: (a * fused(x)).sum())(x)

@@ -254,12 +254,10 @@ def test_jax_takes_over_a_result_without_a_copy(jax, to_jax, device):
     assert result.unsafe_buffer_pointer() == describe(next(each for each in taken if each.ndim == 2)).address
 
 
-def test_jax_outs_and_tracers_are_refused(jax, to_jax):
+def test_jax_outs_are_refused(to_jax):
     a = to_jax(A)
     with pytest.raises(ValueError, match="out is immutable"):
         fusec.einsum("ij->ij", a, out=to_jax(0 * A))
-    with pytest.raises(fusec.FusecError, match="does not export its memory"):
-        jax.jit(lambda x: fusec.einsum("ij->", x))(a)
 
 
 @gpu

@@ -64,7 +64,7 @@ class Node(torch.autograd.Function):
         ctx.modes = SavedModes.now()
         ctx.save_for_backward(*[each if isinstance(each, torch.Tensor) else None for each in arguments])
         ctx.dispatcher = call.dispatcher
-        ctx.others = [None if isinstance(each, torch.Tensor) else _kept(each) for each in arguments]
+        ctx.others = [None if isinstance(each, torch.Tensor) else kept(each) for each in arguments]
         return results
 
     @staticmethod
@@ -87,7 +87,7 @@ class Node(torch.autograd.Function):
         return None, *gradients
 
 
-def _kept(value: Any) -> Any:
+def kept(value: Any) -> Any:
     """Autograd notices a change in place only to a tensor, so the backward pass gets a copy of any other array."""
     if isinstance(value, list | tuple):
         return np.array(value)

@@ -10,7 +10,7 @@ from typing import Any
 from fusec.errors import FusecTypeError, FusecValueError
 from fusec.frontend.subclasses import is_symbolic_tensor
 from fusec.runtime.arrays import PyTorch, library_of
-from fusec.runtime.arrays.pytorch import FUNCTORCH, are_operators_watched
+from fusec.runtime.arrays.pytorch import are_operators_watched, is_transformed
 from fusec.runtime.dispatch.dispatcher import Dispatcher, as_sequence
 from fusec.support.forks import delaying_forks
 
@@ -40,10 +40,18 @@ def route(dispatcher: Dispatcher, arguments: Sequence[Any], out: Any) -> Any:
             "out= cannot be used with tensors that require gradients: use the result that is returned, "
             "or call under torch.no_grad()"
         )
-    if needs_gradients and sys.modules["torch"]._C._are_functorch_transforms_active():
-        raise FusecTypeError(FUNCTORCH)
-    may_write = getattr(dispatcher.source, "may_write", False)
-    if are_operators_watched() or any(is_symbolic_tensor(type(each)) for each in given):
+    tensors, may_write = [*filter(is_tensor, given)], getattr(dispatcher.source, "may_write", False)
+    is_under_transform = sys.modules["torch"]._C._are_functorch_transforms_active()
+    if (needs_gradients and is_under_transform) or any(map(is_transformed, tensors)):
+        if may_write or out is not None:
+            raise FusecTypeError(
+                "torch.func and dual tensors cannot go through a call that writes to an argument or to out=: "
+                "use the result that is returned"
+            )
+        return _transformed()(dispatcher, arguments)
+    if len({each.is_meta for each in tensors if each.ndim or each.is_meta or out is not None}) > 1:
+        raise FusecValueError("some tensors are on the meta device and others have data: move them to one device")
+    if are_operators_watched() or any(is_symbolic_tensor(type(each)) or each.is_meta for each in tensors):
         if may_write:
             raise FusecTypeError(
                 "PyTorch's tracers and modes cannot record a fused function that writes to its arguments"
@@ -77,3 +85,11 @@ def _with_writes() -> Callable[..., Any]:
     from fusec.integrations.torch.writes import with_writes
 
     return with_writes
+
+
+@cache
+@delaying_forks
+def _transformed() -> Callable[..., Any]:
+    from fusec.integrations.torch.transforms import transformed
+
+    return transformed

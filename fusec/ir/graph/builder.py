@@ -73,7 +73,7 @@ class GraphBuilder:
 
     def array(self, dtype: DType, shape: Sequence[int]) -> Tensor:
         """Declares the next input, an array."""
-        tensor = Tensor(f"x{len(self.inputs)}", dtype, tuple(map(self.size, shape)))
+        tensor = Tensor(f"{self._prefix}x{len(self.inputs)}", dtype, tuple(map(self.size, shape)))
         self.inputs.append(tensor)
         return tensor
 

@@ -15,8 +15,6 @@ from fusec.runtime.arrays.base import Allocator, NativeLibrary, Strided, adapter
 from fusec.runtime.arrays.numpy import NUMPY
 from fusec.support.scripts import Script
 
-FUNCTORCH = "torch.func's transforms cannot go through fusec: use torch.autograd or fusec.vjp, and an index for a batch"
-
 
 class PyTorch(NativeLibrary):
     name = "PyTorch"
@@ -75,14 +73,12 @@ class PyTorch(NativeLibrary):
             raise FusecTypeError("this tensor must not require gradients: detach it, or call under torch.no_grad()")
         if are_operators_watched():
             raise FusecTypeError("PyTorch's tracers and modes can record only a plain call: do this outside of them")
-        if sys.modules["torch"]._C._functorch.is_functorch_wrapped_tensor(array):
-            raise FusecTypeError(FUNCTORCH)
+        if is_transformed(array):
+            raise FusecTypeError("torch.func and dual tensors can go only through a plain call, with no out=")
         if array.is_nested:
             raise FusecTypeError("nested tensors are not supported: pad them, or call once for each part")
         if not _has_dense_data(array):
             raise FusecTypeError(f"only dense tensors with data are supported, not {array.layout} on {array.device}")
-        if _is_dual(array):
-            raise FusecTypeError("forward-mode gradients are not supported: detach this dual tensor, or use backward()")
         if array.device.type not in ("cpu", "cuda"):
             raise FusecTypeError(f"tensors on {array.device} are not supported, only those on cpu and cuda")
         return array
@@ -132,6 +128,11 @@ def are_operators_watched() -> bool:
         return True
     modes = torch.overrides._get_current_function_mode_stack() if torch._C._is_torch_function_mode_enabled() else ()
     return any(type(mode).__module__ != "torch.utils._device" for mode in modes)  # that one only sets a default device
+
+
+def is_transformed(tensor: Any) -> bool:
+    """Whether the tensor is a dual one, or stands for another under a transform of `torch.func`."""
+    return sys.modules["torch"]._C._functorch.is_functorch_wrapped_tensor(tensor) or _is_dual(tensor)
 
 
 def _is_dual(tensor: Any) -> bool:

@@ -193,6 +193,21 @@ class _PerThread(threading.local):
 _device = cache(_Device)
 
 
+@cache
+def portable_function(image: bytes, shared_bytes: int) -> int:
+    """A kernel's handle for native callers. It runs on whichever GPU its stream belongs to, and is never unloaded."""
+    library = cuda_driver.call("cuLibraryLoadData", image, [], [], 0, [], [], 0)
+    kernel = cuda_driver.call("cuLibraryGetKernel", library, b"fusec_kernel")
+    if shared_bytes > _SHARED_BYTES_WITHOUT_ASKING:
+        limit = cuda_driver.bindings().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        for number in range(cuda_driver.device_count()):
+            # A GPU of another kind may refuse, and then refuses the launch too.
+            cuda_driver.bindings().cuKernelSetAttribute(
+                limit, shared_bytes, kernel, cuda_driver.call("cuDeviceGet", number)
+            )
+    return int(kernel)
+
+
 def _early_start() -> Any:
     """Lets a kernel be set up while the one before it ends. Its first instruction waits for that one's results."""
     attribute = cuda_driver.bindings().CUlaunchAttribute()

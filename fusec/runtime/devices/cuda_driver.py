@@ -32,6 +32,12 @@ def call(name: str, *arguments: Any) -> Any:
     return results[0] if results else None
 
 
+def address_of(name: str) -> int:
+    """The address of one of the driver's functions as it was in CUDA 12, for native callers."""
+    call("cuInit", 0)
+    return int(call("cuGetProcAddress", name.encode(), 12000, 0))
+
+
 def refusal(name: str, status: Any) -> DeviceError:
     advice = f"; {_ADVICE}" if "DRIVER" in status.name or "STUB" in status.name else ""
     return DeviceError(f"the NVIDIA driver refused {name}: {status.name}{advice}")

@@ -12,8 +12,9 @@
 %Seat = type { i64, ptr, [14 x i64], i64, i64, [14 x i64] }
 ; The kernel, its parameters, the threads, how many blocks are taken at once, the call's stop flag and the caller's core.
 %Job = type { ptr, ptr, i64, i64, ptr, i32 }
-; The polls until the next look, the function that looks, the call's stop flag, and the time of the last look.
-%Watch = type { i64, ptr, ptr, i64 }
+; The polls until the next look, the function that looks, the call's stop flag, the time of the last look, and
+; whether the thread may take the GIL.
+%Watch = type { i64, ptr, ptr, i64, i1 }
 
 @owned = internal global i64 0, align 128
 @nap_lock = internal global ptr null ; never released
@@ -54,12 +55,24 @@ define i32 @fusec_run_without_gil(ptr %kernel, ptr %parameters, i64 %blocks, i64
   ret i32 %succeeded
 }
 
-; Gives 0 if it has set a Python exception. While one call has the pool, others run on their own threads alone.
+; Gives 0 if it has set a Python exception.
 define i32 @fusec_run(ptr %kernel, ptr %parameters, i64 %blocks, i64 %threads) nounwind {
+  %succeeded = call i32 @run(ptr %kernel, ptr %parameters, i64 %blocks, i64 %threads, i1 true)
+  ret i32 %succeeded
+}
+
+; For a caller that cannot pass an exception on. It never takes the GIL, and gives 0 if memory has run out.
+define i32 @fusec_run_outside_python(ptr %kernel, ptr %parameters, i64 %blocks, i64 %threads) nounwind {
+  %succeeded = call i32 @run(ptr %kernel, ptr %parameters, i64 %blocks, i64 %threads, i1 false)
+  ret i32 %succeeded
+}
+
+; While one call has the pool, others run on their own threads alone.
+define internal i32 @run(ptr %kernel, ptr %parameters, i64 %blocks, i64 %threads, i1 %may_take_gil) nounwind {
   %stop = alloca i32
   %watch = alloca %Watch
   store i32 0, ptr %stop
-  call void @start_watch(ptr %watch, ptr %stop)
+  call void @start_watch(ptr %watch, ptr %stop, i1 %may_take_gil)
   %scratch = call ptr @take_scratch()
   %none = icmp eq ptr %scratch, null
   br i1 %none, label %failed, label %choose
@@ -84,6 +97,10 @@ done:
   %succeeded = xor i32 %stopped, 1
   ret i32 %succeeded
 failed:
+  br i1 %may_take_gil, label %raise, label %give_up
+give_up:
+  ret i32 0
+raise:
   %gil = call i32 @PyGILState_Ensure()
   call ptr @PyErr_NoMemory()
   call void @PyGILState_Release(i32 %gil)
@@ -267,7 +284,7 @@ work:
   call void @leave_core(i32 %core, ptr %given_up)
   %stop_field = getelementptr %Job, ptr @job, i64 0, i32 4
   %stop = load ptr, ptr %stop_field
-  call void @start_watch(ptr %watch, ptr %stop)
+  call void @start_watch(ptr %watch, ptr %stop, i1 false)
   call void @work(i64 %number, ptr %scratch, ptr %watch)
   store atomic i64 0, ptr %seat release, align 8
   br label %look
@@ -289,8 +306,9 @@ quit:
   ret void
 }
 
-define internal void @start_watch(ptr %watch, ptr %stop) nounwind {
-  %fresh = insertvalue %Watch { i64 $FIRST_POLLS, ptr @check_watch, ptr null, i64 0 }, ptr %stop, 2
+define internal void @start_watch(ptr %watch, ptr %stop, i1 %may_take_gil) nounwind {
+  %with_stop = insertvalue %Watch { i64 $FIRST_POLLS, ptr @check_watch, ptr null, i64 0, i1 false }, ptr %stop, 2
+  %fresh = insertvalue %Watch %with_stop, i1 %may_take_gil, 4
   store %Watch %fresh, ptr %watch
   ret void
 }
@@ -321,7 +339,10 @@ identify:
   %thread = call i32 @PyThread_get_thread_ident()
   %main_thread = load i32, ptr @main_thread
   %is_main = icmp eq i32 %thread, %main_thread
-  br i1 %is_main, label %handle, label %go_on
+  %gil_field = getelementptr %Watch, ptr %watch, i64 0, i32 4
+  %may_take_gil = load i1, ptr %gil_field
+  %handles_signals = and i1 %is_main, %may_take_gil
+  br i1 %handles_signals, label %handle, label %go_on
 handle:
   %has_raised = call i1 @handle_signals()
   br i1 %has_raised, label %set_flag, label %go_on

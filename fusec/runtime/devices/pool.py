@@ -56,6 +56,8 @@ class Pool(NamedTuple):
     """Takes a kernel's address, its parameters, its blocks and the threads. It releases the GIL.
 
     It raises what a signal handler raises, once all threads have left the kernel."""
+    address_outside_python: int
+    """Of a `run` that never takes the GIL, and so cannot be interrupted. It gives 0 if memory has run out."""
 
 
 def source(machine: str, system: str = sys.platform) -> str:
@@ -73,11 +75,12 @@ def pool() -> Pool:
     if not (code := load_code(key)):
         store_code(key, code := MachineCode(native.compile(text)))
     from_python = re.findall(r"^declare \S+ @(_?Py\w+)", text, re.MULTILINE)
-    loaded = native.load(code.image, ("fusec_run", "fusec_run_without_gil", "fusec_reset"), from_python)
+    functions = "fusec_run", "fusec_run_without_gil", "fusec_run_outside_python", "fusec_reset"
+    loaded = native.load(code.image, functions, from_python)
     # Its threads may still be spinning while the interpreter shuts down.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(loaded))
-    run, run_without_gil, reset = loaded.addresses
+    run, run_without_gil, run_outside_python, reset = loaded.addresses
     _RESET(reset)(threading.main_thread().ident, DeviceError)
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=lambda: _RESET(reset)(threading.get_ident(), DeviceError))
-    return Pool(run, _RUN(run_without_gil))
+    return Pool(run, _RUN(run_without_gil), run_outside_python)

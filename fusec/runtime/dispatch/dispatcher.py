@@ -33,8 +33,10 @@ from fusec.support.forks import delaying_forks
 if TYPE_CHECKING:
     from fusec.runtime.dispatch.calls import Call
 
-Route = Callable[["Dispatcher", Sequence[Any], Any], Any]
-"""Runs a call that matched no bound call, given its flat arguments and its `out`. A framework can take it over here."""
+Route = Callable[["Dispatcher", Sequence[Any], Any, tuple[Any, ...], Mapping[str, Any]], Any]
+"""Runs a call that matched no bound call. A framework can take it over here.
+
+It gets the flat arguments, the `out`, and the user's own arguments and keywords."""
 
 NOT_GIVEN: Any = object()
 """The default of the keyword `out`. None will not do, because a function's own `out` may have another default."""
@@ -122,7 +124,7 @@ class Dispatcher:
                     return out
         if _are_traced(given):
             return self._inline(args, kwargs, out)
-        return self.route(self, arguments, out)
+        return self.route(self, arguments, out, args, kwargs)
 
     def _shorten(self, call: Call, args: tuple[Any, ...] | None, arguments: Sequence[Any]) -> None:
         """Makes a shortcut that takes the user's own `args` if it can, or one for flat arguments and a way to it."""

@@ -1,0 +1,66 @@
+"""The native function that XLA calls for an itinerary. `handler.ll` has its code, and this file writes its table."""
+
+from __future__ import annotations
+
+import ctypes
+from functools import cache
+from importlib import resources
+from string import Template
+from typing import Any
+
+import numpy as np
+
+from fusec.codegen.llvm import native
+from fusec.integrations.jax.itineraries import CheckStep, Itinerary, KernelStep
+from fusec.runtime.arrays.base import CACHE_LINE
+from fusec.runtime.devices import cpu, cuda_driver
+from fusec.runtime.devices.cuda import portable_function
+from fusec.runtime.devices.pool import pool
+from fusec.support.interrupts import uninterrupted
+
+_HANDLER = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)
+_ABSOLUTE = -1
+
+# XLA never lets go of a handler, so all that it uses must stay too.
+_kept: list[object] = []
+
+
+@uninterrupted
+def handler_for(itinerary: Itinerary) -> Any:
+    """Each handler is a copy of the same code, with a table of its own."""
+    is_on_gpu = itinerary.device == "cuda"
+    if is_on_gpu:
+        launch, copy = map(cuda_driver.address_of, ("cuLaunchKernel", "cuMemcpyDtoHAsync"))
+    else:
+        launch, copy = pool().address_outside_python, 0
+    most_words = max([len(step.words) for step in itinerary.steps], default=0)
+    table = [len(itinerary.steps), most_words, launch, copy]
+    for step in itinerary.steps:
+        if isinstance(step, CheckStep):
+            table += [0, 0, 0, _texts(step), len(step.words)]
+        else:
+            table += [_function(step, is_on_gpu), step.blocks, step.threads, step.shared_bytes, len(step.words)]
+        table += [each for buffer, value in step.words for each in (_ABSOLUTE if buffer is None else buffer, value)]
+    loaded, words = native.load(_image(), ("fusec_handle", "fusec_table")), np.array(table, np.int64)
+    handle, table_pointer = loaded.addresses
+    ctypes.c_void_p.from_address(table_pointer).value = words.ctypes.data
+    _kept.extend([loaded, words])
+    return _HANDLER(handle)
+
+
+def _function(step: KernelStep, is_on_gpu: bool) -> int:
+    if is_on_gpu:
+        return portable_function(step.image, step.shared_bytes)
+    _kept.append(loaded := cpu.load(step.image))
+    return loaded.addresses[0]
+
+
+def _texts(step: CheckStep) -> int:
+    _kept.append(texts := (ctypes.c_char_p * len(step.messages))(*[each.encode() for each in step.messages]))
+    return ctypes.addressof(texts)
+
+
+@cache
+def _image() -> bytes:
+    text = resources.files(__package__).joinpath("handler.ll").read_text(encoding="utf-8")
+    return native.compile(Template(text).substitute(CACHE_LINE=CACHE_LINE))

@@ -1,0 +1,119 @@
+"""A bound graph as plain data: its launches in order, with each address as a buffer's number and an offset."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from fusec.ir.lanes import Buffer, Kernel
+from fusec.passes.liveness import aligned
+from fusec.passes.plan.binding import Launch
+from fusec.runtime.arrays.base import CACHE_LINE
+from fusec.runtime.devices.cpu import Cpu
+from fusec.runtime.devices.parameters import packing
+from fusec.runtime.execute.checks import VERDICT
+from fusec.runtime.execute.compiled import Compiled
+from fusec.runtime.execute.forms import Form, Partition, bind
+from fusec.runtime.execute.routines import Frame
+from fusec.support.caches import MachineCode, digest
+from fusec.support.scripts import Script
+
+_BUFFER_BITS = 44
+"""The launches are made on addresses that are this far apart, so that each address tells its buffer."""
+
+
+class Word(NamedTuple):
+    """A parameter. It is added to the address of a buffer, unless that is None."""
+
+    buffer: int | None
+    value: int
+
+
+class KernelStep(NamedTuple):
+    image: bytes
+    blocks: int
+    threads: int
+    """On a GPU those of a block, and on a CPU those that share the blocks."""
+    shared_bytes: int
+    words: tuple[Word, ...]
+
+
+class CheckStep(NamedTuple):
+    """Ends the call with a message, unless the VERDICT is 0."""
+
+    messages: tuple[str, ...]
+    words: tuple[Word, ...]
+    """The address of the VERDICT."""
+
+
+class Itinerary(NamedTuple):
+    """Its buffers are the operands, the results, and last the workspace, whose address must be rounded up."""
+
+    device: str
+    operands: tuple[int, ...]
+    """The positions of the arguments that the launches read."""
+    steps: tuple[KernelStep | CheckStep, ...]
+    workspace_bytes: int
+
+    @property
+    def digest(self) -> str:
+        """It is the same in every process, as XLA's cache of executables needs."""
+        return digest(self.device, *map(repr, self.steps))[:32]
+
+
+def address_of(position: int) -> int:
+    """The made-up address of the argument or result at a position."""
+    return (position + 1) << _BUFFER_BITS
+
+
+def itinerary_of(form: Form) -> Itinerary:
+    """Binds a graph whose arguments are dense arrays at their made-up addresses, and notes what a call launches."""
+    [(argument_map, routine, checker)] = bind(form, Compiled(), Partition())
+    device, steps = argument_map.site.device, list[KernelStep | CheckStep]()
+
+    def note(code: MachineCode, kernel: Kernel, launch: Launch, packed: bytes) -> None:
+        values = np.frombuffer(packed, np.int64).tolist()
+        words = [
+            _located(n) if isinstance(each, Buffer) else Word(None, n) for each, n in zip(kernel.parameters, values)
+        ]
+        threads = device.threads(launch) if isinstance(device, Cpu) else kernel.threads
+        steps.append(KernelStep(code.image, launch.blocks, threads, kernel.shared_bytes, tuple(words)))
+
+    def emit_launch(script: Script, code: MachineCode, kernel: Kernel, launch: Launch, given: Sequence[str]) -> None:
+        layout, packed = packing(script, kernel, launch, given)
+        script.lines.append(f"{script.name(partial(note, code, kernel, launch))}({script.name(layout.pack)}({packed}))")
+
+    def value_of(name: str) -> str:
+        at = argument_map.arrays[name]
+        return str(argument_map.arguments[at].address or address_of(at))
+
+    workspace = address_of(len(argument_map.arguments))
+    used = aligned(max(routine.workspace_bytes, checker.routine.workspace_bytes if checker else 0))
+    frame = Frame(script := Script(["stream"]), value_of, str(workspace), emit_launch)
+    if checker:
+        checker.emit_verdict(frame, str(workspace + used))
+        check = CheckStep(checker.messages, (_located(workspace + used),))
+        script.lines.append(f"{script.name(steps.append)}({script.name(check)})")
+        used += VERDICT.dtype.itemsize
+    routine.emit(frame)
+    script.function("return")(0)
+
+    given, touched = argument_map.given_count, {word.buffer for step in steps for word in step.words}
+    operands = tuple([at for at in range(given) if at in touched])
+    numbers = {at: number for number, at in enumerate([*operands, *range(given, len(argument_map.arguments) + 1)])}
+    renumbered = [_renumbered(step, numbers) for step in steps]
+    return Itinerary(argument_map.site.kind, operands, tuple(renumbered), used and used + CACHE_LINE)
+
+
+def _located(address: int) -> Word:
+    """An offset may be negative, as that of a reversed axis is."""
+    position = round(address / 2**_BUFFER_BITS) - 1
+    return Word(position, address - address_of(position)) if position >= 0 else Word(None, address)
+
+
+def _renumbered(step: KernelStep | CheckStep, numbers: dict[int, int]) -> KernelStep | CheckStep:
+    words = [word if word.buffer is None else word._replace(buffer=numbers[word.buffer]) for word in step.words]
+    return step._replace(words=tuple(words))

@@ -1,0 +1,32 @@
+"""Decides whether JAX must see a call. This file does not import JAX."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping, Sequence
+from functools import cache
+from types import ModuleType
+from typing import Any
+
+from fusec.support.forks import delaying_forks
+
+
+def has_arrays(arguments: Sequence[Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> bool:
+    """Whether JAX's arrays or tracers are among the flat arguments, or in a tree that was not read to its end."""
+    if (array_class := getattr(jax := sys.modules.get("jax"), "Array", None)) is None:
+        return False
+    assert jax
+    if any(isinstance(each, array_class) for each in arguments):
+        return True
+    try:
+        return any(isinstance(each, array_class) for each in jax.tree.leaves([args, [*kwargs.values()]]))
+    except (ValueError, TypeError, RecursionError):  # JAX takes no such tree, as one whose keys cannot be sorted
+        return False
+
+
+@cache
+@delaying_forks
+def calls() -> ModuleType:
+    from fusec.integrations.jax import calls  # which imports JAX
+
+    return calls
