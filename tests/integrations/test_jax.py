@@ -149,6 +149,13 @@ def test_a_function_that_jax_traces_has_a_plan(given):
     assert_same(plan(given[0] * 2, given[1]), layer(given[0] * 2, given[1]))
 
 
+def test_an_older_jax_still_lends_its_arrays(given, monkeypatch):
+    monkeypatch.setattr(jax, "__version_info__", (0, 9, 2))
+    assert_same(fusec.einsum("ij->ji", given[0]), given[0].T)
+    with pytest.raises(fusec.FusecError, match=r"needs JAX 0\.10"):
+        jax.jit(lambda x: fusec.einsum("ij->ji", x))(given[0])
+
+
 def test_numpys_steps_are_never_left_to_numpy(given):
     with pytest.raises(fusec.FusecError, match="inv"):
         fusec.fuse(lambda a: np.linalg.inv(a))(given[1])
