@@ -9,13 +9,16 @@ GPU := $(if $(CUDA_MAJOR),$(if $(filter 12,$(CUDA_MAJOR))$(filter 7.0,$(CAPABILI
 DEMO_EXTRAS := $(if $(GPU),[$(GPU)])
 TEST_EXTRAS := [test,$(or $(GPU),nvrtc)]
 
-.PHONY: demo test test-targets test-wheel lint sanitize
+.PHONY: demo test test-conformance test-targets test-wheel lint sanitize
 
 demo: $(VENV)/demo-$(GPU).installed
 	$(VENV)/bin/python examples/demo.py
 
 test: $(VENV)/test-$(GPU).installed
 	$(VENV)/bin/python -m pytest -q -n auto --maxprocesses 8
+
+test-conformance: $(VENV)/test-$(GPU).installed
+	PATH="$(abspath $(VENV))/bin:$$PATH" tests/check_conformance.sh
 
 test-targets: $(VENV)/test-$(GPU).installed
 	PATH="$(abspath $(VENV))/bin:$$PATH" tests/check_targets.sh

@@ -15,7 +15,7 @@ from fusec.ir.graph.provenance import PlaceInText, Provenance, Stack
 from fusec.passes.rewrite.simplify import simplify
 
 # What these do in Python counts as done by the line that calls them.
-_LIBRARIES = "numpy", "torch", "cupy", "jax", "scipy", "einops", "opt_einsum", "array_api_compat"
+_LIBRARIES = "numpy", "torch", "cupy", "jax", "scipy", "einops", "opt_einsum", "cotengra", "autoray", "array_api_compat"
 
 
 class Value(NamedTuple):

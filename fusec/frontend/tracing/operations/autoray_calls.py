@@ -9,6 +9,7 @@ import autoray
 from autoray.autoray import LEAF, _choose_backend
 from autoray.lazy import Function
 
+from fusec.errors import FusecTypeError
 from fusec.frontend.tracing.context.environment import environment
 from fusec.frontend.tracing.recording import recording
 from fusec.frontend.tracing.values import Operation, pinned
@@ -39,6 +40,8 @@ def _do(name: str, /, *args: Any, like: Any = None, **kwargs: Any) -> Any:
 
 def _function_of(backend: str, fn: str) -> Any:
     """It is a read, since a user may register another function under the name."""
+    if fn.startswith("random."):
+        raise FusecTypeError("random numbers cannot be traced: draw them outside the fused function, and pass them")
     if backend == "fusec" and fn not in _FUSECS_OWN:
         backend = "torch" if recording().is_torch else "numpy"
     return environment().scene.read(autoray.get_lib_fn, backend, fn, name=f"{backend}.{fn}")
