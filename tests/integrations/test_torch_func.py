@@ -134,6 +134,26 @@ def test_the_language_and_a_modules_parameters_are_transformed():
         torch.testing.assert_close(per_sample(fused), per_sample(lambda a: module(a).tanh()))
 
 
+def test_a_function_is_first_traced_under_a_transform():
+    class Holder:
+        def __init__(self, value):
+            self.value = value
+
+        @property
+        def doubled(self):
+            return self.value * 2
+
+    def function(holder):
+        made = torch.nn.functional.softplus(holder.doubled) * torch.arange(4.0).cos() + torch.tensor(2.0)
+        return (made * holder.value.sin()).sum()
+
+    def per_row(f):
+        return func.vmap(func.grad(lambda row: f(Holder(row))))(operands()[0])
+
+    with interpreting():
+        torch.testing.assert_close(per_row(fusec.fuse(function)), per_row(function))
+
+
 def test_dual_tensors_get_tangents_and_gradients():
     (x, w), function = operands(), FUNCTIONS["layer"]
     fused = fusec.fuse(function)

@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 from fusec.errors import FusecError
-from fusec.frontend.modes import SavedModes, tensor_device_name, tensors_on
+from fusec.frontend.modes import SavedModes, hidden_from_tracers, tensor_device_name, tensors_on
 from fusec.frontend.source import DIFFERENTIATING, OVERLAPS, SHARDS, ArrayType, Traced
 from fusec.frontend.tracing.capture.readers import Replay, Restart
 from fusec.frontend.tracing.capture.scene import Scene
@@ -15,6 +15,7 @@ from fusec.frontend.tracing.capture.views import unveiled
 from fusec.frontend.tracing.context.environment import ENVIRONMENT, Environment
 from fusec.frontend.tracing.context.handlers import refusals_kept
 from fusec.frontend.tracing.context.locating import PLACE, located
+from fusec.frontend.tracing.context.transforms import outside_transforms
 from fusec.frontend.tracing.operations import dispatch
 from fusec.frontend.tracing.recording import RECORDING, Constants, Recording
 from fusec.frontend.tracing.results import finished, is_written_argument, results_of
@@ -97,4 +98,8 @@ class Run:
             stack.callback(RECORDING.reset, RECORDING.set(self.record))
             stack.callback(ENVIRONMENT.reset, ENVIRONMENT.set(environment))
             stack.enter_context(tensors_on(self.circumstances[0]))
+            stack.enter_context(outside_transforms())
+            if self.circumstances[0] and self.reader.may_hide and (hidden := hidden_from_tracers()):
+                stack.enter_context(hidden)
+                self.reader.is_hidden = True
             yield

@@ -25,6 +25,7 @@ from fusec.frontend.tracing.capture.leaves import (
 from fusec.frontend.tracing.capture.outcomes import Outcomes, once
 from fusec.frontend.tracing.capture.recipes import ABSENT, Form, Read, Recipe, Setting, Slot, Step
 from fusec.frontend.tracing.capture.trust import is_fixed, is_library_code, is_library_object
+from fusec.frontend.tracing.context.transforms import inside_transforms
 from fusec.frontend.tracing.context.usage import Usage
 
 MAX_READS = 50_000
@@ -46,6 +47,8 @@ class Replay:
         """With an ArrayType in the place of each array."""
         self.seeks_change = False
         """Whether the run is only to find the line of a change that an earlier one was refused for."""
+        self.may_hide, self.is_hidden = True, False
+        """Whether runs may be hidden from PyTorch's tracers, and whether they are."""
         self._slots = {step.read: Slot(number) for number, step in enumerate(recipe.steps)}
 
     def find(self, read: Read, name: str, by_value: bool = False, runs_code: bool = False) -> Slot:
@@ -108,12 +111,16 @@ class Discovery(Replay):
     def _make(self, read: Read, name: str, by_value: bool, runs_code: bool) -> Slot:
         if not self._values:
             raise FusecTypeError(f"{name} was read through a view that has outlived its fused function")
+        if runs_code and self.is_hidden:  # a tracer must see the tensors that a property computes
+            self.may_hide, self.is_hidden, self.setting = False, False, self.setting._replace()
+            raise Restart
         assert read.function
         operands = [self._values[each] if type(each) is Slot else each for each in read.operands]
         function = partial(once, self._outcomes, read) if self._outcomes else read.function
         marks = runs_code and [*map(write_mark, self.real_leaves)]
         try:
-            value = self._outside.run(function, *operands)  # a property may call a fused function of its own
+            with inside_transforms():
+                value = self._outside.run(function, *operands)  # a property may call a fused function of its own
         except Exception as error:
             return self._add(read, name, Form.ERROR, error, runs_code)
         if marks and marks != [*map(write_mark, self.real_leaves)]:  # the kernels would see only the later values
