@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -51,6 +51,13 @@ def tensors_on(device: str | None) -> Iterator[None]:
         yield
     finally:
         _tensor_device.reset(token)
+
+
+def hidden_from_tracers() -> AbstractContextManager[Any] | None:
+    """A context without PyTorch's dispatch modes, if any is on. They would record constants, or make fakes of them."""
+    if not sys.modules["torch"]._C._len_torch_dispatch_stack():
+        return None
+    return sys.modules["torch.utils._python_dispatch"]._disable_current_modes()
 
 
 def autocast_dtypes() -> tuple[Any, ...]:

@@ -23,7 +23,7 @@ from fusec.runtime.dispatch.arguments import refuse_own_einsum
 from fusec.runtime.dispatch.dispatcher import Dispatcher, as_sequence
 from fusec.support.structures import flattened
 
-__all__ = ["Site", "call", "new_site", "record", "recorded_call", "site_named"]
+__all__ = ["Site", "call", "name_to_record", "new_site", "record", "site_named"]
 
 _recorded: dict[tuple[Any, ...], str] = {}
 
@@ -50,20 +50,16 @@ def record(dispatcher: Dispatcher, arguments: Sequence[Any], out: Any) -> Any:
         each if isinstance(each, torch.Tensor) else torch.tensor(np.array(each), device=device) for each in arrays
     ]
     if out is None:
-        results = recorded_call(name, tensors)
+        results = call(name_to_record(name, tensors, None), tensors)
         return site_named(name).structure.around(results)
     if torch.jit.is_tracing() or not all(isinstance(each, torch.Tensor) for each in outs):
         raise FusecTypeError("PyTorch cannot record a call with this out=: use the result that is returned")
-    _call_into(_name_to_record(name, tensors, outs), tensors, list(outs))
+    _call_into(name_to_record(name, tensors, outs), tensors, list(outs))
     return out
 
 
-def recorded_call(name: str, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-    """Does as `call`, but in such a way that an exported program needs nothing of this process."""
-    return call(_name_to_record(name, tensors, None), tensors)
-
-
-def _name_to_record(name: str, tensors: Sequence[torch.Tensor], outs: Sequence[torch.Tensor] | None) -> str:
+def name_to_record(name: str, tensors: Sequence[torch.Tensor], outs: Sequence[torch.Tensor] | None) -> str:
+    """An exported program gets the chain itself for a name, so that it needs nothing of this process."""
     if not torch.compiler.is_exporting():
         return name
     from fusec.integrations.torch.exporting import exported  # most programs never need it
@@ -129,7 +125,8 @@ def _backward(ctx: Any, cotangents: list[torch.Tensor]) -> tuple[None, list[torc
     wrt = tuple([place for place, is_needed in enumerate(ctx.needs_input_grad[1]) if is_needed])
     gradients: list[torch.Tensor | None] = [None] * len(tensors)
     name = _site_of_gradients(ctx.site, len(tensors), len(cotangents), wrt)
-    for place, gradient in zip(wrt, recorded_call(name, [*tensors, *cotangents])):
+    given = [*tensors, *cotangents]
+    for place, gradient in zip(wrt, call(name_to_record(name, given, None), given)):
         if gradient.shape == tensors[place].shape:  # an unused argument's gradient is empty
             gradients[place] = gradient.to(tensors[place].device)
     return None, gradients
