@@ -47,6 +47,9 @@ _latest = _Latest()
 
 
 class TracedFunction:
+    discovery = Discovery
+    """The reader that makes a new kind of call's reads on the real objects."""
+
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
         self.takes_out = takes_out(function)
@@ -100,7 +103,7 @@ class TracedFunction:
     ) -> Sequence[Any]:
         guards = self._guards.get(key, [])
         usage = guards[0].recipe.setting.usage if guards else NO_USAGE  # which saves restarts
-        reader, states = Discovery(self.function, args, kwargs, self._names, usage, outcomes), generator_states()
+        reader, states = self.discovery(self.function, args, kwargs, self._names, usage, outcomes), generator_states()
         run, recipe = _attempt(reader), reader.recipe()
         pinned = frozenset(run.record.pinned if run else ())
         guard = next((each for each in guards if each.recipe is recipe and each.pinned == pinned), None)
