@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import replace
 from functools import update_wrapper
-from types import MethodType
 from typing import Any
 
 from fusec.api.callers import Caller
@@ -87,7 +86,7 @@ class Function(Caller):
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         is_method = instance is not None and hasattr(self.source, "function")
-        return MethodType(self, instance) if is_method else self
+        return self._method_of(instance) if is_method else self
 
     @delaying_forks
     def __reduce__(self) -> str | tuple[Any, ...]:

@@ -67,16 +67,40 @@ class Block(nn.Module):
         return y + self.shift if self.training else y.reshape(rows, 3)
 
 
+class FusedForward(Block):
+    forward = fusec.fuse(Block.forward)
+
+
+class FusedMethod(Block):
+    inner = fusec.fuse(Block.forward)
+
+    def forward(self, x):
+        return self.inner(x)
+
+
+class FusedTwice(FusedMethod):
+    @fusec.fuse
+    def forward(self, x):
+        return super().forward(x)
+
+
 def fused_block():
     return fusec.fuse(Block())
 
 
-@pytest.mark.parametrize("make", [fused_block])
+@pytest.mark.parametrize("make", [fused_block, FusedForward, FusedMethod, FusedTwice])
 def test_a_module_is_one_operator_and_its_instances_share_the_graph(make, x):
     compiled = Compiled(lambda module, x: module(x))
     for module in (make(), make()):
         assert_same(compiled(module, x), Block.forward(module, x), *module.parameters())
     assert compiled.graphs == [1]
+
+
+def test_a_module_whose_forward_is_fused_can_be_compiled_itself(x):
+    compiled = Compiled(module := FusedForward())
+    assert_same(compiled(x), Block.forward(module, x))
+    assert compiled.graphs == [1]
+    assert module.forward.__func__ is FusedForward.forward
 
 
 def test_a_compiled_module_follows_each_change(x):

@@ -318,7 +318,7 @@ def test_a_compiled_function_can_call_backward_through_a_node(leaf):
     torch.testing.assert_close(a.grad, 2 * b.sum(1).expand(2, 3))
 
 
-def test_a_call_that_holds_state_runs_between_compiled_graphs(leaf):
+def test_a_compiled_call_sees_the_state_that_it_holds(leaf):
     layer, x, weight = Layer(leaf), leaf(4, 3), leaf(3, 2)
     closure = fusec.fuse(lambda x: x @ weight)
 
