@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
 
+from fusec.errors import CompilerFault
 from fusec.frontend.casting import convert, limits, widened
 from fusec.frontend.operands import ZERO, Operand, axes
 from fusec.frontend.source import DERIVATIVES, DIFFERENTIATING
@@ -32,12 +33,15 @@ def constant(value: Any, dtype: DType) -> TracedArray:
 
 
 def known_number(a: TracedArray) -> Any:
-    """The value of an array that has only one, if it depends on no argument. Otherwise it gives None."""
-    own = axes(a.ndim)
-    if any(extent != 1 and axis.index in indices_in(a.operand.element) for axis, extent in zip(own, a.shape)):
-        return None
-    values = constants.host_values(a.seen_as([ZERO] * a.ndim, ()))
+    """The value of an array of rank 0, or None if it depends on an argument."""
+    values = constants.host_values(a)
     return None if values is None else values.item()
+
+
+def inserted_axes(a: TracedArray) -> list[int]:
+    """The axes of extent 1 that a view has added. An Op that kept one would cost its gradient a copy."""
+    used = indices_in(a.operand.element)
+    return [axis for axis, own in enumerate(axes(a.ndim)) if a.shape[axis] == 1 and own.index not in used]
 
 
 def defined(element: Callable[..., Expr], operands: Sequence[Operand]) -> Operand:
@@ -104,6 +108,13 @@ def order() -> int:
     return max(DERIVATIVES.get(), 1) if DIFFERENTIATING.get() else 0
 
 
+def one_fewer() -> AbstractContextManager[None]:
+    """The context for a slope. What is traced in it is right only for so many derivatives, so those must be counted."""
+    if not DERIVATIVES.get():
+        raise CompilerFault("a jaxpr must be traced anew for each order of derivative, with DERIVATIVES set to that")
+    return derivatives(order() - 1)
+
+
 @contextmanager
 def derivatives(count: int) -> Iterator[None]:
     """Only so many derivatives will be taken of what is traced inside it."""
@@ -117,7 +128,7 @@ def sloped(value: TracedArray, *slopes: tuple[TracedArray, Callable[[], TracedAr
     """The value, with only these derivatives. A slope needs one derivative fewer, so it may use the function itself."""
     if not order():
         return value
-    with derivatives(order() - 1):
+    with one_fewer():
         found = [(x, slope()) for x, slope in slopes if varies(x)]
     return with_slopes(value, *[(x, lambda slope=slope: slope) for x, slope in found])  # type: ignore[misc]
 

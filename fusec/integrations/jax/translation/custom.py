@@ -7,22 +7,32 @@ that the rule defines.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import jax
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var, jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, Jaxpr, Var, jaxpr_as_fun
+from jax.sharding import AxisType
 
 from fusec.errors import FusecTypeError
 from fusec.frontend.tracing.operations.creation import detach, full
 from fusec.frontend.tracing.operations.elementwise import with_slopes
 from fusec.frontend.tracing.values import TracedArray
 from fusec.integrations.jax.translation import folds, running
-from fusec.integrations.jax.translation.arrays import applied, converted, derivatives, following, order, varies
+from fusec.integrations.jax.translation.arrays import (
+    applied,
+    converted,
+    derivatives,
+    following,
+    one_fewer,
+    order,
+    varies,
+)
 from fusec.integrations.jax.translation.refusals import refusal
 from fusec.integrations.jax.translation.running import Rule, run
 from fusec.integrations.jax.translation.shapes import spread
-from fusec.integrations.jax.translation.steps import Step, Steps, flattened
+from fusec.integrations.jax.translation.steps import JAX_FOLDER, Step, Steps, flattened, opened
 
 _LINEAR = {
     *("add", "add_any", "sub", "neg", "mul", "div", "select_n", "convert_element_type", "copy", "pvary", "stage"),
@@ -39,12 +49,13 @@ def _values(step: Step, operands: Sequence[TracedArray]) -> list[TracedArray]:
         return [*map(detach, run(flattened(step.params["call_jaxpr"], step), operands))]
 
 
-def _name(step: Step) -> str:
-    return getattr(step.params["call_jaxpr"], "jaxpr", step.params["call_jaxpr"]).debug_info.func_name
+def _described(step: Step) -> Any:
+    """What JAX knows of the function."""
+    return opened(step.params["call_jaxpr"]).debug_info
 
 
 def _refusal(step: Step, reason: str, advice: str = "call it outside the fused function") -> FusecTypeError:
-    return refusal(step._replace(caller=_name(step)), reason, advice)
+    return refusal(step._replace(caller=_described(step).func_name), reason, advice)
 
 
 def _custom_vjp(step: Step, *operands: TracedArray) -> list[TracedArray]:
@@ -81,7 +92,7 @@ def _linear_part(rule: Steps, operands: Sequence[TracedArray], seeds: Sequence[T
     changing = {*tangents, *(value for step in linear for value in step.outputs)}
     read = [*(value for step in linear for value in step.inputs), *rule.outputs]
     others = [value for value in dict.fromkeys(read) if value not in changing]
-    with derivatives(order() - 1):
+    with one_fewer():
         coefficients = dict(zip(others, run(rule.giving(others), [*operands, *seeds])))
 
     def scaled(step: Step, *arrays: TracedArray) -> TracedArray:
@@ -116,7 +127,7 @@ def _with_slope(step: Step, tangent: TracedArray, coefficient: TracedArray, side
 
 def _rule(step: Step, moved: Sequence[int]) -> Steps:
     """Takes the operands and the tangents of some, and gives the results and the tangents of the inexact ones."""
-    function = jaxpr_as_fun(_alone(step.equation))
+    function = jaxpr_as_fun(_alone(step))
 
     def with_tangents(operands: Sequence[Any], tangents: list[Any]) -> list[Any]:
         def of_moved(*new: Any) -> Any:
@@ -129,17 +140,34 @@ def _rule(step: Step, moved: Sequence[int]) -> Steps:
     avals = [each.aval for each in step.inputs]
     # The setting may have changed since the function was traced.
     is_wide = any(jax.dtypes.canonicalize_dtype(x.aval.dtype) != x.aval.dtype for x in (*step.inputs, *step.outputs))
-    with jax.enable_x64(is_wide or jax.config.jax_enable_x64), step.equation.ctx.manager:
-        return flattened(jax.make_jaxpr(with_tangents)(avals, [avals[place] for place in moved]), step)
+    with jax.enable_x64(True) if is_wide else nullcontext():
+        return flattened(_jaxpr_beside(step, with_tangents, avals, [avals[place] for place in moved]), step)
 
 
-def _alone(equation: JaxprEqn) -> ClosedJaxpr:
+def _jaxpr_beside(step: Step, function: Callable[..., Any], *avals: Any) -> ClosedJaxpr:
+    """Traces a function under the step's mesh. The type of a shard makes sense only inside a `shard_map`."""
+    mesh, found = step.outputs[0].aval.sharding.mesh, []
+
+    def trace() -> None:
+        with step.equation.ctx.manager:
+            found.append(jax.make_jaxpr(function)(*avals))
+
+    if not mesh.manual_axes or jax.sharding.get_abstract_mesh().manual_axes:
+        trace()
+    else:
+        with jax.sharding.use_abstract_mesh(whole := mesh.update(axis_types=(AxisType.Auto,) * len(mesh.axis_names))):
+            jax.make_jaxpr(
+                jax.shard_map(trace, mesh=whole, in_specs=(), out_specs=None, axis_names={*mesh.manual_axes})
+            )()
+    return found[0]
+
+
+def _alone(step: Step) -> ClosedJaxpr:
     """A jaxpr of one equation, with a variable of its own for each operand and each result."""
+    equation = step.equation
     inputs, outputs = ([Var(each.aval) for each in atoms] for atoms in (equation.invars, equation.outvars))
-    called = equation.params["call_jaxpr"]
-    described = getattr(called, "jaxpr", called).debug_info.with_unknown_names()
-    own = equation.replace(invars=inputs, outvars=outputs)
-    return ClosedJaxpr(Jaxpr([], inputs, outputs, [own], equation.effects, described), [])
+    own = equation.replace(invars=[*inputs], outvars=outputs)
+    return ClosedJaxpr(Jaxpr([], inputs, outputs, [own], equation.effects, _described(step).with_unknown_names()), [])
 
 
 def _is_linear(step: Step, are_tangents: Sequence[bool]) -> bool:
@@ -149,8 +177,11 @@ def _is_linear(step: Step, are_tangents: Sequence[bool]) -> bool:
 
 
 def _calls_itself(step: Step, primal: Steps) -> bool:
-    """Whether the rule takes its inexact results from a call of the function."""
-    own = {y for each in primal.steps if each.name == step.name and _name(each) == _name(step) for y in each.outputs}
+    """Whether the rule takes its inexact results from a call of the function, or is JAX's own and so agrees with it."""
+    if (_described(step).func_filename or "").startswith(JAX_FOLDER):
+        return True
+    calls = [x for x in primal.steps if x.name == step.name and _described(x).func_name == _described(step).func_name]
+    own = {value for each in calls for value in each.outputs}
     return all(each in own for each in primal.outputs if each.is_inexact)
 
 

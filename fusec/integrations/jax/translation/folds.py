@@ -15,7 +15,7 @@ from fusec.frontend.tracing.operations import contractions, indexing, reductions
 from fusec.frontend.tracing.operations.indexing import sliced
 from fusec.frontend.tracing.values import TracedArray
 from fusec.integrations.jax.translation import bits, pointwise
-from fusec.integrations.jax.translation.arrays import applied, constant, converted, mapped, order
+from fusec.integrations.jax.translation.arrays import applied, constant, converted, inserted_axes, mapped, order
 from fusec.integrations.jax.translation.pointwise import extreme
 from fusec.integrations.jax.translation.refusals import refusal
 from fusec.integrations.jax.translation.running import Rule, run
@@ -32,9 +32,12 @@ REDUCERS = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"
 def product(a: TracedArray, b: TracedArray, labels: Sequence[Sequence[int]], dtype: DType) -> TracedArray:
     """The labels are those of both operands and of the result. An operand is not rounded to a narrower result."""
     floats = [each.ir_dtype for each in (a, b) if each.ir_dtype.kind in "fc"]
-    left, right, output = map(tuple, labels)
+    dropped = [inserted_axes(each) for each in (a, b)]
+    left, right = (tuple([x for axis, x in enumerate(own) if axis not in no]) for own, no in zip(labels, dropped))
+    output = tuple([label for label in labels[2] if label in left + right])
     source = EinsumSource(Subscripts((left, right), output), promote(dtype, *floats), "unsafe")
-    return converted(contractions.contract(source, [a, b]), dtype)
+    result = converted(contractions.contract(source, [*map(views.squeeze, (a, b), dropped)]), dtype)
+    return views.rearranged(result, [output.index(label) if label in output else None for label in labels[2]])
 
 
 def labels_of(step: Step) -> list[list[int]]:
@@ -63,7 +66,12 @@ def _as_multiplied(step: Step, side: str, a: TracedArray) -> TracedArray:
 
 
 def reduced(reducer: str, a: TracedArray, along: Sequence[int]) -> TracedArray:
-    return converted(reductions.reduced(reducer, a, along, a.ir_dtype, keepdims=False), a.ir_dtype) if along else a
+    own = [axis for axis in range(a.ndim) if axis not in inserted_axes(a)]
+    summed, kept = [own.index(axis) for axis in along if axis in own], [axis for axis in own if axis not in along]
+    total = views.rearranged(a, own)
+    if summed:
+        total = converted(reductions.reduced(reducer, total, summed, a.ir_dtype, keepdims=False), a.ir_dtype)
+    return views.rearranged(total, [kept.index(x) if x in kept else None for x in range(a.ndim) if x not in along])
 
 
 def _reduce(reducer: str, step: Step, a: TracedArray) -> TracedArray:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any
 
+import jax
 from jax import lax
 
 from fusec.frontend.tracing.operations import special
@@ -47,7 +48,7 @@ _INVERSE_SLOPES: dict[str, Callable[[Term], Term]] = {
     "acos": lambda z: -1 / (1 - z * z).call("sqrt"),
     "atan": lambda z: 1 / (z * z + 1),
     "asinh": lambda z: 1 / (z * z + 1).call("sqrt"),
-    "acosh": lambda z: 1 / (z * z - 1).call("sqrt"),
+    "acosh": lambda z: 1 / ((z - 1).call("sqrt") * (z + 1).call("sqrt")),
     "atanh": lambda z: 1 / ((1 - z) * (z + 1)),
 }
 
@@ -188,6 +189,12 @@ def _logistic(step: Step, x: TracedArray) -> TracedArray:
     return mapped(lambda z: 1 / ((-z).call("exp") + 1), x) if x.ir_dtype.kind == "c" else applied("expit", x)
 
 
+def _digamma(x: TracedArray) -> TracedArray:
+    """JAX takes no notice of a zero's sign, and gives NaN there before version 0.11."""
+    at_zero = -math.inf if jax.__version_info__ >= (0, 11) else math.nan
+    return mapped(lambda v, y: v.equals(0).select(at_zero, y), x, special.digamma(x))
+
+
 def _rounded_once(function: Callable[[Any], TracedArray]) -> Rule:
     return lambda step, x: converted(function(converted(x, x.ir_dtype.arithmetic)), x.ir_dtype)
 
@@ -213,7 +220,7 @@ RULES: dict[str, Rule] = {
     **{"abs": _absolute, "sign": _sign, "round": _round, "clamp": _clamp, "conj": _conjugate},
     **{"integer_pow": _integer_power, "pow": _power, "logistic": _logistic},
     **{f"bessel_i{n}e": _rounded_once(partial(special.scaled_bessel, n)) for n in (0, 1)},
-    "digamma": _rounded_once(lambda x: mapped(lambda v, y: v.equals(0).select(math.nan, y), x, special.digamma(x))),
+    "digamma": _rounded_once(_digamma),
     "lgamma": lambda step, x: mapped(lambda v: v.equals(-math.inf).select(math.inf, v).call("gammaln"), x),
     "max": lambda step, x, y: extreme("maximum", x, y),
     "min": lambda step, x, y: extreme("minimum", x, y),

@@ -15,7 +15,7 @@ from fusec.integrations.jax.translation.steps import Step
 
 _IDENTITIES = (
     *("copy", "stop_gradient", "name", "optimization_barrier", "stage"),
-    *("device_put", "sharding_constraint", "layout_constraint", "reshard", "mesh_cast", "pvary"),
+    *("device_put", "sharding_constraint", "reshard", "pvary"),
 )
 """They say where a value lies, or how to compile it. The caller detaches the result of `stop_gradient`."""
 

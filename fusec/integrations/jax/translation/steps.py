@@ -22,7 +22,8 @@ CALLS = frozenset({"jit", "pjit", "remat2", "composite", "call", "closed_call", 
 FLAT = frozenset({"stop_gradient", "sign", "floor", "ceil", "round", "bitcast_convert_type"})
 """The primitives through which JAX passes no derivative, though they may give floating-point numbers."""
 
-_LIBRARIES = tuple(os.path.dirname(each.__file__ or "") + os.sep for each in (jax, errors))
+JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
+_LIBRARIES = JAX_FOLDER, os.path.dirname(errors.__file__) + os.sep
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,27 +105,29 @@ class Steps(NamedTuple):
 
 
 def flattened(jaxpr: Any, within: Step | None = None) -> Steps:
-    """The constants of an open jaxpr are its first inputs. It may be a parameter of the step `within`."""
-    opened, constants = _opened(jaxpr)
-    inputs = [Value(each.aval) for each in [*opened.constvars, *opened.invars][len(constants) :]]
+    """The jaxpr may be a parameter of the step `within`. If it is not, its constants are its first inputs."""
+    own = opened(jaxpr)
+    inputs = [Value(each.aval) for each in (own.invars if within else [*own.constvars, *own.invars])]
     steps: list[Step] = []
     outputs = _write_out(jaxpr, inputs, steps, *((within.stack, within.caller) if within else ((), "")))
     return Steps(inputs, steps, outputs).giving(outputs)
 
 
-def _opened(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
-    return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
+def opened(jaxpr: Any) -> Any:
+    """Some versions of JAX keep a jaxpr's constants in an object around it, and others in the jaxpr itself."""
+    return getattr(jaxpr, "jaxpr", jaxpr)
 
 
 def _write_out(jaxpr: Any, inputs: Sequence[Value], steps: list[Step], outer: Stack, caller: str) -> list[Value]:
-    opened, constants = _opened(jaxpr)
-    known = [Value(variable.aval, constant) for variable, constant in zip(opened.constvars, constants)]
-    values = dict(zip([*opened.constvars, *opened.invars], [*known, *inputs], strict=True))
+    """The inputs may begin with the constants."""
+    variables = [*opened(jaxpr).constvars, *opened(jaxpr).invars]
+    known = [Value(each.aval, jaxpr.consts[at]) for at, each in enumerate(variables[: len(variables) - len(inputs)])]
+    values = dict(zip(variables, [*known, *inputs], strict=True))
 
     def value_of(atom: Any) -> Value:
         return Value(atom.aval, atom.val) if isinstance(atom, Literal) else values[atom]
 
-    for equation in opened.eqns:
+    for equation in opened(jaxpr).eqns:
         operands, own = [*map(value_of, equation.invars)], _users_calls(equation)
         stack, inside = (*own, *outer), "" if own else caller
         called = equation.params.get("jaxpr", equation.params.get("call_jaxpr"))
@@ -135,7 +138,7 @@ def _write_out(jaxpr: Any, inputs: Sequence[Value], steps: list[Step], outer: St
             results = [Value(each.aval) for each in equation.outvars]
             steps.append(Step(equation, operands, results, stack, inside))
         values.update(zip(equation.outvars, results, strict=True))
-    return [*map(value_of, opened.outvars)]
+    return [*map(value_of, opened(jaxpr).outvars)]
 
 
 def _users_calls(equation: JaxprEqn) -> Stack:

@@ -34,7 +34,7 @@ from fusec.integrations.jax.translation.steps import Step
 from fusec.ir.dtypes import DType
 from fusec.ir.expr import Expr, apply
 from fusec.ir.formulas import Term
-from fusec.ir.graph import Affine, Position
+from fusec.ir.graph import Affine, Position, indices_in
 
 _Mode = lax.GatherScatterMode
 
@@ -71,6 +71,37 @@ class _Windows(NamedTuple):
 
         tests = [mapped(is_inside, x, self._last_start(axis), dtype=DType.BOOL) for axis, x in self.starts.items()]
         return reduce(partial(applied, "multiply"), tests) if tests else constant(True, DType.BOOL)
+
+    def known_box(self) -> list[slice] | None:
+        """The slices of the array, if all boxes are the same one, and that is known to lie inside."""
+        slices, origin = [], [ZERO] * len(self.shape)
+        for axis, extent in enumerate(self.array.shape):
+            if (start := self.starts.get(axis)) is not None and indices_in(start.operand.element):
+                return None
+            first = 0 if start is None else known_number(start.seen_as(origin, ()))
+            if first is None or not 0 <= first <= extent - self.size(axis):
+                return None
+            slices.append(slice(first, first + self.size(axis)))
+        return slices
+
+    def read(self) -> TracedArray:
+        if (box := self.known_box()) is None:
+            return gathers.read(self.selection())
+        own = axes(len(self.shape))
+        subscripts = [own[self.places[axis]] if axis in self.places else ZERO for axis in range(self.array.ndim)]
+        return window(self.array, box).seen_as(subscripts, self.shape)
+
+    def assigned(self, updates: TracedArray, are_distinct: bool) -> TracedArray:
+        """Where boxes meet, the last one wins."""
+        if not all(self.shape):
+            return self.array
+        if (box := self.known_box()) is None:
+            return scatters.assigned(self.selection(drops_partial=True), updates.operand, are_distinct)
+        result = TracedArray.of(self.array.operand)
+        target, own = window(result, box), {at: axes(result.ndim)[axis] for axis, at in self.places.items()}
+        last = [own.get(at, Affine.of(extent - 1)) for at, extent in enumerate(self.shape)]
+        indexing.write(target, updates.seen_as(last, target.shape))
+        return result
 
     def selection(self, drops_partial: bool = False) -> Selection:
         """With `drops_partial`, a box that is partly outside has all its keys outside."""
@@ -109,17 +140,19 @@ def _windows(
 
 def _gather(step: Step, a: TracedArray, indices: TracedArray) -> TracedArray:
     windows, mode = _windows(a, indices, step.shape, step.params["dimension_numbers"]), step.params["mode"]
+    if windows.known_box() is not None:
+        return windows.read()
     if mode == _Mode.FILL_OR_DROP:
         fill = constant(step.params["fill_value"], a.ir_dtype)
-        return chosen(windows.are_inside(), gathers.read(windows.selection()), fill)
-    result = gathers.read(windows.clamped().selection())
+        return chosen(windows.are_inside(), windows.read(), fill)
+    result = windows.clamped().read()
     # If the promise is broken, JAX reads at the nearest place, but gives that no gradient.
     return chosen(windows.are_inside(), result, detach(result)) if order() and mode != _Mode.CLIP else result
 
 
-def _scattered_windows(step: Step, a: TracedArray, indices: TracedArray, updates: TracedArray) -> Selection:
+def _scattered_windows(step: Step, a: TracedArray, indices: TracedArray, updates: TracedArray) -> _Windows:
     windows = _windows(a, indices, updates.shape, step.params["dimension_numbers"])
-    return windows.clamped().selection() if step.params["mode"] == _Mode.CLIP else windows.selection(drops_partial=True)
+    return windows.clamped() if step.params["mode"] == _Mode.CLIP else windows
 
 
 def _scatter(step: Step, a: TracedArray, indices: TracedArray, updates: TracedArray) -> TracedArray:
@@ -127,14 +160,17 @@ def _scatter(step: Step, a: TracedArray, indices: TracedArray, updates: TracedAr
     if function is not None and (function.eqns or function.outvars != function.invars[1:]):
         raise refusal(step, "it applies a function once for each time that a subscript occurs")
     are_distinct = step.params["unique_indices"] and step.params["mode"] != _Mode.CLIP
-    return scatters.assigned(_scattered_windows(step, a, indices, updates), updates.operand, are_distinct)
+    return _scattered_windows(step, a, indices, updates).assigned(updates, are_distinct)
 
 
 def _accumulate(reducer: str, step: Step, a: TracedArray, indices: TracedArray, updates: TracedArray) -> TracedArray:
     is_extreme = reducer in ("maximum", "minimum")
     if is_extreme and a.ir_dtype.kind == "c":
         raise refusal(step, "its operands are complex")
-    selection = _scattered_windows(step, a, indices, updates)
+    windows = _scattered_windows(step, a, indices, updates)
+    if indices.ndim == 1 and not is_extreme and windows.known_box() is not None:  # as for `a.at[1:].add(b)`
+        return windows.assigned(applied(reducer, windows.read(), updates), are_distinct=True)
+    selection = windows.selection(drops_partial=True)
     result = scatters.accumulated(selection, updates.operand, reducer)
     return _with_shared_ties(result, selection, updates) if is_extreme and order() else result
 
@@ -160,28 +196,12 @@ def _sliding(a: TracedArray, shape: tuple[int, ...], starts: Sequence[TracedArra
     return _Windows(a, shape, {axis: axis for axis in range(a.ndim)}, moving).clamped()
 
 
-def _fixed(a: TracedArray, shape: Sequence[int], starts: Sequence[TracedArray]) -> TracedArray | None:
-    """The same box as a view, if its place is known."""
-    slices = []
-    for extent, size, start in zip(a.shape, shape, starts, strict=True):
-        if (first := 0 if size == extent else known_number(start)) is None:
-            return None
-        first = min(max(first, 0), extent - size)
-        slices.append(slice(first, first + size))
-    return window(a, slices)
-
-
 def _dynamic_slice(step: Step, a: TracedArray, *starts: TracedArray) -> TracedArray:
-    view = _fixed(a, step.shape, starts)
-    return gathers.read(_sliding(a, step.shape, starts).selection()) if view is None else view
+    return _sliding(a, step.shape, starts).read()
 
 
 def _dynamic_update_slice(step: Step, a: TracedArray, update: TracedArray, *starts: TracedArray) -> TracedArray:
-    result = TracedArray.of(a.operand)
-    if (view := _fixed(result, update.shape, starts)) is None:
-        return scatters.assigned(_sliding(a, update.shape, starts).selection(), update.operand, are_distinct=True)
-    indexing.write(view, update)
-    return result
+    return _sliding(a, update.shape, starts).assigned(update, are_distinct=True)
 
 
 def _subtract(step: Step, a: TracedArray, indices: TracedArray, updates: TracedArray) -> TracedArray:
