@@ -93,6 +93,16 @@ def test_each_way_in_is_a_primitive(way, given):
     assert_runs_like(transform(fused), transform(jnp.matmul), *given)
 
 
+def test_a_custom_rule_holds_to_each_order(given):
+    def function(x, w):
+        return jax.nn.softplus(x * w[0])
+
+    def third(f):
+        return tangent(tangent(tangent(f)))
+
+    assert_runs_like(third(fusec.fuse(function)), third(function), *given)
+
+
 def test_complex_gradients_follow_jax(given):
     x, w = (each * jnp.exp(1j * each) for each in given)
     fused = jax.grad(total(lambda x, w: fusec.einsum("ij,jk->ik", x, w)))
@@ -147,6 +157,15 @@ def test_a_function_that_jax_traces_has_a_plan(given):
     plan = fusec.fuse(layer).plan(*given)
     assert "kernel" in plan.explain()
     assert_same(plan(given[0] * 2, given[1]), layer(given[0] * 2, given[1]))
+
+
+def test_a_networks_tables_are_constants_of_the_program(given):
+    def ring(x, w):
+        return fusec.einsum(*[each for n in range(36) for each in (jnp.cos(w) / 2, [n, (n + 1) % 36])], [])
+
+    lowered = jax.jit(ring).lower(*given)
+    assert "xui8>" in lowered.as_text().split("custom_call")[1].split("->")[0]
+    assert_same(lowered.compile()(*given), jnp.trace(jnp.linalg.matrix_power(jnp.cos(given[1]) / 2, 36)))
 
 
 def test_an_older_jax_still_lends_its_arrays(given, monkeypatch):

@@ -4,7 +4,12 @@ import numpy as np
 import pytest
 
 import fusec
+from fusec.ir.dtypes import DType
+from fusec.ir.expr import Const, apply
+from fusec.ir.graph import Index, Op, Tensor, fused_index, position, read
 from fusec.ir.nest import Contract, Fold, Loop
+from fusec.passes.tile.hidden_terms import hidden_terms
+from fusec.passes.tile.windows import window_of
 from tests.kits.random_programs import emulated, on_cpu, on_gpu
 from tests.passes.test_running import LAUNCHES, MASKS, compared, operands, outcome, softmax, statements_of, weights
 from tests.passes.test_schedules import runs
@@ -68,6 +73,17 @@ def test_a_backward_pass_never_reads_hidden_tiles(launch, target, seed):
     arrays[1][128:] = np.nan
     got = outcome(backward(MASKS["causal"]), arrays, launch, target, seed, joining=0)[0][0]
     np.testing.assert_allclose(got, want, atol=1e-12)
+
+
+def test_hidden_terms_are_found_beside_a_fused_index():
+    i, j = Index("i", "rows"), Index("j", "columns")
+    both = fused_index([Index("b", "batch"), Index("h", "heads")])
+    scores, masked = (Tensor(name, DType.FLOAT32, ("batch", "heads", "rows", "columns")) for name in "sm")
+    total = Tensor("total", DType.FLOAT32, scores.shape[:3])
+    is_hidden = apply("less", position(i), position(j))
+    score = apply("select", is_hidden, Const(-np.inf, DType.FLOAT32), read(scores, both, both, i, j))
+    ops = Op(masked, (both, i, j), score), Op(total, (both, i), apply("exp", read(masked, both, both, i, j)), (j,))
+    assert hidden_terms(ops)[j].window == window_of(score, -np.inf, j, (both, i))
 
 
 def torch_functions(torch):

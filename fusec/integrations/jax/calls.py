@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fusec.errors import FusecError, FusecIndexError, FusecValueError
+from fusec.errors import CompilerFault, FusecError, FusecIndexError, FusecValueError
 from fusec.frontend.casting import is_scalar
 from fusec.frontend.einsum.source import EinsumSource
 from fusec.frontend.source import ArrayType, Probes, Source, Traced
@@ -28,21 +28,23 @@ from fusec.integrations.jax.primitive import bind
 from fusec.integrations.jax.translation import JaxprSource
 from fusec.runtime.dispatch.arguments import refuse_own_einsum
 from fusec.runtime.dispatch.dispatcher import Dispatcher
+from fusec.runtime.options import Options
 
 
 class _Recorded(NamedTuple):
     """A call that is ready for the primitive."""
 
-    source: Snapshot
+    chain: Chain
     arrays: Sequence[Any]
 
 
 def call(
     dispatcher: Dispatcher, arguments: Sequence[Any], out: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]
 ) -> Any:
-    source, options = dispatcher.source, dispatcher.options
+    source, options = dispatcher.source, replace(dispatcher.options, schedule=None)
     function = getattr(source, "function", None)
-    by_fusec, by_jax = partial(_traced_by_fusec, source, arguments), partial(_traced_by_jax, function, args, kwargs)
+    by_fusec = partial(_traced_by_fusec, source, options, arguments)
+    by_jax = partial(_traced_by_jax, function, options, args, kwargs)
     has_tracers = any(isinstance(each, jax.core.Tracer) for each in arguments)
     if not has_tracers and not (function and out is None and _needs_jaxpr(dispatcher, arguments, by_jax)):
         return dispatcher.run_settled(arguments, out)
@@ -51,37 +53,36 @@ def call(
     recorded = _traced_either_way(by_jax, by_fusec) if function else by_fusec()
     if options.comm or options.device:
         raise FusecValueError("comm= and device= cannot be used in a JAX program: use shard_map and device_put")
-    results = bind(Chain(recorded.source, replace(options, schedule=None)), *recorded.arrays)
-    return recorded.source.plain.results(results, arguments)
+    return recorded.chain.traced.results(bind(recorded.chain, *recorded.arrays), arguments)
 
 
 def planner(
     dispatcher: Dispatcher, arguments: Sequence[Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]
 ) -> Dispatcher:
     """The dispatcher that can plan or tune the call of a fused function."""
-    function = dispatcher.source.function  # type: ignore[attr-defined]
-    by_jax = partial(_traced_by_jax, function, args, kwargs)
+    function, options = dispatcher.source.function, dispatcher.options  # type: ignore[attr-defined]
+    by_jax = partial(_traced_by_jax, function, options, args, kwargs)
     if not _needs_jaxpr(dispatcher, arguments, by_jax):
         return dispatcher
-    _traced_either_way(by_jax, partial(_traced_by_fusec, dispatcher.source, arguments))  # it raises the right error
-    return dispatcher.derived(_TracedByJax(function), dispatcher.options)
+    _traced_either_way(by_jax, partial(_traced_by_fusec, dispatcher.source, options, arguments))  # for its error
+    return dispatcher.derived(_TracedByJax(function), options)
 
 
 @dataclass(frozen=True)
 class _TracedByJax:
-    """A function as a Source. Its flat arguments are its arrays and then its Snapshot, so JAX traces each call."""
+    """A function as a Source. Its flat arguments are its arrays and then its Chain, so JAX traces each call."""
 
     traced: Callable[..., Any]
 
     def arguments(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Sequence[Any]:
-        recorded = _traced_by_jax(self.traced, args, kwargs)
-        return *recorded.arrays, recorded.source
+        recorded = _traced_by_jax(self.traced, Options(), args, kwargs)
+        return *recorded.arrays, recorded.chain
 
     def steadiness(self, args: tuple[Any, ...]) -> Probes | None:
         return None
 
     def trace(self, arguments: Sequence[Any], outs: Sequence[ArrayType] | None) -> Traced:
-        return arguments[-1].trace(arguments[:-1], outs)
+        return arguments[-1].traced
 
 
 def _needs_jaxpr(dispatcher: Dispatcher, arguments: Sequence[Any], by_jax: Callable[[], _Recorded]) -> bool:
@@ -100,7 +101,7 @@ def _needs_jaxpr(dispatcher: Dispatcher, arguments: Sequence[Any], by_jax: Calla
     if len({*own, *[each.dtype for each in given]}) == 1 or getattr(dispatcher.source, "may_write", False):
         return dispatcher.related.remember(key, False)
     try:
-        theirs = [each.dtype.numpy for each in by_jax().source.plain.graph.outputs]
+        theirs = [each.dtype.numpy for each in by_jax().chain.traced.graph.outputs]
     except Exception:  # it is spelled with NumPy, and has NumPy's dtypes
         return dispatcher.related.remember(key, False)
     return dispatcher.related.remember(key, len(own) == len(theirs) and [*map(canonical, own)] != theirs)
@@ -110,6 +111,8 @@ def _traced_either_way(by_jax: Callable[[], _Recorded], by_fusec: Callable[[], _
     """If both fail, fusec's error stands, unless that is only about a function of JAX's."""
     try:
         return by_jax()
+    except CompilerFault:
+        raise
     except Exception as error:
         of_jax = error
     try:
@@ -127,7 +130,7 @@ def _has_met_jax(error: BaseException) -> bool:
     return any(frame.f_globals.get("__name__", "").startswith("jax.") for frame, _ in walk_tb(error.__traceback__))
 
 
-def _traced_by_jax(function: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> _Recorded:
+def _traced_by_jax(function: Any, options: Options, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> _Recorded:
     """JAX's arrays among the arguments are traced. Those that the function captures become the jaxpr's constants."""
     leaves, tree = jax.tree.flatten((args, [*kwargs.values()]))
     given = {id(each): each for each in leaves if isinstance(each, jax.Array)}
@@ -139,9 +142,7 @@ def _traced_by_jax(function: Any, args: tuple[Any, ...], kwargs: Mapping[str, An
 
     closed, shapes = jax.make_jaxpr(traced, return_shape=True)(*given.values())
     arrays = [*map(jnp.asarray, closed.consts), *given.values()]
-    may_vary = any(isinstance(each, jax.core.Tracer) for each in arrays)
-    source = Snapshot.of(JaxprSource(closed.jaxpr), [*map(type_of, arrays)], may_vary)
-    return _Recorded(source.giving(jax.tree.structure(shapes)), arrays)
+    return _Recorded(Chain.of(JaxprSource(closed.jaxpr), options, arrays).giving(jax.tree.structure(shapes)), arrays)
 
 
 def _read_only(value: Any) -> Any:
@@ -149,7 +150,7 @@ def _read_only(value: Any) -> Any:
     return np.broadcast_to(value, value.shape) if type(value) is np.ndarray else value
 
 
-def _traced_by_fusec(source: Source, arguments: Sequence[Any]) -> _Recorded:
+def _traced_by_fusec(source: Source, options: Options, arguments: Sequence[Any]) -> _Recorded:
     arrays = {at: _as_array(each) for at, each in enumerate(arguments) if _is_array(each)}
     # A JAX program keeps Python's numbers as constants, so none needs to pick at run time.
     described = [replace(each, pins_numbers=True) if isinstance(each, Recipe) else each for each in arguments]
@@ -159,7 +160,7 @@ def _traced_by_fusec(source: Source, arguments: Sequence[Any]) -> _Recorded:
     snapshot = Snapshot.of(source, described)
     if snapshot.plain.writes:
         raise snapshot.plain.writes[0].target.refusal("{} cannot be changed in place in a JAX program")
-    return _Recorded(snapshot, [*arrays.values()])
+    return _Recorded(Chain.of(snapshot, options, [*arrays.values()]), [*arrays.values()])
 
 
 def _with_dtype_of_jax(source: EinsumSource, arguments: Sequence[Any]) -> EinsumSource:

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
+from contextvars import copy_context
 from dataclasses import dataclass, field, replace
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 import jax
 
-from fusec.errors import FusecError, FusecValueError
+from fusec.errors import FusecError
 from fusec.frontend.casting import as_dtype, convert
-from fusec.frontend.source import DIFFERENTIATING, ArrayType, Probes, Source, Traced
+from fusec.frontend.source import DERIVATIVES, DIFFERENTIATING, ArrayType, Probes, Source, Traced
 from fusec.ir.expr import Var
 from fusec.ir.graph import Tensor, read
 from fusec.ir.graph.builder import GraphBuilder
@@ -23,61 +23,50 @@ from fusec.support.structures import ARRAY, Nest
 
 @dataclass(frozen=True)
 class Chain:
-    """Its source takes only arrays."""
+    """A Source that takes only arrays, with its trace for those of one call. Equal chains run the same kernels."""
 
-    source: Source
+    source: Source = field(compare=False)
+    traced: Traced = field(compare=False)
     options: Options
+    key: tuple[Any, ...]
 
-    def derived(self, source: Source) -> Chain:
-        return Chain(source, self.options.for_gradients)
+    @staticmethod
+    def of(source: Source, options: Options, arrays: Sequence[Any]) -> Chain:
+        traced = _traced_afresh(source, [*map(type_of, arrays)], False)
+        return Chain(source, traced, options, _key(traced))
 
-    def trace(self, arrays: Sequence[Any]) -> Traced:
-        """The trace for arrays, tracers or abstract values."""
-        return _trace(self, tuple(map(type_of, arrays)))
+    def giving(self, tree: Any) -> Chain:
+        """The same, with its results in one of JAX's trees."""
+        structure = Nest(partial(jax.tree.unflatten, tree), [ARRAY] * tree.num_leaves)
+        return replace(self, key=(*self.key, tree), traced=replace(self.traced, structure=structure))
 
     def __repr__(self) -> str:
         return type(self.source).__name__
-
-
-@lru_cache(maxsize=256)
-def _trace(chain: Chain, types: tuple[ArrayType, ...]) -> Traced:
-    with _differentiating(False):
-        return chain.source.trace(types, None)
 
 
 def type_of(array: Any) -> ArrayType:
     return ArrayType(as_dtype(array.dtype), tuple(array.shape))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Snapshot:
     """A Source for arrays of one set of types. It runs none of the user's code, which may have changed since."""
 
-    key: tuple[Any, ...]
-    plain: Traced = field(compare=False)
-    differentiable: Traced | FusecError = field(compare=False)
+    plain: Traced
+    differentiable: Traced | FusecError
 
     @staticmethod
-    def of(source: Source, arguments: Sequence[Any], may_vary: bool = True) -> Snapshot:
-        """It takes the arguments that are ArrayTypes, and holds the others. Constants need no derivatives."""
+    def of(source: Source, arguments: Sequence[Any]) -> Snapshot:
+        """It takes the arguments that are ArrayTypes, and holds the others."""
 
-        def traced(is_for_gradients: bool) -> Traced:
-            with _differentiating(is_for_gradients):
-                return _canonical(_closed(source.trace(arguments, None), arguments))
+        def traced(is_for_derivatives: bool) -> Traced:
+            return _canonical(_closed(_traced_afresh(source, arguments, is_for_derivatives), arguments))
 
         plain = traced(False)
-        if not may_vary:
-            return Snapshot(_key(plain), plain, FusecValueError("this call of fusec was traced for constants"))
         try:
-            differentiable = traced(True)
+            return Snapshot(plain, traced(True))
         except FusecError as refusal:  # it matters only if a derivative is asked for
-            return Snapshot(_key(plain), plain, refusal.with_traceback(None))
-        return Snapshot((*_key(plain), *_key(differentiable)), plain, differentiable)
-
-    def giving(self, tree: Any) -> Snapshot:
-        """The same, with its results in one of JAX's trees."""
-        structure = Nest(partial(jax.tree.unflatten, tree), [ARRAY] * tree.num_leaves)
-        return replace(self, key=(*self.key, tree), plain=replace(self.plain, structure=structure))
+            return Snapshot(plain, refusal.with_traceback(None))
 
     def arguments(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Sequence[Any]:
         return args
@@ -93,14 +82,15 @@ class Snapshot:
         return self.differentiable
 
 
-@contextmanager
-def _differentiating(is_on: bool) -> Iterator[None]:
-    """A rule of JAX's may run in the middle of another chain's trace, in either mode."""
-    token = DIFFERENTIATING.set(is_on)
-    try:
-        yield
-    finally:
-        DIFFERENTIATING.reset(token)
+def _traced_afresh(source: Source, arguments: Sequence[Any], is_for_derivatives: bool) -> Traced:
+    """A rule of JAX's may run in the middle of another chain's trace, whose derivatives are not this one's."""
+
+    def trace() -> Traced:
+        DIFFERENTIATING.set(is_for_derivatives)
+        DERIVATIVES.set(int(is_for_derivatives))
+        return source.trace(arguments, None)
+
+    return copy_context().run(trace)
 
 
 def _closed(traced: Traced, arguments: Sequence[Any]) -> Traced:
@@ -134,4 +124,4 @@ def _key(traced: Traced) -> tuple[Any, ...]:
     graph, constants = traced.graph, [each.tobytes() for each in traced.constants.values()]
     # As text, 0.0 differs from -0.0, and NaN equals NaN.
     tables = *graph.extents.items(), *map(repr, graph.numbers.items()), *constants
-    return graph.inputs, graph.ops, graph.outputs, traced.feeds, traced.detached, traced.checks, tables
+    return graph.inputs, graph.ops, graph.outputs, traced.feeds, traced.checks, tables

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fusec.errors import CompilerFault
 from fusec.ir.lanes import Buffer, Kernel
 from fusec.passes.liveness import aligned
 from fusec.passes.plan.binding import Launch
@@ -16,13 +17,14 @@ from fusec.runtime.devices.cpu import Cpu
 from fusec.runtime.devices.parameters import packing
 from fusec.runtime.execute.checks import VERDICT
 from fusec.runtime.execute.compiled import Compiled
+from fusec.runtime.execute.constants import Constant
 from fusec.runtime.execute.forms import Form, Partition, bind
 from fusec.runtime.execute.routines import Frame
 from fusec.support.caches import MachineCode, digest
 from fusec.support.scripts import Script
 
-_BUFFER_BITS = 44
-"""The launches are made on addresses that are this far apart, so that each address tells its buffer."""
+# The launches are made on addresses that lie far apart and above all real ones, so that each tells its buffer.
+_FIRST_ADDRESS, _SPACING = 1 << 60, 1 << 44
 
 
 class Word(NamedTuple):
@@ -50,11 +52,13 @@ class CheckStep(NamedTuple):
 
 
 class Itinerary(NamedTuple):
-    """Its buffers are the operands, the results, and last the workspace, whose address must be rounded up."""
+    """Its buffers are the operands, the tables, the results, and last the workspace, whose address must be rounded up."""
 
     device: str
     operands: tuple[int, ...]
     """The positions of the arguments that the launches read."""
+    tables: Sequence[np.ndarray]
+    """The values of the routines' own constants."""
     steps: tuple[KernelStep | CheckStep, ...]
     workspace_bytes: int
 
@@ -66,18 +70,20 @@ class Itinerary(NamedTuple):
 
 def address_of(position: int) -> int:
     """The made-up address of the argument or result at a position."""
-    return (position + 1) << _BUFFER_BITS
+    return _FIRST_ADDRESS + position * _SPACING
 
 
 def itinerary_of(form: Form) -> Itinerary:
     """Binds a graph whose arguments are dense arrays at their made-up addresses, and notes what a call launches."""
     [(argument_map, routine, checker)] = bind(form, Compiled(), Partition())
     device, steps = argument_map.site.device, list[KernelStep | CheckStep]()
+    tables = [*routine.constants, *(checker.routine.constants if checker else ())]
+    located = partial(_located, tables)
 
     def note(code: MachineCode, kernel: Kernel, launch: Launch, packed: bytes) -> None:
         values = np.frombuffer(packed, np.int64).tolist()
         words = [
-            _located(n) if isinstance(each, Buffer) else Word(None, n) for each, n in zip(kernel.parameters, values)
+            located(n) if isinstance(each, Buffer) else Word(None, n) for each, n in zip(kernel.parameters, values)
         ]
         threads = device.threads(launch) if isinstance(device, Cpu) else kernel.threads
         steps.append(KernelStep(code.image, launch.blocks, threads, kernel.shared_bytes, tuple(words)))
@@ -95,7 +101,7 @@ def itinerary_of(form: Form) -> Itinerary:
     frame = Frame(script := Script(["stream"]), value_of, str(workspace), emit_launch)
     if checker:
         checker.emit_verdict(frame, str(workspace + used))
-        check = CheckStep(checker.messages, (_located(workspace + used),))
+        check = CheckStep(checker.messages, (located(workspace + used),))
         script.lines.append(f"{script.name(steps.append)}({script.name(check)})")
         used += VERDICT.dtype.itemsize
     routine.emit(frame)
@@ -103,15 +109,21 @@ def itinerary_of(form: Form) -> Itinerary:
 
     given, touched = argument_map.given_count, {word.buffer for step in steps for word in step.words}
     operands = tuple([at for at in range(given) if at in touched])
-    numbers = {at: number for number, at in enumerate([*operands, *range(given, len(argument_map.arguments) + 1)])}
-    renumbered = [_renumbered(step, numbers) for step in steps]
-    return Itinerary(argument_map.site.kind, operands, tuple(renumbered), used and used + CACHE_LINE)
+    buffers = [*operands, *[~number for number in range(len(tables))], *range(given, len(argument_map.arguments) + 1)]
+    numbers = {at: number for number, at in enumerate(buffers)}
+    renumbered = tuple([_renumbered(step, numbers) for step in steps])
+    values = [each.values for each in tables]
+    return Itinerary(argument_map.site.kind, operands, values, renumbered, used and used + CACHE_LINE)
 
 
-def _located(address: int) -> Word:
-    """An offset may be negative, as that of a reversed axis is."""
-    position = round(address / 2**_BUFFER_BITS) - 1
-    return Word(position, address - address_of(position)) if position >= 0 else Word(None, address)
+def _located(tables: Sequence[Constant], address: int) -> Word:
+    """Its buffer is a position, or the complement of a table's number. An offset may be negative."""
+    if (position := round((address - _FIRST_ADDRESS) / _SPACING)) >= 0:
+        return Word(position, address - address_of(position))
+    for number, table in enumerate(tables):
+        if 0 <= address - table.address < table.values.nbytes:
+            return Word(~number, address - table.address)
+    raise CompilerFault("a launch has an address that is none of its call's")
 
 
 def _renumbered(step: KernelStep | CheckStep, numbers: dict[int, int]) -> KernelStep | CheckStep:

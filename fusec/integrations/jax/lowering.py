@@ -42,14 +42,13 @@ class _Buffers(NumPy):
 @delaying_forks
 def lower(platform: str, ctx: Any, *operands: Any, chain: Chain) -> Sequence[Any]:
     """The graph's constants become further operands, and the workspace is a further result."""
-    traced, library = chain.trace(ctx.avals_in), _Buffers(jax.local_devices(backend=platform)[0])
-    constants = [*traced.constants.values()]
-    values = [*operands, *map(mlir.ir_constant, constants)]
-    types = [*ctx.avals_in, *[jax.core.ShapedArray(each.shape, each.dtype) for each in constants]]
+    traced, library = chain.traced, _Buffers(jax.local_devices(backend=platform)[0])
+    given = [*zip(operands, ctx.avals_in), *map(_embedded, traced.constants.values())]
+    values = [value for value, _ in given]
     # An operand that is given twice has one address, which can make a result symmetric.
     arguments = [
         Strided.dense(library, *type_of(kind), "C")._replace(address=address_of(values.index(value)))
-        for kind, value in zip(types, values)
+        for value, kind in given
     ]
     traced = replace(traced, feeds=(*traced.feeds, *range(len(operands), len(values))), constants={})
     # A library's call cannot be made without the interpreter.
@@ -61,6 +60,12 @@ def lower(platform: str, ctx: Any, *operands: Any, chain: Chain) -> Sequence[Any
         jax.ffi.register_ffi_target(name, handler, platform=_PLATFORMS[platform])
         _registered.add(name)
     workspace = jax.core.ShapedArray((itinerary.workspace_bytes,), np.uint8)
-    own = ctx.replace(avals_in=[types[at] for at in itinerary.operands], avals_out=[*ctx.avals_out, workspace])
-    *results, _ = jax.ffi.ffi_lowering(name)(own, *[values[at] for at in itinerary.operands])
+    read = [given[at] for at in itinerary.operands] + [*map(_embedded, itinerary.tables)]
+    own = ctx.replace(avals_in=[kind for _, kind in read], avals_out=[*ctx.avals_out, workspace])
+    *results, _ = jax.ffi.ffi_lowering(name)(own, *[value for value, _ in read])
     return results
+
+
+def _embedded(constant: np.ndarray) -> tuple[Any, Any]:
+    """A constant of XLA's program, and its type."""
+    return mlir.ir_constant(constant), jax.core.ShapedArray(constant.shape, constant.dtype)

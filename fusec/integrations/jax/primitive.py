@@ -14,6 +14,7 @@ from jax.sharding import PartitionSpec
 
 from fusec.frontend.batching import BatchedSource
 from fusec.frontend.gradients.source import GradientSource, TangentSource
+from fusec.frontend.source import Source
 from fusec.integrations.flat_calls import FlatSource, split
 from fusec.integrations.jax.chains import Chain
 from fusec.integrations.jax.lowering import lower
@@ -30,6 +31,10 @@ def bind(chain: Chain, *arrays: Any) -> Sequence[Any]:
     return CALL.bind(*operands, chain=chain)
 
 
+def _bind_derived(chain: Chain, source: Source, arrays: Sequence[Any]) -> Sequence[Any]:
+    return bind(Chain.of(source, chain.options.for_gradients, arrays), *arrays)
+
+
 _jitted = jax.jit(CALL.bind, static_argnames="chain")
 
 
@@ -42,7 +47,7 @@ def _run(*arrays: Any, chain: Chain) -> Sequence[Any]:
 @CALL.def_abstract_eval
 def _result_types(*operands: Any, chain: Chain) -> list[Any]:
     """A kernel sees whole arrays, so outside of `shard_map` its results are replicated."""
-    graph = chain.trace(operands).graph
+    graph = chain.traced.graph
     like = operands[0] if operands else jax.core.ShapedArray((), jnp.float32)
     sharding = like.sharding.update(spec=PartitionSpec())
     return [like.update(graph.shape(each), each.dtype.numpy, False, sharding=sharding) for each in graph.outputs]
@@ -53,7 +58,7 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, chain: Chain) -> tu
     given = {at: each for at, each in enumerate(tangents) if type(each) is not ad.Zero and _is_inexact(primals[at])}
     source = TangentSource(chain.source, range(len(primals), len(primals) + len(given)), tuple(given))
     results = bind(chain, *primals)
-    found = bind(chain.derived(source), *primals, *given.values()) if given else results
+    found = _bind_derived(chain, source, [*primals, *given.values()]) if given else results
     zeros = [ad.Zero(jax.typeof(each).to_tangent_aval()) for each in results]
     return results, [tangent if given and _is_inexact(tangent) else zero for tangent, zero in zip(found, zeros)]
 
@@ -71,14 +76,14 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, chain: Chain) -> list[
     values, constants = split([*primals, *seeds])
     gradients = GradientSource(source, range(len(primals), len(constants)), tuple(wrt))
     found: list[Any] = [None] * len(operands)
-    for at, gradient in zip(linear, bind(chain.derived(FlatSource(gradients, constants)), *values.values())):
+    for at, gradient in zip(linear, _bind_derived(chain, FlatSource(gradients, constants), [*values.values()])):
         if gradient.shape == operands[at].aval.shape:  # an unused operand's gradient is empty
             found[at] = jnp.conj(gradient)
     return found
 
 
 def _batched(operands: Sequence[Any], axes: Sequence[int | None], *, chain: Chain) -> tuple[Sequence[Any], list[int]]:
-    results = bind(chain.derived(BatchedSource(chain.source, tuple(axes))), *operands)
+    results = _bind_derived(chain, BatchedSource(chain.source, tuple(axes)), operands)
     return results, [0] * len(results)
 
 

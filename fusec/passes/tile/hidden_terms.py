@@ -11,7 +11,7 @@ from math import inf
 from typing import NamedTuple
 
 from fusec.ir.expr import Apply, Const, Expr, apply, cast, has_more_nodes, transform, walk
-from fusec.ir.graph import Index, Op, Position, Read, Tensor, accesses, indices_in
+from fusec.ir.graph import Affine, Index, Op, Position, Read, Tensor, accesses, indices_in
 from fusec.passes.tile.windows import Window, window_of
 
 _MOST_NODES = 300
@@ -35,7 +35,9 @@ def hidden_terms(ops: Sequence[Op]) -> dict[Index, HiddenTerms]:
     steps, found, computed = dict[Tensor, Op](), dict[Index, HiddenTerms](), {op.out for op in ops}
 
     def written_out(node: Expr) -> Expr:
-        return steps[node.tensor].element(node.subscripts) if isinstance(node, Read) and node.tensor in steps else node
+        if not (isinstance(node, Read) and node.tensor in steps):
+            return node
+        return steps[node.tensor].element(_once_if_fused(node.subscripts))
 
     for op in ops:
         op = Op(op.out, op.free, transform(op.body, written_out), op.summed, op.reducer)
@@ -45,6 +47,13 @@ def hidden_terms(ops: Sequence[Op]) -> dict[Index, HiddenTerms]:
         own = _of_one(op, computed) if is_small and op.reducer == "add" and len(op.summed) == 1 else HiddenTerms()
         found |= {index: found.get(index, own) | own for index in op.summed}
     return {index: each for index, each in found.items() if any(each.window)}
+
+
+def _once_if_fused(subscripts: Sequence[Affine]) -> list[Affine]:
+    """A fused index subscripts an axis for each of its pieces, but is only one of its Op's free indices."""
+    return [
+        at for axis, at in enumerate(subscripts) if not (at.index and at.index.fused_from and at in subscripts[:axis])
+    ]
 
 
 def _of_one(op: Op, computed: set[Tensor]) -> HiddenTerms:

@@ -17,7 +17,7 @@ class Constant:
     """The bytes of a dense host array, at an `address` on the host or on a GPU."""
 
     def __init__(self, values: np.ndarray, device_id: int | None) -> None:
-        self._values, self.address = values, values.ctypes.data
+        self.values, self.address = values, values.ctypes.data
         if device_id is not None and values.nbytes:
             with cuda_driver.on_device(device_id):
                 self.address = int(cuda_driver.call("cuMemAlloc", values.nbytes))

@@ -115,6 +115,11 @@ class Routine(ABC):
         return [ops for part, _ in self.parts() for ops in part.chains]
 
     @property
+    def constants(self) -> list[Any]:
+        """The Constants that it has placed by itself, such as a network's tables."""
+        return [constant for part, _ in self.parts() for constant in part.constants]
+
+    @property
     def flops(self) -> int:
         return sum(part.flops * times for part, times in self.parts())
 
@@ -160,6 +165,10 @@ class Series(Routine):
 
     def contents(self) -> Sequence[object]:
         return self._contents
+
+    @property
+    def constants(self) -> list[Any]:
+        return [*self._constants.values(), *super().constants]
 
     def parts(self) -> Iterable[tuple[Routine, int]]:
         return [(use.routine, 1) for use in self._uses]

@@ -78,9 +78,7 @@ def view_as(a: TracedArray, dtype: Any = None, type: Any = None) -> TracedArray:
         return TracedArray.of(record.detach(reinterpreted(target, a.operand)), a.buffer.storage)
     whole = a.seen_as(axes(a.ndim), a.shape)
     view = (
-        whole
-        if source is target
-        else converted_view(a, partial(reinterpreted, target), partial(reinterpreted, source))
+        whole if source is target else converted_view(a, partial(reinterpreted, target), partial(reinterpreted, source))
     )
     return view if type is None else view.as_instance_of(type)
 
