@@ -8,6 +8,7 @@ import re
 import sys
 import textwrap
 from pathlib import Path
+from types import ModuleType
 
 import pytest
 
@@ -21,7 +22,9 @@ PASSED_OVER = "passed over: "
 
 
 def run_blocks(page):
-    text, names = page.read_text("utf8"), {"__name__": "__main__"}
+    # torch.compile looks for a function's globals in the module that has their name.
+    sys.modules["__main__"] = script = ModuleType("__main__")
+    text, names = page.read_text("utf8"), vars(script)
     for block in BLOCK.finditer(text):
         lines_before = text.count("\n", 0, block.start(1))
         try:

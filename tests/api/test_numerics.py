@@ -145,15 +145,13 @@ def test_a_mirrored_triangle_has_the_values_as_written(device):
 
 
 def test_two_kernels_never_sum_one_named_value_in_orders_of_their_own():
-    """Computing the distances again would be cheaper than storing them."""
-
     def gaps(q, k):
         distances = abs(q[:, None] - k).sum(-1)
         return distances.max(0), distances.max(1)
 
     q, k = np.ones((4096, 5), f4), np.ones((4096, 5), f4)
     assert "orders that round differently" in fusec.fuse(gaps, target="avx2").plan(q, k).explain()
-    assert fusec.fuse(gaps, target="avx2").plan(q.astype("i4"), k.astype("i4")).workspace_bytes < 4096**2
+    assert "round differently" not in fusec.fuse(gaps, target="avx2").plan(q.astype("i4"), k.astype("i4")).explain()
 
 
 # Random functions. Each makes a value by steps that are exact in no dtype, and then reads it in several ways.

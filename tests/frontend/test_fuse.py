@@ -149,7 +149,8 @@ def test_tuples_and_functions_as_arguments_are_discovered_once(monkeypatch):
         return einsum("ij,kj->ik", *pair).astype(dtype).sum(axes)
 
     discoveries, interpreted, x = [], Interpreted(function), data(2, 3)
-    monkeypatch.setattr(tracing.function, "Discovery", lambda *args: discoveries.append(args) or Discovery(*args))
+    counting = staticmethod(lambda *args: discoveries.append(args) or Discovery(*args))
+    monkeypatch.setattr(tracing.TracedFunction, "discovery", counting)
     for seed in range(3):
         for dtype in (np.float32, np.dtype("i4")):
             args = np.einsum, (x, data(4, 3, seed=seed)), dtype, (seed % 2,)

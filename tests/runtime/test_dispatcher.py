@@ -10,7 +10,7 @@ from fusec.runtime.options import Options
 def test_only_calls_that_match_no_bound_call_take_the_route():
     routed = []
 
-    def route(dispatcher, arguments, out):
+    def route(dispatcher, arguments, out, args, kwargs):
         routed.append(dispatcher)
         return dispatcher.run_settled(arguments, out)
 

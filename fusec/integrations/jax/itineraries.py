@@ -52,7 +52,7 @@ class CheckStep(NamedTuple):
 
 
 class Itinerary(NamedTuple):
-    """Its buffers are the operands, the tables, the results, and last the workspace, whose address must be rounded up."""
+    """Its buffers are the operands, the tables, the results, and last the workspace, which must be aligned."""
 
     device: str
     operands: tuple[int, ...]
