@@ -159,6 +159,11 @@ def test_a_function_that_jax_traces_has_a_plan(given):
     assert_same(plan(given[0] * 2, given[1]), layer(given[0] * 2, given[1]))
 
 
+def test_a_large_result_is_right(given):
+    row = jnp.arange(1100.0)
+    assert_runs_like(lambda a: fusec.einsum("i,j->ij", a, a), lambda a: a[:, None] * a, row)
+
+
 def test_a_networks_tables_are_constants_of_the_program(given):
     def ring(x, w):
         return fusec.einsum(*[each for n in range(36) for each in (jnp.cos(w) / 2, [n, (n + 1) % 36])], [])

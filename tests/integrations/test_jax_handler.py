@@ -41,7 +41,7 @@ class Driver:
         self._functions = {"cuLaunchKernel": launch, "cuMemcpyDtoHAsync": copy}
         monkeypatch.setattr(handlers.cuda_driver, "address_of", lambda name: address(self._functions[name]))
         monkeypatch.setattr(handlers, "portable_function", lambda image, _: len(image))
-        self.handler = handlers.handler_for(Itinerary("cuda", (0,), [], STEPS, 512))
+        self.handler = handlers.handler_for(Itinerary("cuda", (0,), [], STEPS, (64, 512)))
 
 
 def called_as_by_xla(handler):

@@ -60,12 +60,13 @@ class Itinerary(NamedTuple):
     tables: Sequence[np.ndarray]
     """The values of the routines' own constants."""
     steps: tuple[KernelStep | CheckStep, ...]
-    workspace_bytes: int
+    result_bytes: tuple[int, ...]
+    """The size of each result, and last of the workspace."""
 
     @property
     def digest(self) -> str:
         """It is the same in every process, as XLA's cache of executables needs."""
-        return digest(self.device, *map(repr, self.steps))[:32]
+        return digest(self.device, repr(self.result_bytes), *map(repr, self.steps))[:32]
 
 
 def address_of(position: int) -> int:
@@ -113,7 +114,8 @@ def itinerary_of(form: Form) -> Itinerary:
     numbers = {at: number for number, at in enumerate(buffers)}
     renumbered = tuple([_renumbered(step, numbers) for step in steps])
     values = [each.values for each in tables]
-    return Itinerary(argument_map.site.kind, operands, values, renumbered, used and used + CACHE_LINE)
+    sizes = *[each.nbytes for each in argument_map.fresh], used and used + CACHE_LINE
+    return Itinerary(argument_map.site.kind, operands, values, renumbered, sizes)
 
 
 def _located(tables: Sequence[Constant], address: int) -> Word:

@@ -59,7 +59,7 @@ def lower(platform: str, ctx: Any, *operands: Any, chain: Chain) -> Sequence[Any
         handler = jax.ffi.pycapsule(handler_for(itinerary))
         jax.ffi.register_ffi_target(name, handler, platform=_PLATFORMS[platform])
         _registered.add(name)
-    workspace = jax.core.ShapedArray((itinerary.workspace_bytes,), np.uint8)
+    workspace = jax.core.ShapedArray(itinerary.result_bytes[-1:], np.uint8)
     read = [given[at] for at in itinerary.operands] + [*map(_embedded, itinerary.tables)]
     own = ctx.replace(avals_in=[kind for _, kind in read], avals_out=[*ctx.avals_out, workspace])
     *results, _ = jax.ffi.ffi_lowering(name)(own, *[value for value, _ in read])
