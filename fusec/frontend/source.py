@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import field, replace
 from types import MappingProxyType
@@ -48,13 +48,18 @@ DERIVATIVES: ContextVar[int] = ContextVar("derivatives", default=0)
 
 
 @contextmanager
-def differentiating() -> Iterator[None]:
-    token, counted = DIFFERENTIATING.set(True), DERIVATIVES.set(DERIVATIVES.get() + 1)
+def derivatives(count: int) -> Iterator[None]:
+    """So many derivatives will be taken of what is traced inside it."""
+    token, counted = DIFFERENTIATING.set(count > 0), DERIVATIVES.set(count)
     try:
         yield
     finally:
         DERIVATIVES.reset(counted)
         DIFFERENTIATING.reset(token)
+
+
+def differentiating() -> AbstractContextManager[None]:
+    return derivatives(DERIVATIVES.get() + 1)
 
 
 class ArrayType(NamedTuple):

@@ -8,10 +8,10 @@ from fusec.errors import FusecTypeError
 from fusec.frontend.casting import select
 from fusec.frontend.operands import Operand, axes
 from fusec.frontend.source import DIFFERENTIATING, OVERLAPS, Overlap, Target, are_nested
+from fusec.frontend.tracing.buffers import Buffer, Patch, Storage
 from fusec.frontend.tracing.context.locating import at_users_line
 from fusec.frontend.tracing.operations.picking import narrowed
 from fusec.frontend.tracing.recording import recording
-from fusec.frontend.tracing.values import Buffer, Patch, Storage
 from fusec.ir.dtypes import DType
 from fusec.ir.expr import Expr, apply, product
 from fusec.ir.graph import Affine, Gather, Index, Position, Read

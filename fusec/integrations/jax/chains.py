@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from contextvars import copy_context
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -12,7 +11,7 @@ import jax
 
 from fusec.errors import FusecError
 from fusec.frontend.casting import as_dtype, convert
-from fusec.frontend.source import DERIVATIVES, DIFFERENTIATING, ArrayType, Probes, Source, Traced
+from fusec.frontend.source import DIFFERENTIATING, ArrayType, Probes, Source, Traced, derivatives
 from fusec.ir.expr import Var
 from fusec.ir.graph import Tensor, read
 from fusec.ir.graph.builder import GraphBuilder
@@ -32,7 +31,8 @@ class Chain:
 
     @staticmethod
     def of(source: Source, options: Options, arrays: Sequence[Any]) -> Chain:
-        traced = _traced_afresh(source, [*map(type_of, arrays)], False)
+        with derivatives(0):  # a rule of JAX's may run in the middle of another chain's trace
+            traced = source.trace([*map(type_of, arrays)], None)
         return Chain(source, traced, options, _key(traced))
 
     def giving(self, tree: Any) -> Chain:
@@ -59,12 +59,13 @@ class Snapshot:
     def of(source: Source, arguments: Sequence[Any]) -> Snapshot:
         """It takes the arguments that are ArrayTypes, and holds the others."""
 
-        def traced(is_for_derivatives: bool) -> Traced:
-            return _canonical(_closed(_traced_afresh(source, arguments, is_for_derivatives), arguments))
+        def traced(order: int) -> Traced:
+            with derivatives(order):
+                return _canonical(_closed(source.trace(arguments, None), arguments))
 
-        plain = traced(False)
+        plain = traced(0)
         try:
-            return Snapshot(plain, traced(True))
+            return Snapshot(plain, traced(1))
         except FusecError as refusal:  # it matters only if a derivative is asked for
             return Snapshot(plain, refusal.with_traceback(None))
 
@@ -80,17 +81,6 @@ class Snapshot:
         if isinstance(self.differentiable, FusecError):
             raise self.differentiable
         return self.differentiable
-
-
-def _traced_afresh(source: Source, arguments: Sequence[Any], is_for_derivatives: bool) -> Traced:
-    """A rule of JAX's may run in the middle of another chain's trace, whose derivatives are not this one's."""
-
-    def trace() -> Traced:
-        DIFFERENTIATING.set(is_for_derivatives)
-        DERIVATIVES.set(int(is_for_derivatives))
-        return source.trace(arguments, None)
-
-    return copy_context().run(trace)
 
 
 def _closed(traced: Traced, arguments: Sequence[Any]) -> Traced:

@@ -22,9 +22,9 @@ from fusec.frontend.tracing import TracedFunction
 from fusec.integrations.torch import operators as torch_operators
 from fusec.integrations.torch import variables
 from fusec.integrations.torch.choices import may_choose_by_extents
-from fusec.integrations.torch.operators import Site, new_site, site_named
 from fusec.integrations.torch.reads import site_of_reads
 from fusec.integrations.torch.registry import FUNCTIONS, NOTATIONS
+from fusec.integrations.torch.sites import Site, new_site, site_named
 from fusec.runtime.dispatch.dispatcher import Dispatcher
 from fusec.support.structures import ARRAY, Nest
 

@@ -23,8 +23,6 @@ from fusec.runtime.dispatch.arguments import refuse_own_einsum
 from fusec.runtime.dispatch.dispatcher import Dispatcher, as_sequence
 from fusec.support.structures import flattened
 
-__all__ = ["Site", "call", "name_to_record", "new_site", "record", "site_named"]
-
 _recorded: dict[tuple[Any, ...], str] = {}
 
 

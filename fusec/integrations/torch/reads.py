@@ -19,8 +19,8 @@ from fusec.frontend.tracing.capture.subjects import _inherited, class_attribute
 from fusec.frontend.tracing.capture.trust import is_own
 from fusec.integrations.flat_calls import FlatSource, split
 from fusec.integrations.torch.choices import may_choose_by_extents
-from fusec.integrations.torch.operators import Site, new_site
 from fusec.integrations.torch.repeats import Repeat, UnrepeatableError, repeat_of
+from fusec.integrations.torch.sites import Site, new_site
 from fusec.runtime.dispatch.dispatcher import Dispatcher
 
 _EFFECTS = ("CALL", "STORE_ATTR", "STORE_GLOBAL", "STORE_SUBSCR", "STORE_SLICE", "STORE_DEREF", "DELETE")

@@ -12,10 +12,11 @@ import numpy as np
 from fusec.errors import FusecTypeError, FusecValueError
 from fusec.frontend.casting import as_dtype, can_cast, convert, is_scalar, limits, scalar_dtype
 from fusec.frontend.operands import ZERO, Operand, axes
+from fusec.frontend.tracing.buffers import Storage
 from fusec.frontend.tracing.context import classes
 from fusec.frontend.tracing.operations import constants
 from fusec.frontend.tracing.recording import recording
-from fusec.frontend.tracing.values import Alias, Storage, TracedArray, has_array, is_number, is_traced_scalar, pinned
+from fusec.frontend.tracing.values import Alias, TracedArray, has_array, is_number, is_traced_scalar, pinned
 from fusec.ir.dtypes import DType
 from fusec.ir.expr import apply
 from fusec.ir.graph import Affine, Position

@@ -14,6 +14,7 @@ from fusec.errors import FusecIndexError, FusecTypeError, FusecValueError
 from fusec.frontend.casting import select
 from fusec.frontend.operands import ZERO, Operand, axes
 from fusec.frontend.source import DIFFERENTIATING
+from fusec.frontend.tracing.buffers import DerivedBuffer, Patch
 from fusec.frontend.tracing.operations import creation, picking, scatters, views
 from fusec.frontend.tracing.operations.creation import array_of
 from fusec.frontend.tracing.operations.elementwise import on_arrays, where, with_slopes
@@ -31,15 +32,7 @@ from fusec.frontend.tracing.operations.keys import (
 from fusec.frontend.tracing.operations.masks import Chosen, Mask, is_chosen
 from fusec.frontend.tracing.operations.scatter_views import in_buffer, is_flat_argument, unravelled
 from fusec.frontend.tracing.recording import check_rank, recording
-from fusec.frontend.tracing.values import (
-    Alias,
-    DerivedBuffer,
-    Patch,
-    TracedArray,
-    is_number,
-    is_traced_scalar,
-    is_under_no_grad,
-)
+from fusec.frontend.tracing.values import Alias, TracedArray, is_number, is_traced_scalar, is_under_no_grad
 from fusec.ir.dtypes import DType, promote
 from fusec.ir.expr import TRUE, Expr, apply, product
 from fusec.ir.graph import Affine, Gather, Position, indices_in

@@ -14,9 +14,10 @@ import numpy as np
 from fusec.frontend.casting import select
 from fusec.frontend.operands import ZERO, Operand, axes, binding
 from fusec.frontend.source import DIFFERENTIATING
+from fusec.frontend.tracing.buffers import DerivedBuffer, Patch
 from fusec.frontend.tracing.divisions import term_of
 from fusec.frontend.tracing.recording import recording
-from fusec.frontend.tracing.values import DerivedBuffer, Patch, TracedArray, is_traced_scalar, is_under_no_grad
+from fusec.frontend.tracing.values import TracedArray, is_traced_scalar, is_under_no_grad
 from fusec.ir.dtypes import DType
 from fusec.ir.expr import Const, Expr, apply, product, transform
 from fusec.ir.graph import Affine, Gather, Position, Put, Read, indices_in, substitute

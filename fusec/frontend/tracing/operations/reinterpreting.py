@@ -17,11 +17,12 @@ from fusec.errors import FusecTypeError, FusecValueError
 from fusec.frontend.casting import as_dtype
 from fusec.frontend.operands import Operand, axes
 from fusec.frontend.source import DIFFERENTIATING
+from fusec.frontend.tracing.buffers import DerivedBuffer, Patch
 from fusec.frontend.tracing.context.environment import environment
 from fusec.frontend.tracing.context.handlers import eager_too
 from fusec.frontend.tracing.operations.indexing import write
 from fusec.frontend.tracing.recording import recording
-from fusec.frontend.tracing.values import DerivedBuffer, Patch, TracedArray, is_under_no_grad
+from fusec.frontend.tracing.values import TracedArray, is_under_no_grad
 from fusec.ir.dtypes import BY_NAME, DType
 from fusec.ir.expr import Const, Expr, apply, bitcast, cast
 from fusec.ir.graph import Affine, Gather, Position

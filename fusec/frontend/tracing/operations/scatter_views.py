@@ -5,9 +5,10 @@ from __future__ import annotations
 from fusec.frontend.keyed_terms import NOWHERE
 from fusec.frontend.operands import ZERO, Operand, axes
 from fusec.frontend.source import DIFFERENTIATING
+from fusec.frontend.tracing.buffers import DerivedBuffer
 from fusec.frontend.tracing.operations.gathers import Key, Selection
 from fusec.frontend.tracing.recording import recording
-from fusec.frontend.tracing.values import Alias, DerivedBuffer, TracedArray
+from fusec.frontend.tracing.values import Alias, TracedArray
 from fusec.ir.dtypes import DType
 from fusec.ir.expr import Const, Expr, apply, cast
 from fusec.ir.graph import Affine, Position, Put, Read

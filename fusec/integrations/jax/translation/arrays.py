@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ import numpy as np
 from fusec.errors import CompilerFault
 from fusec.frontend.casting import convert, limits, widened
 from fusec.frontend.operands import ZERO, Operand, axes
-from fusec.frontend.source import DERIVATIVES, DIFFERENTIATING
+from fusec.frontend.source import DERIVATIVES, DIFFERENTIATING, derivatives
 from fusec.frontend.tracing.operations import constants
 from fusec.frontend.tracing.operations.elementwise import with_slopes
 from fusec.frontend.tracing.operations.formulas import FORMULAS
@@ -113,15 +113,6 @@ def one_fewer() -> AbstractContextManager[None]:
     if not DERIVATIVES.get():
         raise CompilerFault("a jaxpr must be traced anew for each order of derivative, with DERIVATIVES set to that")
     return derivatives(order() - 1)
-
-
-@contextmanager
-def derivatives(count: int) -> Iterator[None]:
-    """Only so many derivatives will be taken of what is traced inside it."""
-    with ExitStack() as stack:
-        stack.callback(DERIVATIVES.reset, DERIVATIVES.set(count))
-        stack.callback(DIFFERENTIATING.reset, DIFFERENTIATING.set(count > 0))
-        yield
 
 
 def sloped(value: TracedArray, *slopes: tuple[TracedArray, Callable[[], TracedArray]]) -> TracedArray:

@@ -13,9 +13,10 @@ from itertools import product
 
 from fusec.frontend.casting import fits
 from fusec.frontend.operands import Operand, axes
+from fusec.frontend.tracing.buffers import Buffer, Storage
 from fusec.frontend.tracing.operations.creation import positions
 from fusec.frontend.tracing.recording import recording
-from fusec.frontend.tracing.values import Buffer, Storage, TracedArray
+from fusec.frontend.tracing.values import TracedArray
 from fusec.integrations.jax.translation.arrays import converted, defined
 from fusec.ir.dtypes import DType
 from fusec.ir.expr import Const, Var, apply, cast

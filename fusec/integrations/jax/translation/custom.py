@@ -16,19 +16,12 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, Var, jaxpr_as_fun
 from jax.sharding import AxisType
 
 from fusec.errors import FusecTypeError
+from fusec.frontend.source import derivatives
 from fusec.frontend.tracing.operations.creation import detach, full
 from fusec.frontend.tracing.operations.elementwise import with_slopes
 from fusec.frontend.tracing.values import TracedArray
 from fusec.integrations.jax.translation import folds, running
-from fusec.integrations.jax.translation.arrays import (
-    applied,
-    converted,
-    derivatives,
-    following,
-    one_fewer,
-    order,
-    varies,
-)
+from fusec.integrations.jax.translation.arrays import applied, converted, following, one_fewer, order, varies
 from fusec.integrations.jax.translation.refusals import refusal
 from fusec.integrations.jax.translation.running import Rule, run
 from fusec.integrations.jax.translation.shapes import spread

@@ -9,12 +9,12 @@ from typing import Any
 import jax
 
 from fusec.errors import FusecError, FusecTypeError
-from fusec.frontend.source import DIFFERENTIATING
+from fusec.frontend.source import DIFFERENTIATING, derivatives
 from fusec.frontend.tracing.context.locating import PLACE, located
 from fusec.frontend.tracing.operations.creation import detach
 from fusec.frontend.tracing.recording import recording
 from fusec.frontend.tracing.values import TracedArray
-from fusec.integrations.jax.translation.arrays import constant, derivatives
+from fusec.integrations.jax.translation.arrays import constant
 from fusec.integrations.jax.translation.refusals import refusal
 from fusec.integrations.jax.translation.steps import FLAT, Step, Steps, Value, type_of
 

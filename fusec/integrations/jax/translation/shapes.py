@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from itertools import accumulate
 
 from fusec.frontend.operands import ZERO, axes
+from fusec.frontend.tracing.buffers import Buffer, Storage
 from fusec.frontend.tracing.operations import copies, creation, indexing, views
-from fusec.frontend.tracing.values import Buffer, Storage, TracedArray
+from fusec.frontend.tracing.values import TracedArray
 from fusec.integrations.jax.translation import counters
 from fusec.integrations.jax.translation.arrays import constant
 from fusec.integrations.jax.translation.running import Rule
