@@ -131,7 +131,7 @@ def card(monkeypatch):
     runtime = SimpleNamespace(getDevice=int, memGetInfo=lambda: (card.free, 140 * GIB))
     cuda = SimpleNamespace(runtime=runtime, Device=nullcontext, MemoryPool=Pool, MemoryAsyncPool=AsyncPool)
     cuda.get_current_stream, cuda.get_allocator = None, lambda: card.allocator
-    cuda.alloc = lambda size: card.allocator(size)
+    cuda.alloc, cuda.Memory = lambda size: SimpleNamespace(mem=card.allocator(size)), bytes
     monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(cuda=cuda, get_default_memory_pool=lambda: card.default))
     torch = SimpleNamespace(cuda=SimpleNamespace(empty_cache=card.torch.free_all_blocks))
     monkeypatch.setitem(sys.modules, "torch", torch)
@@ -159,7 +159,7 @@ def test_caches_are_released_only_when_memory_is_short(card, allocator):
     # A later call finds that PyTorch has filled the GPU again.
     card.free, card.torch.cached = GIB, 138 * GIB
     allocate, _ = card.library.workspace_allocator(100 * GIB)
-    assert allocate() == 100 * GIB
+    assert allocate().mem == 100 * GIB
 
 
 @pytest.mark.gpu
@@ -186,3 +186,27 @@ def test_memory_that_a_real_pool_has_cached_can_be_had(monkeypatch, holder):
     finally:
         own.free_all_blocks()
         default.free_all_blocks()
+
+
+@pytest.mark.gpu
+def test_an_allocator_that_does_not_pool_large_blocks_is_asked_for_only_one(tier):
+    import cupy
+
+    large = []
+
+    def allocate(size):
+        if size < 10 << 20:
+            return cupy.get_default_memory_pool().malloc(size)
+        large.append(size)
+        return cupy.cuda.MemoryPointer(cupy.cuda.Memory(size), 0)
+
+    function = fusec.compile("ij,kj,kl->il", backend="library", optimize=[(0, 1), (0, 1)], jit="background")
+    with cupy.cuda.using_allocator(allocate), cupy.cuda.Stream(non_blocking=True) as stream:
+        a = cupy.ones((2048, 8))
+        results = [function(a * scale, a, a) for scale in range(4)]
+        stream.begin_capture()
+        results.append(function(a, a, a))
+        stream.end_capture().launch(stream)
+        stream.synchronize()
+    assert [set(each.get().ravel()) for each in results] == [{8 * 2048 * scale} for scale in (0, 1, 2, 3, 1)]
+    assert len(large) == 1

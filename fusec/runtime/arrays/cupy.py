@@ -10,9 +10,12 @@ from typing import Any
 from fusec.errors import DeviceError
 from fusec.frontend.casting import dtype_of
 from fusec.runtime.arrays.base import Allocator, Library, NativeLibrary, Strided, adapter
+from fusec.runtime.devices.stream_pool import StreamPool
 from fusec.support.scripts import Script
 
 _ARRAY_ADDRESS, _MEMORY_ADDRESS = attrgetter("data.ptr"), attrgetter("ptr")
+# An allocator that does not pool smaller blocks does not pool the call's results either.
+_WORTH_POOLING = 1 << 20
 
 
 class CuPy(NativeLibrary):
@@ -25,6 +28,9 @@ class CuPy(NativeLibrary):
         self.device_id, self._cupy = device_id, cupy
         self.current_device = cupy.cuda.runtime.getDevice  # type: ignore[method-assign]
         self._current_stream = cupy.cuda.get_current_stream
+        self._unpooled: tuple[Any, int] = None, 0
+        """An allocator, and the least size for which it has been seen to call `cudaMalloc`."""
+        self._pool: StreamPool | None = None
 
     @staticmethod
     def emit_signature(script: Script, array: str, address: str) -> str:
@@ -41,7 +47,24 @@ class CuPy(NativeLibrary):
         return partial(self._cupy.ndarray, dense.shape, dense.dtype.numpy, *layout), _ARRAY_ADDRESS
 
     def workspace_allocator(self, size: int) -> Allocator:
-        return self._retrying(partial(self._cupy.cuda.alloc, size), size), _MEMORY_ADDRESS
+        allocate = self._pooled if size >= _WORTH_POOLING else self._cupy.cuda.alloc
+        return self._retrying(partial(allocate, size), size), _MEMORY_ADDRESS
+
+    def _pooled(self, size: int) -> Any:
+        """Some allocators, such as GPU4PySCF's, do not pool large blocks, and freeing one waits for the whole GPU."""
+        cuda, (unpooled, least) = self._cupy.cuda, self._unpooled
+        if self._pool and size >= least and cuda.get_allocator() is unpooled:
+            return self._pool.allocate(size, self._current_stream(self.device_id))
+        memory = cuda.alloc(size)
+        if type(memory.mem) is cuda.Memory and StreamPool.is_supported(self.device_id):
+            self._pool = self._pool or StreamPool(self.device_id)
+            self._unpooled = cuda.get_allocator(), size
+        return memory
+
+    def release_caches(self) -> None:
+        super().release_caches()
+        if self._pool:
+            self._pool.release()
 
     def free_bytes(self) -> int:
         cuda, default = self._cupy.cuda, self._cupy.get_default_memory_pool()
