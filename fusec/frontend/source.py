@@ -21,20 +21,8 @@ from fusec.support.scripts import Script
 from fusec.support.structures import ARRAY, Structure, tuple_of
 from fusec.support.terms import Term, moved, positions_in, value_of
 
-
-class Probe(NamedTuple):
-    """A test of a warm call: `get` must give that very object."""
-
-    get: Callable[..., Any]
-    expected: Any
-    takes_arguments: bool = False
-    """Whether `get` is given the tuple of the call's positional arguments."""
-
-    def emit_failure(self, script: Script, arguments: str) -> str:
-        given = arguments if self.takes_arguments else ""
-        return f"{script.name(self.get)}({given}) is not {script.name(self.expected)}"
-
-
+Probe = Callable[[Script], Sequence[str]]
+"""Emits a test of a warm call: lines that return None unless it passes. They have its positional `arguments`."""
 Probes = Sequence[Probe]
 
 SHARDS: ContextVar[tuple[object, str] | None] = ContextVar("shards", default=None)

@@ -1,14 +1,17 @@
 """The handler's way to a GPU, with stand-ins for XLA and the CUDA driver."""
 
 import ctypes
-from ctypes import CFUNCTYPE, POINTER, c_int, c_int64, c_size_t, c_uint, c_void_p
+from ctypes import CFUNCTYPE, POINTER, c_int, c_int64, c_size_t, c_void_p
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 jax = pytest.importorskip("jax")
+pytest.importorskip("cuda.bindings")
 from fusec.integrations.jax import handlers  # noqa: E402
 from fusec.integrations.jax.itineraries import CheckStep, Itinerary, KernelStep, Word  # noqa: E402
+from fusec.runtime.devices import cuda  # noqa: E402
 
 STREAM, OPERAND, RESULT, WORKSPACE = 0x51, 0x1000, 0x2000, 0x3010
 STEPS = (
@@ -26,10 +29,13 @@ class Driver:
     def __init__(self, monkeypatch, verdict=0, status=0):
         self.calls = []
 
-        @CFUNCTYPE(c_int, c_size_t, *[c_uint] * 7, c_size_t, POINTER(POINTER(c_int64)), c_void_p)
-        def launch(kernel, *others):
-            *sizes, stream, parameters, extra = others
-            self.calls.append((kernel, sizes, stream, parameters[0][: 3 if kernel == 5 else 1], extra))
+        @CFUNCTYPE(c_int, c_size_t, c_size_t, POINTER(POINTER(c_int64)), c_void_p)
+        def launch(configuration, kernel, parameters, extra):
+            own = cuda.cuda_driver.bindings().CUlaunchConfig(_ptr=configuration)
+            assert own.numAttrs == 1
+            sizes = [getattr(own, f"{part}Dim{axis}") for part in ("grid", "block") for axis in "XYZ"]
+            words = parameters[0][: 3 if kernel == 5 else 1]
+            self.calls.append((kernel, [*sizes, own.sharedMemBytes], int(own.hStream), words, extra))
             return status
 
         @CFUNCTYPE(c_int, POINTER(c_int), c_size_t, c_size_t, c_size_t)
@@ -38,10 +44,11 @@ class Driver:
             self.calls.append(others)
             return 0
 
-        self._functions = {"cuLaunchKernel": launch, "cuMemcpyDtoHAsync": copy}
+        self._functions = {"cuLaunchKernelEx": launch, "cuMemcpyDtoHAsync": copy}
         monkeypatch.setattr(handlers.cuda_driver, "address_of", lambda name: address(self._functions[name]))
         monkeypatch.setattr(handlers, "portable_function", lambda image, _: len(image))
-        self.handler = handlers.handler_for(Itinerary("cuda", (0,), [], STEPS, (64, 512)))
+        monkeypatch.setattr(cuda, "_device", lambda _: SimpleNamespace(attributes=[cuda._early_start()]))
+        self.handler = handlers.handler_for(Itinerary(0, (0,), [], STEPS, (64, 512)))
 
 
 def called_as_by_xla(handler):

@@ -5,12 +5,12 @@ from __future__ import annotations
 import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from fusec.errors import FusecTypeError
 from fusec.frontend.casting import SCALARS
-from fusec.frontend.source import ArrayType, Probe, Probes, Traced
+from fusec.frontend.source import ArrayType, Probes, Traced
 from fusec.frontend.tracing.capture import library_state
 from fusec.frontend.tracing.capture.guards import Guard, Watch
 from fusec.frontend.tracing.capture.leaves import described_if_possible
@@ -28,6 +28,7 @@ from fusec.frontend.tracing.recording import RECORDING
 from fusec.frontend.tracing.runs import Run, circumstances, successful_run
 from fusec.frontend.tracing.values import TracedArray
 from fusec.support.forks import delaying_forks
+from fusec.support.scripts import Script
 
 _MAX_KINDS_OF_CALL = 64
 _MAX_GUARDS = 256
@@ -133,9 +134,8 @@ class TracedFunction:
             return None
         tests, (known, count, probes) = tuple(guard.recipe.divisions.values()), self._probes
         if known is not guard or count != len(tests):  # the runtime reuses its code for the same list
-            source = weakref.ref(self)  # a shortcut outlives its function
-            holds = Probe(lambda given: guard.check(source().function, given, None, None) is None, False, True)  # type: ignore[union-attr]
-            probes = [holds, *[Probe(each, False, True) for each in tests]]
+            reads = partial(_emit_reads, guard, weakref.ref(self))
+            probes = [reads, *[partial(_emit_division, each) for each in tests]]
             self._probes = guard, len(tests), probes
         return probes
 
@@ -222,3 +222,12 @@ def _note_divisions(recipe: Recipe, run: Run) -> None:
 def is_inlined(arguments: Sequence[Any]) -> bool:
     """Whether these flat arguments are those of a call inside a fused function that is being traced."""
     return any(each is _INLINED or issubclass(type(each), TracedArray) for each in arguments)
+
+
+def _emit_reads(guard: Guard, source: weakref.ref[TracedFunction], script: Script) -> list[str]:
+    """The source is held weakly, since a shortcut outlives its function."""
+    return [f"v0, given = {script.name(source)}().function, arguments", *guard.emit_reads(script)]
+
+
+def _emit_division(raises: Callable[[Sequence[Any]], bool], script: Script) -> list[str]:
+    return [f"if {script.name(raises)}(arguments): return"]

@@ -11,8 +11,12 @@
 %Extension = type { i64, i32, ptr, ptr }                     ; size, kind, next, metadata
 %Metadata = type { i64, %Version, i32 }                      ; size, version, traits
 
-; The count of steps, the most words in one, the function that launches, and on a GPU the one that copies to the host.
-%Table = type { i64, i64, ptr, ptr }
+; The driver's CUlaunchConfig: the grid, the block, shared bytes, stream, attributes and their count.
+%Launch = type { [3 x i32], [3 x i32], i32, ptr, ptr, i32 }
+
+; The count of steps, the most words in one, and the function that launches. On a GPU, also the one that copies to the
+; host, and the Launch that each kernel's own starts from.
+%Table = type { i64, i64, ptr, ptr, ptr }
 ; A kernel, its blocks, threads and shared bytes, and the count of its words, which follow. A check has no kernel, and
 ; its messages in place of the bytes.
 %Step = type { ptr, i64, i64, i64, i64 }
@@ -61,6 +65,7 @@ entry:
   %stream_request = alloca %StreamRequest
   store %StreamRequest { i64 32, ptr null, ptr null, ptr null }, ptr %stream_request
   %verdict_copy = alloca i32
+  %configuration = alloca %Launch
   %first_step = getelementptr %Table, ptr %start, i64 1
   %is_gpu = icmp ne ptr %copy, null
   br i1 %is_gpu, label %ask, label %begin
@@ -100,7 +105,14 @@ on_gpu:
   %grid = trunc i64 %blocks to i32
   %block = trunc i64 %threads to i32
   %bytes = trunc i64 %shared to i32
-  %status = call i32 %launch(ptr %kernel, i32 %grid, i32 1, i32 1, i32 %block, i32 1, i32 1, i32 %bytes, ptr %stream, ptr %parameter_list, ptr null)
+  %common_address = extractvalue %Table %table, 4
+  %common = load %Launch, ptr %common_address
+  %with_grid = insertvalue %Launch %common, i32 %grid, 0, 0
+  %with_block = insertvalue %Launch %with_grid, i32 %block, 1, 0
+  %with_bytes = insertvalue %Launch %with_block, i32 %bytes, 2
+  %own = insertvalue %Launch %with_bytes, ptr %stream, 3
+  store %Launch %own, ptr %configuration
+  %status = call i32 %launch(ptr %configuration, ptr %kernel, ptr %parameter_list, ptr null)
   %is_launched = icmp eq i32 %status, 0
   br i1 %is_launched, label %advance, label %refused
 check:

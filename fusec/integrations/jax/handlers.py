@@ -16,7 +16,7 @@ from fusec.codegen.llvm import native
 from fusec.integrations.jax.itineraries import CheckStep, Itinerary, KernelStep, Word
 from fusec.runtime.arrays.base import CACHE_LINE
 from fusec.runtime.devices import cpu, cuda_driver
-from fusec.runtime.devices.cuda import portable_function
+from fusec.runtime.devices.cuda import common_configuration, portable_function
 from fusec.runtime.devices.pool import pool
 from fusec.support.interrupts import uninterrupted
 
@@ -31,13 +31,15 @@ _kept: list[object] = []
 @uninterrupted
 def handler_for(itinerary: Itinerary) -> Any:
     """Each handler is a copy of the same code, with a table of its own."""
-    is_on_gpu = itinerary.device == "cuda"
-    if is_on_gpu:
-        launch, copy = map(cuda_driver.address_of, ("cuLaunchKernel", "cuMemcpyDtoHAsync"))
+    is_on_gpu = itinerary.device_id is not None
+    if itinerary.device_id is not None:
+        launch, copy = map(cuda_driver.address_of, ("cuLaunchKernelEx", "cuMemcpyDtoHAsync"))
+        _kept.append(configuration := common_configuration(itinerary.device_id))
+        common = configuration.getPtr()
     else:
-        launch, copy = pool().address_outside_python, 0
+        launch, copy, common = pool().address_outside_python, 0, 0
     steps = [*_asking_for_huge_pages(itinerary), *itinerary.steps]
-    table = [len(steps), max([len(step.words) for step in steps], default=0), launch, copy]
+    table = [len(steps), max([len(step.words) for step in steps], default=0), launch, copy, common]
     for step in steps:
         if isinstance(step, CheckStep):
             table += [0, 0, 0, _texts(step), len(step.words)]
@@ -52,7 +54,7 @@ def handler_for(itinerary: Itinerary) -> Any:
 
 
 def _asking_for_huge_pages(itinerary: Itinerary) -> Iterator[KernelStep]:
-    if itinerary.device == "cpu" and sys.platform == "linux":
+    if itinerary.device_id is None and sys.platform == "linux":
         for buffer, size in enumerate(itinerary.result_bytes, len(itinerary.operands) + len(itinerary.tables)):
             if size >= _WORTH_HUGE_PAGES:
                 yield KernelStep(_image("huge_pages.ll"), 1, 1, 0, (Word(buffer, 0), Word(None, size - CACHE_LINE)))

@@ -54,7 +54,8 @@ class CheckStep(NamedTuple):
 class Itinerary(NamedTuple):
     """Its buffers are the operands, the tables, the results, and last the workspace, which must be aligned."""
 
-    device: str
+    device_id: int | None
+    """The GPU that it was planned for, or None for the host."""
     operands: tuple[int, ...]
     """The positions of the arguments that the launches read."""
     tables: Sequence[np.ndarray]
@@ -66,7 +67,7 @@ class Itinerary(NamedTuple):
     @property
     def digest(self) -> str:
         """It is the same in every process, as XLA's cache of executables needs."""
-        return digest(self.device, repr(self.result_bytes), *map(repr, self.steps))[:32]
+        return digest(repr(self.result_bytes), *map(repr, self.steps))[:32]
 
 
 def address_of(position: int) -> int:
@@ -115,7 +116,7 @@ def itinerary_of(form: Form) -> Itinerary:
     renumbered = tuple([_renumbered(step, numbers) for step in steps])
     values = [each.values for each in tables]
     sizes = *[each.nbytes for each in argument_map.fresh], used and used + CACHE_LINE
-    return Itinerary(argument_map.site.kind, operands, values, renumbered, sizes)
+    return Itinerary(argument_map.library.device_id, operands, values, renumbered, sizes)
 
 
 def _located(tables: Sequence[Constant], address: int) -> Word:

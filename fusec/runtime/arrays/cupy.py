@@ -21,6 +21,7 @@ _WORTH_POOLING = 1 << 20
 class CuPy(NativeLibrary):
     name = "CuPy"
     array_class = "cupy", "ndarray"
+    device_id: int
 
     def __init__(self, device_id: int) -> None:
         import cupy

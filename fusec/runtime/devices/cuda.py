@@ -91,10 +91,9 @@ class _Configurations(BoundedCache[int, Any]):
         self._sizes, self._attributes = (blocks, kernel.threads, kernel.shared_bytes), attributes
 
     def __missing__(self, stream: int) -> Any:
-        made = cuda_driver.bindings().CUlaunchConfig()
+        made = _configuration(self._attributes)
         made.gridDimX, made.blockDimX, made.sharedMemBytes = self._sizes
-        made.gridDimY = made.gridDimZ = made.blockDimY = made.blockDimZ = 1
-        made.hStream, made.attrs, made.numAttrs = stream, self._attributes, len(self._attributes)
+        made.hStream = stream
         return self.remember(stream, made)
 
 
@@ -206,6 +205,18 @@ def portable_function(image: bytes, shared_bytes: int) -> int:
                 limit, shared_bytes, kernel, cuda_driver.call("cuDeviceGet", number)
             )
     return int(kernel)
+
+
+def common_configuration(device_id: int) -> Any:
+    """What all launches on a GPU share, for native callers, which fill in the sizes and the stream."""
+    return _configuration(_device(device_id).attributes)
+
+
+def _configuration(attributes: list[Any]) -> Any:
+    made = cuda_driver.bindings().CUlaunchConfig()
+    made.gridDimY = made.gridDimZ = made.blockDimY = made.blockDimZ = 1
+    made.attrs, made.numAttrs = attributes, len(attributes)
+    return made
 
 
 def _early_start() -> Any:

@@ -43,8 +43,8 @@ class Body:
         if (latest := self._latest) and latest[0] is probes and latest[1] is owner:
             return latest[2]
         script = Script(["arguments"], self._objects)
-        if changes := [probe.emit_failure(script, "arguments") for probe in probes]:
-            script.lines += ["try:", f"    if {' or '.join(changes)}: return", "except Exception: return"]
+        if tests := [f"    {line}" for probe in probes for line in probe(script)]:
+            script.lines += ["try:", *tests, "except Exception: return"]
         differs, key, values = guard(script, examples, given, owner, self._outs)
         handover = script.name(_Handover(calls))
         script.lines += [

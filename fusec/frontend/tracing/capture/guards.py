@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache
 from types import CodeType, MethodType, ModuleType, NoneType
@@ -21,6 +21,8 @@ from fusec.support.scripts import Script
 _MAX_OUTLINES = 8192
 _UNCOMPARED = (tuple, list, dict, MethodType)
 """Only `is` can tell two equal ones of these apart."""
+_Part = list[tuple[int, Callable[[Any], Any]]]
+"""A part of an outline: slots, each with its reader."""
 
 Check = Callable[[Any, Sequence[Any], Any, Any], Any]
 """Gives a call's leaves and then the Recipe, or None.
@@ -44,8 +46,8 @@ class Guard:
         self._parts = dict(self._split_outline())
         self.check: Check = self._first_check
 
-    def _split_outline(self) -> Iterator[tuple[int, list[tuple[int, Callable[[Any], Any]]]]]:
-        """For some steps, the part of the outline that is checked after them: slots, each with its reader."""
+    def _split_outline(self) -> Iterator[tuple[int, _Part]]:
+        """For some steps, the part of the outline that is checked after them."""
         steps, part = self.recipe.steps, []
         for slot, step in enumerate(steps):
             if step.form is Form.LEAF:
@@ -107,9 +109,23 @@ class Guard:
                 return (*flat[:-1], _pinning(self.recipe))
         return flat
 
+    def emit_reads(self, script: Script) -> list[str]:
+        """For a Guard that runs no code: lines that repeat its reads on `v0` and `given`, and return at a miss."""
+        return self._emit(script, range(len(self.recipe.steps)), {})[0]
+
     def _generated(self, slots: Sequence[int], is_again: bool = False) -> Check:
-        script, steps, lines = Script(["v0", "given", "outcomes", "level"]), self.recipe.steps, list[str]()
-        names: dict[int, str] = {}
+        script = Script(["v0", "given", "outcomes", "level"])
+        lines, miss = self._emit(script, slots, self._parts, is_again)
+        leaves = "".join(f"v{slot}, " for slot in slots if self.recipe.steps[slot].form is Form.LEAF)
+        lines.append(f"if level and not level[None].includes(({leaves})): {miss}")
+        script.lines += ["try:", *[f"    {line}" for line in lines], f"except Exception: {miss}"]
+        return script.function(f"return ({leaves}{script.name(self.recipe)},)")
+
+    def _emit(
+        self, script: Script, slots: Sequence[int], parts: Mapping[int, _Part], is_again: bool = False
+    ) -> tuple[list[str], str]:
+        """The lines that check some steps and parts of the outline, and the statement with which the last misses."""
+        steps, lines, names = self.recipe.steps, list[str](), dict[int, str]()
 
         def name(value: Any) -> str:
             return names.get(id(value)) or names.setdefault(id(value), script.name(value))
@@ -122,15 +138,12 @@ class Guard:
             lines += _emit_step(
                 slot, step, _emit_read(slot, step.read, name, is_again), miss, name, step.first in slots
             )
-            if part := self._parts.get(slot):
+            if part := parts.get(slot):
                 outline = "".join(f"{name(read)}(v{each}), " for each, read in part)
                 lines.append(f"if level is not None and (level := level.get(({outline}))) is None: {miss}")
         for group in self._distinct(slots):
             lines.append(f"if len({{{', '.join(f'id(v{slot})' for slot in group)}}}) < {len(group)}: {miss}")
-        leaves = "".join(f"v{slot}, " for slot in slots if steps[slot].form is Form.LEAF)
-        lines.append(f"if level and not level[None].includes(({leaves})): {miss}")
-        script.lines += ["try:", *[f"    {line}" for line in lines], f"except Exception: {miss}"]
-        return script.function(f"return ({leaves}{name(self.recipe)},)")
+        return lines, miss
 
     def _distinct(self, slots: Sequence[int]) -> list[list[int]]:
         """The groups of objects that were different ones, and which the function might have compared."""
