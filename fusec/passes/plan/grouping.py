@@ -15,6 +15,7 @@ from fusec.passes.plan.kernel_or_library import Assigned, Assigner
 from fusec.passes.plan.races import Contender, Settled, Weighted, about, hope_of, is_faster, time_of
 from fusec.passes.plan.steps import MOST_NODES, MOST_SUMS, PossibleStep, PossibleSteps, Refused, Results
 from fusec.passes.tile.members import Declined, Members
+from fusec.passes.tile.permutations import is_permuted
 
 _MOST_COPIES = 3
 # Kernels that are worth fusing are seldom this close to their floors.
@@ -106,11 +107,12 @@ class Grouping:
         """Starts again with each kernel computing the large tensors that it needs, and keeps the better.
 
         That suits the scores of a backward pass. Fusing any one of them is a loss, as long as the others are stored.
+        A tensor that is read at permuted indices may also be slower to fuse, and still be worth the memory.
         """
         extents, plain, reasons = self.facts.likely_extents, self.fused, self.reasons
         largest = max([self.facts.elements(tensor) for tensor, _ in self.facts.arrays], default=0)
         large = {tensor for tensor in self.open_tensors if self.facts.elements(tensor) > _LARGE * largest}
-        if not any(self._kernels_that_read({tensor}, plain | {tensor})[1:] for tensor in large - plain):
+        if not any(self._is_read_in_several_ways(tensor) for tensor in large - plain):
             return steps
         is_much = sum([bytes_of(tensor, extents) for tensor in large - plain]) > _MUCH_MEMORY
         rivals = [Weighted(step, _WORTH_THE_MEMORY if is_much else 1) for step in steps]
@@ -121,6 +123,12 @@ class Grouping:
                 return others
         self.fused, self.reasons = plain, reasons
         return steps
+
+    def _is_read_in_several_ways(self, tensor: Tensor) -> bool:
+        """Whether several kernels read a stored tensor, or one does at permuted indices."""
+        first, *others = self._kernels_that_read({tensor}, self.fused | {tensor})
+        ops = [self.definitions[each] for each in self.steps.computed([first], self.fused)]
+        return bool(others) or is_permuted(tensor, ops)
 
     def _made_of_positions(self) -> set[Tensor]:
         """The tensors that need no array, such as a causal mask."""

@@ -114,9 +114,9 @@ class Draft:
         """Ends the search. Raises Declined if no schedule fits."""
         while self.hope_us < self.microseconds:
             self.advance()
-        # A shared loop costs repairs, and perhaps a second load of each row, so it has to be worth them.
-        shared, own = self._rivals[0], self._rivals[-1]
-        return (shared if shared.microseconds < WORTHWHILE * own.microseconds else own).result()
+        # Shared loops and matching tiles make a longer kernel than the plain one, so they have to be worth it.
+        best, plain = min(self._rivals, key=lambda each: each.microseconds), self._rivals[-1]
+        return (best if best.microseconds < WORTHWHILE * plain.microseconds else plain).result()
 
 
 class _GroupDraft:

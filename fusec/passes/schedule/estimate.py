@@ -39,11 +39,19 @@ class Estimate(ABC):
         """How far a loop with bounds is likely to go: half way in a window, and else as a tile of random sums does."""
         mean, rows = self.facts.likely(loop.index), 1
         if loop.window:
-            return mean / 2
+            return (mean + self._diagonal(loop)) / 2
         for operation, _ in operations(self.nest.body):
             if operation.target == loop.stop:
                 rows = prod([min(self.nest.tiles[index], self.facts.likely(index)) for index in operation.summed])
         return min(mean + sqrt(2 * mean * log(rows)), self.facts.bound(loop.index))
+
+    def _diagonal(self, loop: Loop) -> int:
+        """If a window leaves a triangle of one sum's terms: by how much its tiles overhang the diagonal."""
+        steps = [operation for operation, _ in operations(self.nest.body)]
+        rows = [index for each in steps if each.target in loop.bounds for index in each.summed]
+        if not any(rows and {loop.index, *rows}.issubset(each.summed) for each in steps):
+            return 0
+        return min(max([self.nest.tiles[index] for index in (loop.index, *rows)]), self.facts.likely(loop.index)) - 1
 
     def splits(self, blocks_per_processor: int) -> list[int]:
         """How many ways each of the outer loops is split. A kernel made with a split keeps it, if only of 1."""

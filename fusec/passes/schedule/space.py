@@ -100,7 +100,7 @@ class ScheduleSpace(ABC, Generic[S]):
     ) -> None:
         self.group, self.facts, self.target, self.surplus_bytes = group, facts, target, surplus_bytes
         # A kernel that computes a product again is there to spare memory, which many partial sums would take back.
-        counts = _BLOCK_COUNTS[:4] if group.in_order else _BLOCK_COUNTS
+        counts = _BLOCK_COUNTS[:4] if group.in_order and not group.symmetry else _BLOCK_COUNTS
         self.may_split, self.block_counts = may_split, counts if may_split else ()
         self.symmetric = group.symmetry.pair if group.symmetry else ()
         self.menus = {i: self._sizes_for(i) for i in self._loop_order()}
@@ -173,6 +173,7 @@ class ScheduleSpace(ABC, Generic[S]):
         each array once."""
         if atom not in self._floors:
             facts, fraction = self.facts, 0.5 if self.symmetric or self.group.has_window else 1
+            fraction /= 2 if self.group.upper else 1
             arrays = sorted([*self.group.results, *self.group.inputs], key=facts.size)
             products = [
                 (own, fraction * points_of(op, facts.likely_extents))

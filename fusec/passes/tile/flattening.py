@@ -35,7 +35,7 @@ def flatten(group: Group, fused: Sequence[Index], facts: Facts) -> Group:
     ]
     results = tuple([each for result in group.results if isinstance(each := substitute(result, values), Access)])
     is_one_sum = len(results) == 1 and isinstance(results[0], Read) and any(op.summed for op in ops)
-    symmetry = find_symmetry(group, ops[-1].free, ops[-1].summed, facts) if is_one_sum else None
+    symmetry = group.symmetry or (find_symmetry(group, ops[-1].free, ops[-1].summed, facts) if is_one_sum else None)
     return replace(group, ops=tuple(ops), results=results, symmetry=symmetry)
 
 
@@ -95,7 +95,7 @@ def _classes(group: Group) -> list[list[Index]]:
 
     The pieces of a fused index are told apart by their sizes, so each must span its axes, and no size may come twice.
     """
-    pinned = set(group.whole)
+    pinned = {*group.whole, *(group.symmetry.pair if group.symmetry else ())}
     subscripts = [at for result in group.results for at in result.children]
     for node in (node for each in (*subscripts, *(op.body for op in group.ops)) for node in walk(each)):
         if isinstance(node, Position):

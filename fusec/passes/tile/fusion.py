@@ -36,6 +36,7 @@ from fusec.passes.tile.members import Declined, Members
 from fusec.passes.tile.repeats import products_in_order
 from fusec.passes.tile.running import Weighting, in_one_loop, window_for, with_running_extremes
 from fusec.passes.tile.siblings import Siblings
+from fusec.passes.tile.triangles import Pair, Triangles, with_matching_tiles
 
 _LARGEST_WHOLE_EXTENT = 256
 
@@ -64,6 +65,8 @@ class Group:
     """The extremes that may run in one loop with sums that depend on them."""
     unshared: frozenset[Index] = frozenset()
     """The indices of the result that only some sums in one loop have. None of them can be a persistent loop."""
+    upper: Pair | None = None
+    """Two of the root's summed indices. Its terms are 0 where the second is below the first."""
 
     @property
     def root(self) -> Op:
@@ -108,10 +111,13 @@ class Group:
 def fusions(members: Members, facts: Facts) -> list[Group]:
     """The Groups of these Ops. Raises Declined if they cannot be one kernel.
 
-    If sums can share a loop, they do in the first. In the other each has its own, which is less work if their operand
-    stays cached.
+    The plainest comes last. Before it may come one with matching tiles for permuted reads, and one whose sums share a
+    loop. Neither always pays, since an operand that is read again may have stayed cached.
     """
-    groups = []
+    groups, inlined = [], inline(members, facts)
+    if len(members.results) == 1 and (found := with_matching_tiles(inlined, facts)):
+        with suppress(Declined):
+            groups.append(_with_twins(members, found, facts))
     if sum([bool(op.summed) for op in members.ops]) > 1:
         with suppress(Declined):
             shared = _with_shared_loops(members, facts)
@@ -119,11 +125,22 @@ def fusions(members: Members, facts: Facts) -> list[Group]:
             if len(set(sums)) < len(sums):
                 groups.append(shared)
     try:
-        return [*groups, _group(members, inline(members, facts), facts, siblings=None)]
+        return [*groups, _group(members, inlined, facts, siblings=None)]
     except Declined:
         if not groups:
             raise
         return groups
+
+
+def _with_twins(members: Members, found: Triangles, facts: Facts) -> Group:
+    """Its indices have other names than the plain Group's, so that a schedule says which of the two it is for."""
+    written, originals, _ = found.matched
+    ops, whole = _unify_indices(written, members.results, facts, None, originals, prefix="j")
+    in_order, root = products_in_order(members, written, facts, originals), ops[-1]
+    names = dict(zip(written[-1].summed, root.summed))
+    symmetric, upper = (pair and (names[pair[0]], names[pair[1]]) for pair in (found.symmetric, found.upper))
+    group = Group(ops, whole, (read(root.out, *root.free),), members.ops[-1], in_order)
+    return replace(group, symmetry=Symmetry(symmetric) if symmetric else None, upper=upper)
 
 
 def _with_shared_loops(members: Members, facts: Facts) -> Group:
@@ -139,9 +156,9 @@ def _with_shared_loops(members: Members, facts: Facts) -> Group:
 
 def _group(members: Members, inlined: Sequence[Op], facts: Facts, siblings: Siblings | None) -> Group:
     """A Group that overwrites some elements has those for its result."""
-    ops, whole = _unify_indices(inlined, members.results, facts, siblings)
+    ops, whole = _unify_indices(inlined, members.results, facts, siblings, {})
     results = tuple([read(op.out, *op.free) for op in ops if op.out in members.results])
-    group = Group(ops, whole, results, members.ops[-1], products_in_order(members, inlined, facts))
+    group = Group(ops, whole, results, members.ops[-1], products_in_order(members, inlined, facts, {}))
     *producers, root = ops
     if not isinstance(root.body, Overwrite):
         return group
@@ -190,10 +207,19 @@ def _indices_of_results(results: Sequence[Op], fresh: Iterator[str]) -> dict[Ten
 
 
 def _unify_indices(
-    ops: Sequence[Op], results: Sequence[Tensor], facts: Facts, siblings: Siblings | None
+    ops: Sequence[Op],
+    results: Sequence[Tensor],
+    facts: Facts,
+    siblings: Siblings | None,
+    originals: Mapping[Tensor, Tensor],
+    prefix: str = "i",
 ) -> tuple[tuple[Op, ...], frozenset[Index]]:
-    """Gives a producer's free indices the names that its readers use for them. Also finds the whole indices."""
-    names_left = (f"i{serial}" for serial in count())
+    """Gives a producer's free indices the names that its readers use for them. Also finds the whole indices.
+
+    Twins get the same summed indices as their `originals`, and so share their loops.
+    """
+    names_left = (f"{prefix}{serial}" for serial in count())
+    summed: dict[Tensor, list[Index]] = {}
     stored = _indices_of_results([op for op in ops if op.out in results], names_left)
     outermost = {index for indices in stored.values() for index in indices}
     whole = {index for index in outermost if not all(index in indices for indices in stored.values())}
@@ -215,7 +241,9 @@ def _unify_indices(
             names[index] = only if only is not None and only not in names.values() else fresh(index)
             if names[index] != only:
                 whole.update([names[index], *(at.index for at in wanted if at.index is not None)])
-        names |= {index: fresh(index) for index in op.summed}
+        if (original := originals.get(op.out, op.out)) not in summed:
+            summed[original] = [*map(fresh, op.summed)]
+        names |= zip(op.summed, summed[original])
         op = _renamed(op, names)
         if siblings:
             op = _renamed(op, siblings.names_for(op))

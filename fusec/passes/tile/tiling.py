@@ -9,7 +9,19 @@ from typing import Any, TypeVar
 
 from fusec.ir.dtypes import DType
 from fusec.ir.expr import Apply, Expr, apply, cast, identity, transform, walk
-from fusec.ir.graph import Affine, ComplexMatrix, Index, Op, Position, Read, SparseTerm, Tensor, indices_in, substitute
+from fusec.ir.graph import (
+    Affine,
+    ComplexMatrix,
+    Index,
+    Op,
+    Position,
+    Read,
+    SparseTerm,
+    Tensor,
+    indices_in,
+    position,
+    substitute,
+)
 from fusec.ir.graph.products import StoredMatrix, stored_matrix
 from fusec.ir.graph.unrolling import Point, kept_indices, unrolled_sums
 from fusec.ir.integers import all_of
@@ -177,6 +189,10 @@ class _Tiler:
                 loops[-1][1].append(steps[op.out])
         stops = {index: self.stop(siblings[0], index, scopes) for index in indices if self.facts.is_masked(index)}
         windows = {index: self.window(weightings, outs, index, scopes) for index in indices}
+        if self.group.upper and set(self.group.upper).issubset(indices):
+            first, second = self.group.upper
+            if indices.index(first) < indices.index(second):
+                windows[second] = self.bounds(second, Window((position(first),)), loops[: indices.index(first) + 1])
         inner: tuple[Loop, ...] = ()
         for index, (_, statements) in reversed(list(zip(indices, loops))):
             inner = (Loop(index, (*statements, *inner), stop=stops.get(index), window=windows[index]),)
@@ -239,8 +255,9 @@ class _Tiler:
             window = window_for(weightings[0], self.ops, index)
         elif not weightings and (hidden := self.group.hidden.get(index)):
             window = hidden.window.only_if(self.everywhere(hidden.provisos, index, scopes))
-        if not any(window):
-            return None
+        return self.bounds(index, window, scopes) if any(window) else None
+
+    def bounds(self, index: Index, window: Window, scopes: _Scopes) -> tuple[Tile, Tile]:
         start = self.bound(f"{index}_start", "minimum", window.start, scopes)
         return start, self.bound(f"{index}_stop", "maximum", window.stop, scopes)
 
