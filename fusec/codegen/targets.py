@@ -12,6 +12,7 @@ from fusec.ir.target.cpu import CpuCosts, CpuTarget
 from fusec.ir.target.gpu import GpuCosts, GpuTarget
 
 _ARITHMETIC_TYPES = [dtype for dtype in DType if dtype.kind != "c" and not dtype.is_half]
+_HALVES = {"f16": DType.FLOAT16, "bf16": DType.BFLOAT16}
 _INTEGER_RATE = 64
 _FULL_FLOAT64_RATIO = 2
 # Shared memory never takes all that is on chip.
@@ -37,6 +38,22 @@ def _mma(types: str, dtype: DType, operands: DType, rows: int, depth: int, rate:
         rate=rate,
         instruction=f"mma.sync.aligned.m{rows}n8k{depth}.row.col.{types}",
         operand_bits=19 if "tf32" in types else None,
+    )
+
+
+def _wgmma(name: str, operands: DType, rate: float) -> Atom:
+    """PTX's `wgmma`. Each of four warps has 16 rows, laid out as for `mma.sync`."""
+    return Atom(
+        name=f"wgmma_{name}",
+        dtype=DType.FLOAT32,
+        operands=operands,
+        digits=(("m0", 8), ("m1", 2), ("m2", 4), ("n0", 2), ("n1", 4), ("k0", 2), ("k1", 4), ("k2", 2)),
+        a=Fragment(("k1", "m0", "m2"), ("k0",), ("m1", "k2")),
+        b=Fragment(),
+        c=Fragment(("n1", "m0", "m2"), ("n0",), ("m1",)),
+        rate=rate,
+        instruction=f"wgmma.mma_async.sync.aligned.m64n{{columns}}k16.f32.{name}.{name}",
+        most_columns=256,
     )
 
 
@@ -82,6 +99,8 @@ class _Architecture(NamedTuple):
     """The rate of `mma.sync` m16n8k16. It is 0 where there is none, and then bfloat16 and TF32 are missing too."""
     float64_mma: tuple[int, int] | None = None
     """The rows and the rate of `mma.sync`, where it is of use."""
+    wgmma_rate: int = 0
+    """The rate of `wgmma` on halves, within the limit of power. Only Hopper has it."""
     costs: GpuCosts = GpuCosts()
     """An architecture that has not been calibrated takes Hopper's constants."""
 
@@ -95,7 +114,7 @@ _ARCHITECTURES = {
     86: _Architecture(128, 128, 240, 90, 256),
     87: _Architecture(192, 128, 900, 90, 1024),
     89: _Architecture(128, 128, 240, 90, 256),
-    90: _Architecture(256, 128, 1400, 98, 1250, (16, 128)),
+    90: _Architecture(256, 128, 1400, 98, 1250, (16, 128), wgmma_rate=1500),
     100: _Architecture(256, 128, 2800, 98, 1024, (16, 64)),
     103: _Architecture(256, 128, 2800, 98, 1024),
     110: _Architecture(256, 128, 2800, 98, 1024),
@@ -168,6 +187,7 @@ def device_target(name: str, device: GpuFigures) -> GpuTarget:
         matrix_loads=CUDA_TARGETS[name] >= 75,
         atoms=atoms,
         rounding_atoms=rounding_atoms,
+        warpgroup_atoms=tuple([_wgmma(*each, rate) for each in _HALVES.items() if (rate := architecture.wgmma_rate)]),
         library_rates=(
             *((half, architecture.library_half_rate) for half in halves),
             (DType.FLOAT32, architecture.library_float32_rate),
@@ -191,7 +211,7 @@ def _cuda_atoms(architecture: _Architecture, device: GpuFigures) -> tuple[tuple[
     """The exact atoms, fastest first, and those that round."""
     matrix, rounding = [], []
     if rate := architecture.half_mma_rate:
-        for name, half in {"f16": DType.FLOAT16, "bf16": DType.BFLOAT16}.items():
+        for name, half in _HALVES.items():
             matrix.append(_mma(f"f32.{name}.{name}.f32", DType.FLOAT32, half, 16, 16, rate))
         rounding.append(_mma("f32.tf32.tf32.f32", DType.FLOAT32, DType.FLOAT32, 16, 8, rate // 2))
     # A GPU with few float64 units has the instruction, but runs it on those.

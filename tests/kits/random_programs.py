@@ -38,8 +38,11 @@ def facts_for(graph, target, largest_exact):
         return facts_module.facts_of(graph, target)
 
 
-def random_program(graph, target, seed, fusing=0.8, joining=0.5, largest_tile=32, most_threads=128, tries=20):
-    """`fusing` is each tensor's chance not to be stored, and `joining` each two results' chance to share a kernel."""
+def random_program(graph, target, seed, fusing=0.8, joining=0.5, largest_tile=32, most_threads=128, tries=20, **fixed):
+    """`fusing` is each tensor's chance not to be stored, and `joining` each two results' chance to share a kernel.
+
+    The `fixed` fields are those of every schedule with products.
+    """
     chooser = random.Random(seed)
     target = replace(target, processors=chooser.choice([1, 2, 3]))
     if target.device == "cuda":
@@ -57,7 +60,7 @@ def random_program(graph, target, seed, fusing=0.8, joining=0.5, largest_tile=32
         group = fusions(members, facts)[0]
         ways = ways_to_fuse_indices(group, facts) if assigner.scheduler.space_type.fuses_indices else []
         space = assigner.scheduler.space(group, chooser.choice([(), *ways, *ways]))
-        choice = random_choice(space, chooser, largest_tile, tries)
+        choice = random_choice(space, chooser, largest_tile, tries, **(fixed if group.products else {}))
         return Scheduled(space, choice, members) if choice else assigner.assign(members)
 
     def members_of(results):
@@ -90,7 +93,7 @@ def fused_in(step):
     return step.members.fused if isinstance(step, Scheduled) else ()
 
 
-def random_choice(space, chooser, largest_tile, tries=20):
+def random_choice(space, chooser, largest_tile, tries=20, **fixed):
     for _ in range(tries):
         tiles = {
             index: chooser.choice([size for size in menu if size <= largest_tile] or menu)
@@ -99,7 +102,7 @@ def random_choice(space, chooser, largest_tile, tries=20):
         if space.symmetric and chooser.random() < 0.8:
             tiles |= dict.fromkeys(space.symmetric, tiles[space.symmetric[0]])
         schedule = with_random_choices(replace(next(space.starts()), tiles=tuple(tiles.items())), space, chooser)
-        choice = space.evaluate(schedule)
+        choice = space.evaluate(replace(schedule, **fixed))
         cost = space.cost(choice.schedule)
         # The emulator takes its time over each trip.
         if choice.excess <= 1 and cost.blocks <= 64 and prod(cost.trips.values()) <= 600:

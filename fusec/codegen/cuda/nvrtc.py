@@ -46,6 +46,7 @@ def compile(source: str, architecture: str) -> MachineCode:
 
 
 def _compile(source: str, architecture: str, extra_options: tuple[str, ...] = ()) -> MachineCode:
+    architecture += "a" * ('"wgmma.' in source)  # machine code with these instructions runs on no later GPU
     options = [option.encode() for option in (f"--gpu-architecture={architecture}", *_OPTIONS, *extra_options)]
     if _call("nvrtcVersion") >= [12, 9]:
         options.append(b"--no-cache")  # NVRTC's own cache starts the driver, and skips ptxas and its report

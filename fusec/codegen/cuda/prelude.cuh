@@ -109,6 +109,13 @@ __device__ inline float32 minimum_float32(float32 a, float32 b) {
 #endif
 }
 
+// The instruction flushes subnormal results to 0. Those of a square root are too small to matter.
+__device__ inline float32 quick_exp(float32 a) {
+  float32 root;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(root) : "f"(a * 0.72134752044f));
+  return root * root;
+}
+
 __device__ inline uint32 leading_19_bits(float32 a) {
   uint32 result;
   asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(result) : "f"(a));
@@ -196,4 +203,26 @@ template <int N, bool transposed, class T> __device__ inline void load_matrices(
   if constexpr (N == 4) { LOAD_EITHER_WAY(".x4 {%0, %1, %2, %3}"); }
 #pragma unroll
   for (int i = 0; i < N; i++) set_word(&registers[i * 4 / sizeof(T)], words[i]);
+}
+
+// Tells a warpgroup's instruction where a swizzled matrix starts, how far apart its panels and its groups of 8 rows
+// are, and how wide its rows are. The first three count 16 bytes.
+template <int width, int stride, class T> __device__ inline uint64 descriptor(const T* first) {
+  constexpr uint32 row = width * sizeof(T), swizzle = row == 128 ? 1 : row == 64 ? 2 : 3;
+  const uint32 low = uint32(__cvta_generic_to_shared(first)) / 16 + (stride * sizeof(T) / 16 << 16);
+  return low | uint64(8 * row / 16 | swizzle << 30) << 32;
+}
+
+// Keeps the compiler from moving the uses of these registers across a fence or a wait.
+template <int N, class T> __device__ inline void pin(T (&registers)[N]) {
+#pragma unroll
+  for (int i = 0; i < N; i += 4 / sizeof(T)) {
+    if constexpr (sizeof(T) == 4) {
+      asm volatile("" : "+f"(registers[i]) :: "memory");
+    } else {
+      uint32 word = word_at(&registers[i]);
+      asm volatile("" : "+r"(word) :: "memory");
+      set_word(&registers[i], word);
+    }
+  }
 }

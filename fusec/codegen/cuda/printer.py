@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 import re
 from collections.abc import Iterator
 from functools import cache
 from importlib import resources
 
+from fusec.codegen.cuda import matrices
 from fusec.codegen.cuda.nvrtc import KEEP_LOOPS
 from fusec.codegen.formulas import C_NAMES, Formula, formula_for
-from fusec.codegen.representation import bits_of, rounded, slots, stored
+from fusec.codegen.representation import bits_of, rounded, stored
 from fusec.errors import CompilerFault
 from fusec.ir import lanes
 from fusec.ir.dtypes import DType
 from fusec.ir.expr import TRUE, Apply, Const, Expr, Var
 from fusec.ir.lanes import BLOCK, THREAD, Body, Buffer, Kernel, Pace, Ref, Space
-from fusec.ir.target import Atom, Fragment
 
 Names = dict[str, str]
 """The C++ name of each visible variable and buffer."""
@@ -30,7 +29,6 @@ _INFIX = {
     **{"bitwise_and": ("&", 0), "bitwise_or": ("|", 0), "bitwise_xor": ("^", 0)},
 }
 _FUNCTIONS = {**C_NAMES, "i0": "cyl_bessel_i0", "i1": "cyl_bessel_i1"}
-_CONSTRAINTS = {DType.FLOAT64: "d", DType.FLOAT32: "f"}
 _RESERVED_WORDS = """
     alignas and asm auto bool break case catch char class const continue default delete do double else enum explicit
     export extern false float for friend goto if inline int long mutable namespace new not operator or private
@@ -95,31 +93,6 @@ def _is_infix(expr: Apply) -> bool:
     return expr.operator in _INFIX
 
 
-def _matrix_registers(atom: Atom, name: str, fragment: Fragment) -> list[str]:
-    """The operands of `asm` for the run of elements at `name`."""
-    if name == "c":
-        form, step = f'"+{_CONSTRAINTS[atom.dtype]}"({{}})', 1
-    elif atom.operand_bits:
-        form, step = f'"r"(leading_{atom.operand_bits}_bits({{}}))', 1
-    elif atom.operands.itemsize < 4:
-        form, step = '"r"(word_at(&{}))', 4 // atom.operands.itemsize
-    else:
-        form, step = f'"{_CONSTRAINTS[atom.operands]}"({{}})', 1
-    return [form.format(f"{name}[{element}]") for element in range(0, slots(atom, fragment), step)]
-
-
-def _matrix_function(function: str, atom: Atom) -> str:
-    c, a, b = (_matrix_registers(atom, *each) for each in zip("cab", (atom.c, atom.a, atom.b)))
-    numbers = itertools.count()
-    sums, left, right = ("{" + ", ".join(f"%{next(numbers)}" for _ in each) + "}" for each in (c, a, b))
-    return (
-        f"__device__ inline void {function}({atom.dtype}* c, const {atom.operands}* a, const {atom.operands}* b) {{\n"
-        f'  asm volatile("{atom.instruction} {sums}, {left}, {right}, {sums};"\n'
-        f"               : {', '.join(c)}\n"
-        f"               : {', '.join(a + b)});\n}}"
-    )
-
-
 class _Printer:
     def __init__(self) -> None:
         self.functions: dict[str, str] = {}
@@ -139,7 +112,7 @@ class _Printer:
         yield f"  const int32 {_declare(THREAD.name, names)} = threadIdx.x, {_declare(BLOCK.name, names)} = blockIdx.x;"
         yield f"  __builtin_assume(threadIdx.x < {kernel.threads});"
         if kernel.shared:
-            yield "  extern __shared__ __align__(128) uint8 arena[];"
+            yield "  extern __shared__ __align__(1024) uint8 arena[];"
         for buffer, start in kernel.shared:
             element = stored(buffer.dtype)
             yield f"  {element}* const {_declare(buffer.name, names)} = ({element}*)(arena + {start});"
@@ -164,13 +137,26 @@ class _Printer:
                 return ['asm volatile("cp.async.commit_group;");']
             case lanes.Wait(pending):
                 return [f'asm volatile("cp.async.wait_group {pending};" ::: "memory");']
-            case lanes.Barrier():
-                return ["__syncthreads();"]
+            case lanes.Barrier(publishes):
+                return ['asm volatile("fence.proxy.async.shared::cta;" ::: "memory");'] * publishes + [
+                    "__syncthreads();"
+                ]
+            case lanes.WarpgroupMma():
+                return [self.warpgroup_mma(statement, names)]
+            case lanes.MmaGroup(body):
+                pins = [f"pin({names[each.name]});" for each in matrices.registers_read(statement)]
+                start, end = (
+                    f'asm volatile("wgmma.{each}.sync.aligned;" ::: "memory");' for each in ("fence", "commit_group")
+                )
+                return [*pins, start, "{", *self.body(body, dict(names)), "}", end]
+            case lanes.MmaWait(pending, sums):
+                wait = f'asm volatile("wgmma.wait_group.sync.aligned {pending};" ::: "memory");'
+                return [wait, *[f"pin({names[each.buffer.name]});" for each in sums]]
             case lanes.Mma():
                 return [self.mma(statement, names)]
-            case lanes.MatrixLoad(target, origin, matrices, transposed):
+            case lanes.MatrixLoad(target, origin, count, transposed):
                 ends = f"&{self.element(target, names)}, &{self.element(origin, names)}"
-                return [f"load_matrices<{matrices}, {str(transposed).lower()}>({ends});"]
+                return [f"load_matrices<{count}, {str(transposed).lower()}>({ends});"]
             case lanes.Loop(var, start, stop, body, pace):
                 first, end, inner = self.expr(start, names), self.expr(stop, names, 1), dict(names)
                 counter = _declare(var.name, inner)
@@ -205,8 +191,17 @@ class _Printer:
 
     def mma(self, mma: lanes.Mma, names: Names) -> str:
         function = f"mma_{mma.atom.name}"
-        self.functions[function] = _matrix_function(function, mma.atom)
+        self.functions[function] = matrices.warp_function(function, mma.atom)
         return f"{function}({', '.join('&' + self.element(ref, names) for ref in (mma.c, mma.a, mma.b))});"
+
+    def warpgroup_mma(self, mma: lanes.WarpgroupMma, names: Names) -> str:
+        function, definition = matrices.warpgroup_function(mma)
+        self.functions[function] = definition
+        operands = [f"&{self.element(ref, names)}" for ref in (mma.c, mma.a, mma.b)]
+        for at, panels in enumerate((mma.a_panels, mma.b_panels), 1):
+            if panels:
+                operands[at] = f"descriptor<{panels.width}, {panels.stride}>({operands[at]})"
+        return f"{function}({', '.join(operands)});"
 
     def element(self, ref: Ref, names: Names) -> str:
         return f"{names[ref.buffer.name]}[{self.expr(ref.offset, names)}]"
@@ -224,6 +219,8 @@ class _Printer:
                 return f"{expr.dtype}(__shfl_xor_sync(~0u, {self.expr(value, names)}, {distance}))"
             case lanes.Ballot(condition):
                 return f"__ballot_sync(~0u, {self.expr(condition, names)})"
+            case lanes.QuickExp(argument):
+                return f"quick_exp({self.expr(argument, names)})"
             case lanes.BitCount(word):
                 return f"__popc({self.expr(word, names)})"
             case Apply(operator, (left, right)) if _is_infix(expr):

@@ -11,6 +11,7 @@ import numpy as np
 
 from fusec.codegen.emulator import warps
 from fusec.codegen.emulator.memory import Memory, PrivateMemory, Races, SharedMemory, poison
+from fusec.codegen.emulator.warpgroups import Warpgroups
 from fusec.codegen.representation import slots
 from fusec.errors import CompilerFault
 from fusec.ir import lanes
@@ -49,6 +50,11 @@ def run(kernel: Kernel, blocks: int, arguments: Sequence[Any]) -> None:
             machine.run(block)
 
 
+def _in_turn(steps: Sequence[Thunk]) -> None:
+    for step in steps:
+        step()
+
+
 class _Machine:
     def __init__(self, kernel: Kernel, arguments: Sequence[Any]) -> None:
         self.threads = np.arange(kernel.threads, dtype=np.int32)[:, None]
@@ -59,6 +65,7 @@ class _Machine:
         self.races = Races(kernel.shared_bytes, min((each.dtype.itemsize for each, _ in kernel.shared), default=1))
         self.memories: dict[str, Memory] = {}
         self.scratch = self._allocate(kernel)
+        self.warpgroups = Warpgroups(self.scratch[0], self.races)
         variables: Variables = {
             THREAD.name: [self.threads if kernel.threads > 1 else np.int32(0)],
             BLOCK.name: self.block,
@@ -88,16 +95,13 @@ class _Machine:
         self.races.barrier()
         if any(self.groups):
             raise CompilerFault("the kernel ends with asynchronous copies pending")
+        if self.warpgroups.running:
+            raise CompilerFault("the kernel ends with products running")
 
     def body(self, body: Body, outer: Variables) -> Thunk:
         variables = dict(outer)
         steps = [self.statement(statement, variables) for statement in body]
-
-        def run_steps() -> None:
-            for step in steps:
-                step()
-
-        return steps[0] if len(steps) == 1 else run_steps
+        return steps[0] if len(steps) == 1 else partial(_in_turn, steps)
 
     def statement(self, statement: lanes.Statement, variables: Variables) -> Thunk:
         match statement:
@@ -113,8 +117,15 @@ class _Machine:
                 return lambda: self.groups.append([])
             case lanes.Wait(pending):
                 return partial(self.wait, pending)
-            case lanes.Barrier():
-                return self.barrier
+            case lanes.Barrier(publishes):
+                return partial(self.barrier, publishes)
+            case lanes.WarpgroupMma(_, _, c, a, b):
+                operands = [(self.memories[each.buffer.name], self.expr(each.offset, variables)) for each in (c, a, b)]
+                return partial(self.warpgroups.multiply, statement, *operands)
+            case lanes.MmaGroup(body):
+                return partial(_in_turn, [self.warpgroups.begin_group, self.body(body, variables)])
+            case lanes.MmaWait(pending):
+                return partial(self.warpgroups.wait, pending)
             case lanes.Mma():
                 return self.mma(statement, variables)
             case lanes.MatrixLoad():
@@ -186,8 +197,9 @@ class _Machine:
             for _, land in self.groups.pop(0):
                 land()
 
-    def barrier(self) -> None:
+    def barrier(self, publishes: bool) -> None:
         self.races.barrier()
+        self.warpgroups.barrier(publishes)
         for group in self.groups:
             for keep_writing, _ in group:
                 keep_writing()
@@ -257,6 +269,9 @@ class _Machine:
             case lanes.Ballot(condition):
                 value = self.expr(condition, variables)
                 return lambda: warps.ballot(np.broadcast_arrays(value(), self.threads)[0])
+            case lanes.QuickExp(argument):
+                value, factor = self.expr(argument, variables), np.float32(0.5 / np.log(2))
+                return lambda: np.square(np.exp2(value() * factor))
             case lanes.BitCount(word):
                 value = self.expr(word, variables)
                 return lambda: warps.bit_count(value())

@@ -157,6 +157,13 @@ class PrivateMemory(Memory):
         super().__init__(buffer, raw, 0, threads)
         self.length = buffer.length
         self.data = self.data[: buffer.length * len(threads)].reshape(buffer.length, len(threads))
+        self.users = 0
+        """How many running products have it as an operand."""
+
+    def _checked(self, offset: Any, kind: str) -> Any:
+        if self.users:
+            raise CompilerFault(f"{kind} of {self.buffer.name} with no wait for the product that uses it")
+        return super()._checked(offset, kind)
 
     def check_alignment(self, offset: Any, mask: Any, width: int) -> None:
         """Registers have no alignment."""

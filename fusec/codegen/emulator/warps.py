@@ -13,15 +13,20 @@ from fusec.ir.target import Atom, Fragment
 
 def multiply_add(atom: Atom, c: np.ndarray, a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """The new `c`, from each thread's elements of the three operands."""
+    return add_product(atom, c, as_matrices(a, atom, atom.a, "bmk"), as_matrices(b, atom, atom.b, "bkn"))
 
-    def matrices(elements: np.ndarray, fragment: Fragment, roles: str) -> np.ndarray:
-        _, order, shape = _places(atom, fragment, roles)
-        return elements.reshape(-1, order.size)[:, order].reshape(-1, *shape)
 
-    a, b = (_rounded(each.astype(c.dtype, copy=False), atom.operand_bits) for each in (a, b))
+def as_matrices(elements: np.ndarray, atom: Atom, fragment: Fragment, roles: str) -> np.ndarray:
+    """Each warp's operand, or each warpgroup's, from its threads' elements."""
+    _, order, shape = _places(atom, fragment, roles)
+    return elements.reshape(-1, order.size)[:, order].reshape(-1, *shape)
+
+
+def add_product(atom: Atom, c: np.ndarray, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """The new `c`, from each thread's elements of it, and from whole matrices."""
+    a, b = (_rounded(np.ascontiguousarray(each, c.dtype), atom.operand_bits) for each in (a, b))
     # Like the hardware, and unlike BLAS, einsum rounds a sum alike wherever in the matrix it lies.
-    products = np.einsum("wbmk,wbkn->wbmn", matrices(a, atom.a, "bmk"), matrices(b, atom.b, "bkn"))
-    total = matrices(c, atom.c, "bmn") + products
+    total = as_matrices(c, atom, atom.c, "bmn") + np.einsum("wbmk,wbkn->wbmn", a, b)
     places, _, _ = _places(atom, atom.c, "bmn")
     return total.reshape(-1, places.size)[:, places].reshape(c.shape)
 

@@ -1,7 +1,7 @@
 """Lanes: what one thread does. Every decision is already made, so its readers only translate.
 
 A kernel runs as `blocks` independent blocks of `threads` threads; on a CPU a block is one thread.
-Expressions are those of `fusec.ir.expr`, on real dtypes, with `Load`, `Shuffle`, `Ballot` and `BitCount`.
+Expressions are those of `fusec.ir.expr`, on real dtypes, with `Load`, `Shuffle`, `Ballot`, `BitCount` and `QuickExp`.
 
 Lowering gives the *plain* form, which has no barriers, and may hold a `Fetch` or `KSteps`. Pipelining replaces those
 two statements, so the CUDA and LLVM printers and the emulator never meet them.
@@ -23,6 +23,11 @@ from fusec.ir.target import Atom
 
 THREAD = Var("thread", DType.INT32)
 BLOCK = Var("block", DType.INT32)
+
+WARPGROUP = 128
+"""The threads that issue a WarpgroupMma together."""
+PANEL_ROW_BYTES = (32, 64, 128)
+CHUNK_BYTES, SWIZZLED_ROWS = 16, 8
 
 
 class Space(Enum):
@@ -138,10 +143,29 @@ class BitCount(Expr):
         return f"bit_count({self.word})"
 
 
+@value_class
+class QuickExp(Expr):
+    """A GPU's exponential of a float32: the square of 2 to the power of half the argument over ln 2."""
+
+    argument: Expr
+    dtype = DType.FLOAT32
+
+    @property
+    def children(self) -> tuple[Expr, ...]:
+        return (self.argument,)
+
+    def with_children(self, children: tuple[Expr, ...]) -> Expr:
+        return QuickExp(*children)
+
+    def __str__(self) -> str:
+        return f"quick_exp({self.argument})"
+
+
 class Statement:
     """An immutable node. Those that hold others have a `body`, which is a scope.
 
-    A Ref that a statement writes must be its field `target`, or an Mma's `c`. Barriers are placed by that rule.
+    A Ref that a statement writes must be its field `target`, or a matrix instruction's `c`.
+    Barriers are placed by that rule.
     """
 
 
@@ -197,6 +221,9 @@ class Wait(Statement):
 class Barrier(Statement):
     """Waits for all threads of the block, and makes what they wrote to shared memory visible."""
 
+    publishes: bool = False
+    """Whether a WarpgroupMma sees it too, which takes a fence."""
+
 
 @value_class
 class Mma(Statement):
@@ -206,6 +233,54 @@ class Mma(Statement):
     c: Ref
     a: Ref
     b: Ref
+
+
+class Panels(NamedTuple):
+    """How a matrix lies in shared memory: in panels that are `stride` elements apart, of rows with `width` elements.
+
+    The rows run along the sum, unless the matrix `is_transposed`. They are swizzled: in the 128 bytes at address
+    128 l, chunk c has changed places with chunk c xor (l % the chunks in a row). The matrix starts at a row whose
+    address is a multiple of 8 rows.
+    """
+
+    width: int
+    stride: int
+    is_transposed: bool
+
+
+@value_class
+class WarpgroupMma(Statement):
+    """A warpgroup's matrix instruction, on so many `columns`. It stands in an MmaGroup, and ends only at its MmaWait.
+
+    An operand with Panels is the first element of a matrix in shared memory. Any other is as for an Mma.
+    """
+
+    atom: Atom
+    columns: int
+    c: Ref
+    a: Ref
+    b: Ref
+    a_panels: Panels | None
+    b_panels: Panels
+    overwrites: bool = False
+    """Whether the product replaces `c`, and is not added to it."""
+
+
+@value_class
+class MmaGroup(Statement):
+    """Issues the WarpgroupMmas of its body, in order. Until they end, nothing may change their operands, and only
+    further WarpgroupMmas may touch their sums."""
+
+    body: Body
+
+
+@value_class
+class MmaWait(Statement):
+    """Ends all but the newest `pending` MmaGroups of a warpgroup. It counts as a read of what it frees."""
+
+    pending: int
+    sums: tuple[Ref, ...] = ()
+    operands: tuple[Ref, ...] = ()
 
 
 @value_class
@@ -337,7 +412,7 @@ class Kernel:
 
     @property
     def uses_matrix_units(self) -> bool:
-        return any(isinstance(statement, Mma) for statement in statements(self.body))
+        return any(isinstance(statement, Mma | WarpgroupMma) for statement in statements(self.body))
 
 
 def accumulate(total: Ref, reducer: str, term: Expr) -> Store:
@@ -362,6 +437,10 @@ def when(condition: Expr, body: Body) -> Loop:
     return counted_loop(Var("once", DType.INT32), 0, cast(condition, DType.INT32), body)
 
 
+def has_warpgroups(body: Body) -> bool:
+    return any(isinstance(statement, MmaGroup) for statement in statements(body))
+
+
 def statements(body: Body) -> Iterator[Statement]:
     """Every statement, parents first."""
     for statement in body:
@@ -372,6 +451,8 @@ def statements(body: Body) -> Iterator[Statement]:
 def references(body: Body) -> Iterator[tuple[Ref, bool]]:
     """Every Ref, and whether it is written."""
     for statement in statements(body):
+        if isinstance(statement, MmaWait):
+            yield from ((ref, False) for ref in statement.sums + statement.operands)
         for name, part in vars(statement).items():
             if isinstance(part, Ref):
                 yield part, name in ("target", "c")

@@ -38,8 +38,15 @@ def headline(statement: lanes.Statement) -> str:
             return "commit"
         case lanes.Wait(pending):
             return f"wait until {pending} pending"
-        case lanes.Barrier():
-            return "barrier"
+        case lanes.Barrier(publishes):
+            return "publish, and barrier" if publishes else "barrier"
+        case lanes.WarpgroupMma(atom, columns, c, a, b, a_panels, b_panels, overwrites):
+            operands = f"{a}{_lying(a_panels)}, {b}{_lying(b_panels)}"
+            return f"{c} {'=' if overwrites else '+='} {atom.name}({operands}) on {columns} columns"
+        case lanes.MmaGroup():
+            return "group of products:"
+        case lanes.MmaWait(pending):
+            return f"wait until {pending} groups of products are pending"
         case lanes.Mma(atom, c, a, b):
             return f"{c} += {atom.name}({a}, {b})"
         case lanes.MatrixLoad(target, source, matrices, transposed):
@@ -77,6 +84,10 @@ def _parts(statement: lanes.Statement) -> Body:
         case _:
             return getattr(statement, "body", ())
     return tuple(lanes.Scope(label, body) for label, body in parts.items() if body)
+
+
+def _lying(panels: lanes.Panels | None) -> str:
+    return f"{' transposed' * panels.is_transposed} in panels of {panels.width}" if panels else ""
 
 
 def _condition(mask: Expr) -> str:

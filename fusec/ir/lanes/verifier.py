@@ -37,6 +37,7 @@ class _Scope:
     written: set[Buffer]
     variables: dict[str, Var]
     in_vector: bool = False
+    in_group: bool = False
 
 
 def verify(kernel: Kernel) -> None:
@@ -93,6 +94,10 @@ def _check_statement(statement: lanes.Statement, scope: _Scope) -> None:
         not scope.in_vector or isinstance(statement, lanes.Let | lanes.Store),
         "a vector loop holds only Lets and Stores",
     )
+    _require(
+        not scope.in_group or isinstance(statement, lanes.Let | lanes.Loop | lanes.WarpgroupMma),
+        "a group holds only Lets, loops and products",
+    )
     match statement:
         case lanes.Let(var, value):
             _check_new_name(var, scope)
@@ -104,10 +109,14 @@ def _check_statement(statement: lanes.Statement, scope: _Scope) -> None:
             _check_expr(mask, scope, DType.BOOL)
         case lanes.Copy():
             _check_copy(statement, scope)
-        case lanes.Wait(pending):
+        case lanes.Wait(pending) | lanes.MmaWait(pending):
             _require(pending >= 0, "a negative count")
         case lanes.Mma():
-            _check_mma(statement, scope)
+            _check_mma(statement, (None, None), scope)
+        case lanes.WarpgroupMma():
+            _check_warpgroup_mma(statement, scope)
+        case lanes.MmaGroup(body):
+            _check_body(body, replace(scope, in_group=True))
         case lanes.MatrixLoad():
             _check_matrix_load(statement, scope)
         case lanes.Transpose(target, rows):
@@ -199,13 +208,23 @@ def _check_copy(copy: lanes.Copy, scope: _Scope) -> None:
         _require((source.space, target.space) == (Space.GLOBAL, Space.SHARED), "it must go from main to shared memory")
 
 
-def _check_mma(mma: lanes.Mma, scope: _Scope) -> None:
+def _check_mma(mma: lanes.Mma | lanes.WarpgroupMma, panels: tuple[lanes.Panels | None, ...], scope: _Scope) -> None:
     atom, sizes = mma.atom, dict(mma.atom.digits)
     _require(scope.kernel.threads % math.prod(sizes[digit] for digit in atom.c.lanes) == 0, "it needs whole warps")
-    for ref, dtype in ((mma.c, atom.dtype), (mma.a, atom.operands), (mma.b, atom.operands)):
+    for ref, dtype, lying in zip((mma.c, mma.a, mma.b), (atom.dtype, atom.operands, atom.operands), (None, *panels)):
         _check_ref(ref, scope)
-        _require(ref.buffer.space is Space.PRIVATE, "{} is not private", ref.buffer.name)
+        space = Space.SHARED if lying else Space.PRIVATE
+        _require(ref.buffer.space is space, "{} is not {}", ref.buffer.name, space.value)
         _require(ref.buffer.dtype is dtype, "{} is not {}", ref.buffer.name, dtype)
+
+
+def _check_warpgroup_mma(mma: lanes.WarpgroupMma, scope: _Scope) -> None:
+    _check_mma(mma, (mma.a_panels, mma.b_panels), scope)
+    _require(scope.in_group, "it must stand in a group")
+    _require(mma.columns in range(8, mma.atom.most_columns + 1, 8), "it cannot take {} columns", mma.columns)
+    for panels in filter(None, (mma.a_panels, mma.b_panels)):
+        _require(panels.width * mma.atom.operands.itemsize in lanes.PANEL_ROW_BYTES, "no panel has such rows")
+        _require(not panels.is_transposed or mma.atom.operands.is_half, "only halves can be transposed")
 
 
 def _check_matrix_load(load: lanes.MatrixLoad, scope: _Scope) -> None:
@@ -252,6 +271,8 @@ def _check_expr(expr: Expr, scope: _Scope, dtype: DType) -> None:
         case lanes.Ballot(condition):
             _require(scope.kernel.threads % _WARP == 0, "a ballot needs whole warps")
             _check_expr(condition, scope, DType.BOOL)
+        case lanes.QuickExp(argument):
+            _check_expr(argument, scope, DType.FLOAT32)
         case lanes.BitCount(word):
             _check_expr(word, scope, DType.UINT32)
         case _:

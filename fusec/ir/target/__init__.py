@@ -40,11 +40,17 @@ class Atom:
     """The PTX of a matrix instruction. Without one, the atom is a plain multiply-add, on vectors if `c` has them."""
     operand_bits: int | None = None
     """If set, operands are first rounded to this many leading bits."""
+    most_columns: int = 0
+    """If set, the atom is a warpgroup's. One instruction covers its copies along n up to this width, is asynchronous,
+    and takes `b`, and `a` unless that is in registers, from shared memory."""
 
     @property
     def depth(self) -> int:
         """The number of terms that it adds to each sum."""
-        return prod([size for name, size in self.digits if name[0] == "k"])
+        return self.extent("k")
+
+    def extent(self, role: str) -> int:
+        return prod([size for name, size in self.digits if name[0] == role])
 
 
 @value_class

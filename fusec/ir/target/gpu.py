@@ -28,6 +28,8 @@ class GpuCosts:
     operation: float = 1.14
     """Each element of a Map or Reduce takes this many, beside its operators."""
     matrix: float = 0.395
+    warpgroup: float = 4
+    """A warpgroup's matrix instruction takes this many, with its descriptors."""
     loop_step: float = 36
     block_start: float = 11.7
     long_code: float = 553
@@ -36,6 +38,7 @@ class GpuCosts:
     # Counts of cycles.
     shared_wait: float = 44.4
     matrix_wait: float = 28.9
+    warpgroup_wait: float = 60
     barrier: float = 76
     shuffle: float = 24.6
     block_launch: float = 30.9
@@ -132,6 +135,8 @@ class GpuTarget(Target):
     matrix_loads: bool
     rounding_atoms: tuple[Atom, ...]
     """Atoms that are faster than `atoms`, and less accurate than their dtype."""
+    warpgroup_atoms: tuple[Atom, ...]
+    """Each can stand in for the warp's atom with the same operands, and gives the same sums."""
     issue_rate: float
     """Instructions a cycle on one SM, each for a whole warp."""
     shared_rate: float
@@ -141,6 +146,13 @@ class GpuTarget(Target):
     latency: float
     """The cycles that a thread waits for a load from main memory."""
     costs: GpuCosts
+
+    def standing_in(self, atom: Atom, name: str | None = None) -> Atom:
+        """The warpgroup's atom that can stand in for this one, if it has any given name. Or else the atom itself."""
+        for each in self.warpgroup_atoms if atom.instruction else ():
+            if each.operands is atom.operands and name in (None, each.name):
+                return each
+        return atom
 
     def with_rounding(self) -> GpuTarget:
         rates = (*self.library_rates, *((atom.operands, atom.rate) for atom in self.rounding_atoms))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from fusec.ir.dtypes import DType
 from fusec.ir.expr import Apply, Expr, walk
 from fusec.ir.integers import ceil_div
-from fusec.ir.lanes import Body, Mma, is_serial_loop, statements
+from fusec.ir.lanes import Body, Mma, MmaGroup, is_serial_loop, statements
 from fusec.ir.layout import Layout
 from fusec.ir.operators import COSTLY
 from fusec.ir.target.gpu import GpuTarget
@@ -43,7 +43,7 @@ def has_functions_among_products(body: Body) -> bool:
     """
     for loop in filter(is_serial_loop, statements(body)):
         inside = list(statements(loop.body))
-        if any(isinstance(each, Mma) for each in inside) and not any(map(is_serial_loop, inside)):
+        if any(isinstance(each, Mma | MmaGroup) for each in inside) and not any(map(is_serial_loop, inside)):
             values = [part for each in inside for part in vars(each).values() if isinstance(part, Expr)]
             operators = {node.operator for value in values for node in walk(value) if isinstance(node, Apply)}
             if operators & _LONG_FUNCTIONS:

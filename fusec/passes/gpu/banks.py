@@ -44,7 +44,7 @@ def _best_stride(
 ) -> int:
     """The next axis's stride, which only the `crossing` patterns meet. The search ends once none could be better."""
     others = sum([each.times * passes(each, strides, itemsize) for each in patterns if each not in crossing])
-    fewest = others + sum([each.times * _fewest_passes(each, itemsize) for each in crossing])
+    fewest = others + sum([each.times * fewest_passes(each, itemsize) for each in crossing])
     best, best_cost = choices[0], inf
     for stride in choices:
         growth = 1 + _WORTH_DOUBLING * (stride / choices[0] - 1)
@@ -56,7 +56,7 @@ def _best_stride(
     return best
 
 
-def _fewest_passes(pattern: Pattern, itemsize: int) -> int:
+def fewest_passes(pattern: Pattern, itemsize: int) -> int:
     """The cycles of a warp's access that has no conflicts."""
     lanes = min(_WARP, prod([size for size, _ in pattern.lanes]))
     return ceil_div(lanes, BANK_BYTES // max(4, pattern.width * itemsize))

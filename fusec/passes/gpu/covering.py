@@ -12,8 +12,9 @@ from fusec.ir.graph.products import roles_of
 from fusec.ir.integers import ceil_div
 from fusec.ir.layout import Digit, DigitAllocator, Digits, Layout, count
 from fusec.ir.nest import Contract, Tile, TileRead
-from fusec.ir.target import Fragment
+from fusec.ir.target import Atom, Fragment
 from fusec.passes.gpu.schedule import GpuSchedule
+from fusec.passes.gpu.swizzles import Matrix
 
 _MOST_UNROLLED_K_STEPS = 32
 
@@ -23,12 +24,16 @@ class Covering:
     """How each warp or thread computes a Contract: `for k_steps: read a and b; for repeats: c += atom(a, b)`."""
 
     contract: Contract
+    atom: Atom
+    """The Contract's own, or a warpgroup's that stands in for it."""
     operands: tuple[TileRead, TileRead]
     a: Layout
     b: Layout
     c: Layout
     k_steps: Digits
     repeats: Digits
+    matrices: tuple[Matrix, Matrix] | None = None
+    """What each instruction of a warpgroup reads of the operands. It is None if the tiles do not suit such an atom."""
 
     @property
     def is_unrolled(self) -> bool:
@@ -50,7 +55,12 @@ class Handover(NamedTuple):
 
 
 def cover(
-    contract: Contract, order: Sequence[Index], tiles: Mapping[Index, int], schedule: GpuSchedule, handover: Handover
+    contract: Contract,
+    atom: Atom,
+    order: Sequence[Index],
+    tiles: Mapping[Index, int],
+    schedule: GpuSchedule,
+    handover: Handover,
 ) -> Covering:
     """Chooses a Contract's Covering. `order` lists its indices, first those that adjacent lanes had best run along."""
     left, right = contract.left, contract.right
@@ -59,15 +69,15 @@ def cover(
     ways = [(left, right), (right, left)]
     if alone[0] not in right.subscripts:
         ways.reverse()
-    if schedule.transposed and contract.atom.instruction:
+    if schedule.transposed and atom.instruction:
         ways.reverse()
     # Where sums are handed over, the indices that are spread among warps must be rows.
     rows = [index for index in alone if index in handover.rows]
     ways = [way for way in ways if any(index in way[0].subscripts for index in rows)] or ways
-    best = _Cover(contract, ways[0], order, tiles, handover)
-    is_padded = best.atoms() * prod([size for _, size in contract.atom.digits]) > prod([tiles[each] for each in order])
+    best = _Cover(contract, atom, ways[0], order, tiles, handover)
+    is_padded = best.atoms() * prod([size for _, size in atom.digits]) > prod([tiles[each] for each in order])
     if ways[1:] and (is_padded or handover.computed):
-        best = min(best, _Cover(contract, ways[1], order, tiles, handover), key=_Cover.atoms)
+        best = min(best, _Cover(contract, atom, ways[1], order, tiles, handover), key=_Cover.atoms)
     return best.finish(schedule.threads)
 
 
@@ -77,16 +87,17 @@ class _Cover(DigitAllocator):
     def __init__(
         self,
         contract: Contract,
+        atom: Atom,
         operands: tuple[TileRead, TileRead],
         order: Sequence[Index],
         tiles: Mapping[Index, int],
         handover: Handover,
     ) -> None:
         super().__init__({index: tiles[index] for index in order})
-        self.contract, self.operands, self.spreadable = contract, operands, handover.rows or order
+        self.contract, self.atom, self.operands, self.tiles = contract, atom, operands, tiles
+        self.spreadable = handover.rows or order
         self.roles = roles_of(order, contract.summed, operands[0].subscripts, operands[1].subscripts)
         # A lane holds adjacent sums. Where it takes its terms singly, they go to successive k-steps.
-        atom = contract.atom
         is_handed_over = operands[0].tile in handover.computed and not contract.in_order
         held_together = atom.c.vector if is_handed_over and not atom.a.vector else ()
         sizes = [dict(atom.digits)[name] for name in held_together]
@@ -98,10 +109,14 @@ class _Cover(DigitAllocator):
         return prod(self.left.values())
 
     def finish(self, threads: int) -> Covering:
-        atom, roles = self.contract.atom, self.roles
-        workers = self._spread(threads // prod([count(self.named[name]) for name in atom.c.lanes]))
+        atom, roles = self.atom, self.roles
+        together = prod([count(self.named[name]) for name in atom.c.lanes])
+        ways = self._spread(threads // together)
+        widening = self._widening(ways) if atom.most_columns else ()
+        workers = self.take(ways)
         # One instruction loads the columns of two atoms of halves, if those have a digit of their own.
-        paired = [index for index in roles["n"] if self.left[index] % 2 == 0 and atom.operands.is_half][:1]
+        may_pair = atom.operands.is_half and not atom.most_columns
+        paired = [index for index in roles["n"] if self.left[index] % 2 == 0 and may_pair][:1]
         repeats = self.take(dict.fromkeys(paired, 2)) + self.rest(roles["n"] + roles["m"] + roles["b"])
         k_steps = self.first_k_steps + self.rest(roles["k"])
 
@@ -113,7 +128,37 @@ class _Cover(DigitAllocator):
             layout(fragment, repeats, k_steps).along(operand.subscripts)
             for fragment, operand in zip((atom.a, atom.b), self.operands)
         )
-        return Covering(self.contract, self.operands, a, b, layout(atom.c, repeats, ()), k_steps, repeats)
+        c = layout(atom.c, widening + repeats, ())
+        covering = Covering(self.contract, atom, self.operands, a, b, c, k_steps, repeats)
+        if atom.most_columns and threads % together == 0 and covering.is_unrolled:
+            starts = Layout((), repeats, (Digit(None, together, 1), *workers), k_steps)
+            covering.matrices = self._matrices(widening, starts, c.reaches() | a.reaches())
+        return covering
+
+    def _widening(self, ways: Mapping[Index, int]) -> Digits:
+        """The copies of the atom that one instruction covers: as many of a warpgroup's own columns as it can."""
+        columns = self._of_role("n")
+        index = columns[-1].index
+        assert index
+        own, most = ceil_div(self.left[index], ways[index]), self.atom.most_columns // count(columns)
+        return self.take({index: max([copies for copies in range(1, most + 1) if own % copies == 0])})
+
+    def _matrices(
+        self, widening: Digits, starts: Layout, reaches: Mapping[Index | None, int]
+    ) -> tuple[Matrix, Matrix] | None:
+        """A matrix in shared memory has no masks, and each of its sides lies along one index."""
+        sides = self._of_role("m"), self._of_role("n") + widening, self._of_role("k")
+        if any(len({digit.index for digit in side}) > 1 for side in sides):
+            return None
+        if any(reaches.get(index, 1) != self.tiles[index] for index in self.left):
+            return None
+        rows, columns, depth = (Digit(side[0].index, count(side), 1) for side in sides)
+        left, right = (starts.along(operand.subscripts) for operand in self.operands)
+        return Matrix(rows, depth, left), Matrix(columns, depth, right)
+
+    def _of_role(self, role: str) -> Digits:
+        """The tile's digits that cover one side of the atom."""
+        return tuple([digit for name, digits in self.named.items() if name[0] == role for digit in digits])
 
     def _spanning(self, indices: list[Index], size: int, may_span: bool) -> Digits:
         """Gives the tile's digits that cover one digit of the atom.
@@ -130,14 +175,17 @@ class _Cover(DigitAllocator):
             return self.digit(indices[0], size)
         return self.digit(min(indices, key=lambda i: ceil_div(self.left[i], size) / self.left[i]), size)
 
-    def _spread(self, workers: int) -> Digits:
-        """Divides the tile among warps or threads, keeping each one's part square so that it reads least."""
+    def _spread(self, workers: int) -> dict[Index, int]:
+        """Divides the tile among warps or threads, keeping each one's part square so that it reads least.
+
+        Warpgroups divide the rows, since each instruction reads all its columns anyway.
+        """
         ways, left = dict.fromkeys(self.left, 1), dict(self.left)
-        own = {role: prod([count(each) for name, each in self.named.items() if name[0] == role]) for role in "mn"}
+        own = {role: count(self._of_role(role)) for role in "mn"}
         spreadable = {role: [index for index in self.roles[role] if index in self.spreadable] for role in "bmn"}
         while workers > 1:
             rows, columns = [own[role] * prod(map(left.__getitem__, self.roles[role])) for role in "mn"]
-            roles = "bmn" if rows > columns else "bnm"
+            roles = "bmn" if rows > columns or self.atom.most_columns else "bnm"
             indices = [index for role in roles for index in spreadable[role] if left[index] > 1]
             if not indices:
                 break
@@ -145,4 +193,4 @@ class _Cover(DigitAllocator):
             index, factor = next(even, (indices[0], 2))
             ways[index] *= factor
             left[index], workers = ceil_div(left[index], factor), workers // factor
-        return self.take(ways)
+        return ways

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from fusec.ir.dtypes import DType
 from fusec.ir.graph import Index
+from fusec.ir.lanes import WARPGROUP, QuickExp
 from fusec.ir.layout import Layout, count
 from fusec.ir.nest import Access, Cases, Contract, CrossRead, Map, Reduce, Step, Tile
 from fusec.ir.operators import FLOATING
@@ -19,11 +20,13 @@ from fusec.passes.gpu.assembler import SHORT_FUNCTIONS
 from fusec.passes.gpu.banks import BANK_BYTES
 from fusec.passes.gpu.covering import Covering
 from fusec.passes.gpu.layouts import Layouts, patch_of
+from fusec.passes.gpu.swizzles import Matrix
 from fusec.passes.gpu.traffic import Traffic, Transfer
 from fusec.passes.roofline import overlapped
 from fusec.passes.schedule.memo import Memo
 
 _SHORT_FUNCTION_INSTRUCTIONS = 8  # in float32
+_QUICK_EXP_INSTRUCTIONS = 3
 
 
 class Demand(NamedTuple):
@@ -96,7 +99,9 @@ class Demands:
         return self.memo.recall(key, self._contract, covering)
 
     def _contract(self, covering: Covering) -> Demand:
-        atom = covering.contract.atom
+        if covering.matrices:
+            return self._warpgroups(covering, *covering.matrices)
+        atom = covering.atom
         products = prod([size for _, size in atom.digits]) * (1 if atom.instruction else self.target.warp_size)
         arithmetic = self.warps * covering.instructions * products / atom.rate
         loads, moved = self._operands(covering)
@@ -107,6 +112,15 @@ class Demands:
         reading = self.costs.shared_wait * (k_steps % 2 if covering.is_unrolled else k_steps)
         summing = k_steps * self.costs.matrix_wait if atom.instruction else 0
         return demand._replace(alone=overlapped(demand.alone, summing, norm=self.costs.memory_overlap) + reading)
+
+    def _warpgroups(self, covering: Covering, rows: Matrix, columns: Matrix) -> Demand:
+        """The four warps share each instruction's arithmetic, and its reads of shared memory."""
+        atom, each_warp = covering.atom, covering.instructions * self.target.warp_size / WARPGROUP
+        arithmetic = self.warps * each_warp * rows.side.size * columns.side.size * atom.depth / atom.rate
+        sides = columns.side.size + rows.side.size * (covering.operands[0].tile in self.layouts.in_shared)
+        moved = each_warp * sides * atom.depth * atom.operands.itemsize
+        issued = covering.instructions * self.costs.warpgroup
+        return self.of(issued, moved, arithmetic * slowness(atom, self.costs)).waiting(self.costs.warpgroup_wait)
 
     def pointwise(self, operation: Map | Reduce, loops: Sequence[Index]) -> Demand:
         if isinstance(operation, Map) and isinstance(operation.value, Cases):
@@ -182,7 +196,7 @@ class Demands:
         """The instructions, and the bytes of shared memory, that a warp takes to get its fragments."""
         loads = moved = 0.0
         for operand, layout in zip(covering.operands, (covering.a, covering.b)):
-            conversions = (operand.dtype is not covering.contract.atom.operands) + isinstance(operand, CrossRead)
+            conversions = (operand.dtype is not covering.atom.operands) + isinstance(operand, CrossRead)
             loads += layout.slots * conversions * self.costs.conversion
             if operand.tile in self.layouts.in_shared:
                 matrices = self.layouts.in_shared[operand.tile].as_matrices(operand, layout)
@@ -197,8 +211,10 @@ class Demands:
             steps = [(self._instructions(name, is_single), indices) for name, indices in operation.varying]
             steps += [(self.costs.gather, set(self.layouts.facts.order(each))) for each in operation.gathers]
             return layout.slots * self.costs.operation + sum([each * layout.along(at).slots for each, at in steps])
+        usual = self.layouts.outline.as_usual(operation)
+        quick = _QUICK_EXP_INSTRUCTIONS * sum([isinstance(node, QuickExp) for node in usual.nodes])
         return layout.slots * (
-            self.costs.operation + sum([self._instructions(x, is_single) for x in operation.operators])
+            self.costs.operation + quick + sum([self._instructions(x, is_single) for x in usual.operators])
         )
 
     def _instructions(self, operator: str, is_single: bool) -> float:

@@ -85,6 +85,20 @@ class Layouts:
             key = tile, self._sizes(tile.indices), (writer := self._writers[tile]), *uses
             self.in_shared[tile] = self.memo.recall(key, shared_layout, tile, writer, uses, self.tiles, target)
 
+    @property
+    def warpgroups(self) -> list[Covering]:
+        """The Coverings whose atoms are a warpgroup's."""
+        return [each for each in self.coverings.values() if each.atom.most_columns]
+
+    def suits(self, covering: Covering) -> bool:
+        """Whether a warpgroup's atom finds its operands as it needs them."""
+        left, right = covering.operands
+        in_shared = [right] if left.tile in self.in_registers else [left, right]
+        return bool(covering.matrices) and all(
+            read.dtype is covering.atom.operands and read.tile in self.in_shared and self.in_shared[read.tile].swizzle
+            for read in in_shared
+        )
+
     def is_in_registers(self, read: TileRead, layout: Layout) -> bool:
         """Whether each thread of `layout` already holds the elements that it wants."""
         return self._is_held(read) and self.as_read(read) == layout.along(read.subscripts)
@@ -130,13 +144,16 @@ class Layouts:
         return read.tile in self.in_registers and len(set(read.indices)) == len(read.subscripts)
 
     def _assign_contract(self, contract: Contract, order: tuple[Index, ...]) -> None:
-        key = contract, order, self._sizes(order), self.threads, self.schedule.transposed, self._handover
-        covering = self.memo.recall(key, cover, contract, order, self.tiles, self.schedule, self._handover)
+        atom = self.target.standing_in(contract.atom, self.schedule.atom)
+        key = contract, atom.name, order, self._sizes(order), self.threads, self.schedule.transposed, self._handover
+        covering = self.memo.recall(key, cover, contract, atom, order, self.tiles, self.schedule, self._handover)
         self.coverings[contract] = covering
         self.in_registers[contract.target] = self._writers[contract.target] = covering.c
-        for operand, layout in zip(covering.operands, (covering.a, covering.b)):
-            matrix_dtype = contract.atom.operands if contract.atom.instruction and type(operand) is TileRead else None
-            self._uses[operand.tile].append(Use(operand.subscripts, layout, matrix_dtype))
+        for operand, layout, matrix in zip(
+            covering.operands, (covering.a, covering.b), covering.matrices or (None, None)
+        ):
+            matrix_dtype = atom.operands if atom.instruction and type(operand) is TileRead else None
+            self._uses[operand.tile].append(Use(operand.subscripts, layout, matrix_dtype, matrix))
 
     def _assign(self, operation: Map | Reduce) -> None:
         inherited = self._inherited(operation) if operation.tile_reads else None

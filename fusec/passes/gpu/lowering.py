@@ -8,12 +8,12 @@ from dataclasses import replace
 from fusec.errors import CompilerFault
 from fusec.ir.dtypes import DType
 from fusec.ir.expr import Expr
-from fusec.ir.lanes import Load, Statement, when
+from fusec.ir.lanes import Barrier, Load, Statement, when
 from fusec.ir.layout import Layout
 from fusec.ir.nest import Contract, Loop, Nest, Operation, Reduce, Step, Tile
 from fusec.ir.target.gpu import GpuTarget
 from fusec.passes.facts import Facts
-from fusec.passes.gpu import maps, sums
+from fusec.passes.gpu import maps, sums, warpgroups
 from fusec.passes.gpu.assembler import blocks_to_ask_for, has_functions_among_products, register_limit
 from fusec.passes.gpu.early_loads import EarlyLoad, early_loads
 from fusec.passes.gpu.layouts import Layouts
@@ -21,6 +21,7 @@ from fusec.passes.gpu.moves import Mover
 from fusec.passes.gpu.occupancy import Occupancy, spare_register_bytes
 from fusec.passes.gpu.pipeline import pipeline
 from fusec.passes.gpu.schedule import GpuSchedule
+from fusec.passes.gpu.waits import postpone_waits
 from fusec.passes.lower import Lowered, finished, lower, verified_body
 from fusec.passes.lower.addressing import Addressing
 from fusec.passes.lower.shared_memory import allocate, insert_barriers
@@ -40,9 +41,10 @@ def lower_kernel(
     spare_bytes = [each - surplus_bytes for each in spare_register_bytes(layouts, occupancy.resident)]
     early = early_loads(nest, layouts, spare_bytes)
     plain = lower(nest, address, GpuLowering(nest, address, layouts, early))
-    body, rings = pipeline(plain, schedule.stages)
+    barrier = Barrier(publishes=bool(layouts.warpgroups))
+    body, rings = pipeline(postpone_waits(plain), schedule.stages, barrier)
     offsets = allocate(verified_body(body, address, after="pipelining"))
-    body = verified_body(insert_barriers(body, offsets, rings), address, after="placing barriers")
+    body = verified_body(insert_barriers(body, offsets, rings, barrier), address, after="placing barriers")
     kernel, parameters, _ = finished(body, address, offsets, resident)
     if kernel.shared_bytes > target.shared_bytes:
         raise CompilerFault(f"a kernel was thought to fit, but needs {kernel.shared_bytes} bytes of shared memory")
@@ -54,7 +56,7 @@ def lower_kernel(
 
 
 class GpuLowering:
-    """Hands each operation to `maps` or `sums`, after the early loads that are due."""
+    """Hands each operation to `maps`, `sums` or `warpgroups`, after the early loads that are due."""
 
     def __init__(self, nest: Nest, address: Addressing, layouts: Layouts, early: Sequence[EarlyLoad]) -> None:
         self._nest, self._move, self._early = nest, Mover(address, layouts), early
@@ -63,12 +65,17 @@ class GpuLowering:
         yield from ()
 
     def start(self, step: Step) -> Iterator[Statement]:
-        return sums.start(step, self._move)
+        if not (isinstance(step, Contract) and warpgroups.starts_its_sums(step, self._move)):
+            yield from sums.start(step, self._move)
 
     def run(self, operation: Operation) -> Iterator[Statement]:
         yield from (self._move.load_early(load) for load in self._early if load.before is operation)
         if isinstance(operation, Contract):
-            yield sums.multiply(self._move.layouts.coverings[operation], self._move)
+            covering = self._move.layouts.coverings[operation]
+            if covering.matrices:
+                yield from warpgroups.multiply(covering, self._move)
+            else:
+                yield sums.multiply(covering, self._move)
         elif isinstance(operation, Reduce):
             yield sums.add(operation, self._move)
         else:

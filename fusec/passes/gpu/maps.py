@@ -7,15 +7,15 @@ from typing import NamedTuple
 
 from fusec.ir import integers as ints
 from fusec.ir.dtypes import DType
-from fusec.ir.expr import Apply, Const, Expr, Var, cast, either
+from fusec.ir.expr import Apply, Const, Expr, Var, apply, cast, either
 from fusec.ir.graph import Index, Read, indices_in
 from fusec.ir.lanes import THREAD, Body, Branch, Fetch, Load, Loop, Pace, Scope, Statement, Store, counted_loop, when
-from fusec.ir.layout import Digits, count
+from fusec.ir.layout import Digits, Layout, count
 from fusec.ir.nest import Access, Cases, Map, Reduce, Tile, TileRead, is_repair
 from fusec.passes.gpu.layouts import loads_of_fetch, patch_of
 from fusec.passes.gpu.moves import Mover
 from fusec.passes.gpu.teams import Run
-from fusec.passes.lower.expressions import LaneVariables
+from fusec.passes.lower.expressions import LaneVariables, lowered
 
 
 class Evaluated(NamedTuple):
@@ -40,8 +40,18 @@ def compute(operation: Map, move: Mover, image: Map | None = None) -> Statement:
         return _store_result(operation, image or operation, move)
     if isinstance(operation.value, Cases):
         return _unroll(operation, operation.value.places(target), operation.value.values, move)
+    whole = _store_tile(operation, target, move.layouts.outline.value(operation), move)
+    if not (plain := move.layouts.outline.unmasked.get(operation)):
+        return whole
+    test = plain.holds(move.layouts.tiles.__getitem__)
+    is_plain = lowered(test, Layout(), move.address, move.arrived.__getitem__)
+    quick = _store_tile(operation, target, plain.value, move)
+    return Scope("map", (when(is_plain, (quick,)), when(apply("invert", is_plain), (whole,))))
+
+
+def _store_tile(operation: Map, target: Tile, expr: Expr, move: Mover) -> Statement:
     ahead = load_gathers(operation, move)
-    loads, lets, value = evaluate(operation, move)
+    loads, lets, value = evaluate(operation, move, expr)
     layout, address = move.layouts.of[operation], move.address
     if is_repair(operation):
         store = move.lanewise(layout, (*lets, Store(address.slot(move.in_registers[target], layout), value)))
@@ -60,12 +70,12 @@ def _unroll(operation: Map, places: Sequence[TileRead], values: Sequence[Expr], 
     """Lowers Cases, with a Branch for each team of threads."""
     layout, teams, address = move.layouts.of[operation], move.layouts.teams(operation), move.address
 
-    def lowered(run: Run) -> Scope:
+    def lower_run(run: Run) -> Scope:
         variables = LaneVariables(layout, address, lambda read: move.element(read, layout))
         cases = [(move.element(places[number], layout), variables.value(values[number])) for number in run.numbers]
         return Scope("cases", (*variables.lets, *(Store(place.source, value, place.mask) for place, value in cases)))
 
-    bodies = [address.each_slot(layout, tuple(map(lowered, runs))) for runs in teams.runs]
+    bodies = [address.each_slot(layout, tuple(map(lower_run, runs))) for runs in teams.runs]
     if teams.size == move.layouts.threads:
         return Scope("map", bodies[0])
     team = ints.quotient(THREAD, teams.size)
@@ -148,7 +158,7 @@ def evaluate(operation: Map | Reduce, move: Mover, expr: Expr | None = None) -> 
         return move.element(read, layout)
 
     variables = LaneVariables(layout, address, element)
-    value = variables.value(expr or operation.value)
+    value = variables.value(expr or move.layouts.outline.value(operation))
     return Evaluated(tuple(loads), tuple(variables.lets), value)
 
 

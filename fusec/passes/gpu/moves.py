@@ -50,7 +50,7 @@ class Mover:
             return Load(self.address.in_memory(read, layout), self.address.in_bounds(layout, indices_in(read)))
         if self.layouts.is_in_registers(read, layout):
             return Load(self.address.slot(self.in_registers[read.tile], layout.along(read.subscripts)))
-        return Load(self._shared(read, layout), self.address.in_tile(layout, read.indices))
+        return Load(self.shared(read, layout), self.address.in_tile(layout, read.indices))
 
     def load(self, read: Access, layout: Layout) -> tuple[Body, Ref]:
         """Loads a read into new registers. `layout` has only the read's own indices."""
@@ -82,7 +82,7 @@ class Mover:
         elif matrices := self.layouts.in_shared[read.tile].as_matrices(read, layout):
             rows, digits, transposed = matrices
             start = self.address.slot(registers, layout, only=rows.registers)
-            load = (MatrixLoad(start, self._shared(read, rows), count(digits), transposed),)
+            load = (MatrixLoad(start, self.shared(read, rows), count(digits), transposed),)
             return self.address.loops(rows.registers, load), own
         else:
             source = self.element(read, layout)
@@ -97,7 +97,7 @@ class Mover:
     def owned(self, tile: Tile, layout: Layout) -> Load:
         """A tile's element in shared memory, masked off in all threads but the one that writes it."""
         mask = ints.all_of(self.address.owns(layout), self.address.in_tile(layout, tile.indices))
-        return Load(self._shared(TileRead(tile, tile.indices), layout), mask)
+        return Load(self.shared(TileRead(tile, tile.indices), layout), mask)
 
     def store(self, target: Tile | Access, layout: Layout, prelude: Body, value: Expr) -> Body:
         """Stores `value` wherever the target lives. `prelude` binds the variables of `value`."""
@@ -124,7 +124,7 @@ class Mover:
     def _crossed(self, read: CrossRead, layout: Layout) -> Expr:
         """An element of a complex tile that is read as real 2 x 2 matrices."""
         row, column = (self.address.coordinate(layout, index) for index in read.indices[-2:])
-        real = self._shared(TileRead(read.tile, (*read.subscripts[:-2], 0)), layout)
+        real = self.shared(TileRead(read.tile, (*read.subscripts[:-2], 0)), layout)
         part = ints.multiply(ints.modulo(ints.add(row, column), 2), self.layouts.in_shared[read.tile].strides[-1])
         value = Load(real.shifted(part), self.address.in_tile(layout, read.indices))
         element, negated = ints.add(ints.multiply(row, 2), column), compress(range(4), read.negated)
@@ -134,6 +134,9 @@ class Mover:
         flip = apply("select", keeps_sign, Const(0, word), Const(1 << 8 * word.itemsize - 1, word))
         return bitcast(apply("bitwise_xor", bitcast(value, word), flip), read.dtype)
 
-    def _shared(self, read: TileRead, layout: Layout) -> Ref:
-        strides = self.layouts.in_shared[read.tile].strides
-        return self.address.in_shared(self.in_shared[read.tile], strides, read.subscripts, layout)
+    def shared(self, read: TileRead, layout: Layout) -> Ref:
+        """A tile's element in shared memory."""
+        buffer, placed = self.in_shared[read.tile], self.layouts.in_shared[read.tile]
+        if placed.swizzle:
+            return Ref(buffer, placed.swizzle.offset(read.subscripts, layout, self.address))
+        return self.address.in_shared(buffer, placed.strides, read.subscripts, layout)

@@ -13,7 +13,8 @@ from fusec.ir.target.gpu import GpuTarget
 from fusec.passes.gpu.assembler import REGISTER_GRAIN_BYTES, register_bytes
 from fusec.passes.gpu.layouts import BATCH_BYTES, Layouts, loads_of_fetch
 from fusec.passes.gpu.teams import HELD_OPERAND_BYTES
-from fusec.passes.lower.shared_memory import aligned_bytes
+from fusec.passes.liveness import aligned
+from fusec.passes.lower.shared_memory import SWIZZLED_ALIGNMENT, aligned_bytes
 
 _BOOKKEEPING_BYTES = 36 * 4
 _FEWEST_FOR_MATRIX_UNITS_BYTES = 64 * 4
@@ -23,6 +24,8 @@ _RESERVED_SHARED_BYTES = 1024
 _MOST_UNROLLED_NODES = 4096
 # An element's addresses and masks count too.
 _FEWEST_NODES = 32
+# Tiles that do not suit their atom count as this far too large, so that no search tries to mend them.
+_HOPELESS = 8
 
 
 class Occupancy(NamedTuple):
@@ -36,20 +39,22 @@ class Occupancy(NamedTuple):
 
 def occupancy(nest: Nest, layouts: Layouts, stages: int, target: GpuTarget, surplus_bytes: int) -> Occupancy:
     """`surplus_bytes` are the registers that each thread is known to need beyond the estimate."""
-    outline = layouts.outline
+    outline, warpgroups = layouts.outline, layouts.warpgroups
     shared = epilogue = 0
     for operation, loops in outline.loops.items():
         tile = operation.target
         if isinstance(tile, Tile) and tile in layouts.in_shared and not is_repair(operation):
             is_ring = loops and loops[-1] in outline.pipelined and operation in outline.fetches
             size = aligned_bytes(layouts.in_shared[tile].length * tile.dtype.itemsize) * (stages if is_ring else 1)
+            size = aligned(size, SWIZZLED_ALIGNMENT) if warpgroups else size
             if _outlives_the_rest(operation, nest, layouts):
                 epilogue = size
             else:
                 shared += size
         if isinstance(operation, Reduce):
             rounds = layouts.of[operation].exchanges(operation.summed, target.warp_size)[1]
-            shared += len(rounds) * _held_bytes(operation, layouts) * layouts.threads
+            board = _held_bytes(operation, layouts) * layouts.threads
+            shared += len(rounds) * (aligned(board, SWIZZLED_ALIGNMENT) if warpgroups else board)
     shared = max(shared, epilogue)
     registers = ceil_div(max(_live_register_bytes(layouts)), REGISTER_GRAIN_BYTES) * REGISTER_GRAIN_BYTES
     if any(contract.atom.instruction for contract in layouts.coverings):
@@ -67,6 +72,7 @@ def occupancy(nest: Nest, layouts: Layouts, stages: int, target: GpuTarget, surp
         "shared memory": shared / target.shared_bytes,
         "registers": registers / min(target.register_bytes, target.register_file_bytes // layouts.threads),
         "unrolled code": unrolled / _MOST_UNROLLED_NODES,
+        "whole matrices": 0 if all(map(layouts.suits, warpgroups)) else _HOPELESS,
     }
     return Occupancy(max(1, resident), shared, registers, needs)
 
@@ -131,6 +137,8 @@ def _passing_bytes(operation: Operation, layouts: Layouts) -> int:
     """The registers that an operation needs only while it runs."""
     if isinstance(operation, Contract):
         covering = layouts.coverings[operation]
+        if covering.atom.most_columns:  # the operand in registers is only packed
+            return 0
         return 2 * (covering.a.slots + covering.b.slots) * operation.atom.operands.itemsize
     if isinstance(operation.value, Cases):
         return min(len(operation.tile_reads) * operation.value.dtype.itemsize, HELD_OPERAND_BYTES)

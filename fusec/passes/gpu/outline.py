@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import NamedTuple
 
+from fusec.ir.expr import Expr
 from fusec.ir.graph import Index
-from fusec.ir.nest import Body, Contract, Loop, Map, Operation, Tile, definitions_first, operations
+from fusec.ir.nest import Body, Cases, Contract, Loop, Map, Operation, Reduce, Tile, definitions_first, operations
 from fusec.passes.facts import Facts
 from fusec.passes.gpu.coalescing import memory_accesses
 from fusec.passes.gpu.covering import Handover
+from fusec.passes.gpu.masks import unmasked
+from fusec.passes.gpu.weights import with_quick_weights
 
 
 class Lifetime(NamedTuple):
@@ -34,6 +38,19 @@ class Outline:
         """For each Contract, its indices: first those that adjacent lanes had best run along."""
         self.handover = self._handover()
         self.lifetimes = self._lifetimes()
+        self._values = with_quick_weights(list(self.loops))
+        self.unmasked = {
+            each: found for each in self.pointwise if _may_branch(each) and (found := unmasked(self.value(each)))
+        }
+
+    def value(self, operation: Map | Reduce) -> Expr:
+        """The operation's value as a GPU computes it."""
+        return self._values.get(operation, operation.value)
+
+    def as_usual(self, operation: Map | Reduce) -> Map | Reduce:
+        """The operation as it is for most tiles."""
+        value = self.unmasked[operation].value if operation in self.unmasked else self.value(operation)
+        return operation if value is operation.value else replace(operation, value=value)
 
     def _lane_order(self, contract: Contract, facts: Facts) -> tuple[Index, ...]:
         # Fragments come from shared memory, so only the other accesses care which way an atom's lanes run.
@@ -71,6 +88,11 @@ class Outline:
             ]
             lifetimes[operation] = Lifetime(start, now, readers)
         return lifetimes
+
+
+def _may_branch(operation: Map | Reduce) -> bool:
+    is_plain = type(operation) is Map and not isinstance(operation.value, Cases)
+    return is_plain and isinstance(operation.target, Tile) and bool(operation.tile_reads)
 
 
 def _stages(operation: Operation) -> bool:

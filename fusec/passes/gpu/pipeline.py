@@ -22,6 +22,8 @@ from fusec.ir.lanes import (
     Let,
     Load,
     Loop,
+    MmaGroup,
+    MmaWait,
     Pace,
     Ref,
     S,
@@ -36,17 +38,18 @@ from fusec.ir.lanes import (
     references,
     statements,
 )
+from fusec.passes.gpu.waits import carry_last_wait
 
 
-def pipeline(body: Body, stages: int) -> tuple[Body, set[Buffer]]:
+def pipeline(body: Body, stages: int, barrier: Barrier) -> tuple[Body, set[Buffer]]:
     """Gives `body` without Fetch or KSteps, and the buffers of its rings, whose barriers are already in place."""
-    pipeliner = _Pipeliner(stages)
+    pipeliner = _Pipeliner(stages, barrier)
     return pipeliner.rewrite(body), pipeliner.rings
 
 
 class _Pipeliner:
-    def __init__(self, stages: int) -> None:
-        self.stages, self.rings = stages, set[Buffer]()
+    def __init__(self, stages: int, barrier: Barrier) -> None:
+        self.stages, self.barrier, self.rings = stages, barrier, set[Buffer]()
 
     def rewrite(self, body: Body) -> Body:
         return tuple(part for statement in _merge_fetches(body) for part in self._rewrite(statement))
@@ -54,7 +57,7 @@ class _Pipeliner:
     def _rewrite(self, statement: Statement) -> Body:
         match statement:
             case Loop() if self.stages > 1 and (loops := _path_to_only_fetch(statement)):
-                ring = _Ring(loops, self.stages, name=f"ring{len(self.rings)}")
+                ring = _Ring(loops, self.stages, self.barrier, name=f"ring{len(self.rings)}")
                 self.rings.update(ring.buffers.values())
                 return self.rewrite(ring.nest())
             case Loop():
@@ -136,14 +139,19 @@ class _Cursor:
 class _Ring:
     """While a step computes on one stage, the copies for `stages - 1` steps later fill the one before it.
 
-    A step's one barrier makes the next stage visible, and proves that the one before this is no longer read.
+    A step's one barrier makes the next stage visible, and proves that the one before this is no longer read. With three
+    stages or more, a warpgroup's last products run on into the next step, and the copies stay a stage further behind.
     """
 
-    def __init__(self, loops: list[Loop], stages: int, name: str) -> None:
+    def __init__(self, loops: list[Loop], stages: int, barrier: Barrier, name: str) -> None:
         body = _merge_fetches(loops[-1].body)
         self.fetch = next(statement for statement in body if isinstance(statement, Fetch))
         self.work = tuple(statement for statement in body if statement is not self.fetch)
-        self.loops, self.stages = loops, stages
+        self.loops, self.stages, self.barrier = loops, stages, barrier
+        self.last_wait: tuple[MmaWait, ...] = ()
+        if stages > 2 and (carried := carry_last_wait(self.work)):
+            self.work, self.last_wait = carried[0], carried[1:]
+        self.ahead = stages - 1 - len(self.last_wait)
         self.buffers = {tile: tile._replace(length=_aligned(tile) * stages) for tile in self.fetch.tiles}
         self.copying, self.producing = _Cursor(f"{name}_copy", loops), _Cursor(f"{name}_produce", loops)
         self.filled, self.current = (_Counter(f"{name}_{role}", DType.INT32) for role in ("filled", "current"))
@@ -156,8 +164,15 @@ class _Ring:
             # Each run of the innermost loop reads its first k-step anew, which frees those registers between runs.
             start, nest = self._make_ready(), (self._read(k_steps, 0), replace(self.loops[-1], body=step))
         else:
-            work = (self._at(self.current, statement) for statement in self.work)
-            nest = (replace(self.loops[-1], body=(*self._make_ready(), self._copy(0, 1), *work, self._next_stage())),)
+            work = [self._at(self.current, statement) for statement in self.work]
+            # The copies are issued while the first asynchronous products run.
+            work.insert(
+                next((at + 1 for at, each in enumerate(work) if isinstance(each, MmaGroup)), 0), self._copy(0, 1)
+            )
+            loop = replace(self.loops[-1], body=(*self._make_ready(), *work, self._next_stage()))
+            # Without a wait before the loop too, the compiler may start the sums where products seem to be running.
+            waits = [self._at(self.current, each) for each in self.last_wait]
+            nest = (*[replace(each, operands=()) for each in waits], loop, *waits)
         for outer, inner in reversed(list(pairwise(self.loops))):
             nest = (replace(outer, body=_replacing(outer.body, inner, nest)),)
         return (*self._prologue(), *start, *nest)
@@ -165,9 +180,9 @@ class _Ring:
     def _prologue(self) -> Body:
         zero = ints.integer(0)
         setup = (*self.copying.start(), *self.producing.start(), self.filled.set(zero), self.current.set(zero))
-        fill = counted_loop(Var("ahead", DType.INT32), 0, self.stages - 1, (self._copy(0, 1),))
+        fill = counted_loop(Var("ahead", DType.INT32), 0, self.ahead, (self._copy(0, 1),))
         # The barrier keeps an earlier run of the nest from still reading the ring.
-        return Barrier(), Scope("fill the pipeline", (*setup, *self._locate(), fill, self._load()))
+        return self.barrier, Scope("fill the pipeline", (*setup, *self._locate(), fill, self._load()))
 
     def _k_steps_to_read_ahead(self) -> KSteps | None:
         """Gives the KSteps that may read one step ahead: it alone uses the ring, and its other sources stay fixed."""
@@ -221,8 +236,8 @@ class _Ring:
         """Waits for the next stage, finishes its tiles, and makes them visible to the block."""
         produce = self._at(self.current, Scope("produce", (*self.producing.visit(), *self.fetch.produce)))
         move_on = Scope("next fetch", tuple(self.producing.advance()))
-        land = (Wait(self.stages - 2),) if self.fetch.copies else ()  # an older GPU has no such instruction
-        return *land, *((produce, move_on, self._load()) if self.fetch.produce else ()), Barrier()
+        land = (Wait(self.ahead - 1),) if self.fetch.copies else ()  # an older GPU has no such instruction
+        return *land, *((produce, move_on, self._load()) if self.fetch.produce else ()), self.barrier
 
     def _load(self) -> Statement:
         return Scope("load ahead", (*self.producing.visit(clamped=True), *self.fetch.loads))

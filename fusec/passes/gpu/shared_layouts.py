@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, takewhile
-from math import gcd
+from math import gcd, prod
 from operator import mul
 from typing import NamedTuple
 
@@ -15,7 +15,8 @@ from fusec.ir.integers import ceil_div
 from fusec.ir.layout import Digit, Digits, Layout, count
 from fusec.ir.nest import Tile, TileRead
 from fusec.ir.target.gpu import GpuTarget
-from fusec.passes.gpu.banks import Pattern, padded_strides, passes
+from fusec.passes.gpu.banks import Pattern, fewest_passes, padded_strides, passes
+from fusec.passes.gpu.swizzles import Matrix, Swizzle, swizzle_for
 
 _ROW_BYTES = 16
 
@@ -35,6 +36,8 @@ class Use(NamedTuple):
     layout: Layout
     matrix_dtype: DType | None = None
     """The dtype of the operands of the matrix instruction that takes it, if one does."""
+    matrix: Matrix | None = None
+    """What that instruction reads, if it is a warpgroup's."""
 
 
 @dataclass(eq=False)
@@ -47,6 +50,7 @@ class SharedLayout:
     """The cycles that a warp takes for its whole part of the tile, in each of the layouts that meet it."""
     matrices: Mapping[tuple[tuple[Index | int, ...], Layout], Matrices]
     """The reads that load whole matrices, by their subscripts and layouts."""
+    swizzle: Swizzle | None = None
 
     def as_matrices(self, read: TileRead, layout: Layout) -> Matrices | None:
         return self.matrices.get((read.subscripts, layout)) if type(read) is TileRead else None
@@ -55,11 +59,17 @@ class SharedLayout:
 def shared_layout(
     tile: Tile, writer: Layout, readers: Sequence[Use], tiles: Mapping[Index, int], target: GpuTarget
 ) -> SharedLayout:
-    """The tile runs along its writer's threads."""
+    """The tile runs along its writer's threads. It is swizzled if warpgroups can then read it, and else padded."""
     written = [digit.index for digit in writer.vector + writer.threads + writer.registers if digit.index]
     axes = [tile.indices.index(index) for index in dict.fromkeys([*written, *tile.indices]) if index in tile.indices]
     sizes, itemsize = tuple([tiles[tile.indices[axis]] for axis in axes]), tile.dtype.itemsize
     uses, patterns, matrices = [Use(tile.indices, writer), *readers], [], {}
+    in_place = [(use.subscripts, use.matrix) for use in readers if use.matrix]
+    if in_place and (swizzle := swizzle_for(tile, axes, in_place, tiles)):
+        for use in uses:
+            patterns.append(_pattern(use.layout, None, [use.subscripts[axis] for axis in axes], itemsize, target))
+        cycles = {use.layout: each.times * fewest_passes(each, itemsize) for use, each in zip(uses, patterns)}
+        return SharedLayout(swizzle.strides, prod(sizes), cycles, {}, swizzle)
     for use in uses:
         subscripts, found = [use.subscripts[axis] for axis in axes], None
         if target.matrix_loads and use.matrix_dtype is tile.dtype and (found := _matrices(use, subscripts, tiles)):

@@ -41,7 +41,12 @@ class GpuSpace(ScheduleSpace[GpuSchedule]):
         ops = [op for op in self.group.ops if not self.group.is_in_order(op)]
         names = [atom.name for op in ops for atom in atoms_for(op, self.target)]
         names = names or [atom.name for op in self.group.in_order for atom in atoms_for(op, self.target)[:1]]
-        return list(dict.fromkeys(names)) or [NO_ATOM]
+        return list(dict.fromkeys([*self.warpgroup_atoms, *names])) or [NO_ATOM]
+
+    @cached_property
+    def warpgroup_atoms(self) -> list[str]:
+        own = filter(None, [self.group.atom_for(op, None, self.target) for op in self.group.products])
+        return [*dict.fromkeys([atom.name for atom in map(self.target.standing_in, own) if atom.most_columns])]
 
     @property
     def stages(self) -> tuple[int, ...]:
@@ -56,7 +61,8 @@ class GpuSpace(ScheduleSpace[GpuSchedule]):
         return GpuEstimate(nest, schedule, self.facts, self.target, self.memo, self.surplus_bytes)
 
     def starts(self) -> Iterator[GpuSchedule]:
-        """The search starts from small tiles on the plainest atom, and from small and large tiles on the fastest.
+        """The search starts from small tiles on the plainest atom, from small and large tiles on a warp's fastest, and
+        from large ones on a warpgroup's.
 
         A permutation also starts from a square that passes through shared memory, and a sum with a small result from
         tiles that spread it over the SMs. Products around a running extreme, or that follow one whose sums
@@ -64,24 +70,27 @@ class GpuSpace(ScheduleSpace[GpuSchedule]):
         """
         sizes = self.target.block_sizes
         few, many = sizes[len(sizes) // 4], sizes[len(sizes) // 2]
-        kinds = [(self.atoms[-1], few, 32), (self.atoms[0], few, 32), (self.atoms[0], many, 128)]
+        fastest = self.atoms[len(self.warpgroup_atoms)]
+        kinds = [(self.atoms[-1], few, 32, 16), (fastest, few, 32, 16), (fastest, many, 128, 16)]
+        kinds += [(atom, many, 128, 64) for atom in self.warpgroup_atoms]
         stages = self.stages[len(self.stages) // 2]
-        for atom, threads, side in dict.fromkeys(kinds):
-            tiles = self._starting_tiles(side, volume=threads * side / 8, depth=16)
+        for atom, threads, side, depth in dict.fromkeys(kinds):
+            tiles = self._starting_tiles(side, volume=threads * side / 8, depth=depth)
             yield GpuSchedule(tuple(tiles.items()), threads=threads, atom=atom, stages=stages)
         if (self.group.weightings or self.group.in_order) and len(self.group.products) > 1:
             tiles = self._starting_tiles(128, volume=16 * many, depth=128)
             tiles |= {index: self._nearest(index, tiles[index] / 2) for index in self.group.products[-1].summed}
-            yield GpuSchedule(
-                tuple(tiles.items()), threads=many, atom=self.atoms[0], stages=stages, register_operand=True
-            )
+            for atom in (fastest, *self.warpgroup_atoms):
+                yield GpuSchedule(tuple(tiles.items()), threads=many, atom=atom, stages=stages, register_operand=True)
         if self.atoms == [NO_ATOM] and (tiles := self._crossing_tiles()):
             yield GpuSchedule(tuple(tiles.items()), threads=many, smem_epilogue=True)
         if self.atoms == [NO_ATOM] and (tiles := self._spread_tiles(few)):
             yield GpuSchedule(tuple(tiles.items()), threads=few)
 
     def _floor_us(self, products: Sequence[tuple[Atom, float]], moved_bytes: int) -> float:
-        return floor_us(products, moved_bytes, self.target)
+        return floor_us(
+            [(self.target.standing_in(atom), points) for atom, points in products], moved_bytes, self.target
+        )
 
     @cached_property
     def moves(self) -> Moves:

@@ -46,7 +46,7 @@ def start(step: Step, move: Mover) -> Iterator[Statement]:
 
 
 def multiply(covering: Covering, move: Mover) -> Statement:
-    address, atom = move.address, covering.contract.atom
+    address, atom = move.address, covering.atom
     read_a, a = move.load_fragment(covering.operands[0], covering.a, atom.operands)
     read_b, b = move.load_fragment(covering.operands[1], covering.b, atom.operands)
     sums = move.in_registers[covering.contract.target]
@@ -59,9 +59,9 @@ def multiply(covering: Covering, move: Mover) -> Statement:
 
 
 def _instruction(covering: Covering, sums: Buffer, a: Ref, b: Ref, move: Mover) -> Body:
-    if covering.contract.atom.instruction:
+    if covering.atom.instruction:
         operands = zip((sums, a.buffer, b.buffer), (covering.c, covering.a, covering.b))
-        return (Mma(covering.contract.atom, *(move.address.slot(*each, only=covering.repeats) for each in operands)),)
+        return (Mma(covering.atom, *(move.address.slot(*each, only=covering.repeats) for each in operands)),)
     c = move.address.slot(sums, covering.c)
     return move.lanewise(covering.c, (accumulate(c, "add", apply("multiply", Load(a), Load(b))),))
 

@@ -5,10 +5,23 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
-from fusec.ir.lanes import Barrier, Body, Buffer, Loop, Space, Statement, has_computed_stop, references
+from fusec.ir.lanes import (
+    PANEL_ROW_BYTES,
+    SWIZZLED_ROWS,
+    Barrier,
+    Body,
+    Buffer,
+    Loop,
+    Space,
+    Statement,
+    has_computed_stop,
+    has_warpgroups,
+    references,
+)
 from fusec.passes.liveness import Life, aligned, lay_out
 
 _ALIGNMENT = 128
+SWIZZLED_ALIGNMENT = SWIZZLED_ROWS * max(PANEL_ROW_BYTES)
 
 # Buffers used since the last barrier, each with whether it was written.
 _Uses = frozenset[tuple[Buffer, bool]]
@@ -23,12 +36,12 @@ def allocate(body: Body) -> dict[Buffer, int]:
     lives = _lifetimes(body)
     largest_first = sorted(lives, key=lambda buffer: -_bytes(buffer))
     placed = [Life(buffer.name, _bytes(buffer), lives[buffer][0], lives[buffer][-1]) for buffer in largest_first]
-    offsets, _ = lay_out(placed, _ALIGNMENT)
+    offsets, _ = lay_out(placed, SWIZZLED_ALIGNMENT if has_warpgroups(body) else _ALIGNMENT)
     return {buffer: offsets[buffer.name] for buffer in largest_first}
 
 
-def insert_barriers(body: Body, offsets: Mapping[Buffer, int], rings: Collection[Buffer]) -> Body:
-    """Puts a barrier between statements whose uses of shared memory conflict. The `rings` have their own.
+def insert_barriers(body: Body, offsets: Mapping[Buffer, int], rings: Collection[Buffer], barrier: Barrier) -> Body:
+    """Puts the barrier between statements whose uses of shared memory conflict. The `rings` have their own.
 
     Within a statement other than a loop over tiles, no thread depends on another.
     """
@@ -58,7 +71,7 @@ def insert_barriers(body: Body, offsets: Mapping[Buffer, int], rings: Collection
                     known[id(statement)] = _uses(statement)
                 own = known[id(statement)]
                 if conflict(uses, own):
-                    result.append(Barrier())
+                    result.append(barrier)
                     uses = frozenset()
                 uses |= own
             result.append(statement)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import threading
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cache
 from importlib.util import find_spec
 from typing import Any
@@ -121,7 +122,9 @@ class _Device:
             raise DeviceError(f"this GPU is {self.architecture}, and cannot run kernels for {name}")
         own = self._figures(typical)
         limits = {limit: min(getattr(own, limit), getattr(typical, limit)) for limit in _LIMITS}
-        return device_target(name, typical._replace(multiprocessors=own.multiprocessors, **limits))
+        target = device_target(name, typical._replace(multiprocessors=own.multiprocessors, **limits))
+        # No later architecture has an earlier one's warpgroup instructions.
+        return target if name == self.architecture else replace(target, warpgroup_atoms=())
 
     def _plain_target(self) -> str:
         for name in _PLAIN_TARGETS:

@@ -1,0 +1,126 @@
+"""Hopper's warpgroup instructions: any tiles and layouts give the right sums, and the emulator sees a missing wait."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import fusec
+from fusec.benchmarking import workloads
+from fusec.codegen.cuda import nvrtc
+from fusec.errors import CompilerFault
+from fusec.ir.lanes import Barrier, MmaWait, Wait, WarpgroupMma, statements
+from fusec.passes.rewrite import rewrite
+from tests.kits.random_programs import emulated, on_gpu, random_program
+from tests.passes.test_running import outcome, softmax
+from tests.passes.test_schedules import TARGETS, check_program, runs, traced
+
+WIDE = {"fusing": 1, "joining": 1, "largest_tile": 256, "most_threads": 256, "tries": 1000}
+
+
+def product_of(subscripts):
+    return lambda einsum, a, b: einsum(subscripts, a, b)
+
+
+def siblings(einsum, x, gate, up):
+    return np.maximum(einsum("ik,kj->ij", x, gate), 0) * einsum("ik,kj->ij", x, up)
+
+
+def shifted(einsum, a, b):
+    return einsum("ik,jk->ij", a + 1, b)
+
+
+CHAINS = {
+    "rows": (product_of("ik,jk->ij"), "bfloat16", "ik,jk", {"i": 136, "j": 104, "k": 200}),
+    "columns": (product_of("ki,kj->ji"), "float16", "ki,kj", {"i": 136, "j": 200, "k": 72}),
+    "odd": (product_of("bik,bkj->bij"), "float16", "bik,bkj", {"b": 2, "i": 71, "j": 45, "k": 77}),
+    "two sums": (product_of("ilk,ljk->ij"), "bfloat16", "ilk,ljk", {"i": 70, "j": 40, "k": 24, "l": 3}),
+    "shifted": (shifted, "float16", "ik,jk", {"i": 72, "j": 72, "k": 104}),
+    "siblings": (siblings, "float16", "ik,kj,kj", {"i": 130, "j": 56, "k": 88}),
+    "gated": (workloads.gated_chain, "float16", "bmk,blk,bln", {"b": 2, "m": 136, "l": 120, "k": 32, "n": 40}),
+}
+RUNS = runs(emulated, {"sm_90": 3}) + runs(on_gpu, {"sm_90": 8}, pytest.mark.gpu)
+
+
+def products_in(program):
+    return [each for step in program.kernels for each in statements(step.kernel.body) if isinstance(each, WarpgroupMma)]
+
+
+def scheduled(name, seed, **fixed):
+    """The arguments of `check_program`, but for the launch."""
+    graph, arrays = traced(*CHAINS[name], seed)
+    rewritten, atom = rewrite(graph, device="cuda"), f"wgmma_{CHAINS[name][1].replace('float', 'f')}"
+    return random_program(rewritten, TARGETS["sm_90"], seed, atom=atom, **WIDE, **fixed), graph, rewritten, arrays
+
+
+@pytest.mark.parametrize("name", CHAINS)
+@pytest.mark.parametrize(("launch", "target", "seed"), RUNS)
+def test_random_schedules(name, launch, target, seed):
+    program, *others = scheduled(name, seed)
+    assert products_in(program)
+    check_program(program, *others, launch)
+
+
+@pytest.mark.parametrize(("launch", "target", "seed"), RUNS)
+def test_weights_stay_in_registers(launch, target, seed):
+    def attention(q, k, v):
+        scores = np.where(np.arange(len(k)) <= np.arange(len(q))[:, None], (q @ k.T).astype("f4"), -np.inf)
+        return softmax(scores).astype("f2") @ v
+
+    rng = np.random.default_rng(seed)
+    arrays = [rng.normal(size=shape).astype("f2") for shape in ((150, 24), (200, 24), (200, 40))]
+    (got,), program = outcome(attention, arrays, launch, target, seed, atom="wgmma_f16", register_operand=True, **WIDE)
+    assert any(each.a_panels is None for each in products_in(program))
+    np.testing.assert_allclose(got, attention(*arrays), atol=0.03, err_msg=str(program))
+
+
+@pytest.mark.parametrize(("launch", "target", "seed"), RUNS)
+def test_a_warpgroup_s_sums_have_the_bits_of_a_warp_s(launch, target, seed):
+    def greatest(q, k):
+        s = q.astype("f4") @ k.astype("f4").T
+        return s.max(1), s.min(0)
+
+    rng = np.random.default_rng(seed)
+    arrays = [(rng.normal(size=(rows, 200)) * 2.0 ** rng.integers(-6, 6, 200)).astype("f2") for rows in (70, 80)]
+    wide, program = outcome(greatest, arrays, launch, target, seed, atom="wgmma_f16", **WIDE | {"joining": 0})
+    narrow, other = outcome(greatest, arrays, launch, target, seed, atom="m16n8k16_f16", joining=0, largest_tile=64)
+    assert products_in(program) and not products_in(other)
+    np.testing.assert_array_equal(np.concatenate(wide), np.concatenate(narrow))
+
+
+def changed(body, rule):
+    inner = [replace(each, body=changed(each.body, rule)) if hasattr(each, "body") else each for each in body]
+    return tuple(filter(None, map(rule, inner)))
+
+
+FAULTS = {
+    "no wait": lambda each: None if isinstance(each, MmaWait) and not each.pending else each,
+    "no barrier": lambda each: MmaWait(2) if each == MmaWait(1) else each,
+    "published": lambda each: Barrier() if isinstance(each, Barrier) else each,
+    "no barrier|published": lambda each: Wait(each.pending + 1) if isinstance(each, Wait) else each,
+}
+
+
+@pytest.mark.parametrize("message", FAULTS)
+def test_the_emulator_sees_what_is_missing(message):
+    def broken(kernel, *others):
+        emulated(replace(kernel, body=changed(kernel.body, FAULTS[message])), *others)
+
+    cases = (scheduled("rows", seed, stages=3, persistent=None) for seed in range(20))
+    program, *others = next(each for each in cases if MmaWait(1) in statements(each[0].kernels[0].kernel.body))
+    with pytest.raises(CompilerFault, match=message):
+        check_program(program, *others, broken)
+
+
+def attention(q, k, v):
+    return softmax((q @ k.swapaxes(1, 2)).astype("f4")).astype("f2") @ v
+
+
+@pytest.mark.parametrize(("function", "shapes"), [(np.matmul, [(4096, 4096)] * 2), (attention, [(32, 4096, 128)] * 3)])
+def test_large_products_take_them_and_the_assembler_lets_them_overlap(function, shapes):
+    pytest.importorskip("cuda.bindings")
+    arrays = [np.empty(shape, "f2") for shape in shapes]
+    fused = fusec.fuse(lambda *given: function(*given), backend="generated")
+    (kernel,) = fused.with_options(target="sm_90").plan(*arrays).kernels
+    assert "wgmma.mma_async" in kernel.source and "serialized" not in nvrtc.compile(kernel.source, "sm_90").log
+    assert "wgmma" not in fused.with_options(target="sm_100").plan(*arrays).explain()
