@@ -42,7 +42,7 @@ class Subject(NamedTuple):
     def of(facts: Facts, target: str, backend: str, precision: str) -> Subject:
         arrays = [
             f"{tensor.name}: {tensor.dtype}, axes {list(order)}{'' if is_contiguous else ', strided'}"
-            for tensor, (order, is_contiguous, _) in facts.arrays
+            for tensor, (order, is_contiguous, *_) in facts.arrays
         ]
         return Subject(target, backend, precision, tuple(arrays), tuple(map(str, facts.ops)))
 

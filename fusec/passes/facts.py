@@ -91,6 +91,12 @@ class Memory(NamedTuple):
     """Whether the fastest axis has stride 1."""
     alignment: int = 1
     """A number of elements that divides the address and the other strides."""
+    is_forward: bool = True
+    """Whether no stride is negative. It is only kept track of for a contiguous tensor."""
+
+    def admits(self, other: Memory) -> bool:
+        is_alike = (self.order, self.is_contiguous) == (other.order, other.is_contiguous)
+        return is_alike and other.alignment % self.alignment == 0 and other.is_forward >= self.is_forward
 
 
 @value_class
@@ -208,7 +214,7 @@ class Facts:
         return (
             self.is_wide >= other.is_wide
             and all(theirs.bound <= ours.bound and theirs.multiple % ours.multiple == 0 for ours, theirs in extents)
-            and all(ours[:2] == theirs[:2] and theirs.alignment % ours.alignment == 0 for ours, theirs in memories)
+            and all(ours.admits(theirs) for ours, theirs in memories)
         )
 
     def axes(self, read: Read | Gather) -> list[Axis]:
@@ -262,7 +268,7 @@ class Facts:
         return [Axis(index, self.likely(index)) for index in counted] + [axis for each in inner[::-1] for axis in each]
 
     def _contiguous_run(self, read: Read | Gather) -> tuple[Index | None, int]:
-        order, is_contiguous, alignment = self.memory(read.tensor)
+        order, is_contiguous, alignment, _ = self.memory(read.tensor)
         if not is_contiguous:
             return None, 1
         subscripts, shape = [*map(_plain, read.subscripts)], read.tensor.shape
@@ -381,4 +387,5 @@ def _describe(view: View, itemsize: int, widest: int) -> Memory:
     order = sorted(range(len(strides)), key=lambda axis: (strides[axis] == 0, abs(strides[axis]), -axis))
     if not order or strides[order[0]] != 1:
         return Memory(tuple(order), is_contiguous=False)
-    return Memory(tuple(order), True, gcd(widest, view.alignment // itemsize, *[strides[axis] for axis in order[1:]]))
+    alignment = gcd(widest, view.alignment // itemsize, *[strides[axis] for axis in order[1:]])
+    return Memory(tuple(order), True, alignment, is_forward=min(strides) >= 0)

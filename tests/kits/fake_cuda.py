@@ -369,6 +369,12 @@ def launch_kernel(config, function, parameters, extra):
     return (OK,)
 
 
+def encode_tensor_map(dtype, rank, address, *others):
+    """The emulator reads the kernel's own parameters instead."""
+    words = (ctypes.c_uint64 * 16)(address)
+    return OK, SimpleNamespace(getPtr=lambda: ctypes.addressof(words))
+
+
 def exchange_capture_mode(mode):
     before, state.capture_mode = state.capture_mode, mode
     return OK, before
@@ -422,6 +428,8 @@ def pytest_configure():
         cuFuncSetAttribute=set_attribute,
         CUlaunchConfig=real_driver.CUlaunchConfig,
         cuLaunchKernelEx=launch_kernel,
+        cuTensorMapEncodeTiled=in_context(encode_tensor_map),
+        **{name: value for name, value in vars(real_driver).items() if name.startswith(("CUtensorMap", "cuuint"))},
         CUresult=Status,
         CUstreamCaptureMode=real_driver.CUstreamCaptureMode,
         cuThreadExchangeStreamCaptureMode=exchange_capture_mode,

@@ -12,6 +12,7 @@ import numpy as np
 from fusec.codegen import emulator
 from fusec.ir.expr import Var
 from fusec.ir.graph import Inversion, Tensor
+from fusec.ir.lanes import Buffer
 from fusec.passes import facts as facts_module
 from fusec.passes.liveness import Pointer
 from fusec.passes.plan.binding import FixedLaunches, Launch, bind
@@ -174,6 +175,9 @@ def _launch(card, kernel, blocks, values):
     gpu = device_for(card, None, None)
     script = Script(["values", "stream"])
     spelled = [f"values[{position}]" for position in range(len(values))]
+    # A tensor map is made of the launch's constants.
+    pairs = zip(kernel.parameters, values) if kernel.tensor_maps else ()
+    known = tuple(None if isinstance(each, Buffer) else value for each, value in pairs)
     code = gpu.toolchain.compile(gpu.toolchain.source(kernel))
-    gpu.emit_launch(script, code, kernel, Launch(blocks, (), lambda: 0), spelled)
+    gpu.emit_launch(script, code, kernel, Launch(blocks, known, lambda: 0), spelled)
     script.function()(values, 0)

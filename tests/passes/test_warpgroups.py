@@ -9,7 +9,7 @@ import fusec
 from fusec.benchmarking import workloads
 from fusec.codegen.cuda import nvrtc
 from fusec.errors import CompilerFault
-from fusec.ir.lanes import Barrier, MmaWait, Wait, WarpgroupMma, statements
+from fusec.ir.lanes import Arrival, Barrier, MmaWait, Refill, WarpgroupMma, statements
 from fusec.passes.rewrite import rewrite
 from tests.kits.random_programs import emulated, on_gpu, random_program
 from tests.passes.test_running import outcome, softmax
@@ -61,6 +61,27 @@ def test_random_schedules(name, launch, target, seed):
     check_program(program, *others, launch)
 
 
+VIEWS = {
+    "part": lambda a: a[:, 8:-16, 24:96],
+    "repeated": lambda a: np.broadcast_to(a[:1, :, :72], (2, 160, 72)),
+    "overlapping": lambda a: np.ndarray((2, 160, 72), a.dtype, a, strides=(32, 16, 2)),
+    "reversed": lambda a: a[:, ::-1, :72],
+}
+
+
+@pytest.mark.parametrize("view", VIEWS)
+@pytest.mark.parametrize("launch", [emulated, pytest.param(on_gpu, marks=pytest.mark.gpu)])
+def test_the_copy_engine_takes_views_whose_strides_are_not_negative(view, launch):
+    whole = np.random.default_rng(0).integers(-2, 3, (2, 2, 160, 104)).astype("f2")
+    arrays = [*map(VIEWS[view], whole)]
+    function, has_maps = (lambda a, b: np.einsum("bik,bjk->bij", a, b)), set()
+    for seed in range(4):
+        (got,), program = outcome(function, arrays, launch, TARGETS["sm_90"], seed, atom="wgmma_f16", stages=2, **WIDE)
+        np.testing.assert_array_equal(got, function(*arrays), err_msg=str(program))
+        has_maps |= {bool(each.kernel.tensor_maps) for each in program.kernels}
+    assert any(has_maps) == (view != "reversed")
+
+
 @pytest.mark.parametrize(("launch", "target", "seed"), RUNS)
 def test_weights_stay_in_registers(launch, target, seed):
     def attention(q, k, v):
@@ -93,21 +114,37 @@ def changed(body, rule):
     return tuple(filter(None, map(rule, inner)))
 
 
-FAULTS = {
-    "no wait": lambda each: None if isinstance(each, MmaWait) and not each.pending else each,
-    "no barrier": lambda each: MmaWait(2) if each == MmaWait(1) else each,
-    "published": lambda each: Barrier() if isinstance(each, Barrier) else each,
-    "no barrier|published": lambda each: Wait(each.pending + 1) if isinstance(each, Wait) else each,
-}
+def without(is_dropped):
+    return lambda each: None if is_dropped(each) else each
 
 
-@pytest.mark.parametrize("message", FAULTS)
-def test_the_emulator_sees_what_is_missing(message):
+def later(kind):
+    return lambda each: replace(each, pending=each.pending + 1) if isinstance(each, kind) else each
+
+
+# The threads fill the ring of the first chain, and the copy engine that of the second.
+FAULTS = [
+    ("shifted", without(lambda each: isinstance(each, MmaWait) and not each.pending), "no wait for the product"),
+    ("shifted", lambda each: MmaWait(2) if each == MmaWait(1) else each, "no barrier"),
+    ("shifted", lambda each: Barrier() if isinstance(each, Barrier) else each, "published"),
+    ("rows", later(MmaWait), "refilled with no wait for the products"),
+    ("rows", lambda each: replace(each, departures=None) if isinstance(each, Refill) else each, "refilled"),
+    ("rows", without(lambda each: isinstance(each, Arrival)), "no wait for its last arrival"),
+]
+
+
+@pytest.mark.parametrize(("name", "fault", "message"), FAULTS)
+def test_the_emulator_sees_what_is_missing(name, fault, message):
     def broken(kernel, *others):
-        emulated(replace(kernel, body=changed(kernel.body, FAULTS[message])), *others)
+        emulated(replace(kernel, body=changed(kernel.body, fault)), *others)
 
-    cases = (scheduled("rows", seed, stages=3, persistent=None) for seed in range(20))
-    program, *others = next(each for each in cases if MmaWait(1) in statements(each[0].kernels[0].kernel.body))
+    def has_long_ring(kernel):
+        depth = min(size for _, size in kernel.schedule.tiles)
+        is_bulk = bool(kernel.kernel.tensor_maps)
+        return MmaWait(1) in statements(kernel.kernel.body) and depth == 16 and is_bulk == (name == "rows")
+
+    cases = (scheduled(name, seed, stages=3, persistent=None, blocks_per_processor=0) for seed in range(99))
+    program, *others = next(each for each in cases if has_long_ring(each[0].kernels[0]))
     with pytest.raises(CompilerFault, match=message):
         check_program(program, *others, broken)
 

@@ -205,12 +205,58 @@ template <int N, bool transposed, class T> __device__ inline void load_matrices(
   for (int i = 0; i < N; i++) set_word(&registers[i * 4 / sizeof(T)], words[i]);
 }
 
+struct alignas(64) TensorMap { uint64 words[16]; };
+
+__device__ inline uint32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+template <int stages> __device__ inline void open_signals(uint64* signals) {
+  if (threadIdx.x < stages) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" :: "r"(shared_address(&signals[threadIdx.x])) : "memory");
+    signals[stages + threadIdx.x] = 0;
+  }
+}
+
+// It is true in one thread of the last warp to come. The count then starts again.
+__device__ inline bool departs_last(uint64* departures) {
+  const uint32 others = blockDim.x / 32 - 1;
+  return threadIdx.x % 32 == 0 && atomicInc((uint32*)departures, others) == others;
+}
+
+__device__ inline void expect_bytes(uint64* arrivals, uint32 bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
+               :: "r"(shared_address(arrivals)), "r"(bytes) : "memory");
+}
+
+template <int N> __device__ inline void copy_box(void* to, const TensorMap& from, uint64* arrivals, const int32 (&at)[N]) {
+#define COPY_BOX(rank, corner) \
+  asm volatile("cp.async.bulk.tensor." rank ".shared::cluster.global.mbarrier::complete_tx::bytes " \
+               "[%0], [%1, {" corner "}], [%2];" \
+               :: "r"(shared_address(to)), "l"(&from), "r"(shared_address(arrivals)), \
+                  "r"(at[0]), "r"(at[1]), "r"(at[2 % N]), "r"(at[3 % N]), "r"(at[4 % N]) : "memory")
+  if constexpr (N == 2) COPY_BOX("2d", "%3, %4");
+  if constexpr (N == 3) COPY_BOX("3d", "%3, %4, %5");
+  if constexpr (N == 4) COPY_BOX("4d", "%3, %4, %5, %6");
+  if constexpr (N == 5) COPY_BOX("5d", "%3, %4, %5, %6, %7");
+}
+
+__device__ inline void await_arrival(uint64* arrivals, uint32 parity) {
+  asm volatile("{.reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra AGAIN;}"
+               :: "r"(shared_address(arrivals)), "r"(parity) : "memory");
+}
+
 // Tells a warpgroup's instruction where a swizzled matrix starts, how far apart its panels and its groups of 8 rows
 // are, and how wide its rows are. The first three count 16 bytes.
 template <int width, int stride, class T> __device__ inline uint64 descriptor(const T* first) {
   constexpr uint32 row = width * sizeof(T), swizzle = row == 128 ? 1 : row == 64 ? 2 : 3;
-  const uint32 low = uint32(__cvta_generic_to_shared(first)) / 16 + (stride * sizeof(T) / 16 << 16);
+  const uint32 low = shared_address(first) / 16 + (stride * sizeof(T) / 16 << 16);
   return low | uint64(8 * row / 16 | swizzle << 30) << 32;
+}
+
+// The branch is never taken. Within a basic block, ptxas moves a pair of conversions of the sums above the wait, and
+// then finds that it must serialise all products.
+template <int pending> __device__ inline void await_products() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(pending) : "memory");
+  if (pending == 0 && gridDim.y > 1) __trap();
 }
 
 // Keeps the compiler from moving the uses of these registers across a fence or a wait.

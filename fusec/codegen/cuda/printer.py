@@ -33,7 +33,7 @@ _RESERVED_WORDS = """
     alignas and asm auto bool break case catch char class const continue default delete do double else enum explicit
     export extern false float for friend goto if inline int long mutable namespace new not operator or private
     protected public register return short signed sizeof static struct switch template this throw true try typedef
-    union unsigned using virtual void volatile while xor arena blockIdx parameters threadIdx
+    union unsigned using virtual void volatile while xor arena blockDim blockIdx gridDim parameters threadIdx
 """
 
 
@@ -103,12 +103,16 @@ class _Printer:
         for each in kernel.parameters:
             kind = f"{stored(each.dtype)}*" if isinstance(each, Buffer) else each.dtype
             yield f"  alignas(8) {kind} {_declare(each.name, names)};"
+        for tensor_map in kernel.tensor_maps:
+            yield f"  TensorMap {_declare(tensor_map.name, names)};"
         yield "};\n"
         yield f'extern "C" __global__ void __launch_bounds__({kernel.threads}, {kernel.resident})'
-        yield "fusec_kernel(const Parameters parameters) {"
+        # The copy engine reads a tensor map where it lies.
+        qualifier, binding = ("const __grid_constant__", "auto&") if kernel.tensor_maps else ("const", "auto")
+        yield f"fusec_kernel({qualifier} Parameters parameters) {{"
         yield "  await_earlier_kernels();"
         if kernel.parameters:
-            yield f"  const auto [{', '.join(names[each.name] for each in kernel.parameters)}] = parameters;"
+            yield f"  const {binding} [{', '.join(names.values())}] = parameters;"
         yield f"  const int32 {_declare(THREAD.name, names)} = threadIdx.x, {_declare(BLOCK.name, names)} = blockIdx.x;"
         yield f"  __builtin_assume(threadIdx.x < {kernel.threads});"
         if kernel.shared:
@@ -133,6 +137,12 @@ class _Printer:
                 return [self.store(self.element(target, names), self.expr(value, names), mask, names)]
             case lanes.Copy():
                 return [self.copy(statement, names)]
+            case lanes.OpenSignals(Ref(signals)):
+                return [f"open_signals<{signals.length // 2}>({names[signals.name]});"]
+            case lanes.Refill():
+                return self.refill(statement, names)
+            case lanes.Arrival(signal, parity):
+                return [f"await_arrival(&{self.element(signal, names)}, {self.expr(parity, names)});"]
             case lanes.Commit():
                 return ['asm volatile("cp.async.commit_group;");']
             case lanes.Wait(pending):
@@ -150,8 +160,7 @@ class _Printer:
                 )
                 return [*pins, start, "{", *self.body(body, dict(names)), "}", end]
             case lanes.MmaWait(pending, sums):
-                wait = f'asm volatile("wgmma.wait_group.sync.aligned {pending};" ::: "memory");'
-                return [wait, *[f"pin({names[each.buffer.name]});" for each in sums]]
+                return [f"await_products<{pending}>();", *[f"pin({names[each.buffer.name]});" for each in sums]]
             case lanes.Mma():
                 return [self.mma(statement, names)]
             case lanes.MatrixLoad(target, origin, count, transposed):
@@ -188,6 +197,15 @@ class _Printer:
             is_zeroed = space is Space.PRIVATE and copy.mask != TRUE
             return f"unpack(&{target}, {f'select({mask}, {run}, {{}})' if is_zeroed else run});"
         return self.store(f"*as_run<{width}>(&{target})", run, TRUE if space is Space.GLOBAL else copy.mask, names)
+
+    def refill(self, refill: lanes.Refill, names: Names) -> list[str]:
+        signal, size = f"&{self.element(refill.arrivals, names)}", sum(copy.source.box_bytes for copy in refill.body)
+        chosen = f"departs_last(&{self.element(refill.departures, names)})" if refill.departures else "threadIdx.x == 0"
+        lines = [f"if ({self.expr(refill.wanted, names, 1)} && {chosen}) {{", f"  expect_bytes({signal}, {size});"]
+        for copy in refill.body:
+            ends = f"&{self.element(copy.target, names)}, {names[copy.source.name]}, {signal}"
+            lines.append(f"  copy_box({ends}, {{{', '.join(self.expr(each, names) for each in copy.corner)}}});")
+        return [*lines, "}", "__syncwarp();"]
 
     def mma(self, mma: lanes.Mma, names: Names) -> str:
         function = f"mma_{mma.atom.name}"

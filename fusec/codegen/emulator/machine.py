@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from fusec.codegen.emulator import warps
+from fusec.codegen.emulator.copy_engine import Box, CopyEngine, uniform
 from fusec.codegen.emulator.memory import Memory, PrivateMemory, Races, SharedMemory, poison
 from fusec.codegen.emulator.warpgroups import Warpgroups
 from fusec.codegen.representation import slots
@@ -17,7 +18,7 @@ from fusec.errors import CompilerFault
 from fusec.ir import lanes
 from fusec.ir.dtypes import DType
 from fusec.ir.expr import TRUE, Apply, Const, Expr, Var
-from fusec.ir.integers import all_of
+from fusec.ir.integers import all_of, integer
 from fusec.ir.lanes import BLOCK, THREAD, Body, Buffer, Kernel, Pace, Ref, Space
 from fusec.ir.operators import compute
 from fusec.ir.target import Fragment
@@ -66,6 +67,7 @@ class _Machine:
         self.memories: dict[str, Memory] = {}
         self.scratch = self._allocate(kernel)
         self.warpgroups = Warpgroups(self.scratch[0], self.races)
+        self.copy_engine = CopyEngine(self.warpgroups)
         variables: Variables = {
             THREAD.name: [self.threads if kernel.threads > 1 else np.int32(0)],
             BLOCK.name: self.block,
@@ -93,7 +95,7 @@ class _Machine:
         self.block[0] = np.int32(block)
         self.main()
         self.races.barrier()
-        if any(self.groups):
+        if any(self.groups) or self.copy_engine.under_way:
             raise CompilerFault("the kernel ends with asynchronous copies pending")
         if self.warpgroups.running:
             raise CompilerFault("the kernel ends with products running")
@@ -113,6 +115,13 @@ class _Machine:
                 return self.store(target, self.expr(expr, variables), mask, variables)
             case lanes.Copy():
                 return self.copy(statement, variables)
+            case lanes.OpenSignals(Ref(signals)):
+                return partial(self.copy_engine.open, signals.name)
+            case lanes.Refill():
+                return self.refill(statement, variables)
+            case lanes.Arrival(arrivals, expr):
+                signal, parity = self.signal(arrivals, variables), self.expr(expr, variables)
+                return lambda: self.copy_engine.arrive(signal(), uniform(parity()))
             case lanes.Commit():
                 return lambda: self.groups.append([])
             case lanes.Wait(pending):
@@ -158,13 +167,13 @@ class _Machine:
         holder: list[Any] = [None]
         body, number = self.body(loop.body, {**variables, loop.var.name: holder}), loop.var.dtype.numpy.type
 
-        def uniform(bound: Any) -> int:
+        def common(bound: Any) -> int:
             if bound.ndim and bound.min() != bound.max():
                 raise CompilerFault(f"the bounds of the loop over {loop.var} differ between threads")
             return int(bound.flat[0] if bound.ndim else bound)
 
         def run_loop() -> None:
-            for holder[0] in map(number, range(uniform(start()), uniform(stop()))):
+            for holder[0] in map(number, range(common(start()), common(stop()))):
                 body()
 
         return run_loop
@@ -191,6 +200,25 @@ class _Machine:
                 land()
 
         return run_copy
+
+    def refill(self, refill: lanes.Refill, variables: Variables) -> Thunk:
+        boxes, signal, wanted = [], self.signal(refill.arrivals, variables), self.expr(refill.wanted, variables)
+        for copy in refill.body:
+            _, array, extents, strides, sides = copy.source
+            axes = zip(copy.corner, extents, (integer(1), *strides))
+            values = [tuple([self.expr(each, variables) for each in axis]) for axis in axes]
+            ends = self.memories[copy.target.buffer.name], self.memories[array.name]
+            boxes.append(Box(*ends, sides, self.expr(copy.target.offset, variables), values))
+
+        def run_refill() -> None:
+            if uniform(wanted()):
+                self.copy_engine.refill(signal(), boxes, bool(refill.departures))
+
+        return run_refill
+
+    def signal(self, ref: Ref, variables: Variables) -> Thunk:
+        offset = self.expr(ref.offset, variables)
+        return lambda: (ref.buffer.name, uniform(offset()))
 
     def wait(self, pending: int) -> None:
         while len(self.groups) > pending + 1:

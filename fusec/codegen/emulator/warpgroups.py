@@ -17,8 +17,8 @@ from fusec.errors import CompilerFault
 from fusec.ir.lanes import CHUNK_BYTES, PANEL_ROW_BYTES, SWIZZLED_ROWS, WARPGROUP, Panels, WarpgroupMma
 from fusec.ir.target import Atom
 
-# The matrix units read on behalf of no one thread, so any thread's write clashes with them.
-_MATRIX_UNITS = np.array([[-2]])
+# The matrix units and the copy engine act for no one thread, so any thread's access can clash with theirs.
+_ENGINES = np.array([[-2]])
 
 Operand = tuple[Memory, Callable[[], Any]]
 """A buffer, and what gives each thread's offset in it."""
@@ -60,6 +60,20 @@ class Warpgroups:
             self._published[:] = self._arena
         self._races.accesses += [access for group in self.running for access in group.reads]
 
+    def check_unread(self, memory: Memory, addresses: np.ndarray, follows_departures: bool) -> None:
+        """For the copy engine. Unless all warps have departed, a slow one may be anywhere after the last barrier."""
+        running = [access for group in self.running for access in group.reads]
+        for access in running if follows_departures else self._races.accesses:
+            is_near = access.addresses.min() <= addresses.max() and addresses.min() <= access.addresses.max()
+            if access.kind == "read" and is_near and np.isin(addresses, access.addresses).any():
+                raise CompilerFault(f"{memory.buffer.name} is refilled with no wait for the products that read it")
+
+    def fill(self, memory: Memory, addresses: np.ndarray, values: Any) -> None:
+        """A write by the copy engine, which needs no publishing."""
+        self._races.accesses.append(Access(memory.buffer, "write", _ENGINES, addresses[None]))
+        for raw in (self._arena, self._published):
+            raw.view(memory.data.dtype)[addresses // memory.data.itemsize] = values
+
     def _in_registers(self, operand: Operand, length: int) -> np.ndarray:
         """A view, with a row for each thread."""
         memory, start = operand[0], int(operand[1]())
@@ -82,15 +96,19 @@ class Warpgroups:
         if np.any(offsets != offsets[:, :1]) or np.any(starts // row % SWIZZLED_ROWS) or not is_whole.all():
             raise CompilerFault(f"a matrix cannot start at these elements of {name}")
         plain = starts + (along // panels.width * panels.stride + along % panels.width) * itemsize + down * row
-        addresses = plain ^ plain // max(PANEL_ROW_BYTES) % (row // CHUNK_BYTES) * CHUNK_BYTES
+        addresses = swizzled(plain, row)
         at = (addresses - memory.address) // itemsize
         if at.min() < 0 or at.max() >= memory.length:
             raise CompilerFault(f"a matrix is out of bounds in {name}")
         if np.any(self._published[addresses] != self._arena[addresses]):
             raise CompilerFault(f"a product reads {name}, which no barrier has published since it was written")
-        self.running[-1].reads.append(access := Access(memory.buffer, "read", _MATRIX_UNITS, addresses.reshape(1, -1)))
+        self.running[-1].reads.append(access := Access(memory.buffer, "read", _ENGINES, addresses.reshape(1, -1)))
         self._races.accesses.append(access)
         return memory.data[at][:, None]
+
+
+def swizzled(addresses: np.ndarray, row_bytes: int) -> np.ndarray:
+    return addresses ^ addresses // max(PANEL_ROW_BYTES) % (row_bytes // CHUNK_BYTES) * CHUNK_BYTES
 
 
 @cache

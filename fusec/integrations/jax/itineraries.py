@@ -9,12 +9,12 @@ from typing import NamedTuple
 import numpy as np
 
 from fusec.errors import CompilerFault
-from fusec.ir.lanes import Buffer, Kernel
+from fusec.ir.lanes import Kernel
 from fusec.passes.liveness import aligned
 from fusec.passes.plan.binding import Launch
 from fusec.runtime.arrays.base import CACHE_LINE
 from fusec.runtime.devices.cpu import Cpu
-from fusec.runtime.devices.parameters import packing
+from fusec.runtime.devices.parameters import address_slots, gpu_packing, packing
 from fusec.runtime.execute.checks import VERDICT
 from fusec.runtime.execute.compiled import Compiled
 from fusec.runtime.execute.constants import Constant
@@ -80,18 +80,17 @@ def itinerary_of(form: Form) -> Itinerary:
     [(argument_map, routine, checker)] = bind(form, Compiled(), Partition())
     device, steps = argument_map.site.device, list[KernelStep | CheckStep]()
     tables = [*routine.constants, *(checker.routine.constants if checker else ())]
-    located = partial(_located, tables)
+    located, device_id = partial(_located, tables), argument_map.library.device_id
+    pack = packing if device_id is None else partial(gpu_packing, device_id=device_id)
 
     def note(code: MachineCode, kernel: Kernel, launch: Launch, packed: bytes) -> None:
-        values = np.frombuffer(packed, np.int64).tolist()
-        words = [
-            located(n) if isinstance(each, Buffer) else Word(None, n) for each, n in zip(kernel.parameters, values)
-        ]
+        values, addresses = np.frombuffer(packed, np.int64).tolist(), address_slots(kernel)
+        words = [located(value) if slot in addresses else Word(None, value) for slot, value in enumerate(values)]
         threads = device.threads(launch) if isinstance(device, Cpu) else kernel.threads
         steps.append(KernelStep(code.image, launch.blocks, threads, kernel.shared_bytes, tuple(words)))
 
     def emit_launch(script: Script, code: MachineCode, kernel: Kernel, launch: Launch, given: Sequence[str]) -> None:
-        layout, packed = packing(script, kernel, launch, given)
+        layout, packed = pack(script, kernel, launch, given)
         script.lines.append(f"{script.name(partial(note, code, kernel, launch))}({script.name(layout.pack)}({packed}))")
 
     def value_of(name: str) -> str:
@@ -116,7 +115,7 @@ def itinerary_of(form: Form) -> Itinerary:
     renumbered = tuple([_renumbered(step, numbers) for step in steps])
     values = [each.values for each in tables]
     sizes = *[each.nbytes for each in argument_map.fresh], used and used + CACHE_LINE
-    return Itinerary(argument_map.library.device_id, operands, values, renumbered, sizes)
+    return Itinerary(device_id, operands, values, renumbered, sizes)
 
 
 def _located(tables: Sequence[Constant], address: int) -> Word:

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from enum import Enum
 from functools import cached_property
+from math import prod
 from typing import Any, NamedTuple, TypeGuard, TypeVar
 
 from fusec.ir.dtypes import DType
@@ -217,6 +218,63 @@ class Wait(Statement):
     pending: int
 
 
+class TensorMap(NamedTuple):
+    """An array in main memory, as the copy engine knows it. Its axes come fastest first, and the first has stride 1.
+
+    The address and the other strides are multiples of 16 bytes, and not negative.
+    """
+
+    name: str
+    array: Buffer
+    extents: tuple[Expr, ...]
+    strides: tuple[Expr, ...]
+    """Those of all axes but the first. Like the extents, each is a constant or a parameter."""
+    box: tuple[int, ...]
+    """The extents of what one BulkCopy moves."""
+
+    @property
+    def box_bytes(self) -> int:
+        return prod(self.box) * self.array.dtype.itemsize
+
+
+@value_class
+class BulkCopy(Statement):
+    """The copy engine fills one swizzled panel with the box at `corner`, and with zeros past the extents."""
+
+    target: Ref
+    source: TensorMap
+    corner: tuple[Expr, ...]
+
+
+@value_class
+class OpenSignals(Statement):
+    """Readies a shared buffer of uint64 for the stages of a ring: a signal of arrivals for each, then one of departures
+    for each. A barrier must follow, and nothing else may ever use that memory."""
+
+    target: Ref
+
+
+@value_class
+class Refill(Statement):
+    """If `wanted`, one thread starts the BulkCopies of the body. They land together, at an Arrival on that signal.
+
+    With `departures`, it does so once every warp has come here, and none of them waits for that.
+    """
+
+    arrivals: Ref
+    departures: Ref | None
+    wanted: Expr
+    body: tuple[BulkCopy, ...]
+
+
+@value_class
+class Arrival(Statement):
+    """Waits for a Refill, and makes it visible. `parity` is that of the signal's earlier Refills."""
+
+    arrivals: Ref
+    parity: Expr
+
+
 @value_class
 class Barrier(Statement):
     """Waits for all threads of the block, and makes what they wrote to shared memory visible."""
@@ -366,10 +424,12 @@ class Fetch(Statement):
     """The statements that finish the tiles, once the copies and the loads have arrived."""
     subscripts: Body = ()
     """The statements that load into registers what the addresses of the copies depend on."""
+    bulk: tuple[BulkCopy, ...] = ()
+    """If there are any, the copy engine does it all."""
 
     @property
     def body(self) -> Body:
-        return self.subscripts + self.copies + self.loads + self.produce
+        return self.subscripts + self.copies + self.loads + self.produce + self.bulk
 
 
 @value_class
@@ -405,6 +465,8 @@ class Kernel:
     """What `body` was before pipelining, if there was any. It is kept only so that FUSEC_DUMP can show it."""
     keeps_loops: bool = False
     """Whether the assembler is to leave out its costliest rearrangement of loops with matrix instructions."""
+    tensor_maps: tuple[TensorMap, ...] = ()
+    """They follow the parameters, from a multiple of 64 bytes on, in 128 bytes each."""
 
     @cached_property
     def shared_bytes(self) -> int:

@@ -15,6 +15,7 @@ def show(kernel: Kernel) -> str:
     lines = [
         *(f"shared {each.name}: {each.dtype}[{each.length}] at byte {start}" for each, start in kernel.shared),
         *(f"private {each.name}: {each.dtype}[{each.length}]" for each in kernel.private),
+        *map(_tensor_map, kernel.tensor_maps),
     ]
     head = f"kernel({parameters}) on {kernel.threads} threads, {kernel.resident} resident:"
     return "\n".join([head, *(f"  {line}" for line in lines), *_lines(kernel.body, "  ")])
@@ -34,6 +35,14 @@ def headline(statement: lanes.Statement) -> str:
         case lanes.Copy(target, source, width, mask, asynchronous, wanted):
             text = f"{'async ' * asynchronous}copy {width} to {target} from {source}{_condition(mask)}"
             return text if wanted == TRUE else f"{text}, only{_condition(wanted)}"
+        case lanes.BulkCopy(target, source, corner):
+            return f"bulk copy to {target} from {source.name}[{', '.join(map(str, corner))}]"
+        case lanes.OpenSignals(target):
+            return f"open the signals {target.buffer.name}"
+        case lanes.Refill(arrivals, departures, wanted):
+            return f"refill {arrivals}{f' after {departures}' if departures else ''}{_condition(wanted)}:"
+        case lanes.Arrival(arrivals, parity):
+            return f"wait for {arrivals}, of parity {parity}"
         case lanes.Commit():
             return "commit"
         case lanes.Wait(pending):
@@ -77,13 +86,18 @@ def _lines(body: Body, indent: str) -> Iterator[str]:
 
 def _parts(statement: lanes.Statement) -> Body:
     match statement:
-        case lanes.Fetch(_, copies, loads, produce, subscripts):
+        case lanes.Fetch(_, copies, loads, produce, subscripts, ()):
             parts: dict[str, Body] = {"locate": subscripts, "copy": copies, "load": loads, "produce": produce}
         case lanes.KSteps(_, _, _, read, multiply):
             parts = {"read": read, "multiply": multiply}
         case _:
             return getattr(statement, "body", ())
     return tuple(lanes.Scope(label, body) for label, body in parts.items() if body)
+
+
+def _tensor_map(each: lanes.TensorMap) -> str:
+    extents, strides, box = (", ".join(map(str, part)) for part in (each.extents, each.strides, each.box))
+    return f"{each.name}: {each.array.name}[{extents}] with strides (1, {strides}), in boxes of ({box})"
 
 
 def _lying(panels: lanes.Panels | None) -> str:

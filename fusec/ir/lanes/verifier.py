@@ -109,6 +109,18 @@ def _check_statement(statement: lanes.Statement, scope: _Scope) -> None:
             _check_expr(mask, scope, DType.BOOL)
         case lanes.Copy():
             _check_copy(statement, scope)
+        case lanes.BulkCopy():
+            _check_bulk_copy(statement, scope)
+        case lanes.OpenSignals(signal):
+            _check_signal(signal, scope)
+        case lanes.Refill(arrivals, departures, wanted, body):
+            for signal in filter(None, (arrivals, departures)):
+                _check_signal(signal, scope)
+            _check_expr(wanted, scope, DType.BOOL)
+            _check_body(body, scope)
+        case lanes.Arrival(signal, parity):
+            _check_signal(signal, scope)
+            _check_expr(parity, scope, DType.INT32)
         case lanes.Wait(pending) | lanes.MmaWait(pending):
             _require(pending >= 0, "a negative count")
         case lanes.Mma():
@@ -172,7 +184,7 @@ def _check_fetch(fetch: lanes.Fetch, scope: _Scope) -> None:
         last = loop.body[-1]
         is_copy = loop.pace is Pace.UNROLLED and isinstance(last, lanes.Copy) and last.asynchronous
         _require(is_copy, "its copies must be unrolled loops that end in an asynchronous copy")
-    for part in (fetch.subscripts, fetch.copies, fetch.loads, fetch.produce):
+    for part in (fetch.subscripts, fetch.copies, fetch.loads, fetch.produce, fetch.bulk):
         _check_body(part, scope)
     used = {ref.buffer for ref, _ in lanes.references(fetch.body) if ref.buffer.space is Space.SHARED}
     _require(used == set(fetch.tiles), "it must use its own tiles and no other shared memory")
@@ -206,6 +218,24 @@ def _check_copy(copy: lanes.Copy, scope: _Scope) -> None:
     if copy.asynchronous:
         _check_expr(copy.wanted, scope, DType.BOOL)
         _require((source.space, target.space) == (Space.GLOBAL, Space.SHARED), "it must go from main to shared memory")
+
+
+def _check_bulk_copy(copy: lanes.BulkCopy, scope: _Scope) -> None:
+    target, (name, array, extents, strides, box) = copy.target.buffer, copy.source
+    _check_ref(copy.target, scope)
+    _require(target.space is Space.SHARED and target.dtype is array.dtype, "it must fill a shared tile as it is")
+    _require(array in scope.buffers and array not in scope.written, "{} is not a buffer that is only read", array.name)
+    _require(len(copy.corner) == len(extents) == len(strides) + 1 == len(box), "{} has other axes", name)
+    _require(box[0] * array.dtype.itemsize in lanes.PANEL_ROW_BYTES, "no panel has such rows")
+    for each in extents + strides:
+        _require(isinstance(each, Const) or each in scope.kernel.parameters, "{} is not known at the launch", each)
+    for each in copy.corner:
+        _check_expr(each, scope, DType.INT32)
+
+
+def _check_signal(signal: Ref, scope: _Scope) -> None:
+    _check_ref(signal, scope)
+    _require(signal.buffer.space is Space.SHARED and signal.buffer.dtype is DType.UINT64, "{} is no signal", signal)
 
 
 def _check_mma(mma: lanes.Mma | lanes.WarpgroupMma, panels: tuple[lanes.Panels | None, ...], scope: _Scope) -> None:

@@ -30,6 +30,8 @@ class GpuCosts:
     matrix: float = 0.395
     warpgroup: float = 4
     """A warpgroup's matrix instruction takes this many, with its descriptors."""
+    bulk: float = 10
+    """A fetch by the copy engine takes this many in each warp."""
     loop_step: float = 36
     block_start: float = 11.7
     long_code: float = 553
@@ -99,6 +101,8 @@ class GpuCosts:
     """A stored byte takes so many times a loaded one's time: `sent` to the L2 cache, `written` to main memory."""
 
     # Other factors.
+    bulk_fetch: float = 1.3
+    """A byte that the copy engine fetches counts as this many."""
     mirror: float = 0.56
     """Storing a tile's mirror image takes this fraction of the time of storing the tile."""
     producing: float = 0.646

@@ -105,6 +105,8 @@ class GpuEstimate(Estimate):
                     work = reduce(Demand.plus, map(demands.ends_of_sum, steps), work.plus(self._body(inner, loops)))
                 case Contract():
                     work = work.plus(demands.contract(statement))
+                case Map() if statement in self.layouts.bulk:
+                    fetches[statement] = demands.bulk(statement)
                 case Map() if statement in self.layouts.outline.fetches:
                     fetches[statement] = demands.pointwise(statement, around)
                 case Map() | Reduce():
@@ -124,6 +126,10 @@ class GpuEstimate(Estimate):
         if not is_pipelined:
             return work.plus(total).waiting(depth * latency + 2 * barrier)
         arrival, ahead = latency + total.alone, self.schedule.stages - 1
+        if self.layouts.bulk.issuperset(fetches):
+            barrier = 0
+        elif self.layouts.warpgroups and ahead > 1:  # the products that run on keep a stage
+            ahead -= 1
         self.once = self.once.waiting(arrival + (depth - 1) * latency)
         exposed = barrier + (self.costs.two_stages * arrival if ahead == 1 else 0)
         for fetch, demand in fetches.items():

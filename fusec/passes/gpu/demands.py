@@ -151,6 +151,11 @@ class Demands:
         demand = self.of(instructions, shared_bytes, fetch=fetch)
         return demand.waiting(self.barrier) if on_chip and operation.tile_reads else demand
 
+    def bulk(self, fetch: Map) -> Demand:
+        assert isinstance(fetch.target, Tile)
+        size = self.layouts.in_shared[fetch.target].length * fetch.target.dtype.itemsize
+        return self.of(self.costs.bulk, size / self.warps, fetch=size * self.costs.bulk_fetch / self.target.fetch_rate)
+
     def _cases(self, operation: Map) -> Demand:
         """Teams share the work. Though the code is long, it was measured to run at the full rate."""
         placement, teams = self.layouts.placements[operation], self.layouts.teams(operation)

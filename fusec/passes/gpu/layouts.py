@@ -4,15 +4,17 @@ from __future__ import annotations
 
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import cached_property
 from math import gcd
 
 from fusec.ir.expr import Apply, Const, Expr, transform
 from fusec.ir.graph import Gather, Index, accesses
 from fusec.ir.integers import ceil_div
 from fusec.ir.layout import Digit, Layout, count
-from fusec.ir.nest import Access, Cases, Contract, Map, Nest, Reduce, Tile, TileRead, Update
+from fusec.ir.nest import Access, Cases, Contract, Loop, Map, Nest, Reduce, Tile, TileRead, Update
 from fusec.ir.target.gpu import GpuTarget
 from fusec.passes.facts import Facts
+from fusec.passes.gpu.bulk import suits_copy_engine
 from fusec.passes.gpu.coalescing import coalesced
 from fusec.passes.gpu.covering import Covering, Handover, cover
 from fusec.passes.gpu.outline import Outline
@@ -89,6 +91,22 @@ class Layouts:
     def warpgroups(self) -> list[Covering]:
         """The Coverings whose atoms are a warpgroup's."""
         return [each for each in self.coverings.values() if each.atom.most_columns]
+
+    @cached_property
+    def bulk(self) -> set[Map]:
+        """The fetches that the copy engine does. It fills a ring wholly or not at all."""
+        rings: dict[Loop, list[Map]] = defaultdict(list)
+        for fetch in self.outline.fetches if self.warpgroups and self.schedule.stages > 1 else ():
+            if (loops := self.outline.loops[fetch]) and loops[-1] in self.outline.pipelined:
+                rings[loops[-1]].append(fetch)
+        return {fetch for ring in rings.values() if all(map(self._may_be_bulk, ring)) for fetch in ring}
+
+    def _may_be_bulk(self, fetch: Map) -> bool:
+        assert isinstance(fetch.target, Tile)
+        swizzle = self.in_shared[fetch.target].swizzle
+        if not (swizzle and all(use.matrix for use in self._uses[fetch.target])):
+            return False
+        return suits_copy_engine(fetch, swizzle, self.tiles, self.facts)
 
     def suits(self, covering: Covering) -> bool:
         """Whether a warpgroup's atom finds its operands as it needs them."""

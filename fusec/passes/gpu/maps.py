@@ -12,6 +12,7 @@ from fusec.ir.graph import Index, Read, indices_in
 from fusec.ir.lanes import THREAD, Body, Branch, Fetch, Load, Loop, Pace, Scope, Statement, Store, counted_loop, when
 from fusec.ir.layout import Digits, Layout, count
 from fusec.ir.nest import Access, Cases, Map, Reduce, Tile, TileRead, is_repair
+from fusec.passes.gpu import bulk
 from fusec.passes.gpu.layouts import loads_of_fetch, patch_of
 from fusec.passes.gpu.moves import Mover
 from fusec.passes.gpu.teams import Run
@@ -113,6 +114,8 @@ def fetch(operation: Map, move: Mover) -> Fetch:
     """Lowers a Map that stages a tile from main memory alone."""
     tile, layout, address = operation.target, move.layouts.of[operation], move.address
     assert isinstance(tile, Tile)
+    if operation in move.layouts.bulk and (swizzle := move.layouts.in_shared[tile].swizzle):
+        return bulk.fetch(operation, move.in_shared[tile], swizzle, address)
 
     def load(reads: Sequence[Access]) -> Body:
         return tuple(statement for part in _load_first(operation, reads, move) for statement in address.loops(*part))

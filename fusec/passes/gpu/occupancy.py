@@ -55,12 +55,13 @@ def occupancy(nest: Nest, layouts: Layouts, stages: int, target: GpuTarget, surp
             rounds = layouts.of[operation].exchanges(operation.summed, target.warp_size)[1]
             board = _held_bytes(operation, layouts) * layouts.threads
             shared += len(rounds) * (aligned(board, SWIZZLED_ALIGNMENT) if warpgroups else board)
-    shared = max(shared, epilogue)
+    signals = len({outline.loops[fetch] for fetch in layouts.bulk}) * SWIZZLED_ALIGNMENT
+    shared = max(shared, epilogue) + signals
     registers = ceil_div(max(_live_register_bytes(layouts)), REGISTER_GRAIN_BYTES) * REGISTER_GRAIN_BYTES
     if any(contract.atom.instruction for contract in layouts.coverings):
         registers = max(registers, _FEWEST_FOR_MATRIX_UNITS_BYTES)
     registers += surplus_bytes
-    unrolled = max([layout.slots * _nodes(each) for each, layout in layouts.of.items()])
+    unrolled = max([layout.slots * _nodes(each) for each, layout in layouts.of.items() if each not in layouts.bulk])
     resident = min(
         _MOST_RESIDENT_BLOCKS,
         target.blocks_per_sm,
@@ -119,6 +120,7 @@ def _live_register_bytes(layouts: Layouts) -> list[int]:
     for operation, (start, end, readers) in outline.lifetimes.items():
         if isinstance(operation, Map) and outline.loops[operation] and operation in outline.fetches:
             held = layouts.memo.recall(layouts.placements[operation], _fetch_bytes, operation, layouts)
+            held *= operation not in layouts.bulk
         elif held := _held_bytes(operation, layouts):
             end = max([end, *(until for each, until in readers if _takes_from_registers(each, operation, layouts))])
         for moment in range(start, end + 1):

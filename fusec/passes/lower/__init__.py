@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import reduce
 from typing import NamedTuple, Protocol
 
 from fusec.ir import integers as ints
@@ -17,6 +18,7 @@ from fusec.ir.lanes import (
     BLOCK,
     Body,
     Buffer,
+    BulkCopy,
     Kernel,
     Let,
     Load,
@@ -28,6 +30,7 @@ from fusec.ir.lanes import (
     Store,
     counted_loop,
     references,
+    statements,
 )
 from fusec.ir.lanes.verifier import verify
 from fusec.ir.nest import Fold, Nest, Operation, Step, Tile
@@ -58,6 +61,18 @@ class Lowering(Protocol):
         """Stores the mirror image of a symmetric result's tile, unless the tile is its own image."""
 
 
+class Raster(NamedTuple):
+    """The order in which blocks take the grid's tiles. A row holds the tiles along the grid's fastest index."""
+
+    band: int = 1
+    """So many rows are gone through together, column by column."""
+    backwards: Index | None = None
+    """An index whose last tiles come first."""
+
+
+IN_ROWS = Raster()
+
+
 class Lowered(NamedTuple):
     kernel: Kernel
     parameters: tuple[Parameter, ...]
@@ -71,7 +86,8 @@ def finished(body: Body, address: Addressing, offsets: Mapping[Buffer, int], res
     private = dict.fromkeys(ref.buffer for ref, _ in references(body) if ref.buffer.space is Space.PRIVATE)
     parameters = tuple(address.parameters.values())
     kernel = Kernel(parameters, body, address.threads, resident, tuple(private), tuple(offsets.items()))
-    return Lowered(kernel, tuple(address.parameters))
+    tensor_maps = dict.fromkeys([each.source for each in statements(body) if isinstance(each, BulkCopy)])
+    return Lowered(replace(kernel, tensor_maps=tuple(tensor_maps)), tuple(address.parameters))
 
 
 def verified_body(body: Body, address: Addressing, after: str) -> Body:
@@ -79,8 +95,8 @@ def verified_body(body: Body, address: Addressing, after: str) -> Body:
     return verified(body, lambda body: verify(finished(body, address, allocate(body)).kernel), after)
 
 
-def lower(nest: Nest, address: Addressing, lowering: Lowering) -> Body:
-    _number_tiles(nest, address)
+def lower(nest: Nest, address: Addressing, lowering: Lowering, raster: Raster = IN_ROWS) -> Body:
+    _number_tiles(nest, address, raster)
     work = (*lowering.enter(None), *_statements(nest.body, address, lowering))
     if nest.mirror:
         is_off_diagonal = apply("not_equal", *map(address.tile_number, nest.mirrored))
@@ -135,10 +151,12 @@ def _loop(loop: tiled.Loop, body: Body, address: Addressing) -> Loop:
     return counted_loop(number, start_of(part), start_of(ints.add(part, 1)), body)
 
 
-def _number_tiles(nest: Nest, address: Addressing) -> None:
+def _number_tiles(nest: Nest, address: Addressing, raster: Raster) -> None:
     """Finds the tile of each index of the grid from the block's number."""
 
     def define(index: Index, number: ints.Int) -> None:
+        if index == raster.backwards:
+            number = ints.subtract(ints.subtract(address.tile_count(index), 1), number)
         address.definitions.append(Let(address.tile_number(index), ints.integer(number, address.offset_type)))
 
     plain = [index for index in nest.grid if index not in nest.mirrored]
@@ -150,5 +168,17 @@ def _number_tiles(nest: Nest, address: Addressing) -> None:
         pair, block = ints.modulo(block, pairs), ints.quotient(block, pairs)
         for index, number in zip(nest.mirrored, (pair, ints.add(pair, ints.quotient(pair, side)))):
             define(index, ints.modulo(number, side))
+    elif raster.band > 1:
+        block = _in_bands(block, [*map(address.tile_count, plain)], raster.band, address)
     for index, number in zip(plain, address.digits(block, [(index.size, nest.tiles[index]) for index in plain])):
         define(index, number)
+
+
+def _in_bands(block: ints.Int, counts: Sequence[ints.Int], band: int, address: Addressing) -> ints.Int:
+    """The number that a block's tile would have if the blocks went row by row."""
+    across, rows = counts[0], reduce(ints.multiply, counts[1:])
+    first = address.named("band", ints.multiply(ints.quotient(block, ints.multiply(across, band)), band))
+    height = address.named("height", ints.binary("minimum", ints.subtract(rows, first), band))
+    within = ints.subtract(block, ints.multiply(first, across))
+    row = ints.add(first, ints.modulo(within, height))
+    return address.named("place", ints.add(ints.multiply(row, across), ints.quotient(within, height)))

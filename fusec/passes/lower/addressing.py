@@ -105,7 +105,7 @@ class Addressing:
         return Store(place, cast(within, self.offset_type))
 
     def stride(self, tensor: Tensor, factors: tuple[int, ...]) -> Int:
-        order, is_contiguous, _ = self.facts.memory(tensor)
+        order, is_contiguous, *_ = self.facts.memory(tensor)
         if is_contiguous and abs(factors[order[0]]) <= 2 and not any(factors[axis] for axis in order[1:]):
             return factors[order[0]]
         return self.variable(StrideOf(tensor, factors), "stride", self.offset_type)

@@ -12,6 +12,7 @@ from fusec.ir.lanes import (
     Body,
     Buffer,
     Loop,
+    OpenSignals,
     Space,
     Statement,
     has_computed_stop,
@@ -107,8 +108,8 @@ def _lifetimes(body: Body) -> dict[Buffer, range]:
                     lives[buffer] = range(born, now)
         return now, used
 
-    visit(body, 0)
-    return lives
+    end, _ = visit(body, 0)
+    return lives | {each.target.buffer: range(end) for each in body if isinstance(each, OpenSignals)}
 
 
 def _bytes(buffer: Buffer) -> int:

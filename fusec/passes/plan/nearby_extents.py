@@ -26,7 +26,7 @@ def are_nearby(one: Facts, other: Facts) -> bool:
         low, high = sorted((a.bound, b.bound))
         return high <= _NEARBY * low if low > _SHORTEST_MERGED else low == high and a.is_exact == b.is_exact
 
-    layouts = [[memory[:2] for _, memory in facts.arrays] for facts in (one, other)]
+    layouts = [[memory._replace(alignment=1) for _, memory in facts.arrays] for facts in (one, other)]
     return layouts[0] == layouts[1] and all(is_near(extent, other.extents[size]) for size, extent in one.sizes)
 
 

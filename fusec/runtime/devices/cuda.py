@@ -20,7 +20,7 @@ from fusec.passes.plan.binding import Launch, LibraryCall
 from fusec.passes.plan.choices import LibraryExclusion
 from fusec.passes.plan.library_routes import CUBLAS, CUTENSOR, LIBRARIES, Routed
 from fusec.runtime.devices import cuda_driver
-from fusec.runtime.devices.parameters import packing
+from fusec.runtime.devices.parameters import gpu_packing
 from fusec.runtime.devices.vendors import Missing, Prepared, Vendor
 from fusec.runtime.devices.vendors.cublas import Cublas
 from fusec.runtime.devices.vendors.cutensor import Cutensor
@@ -60,7 +60,7 @@ class Gpu:
             return
         function = script.name(self._device.function(code.image, kernel.shared_bytes))
         configuration = f"{script.name(_Configurations(kernel, launch.blocks, self._device.attributes))}[stream]"
-        layout, packed = packing(script, kernel, launch, arguments)
+        layout, packed = gpu_packing(script, kernel, launch, arguments, self._device.number)
         launch_kernel = script.name(cuda_driver.bindings().cuLaunchKernelEx)
         script.lines += [
             f"buffer, address = {script.name(self._device.per_thread)}.parameters",
@@ -102,7 +102,7 @@ class _Device:
     """One physical GPU: its limits, its loaded kernels and its libraries."""
 
     def __init__(self, number: int) -> None:
-        self._number, self.per_thread = number, _PerThread(cuda_driver.context_of(number))
+        self.number, self.per_thread = number, _PerThread(cuda_driver.context_of(number))
         self._device = cuda_driver.call("cuDeviceGet", number)
         major, minor = (self._attribute(f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
         self._capability = 10 * major + minor
@@ -152,7 +152,7 @@ class _Device:
     def function(self, image: bytes, shared_bytes: int) -> Any:
         """Modules are never unloaded: a captured CUDA graph may launch them at any later time."""
         if image not in self._functions:
-            with cuda_driver.on_device(self._number):
+            with cuda_driver.on_device(self.number):
                 function = cuda_driver.call(
                     "cuModuleGetFunction", cuda_driver.call("cuModuleLoadData", image), b"fusec_kernel"
                 )
@@ -163,7 +163,7 @@ class _Device:
         return self._functions[image]
 
     def prepare(self, step: Routed, call: LibraryCall, may_round: bool) -> Prepared:
-        with cuda_driver.on_device(self._number):
+        with cuda_driver.on_device(self.number):
             if step.library not in self._vendors:
                 self._vendors[step.library] = _VENDORS[step.library]()
             run, workspace_bytes = self._vendors[step.library].prepare(step, call, may_round)

@@ -11,6 +11,7 @@ from fusec.ir.dtypes import DType
 from fusec.ir.expr import Var
 from fusec.ir.lanes import Buffer, Kernel
 from fusec.passes.plan.binding import Launch
+from fusec.runtime.devices.tensor_maps import ADDRESS_BYTES, MAP_ALIGNMENT, MAP_BYTES, after_the_address
 from fusec.support.caches import BoundedCache
 from fusec.support.scripts import Script
 
@@ -36,6 +37,29 @@ def packing(script: Script, kernel: Kernel, launch: Launch, emitted: Sequence[st
     for run, constants in runs:
         arguments += [script.name(constants.pack(*launch.arguments[run]))] if constants else emitted[run]
     return whole, ", ".join(arguments)
+
+
+def gpu_packing(
+    script: Script, kernel: Kernel, launch: Launch, emitted: Sequence[str], device_id: int
+) -> tuple[Struct, str]:
+    """The same, followed by the kernel's tensor maps."""
+    whole, text = packing(script, kernel, launch, emitted)
+    if not kernel.tensor_maps:
+        return whole, text
+    values: dict[Any, Any] = dict(zip(kernel.parameters, launch.arguments))
+    for each in kernel.tensor_maps:
+        rest = after_the_address(each, values, device_id)
+        text += f", {emitted[kernel.parameters.index(each.array)]}, {script.name(rest)}"
+    maps = f"q{MAP_BYTES - ADDRESS_BYTES}s" * len(kernel.tensor_maps)
+    return Struct(f"{whole.format}{-whole.size % MAP_ALIGNMENT}x{maps}"), text
+
+
+def address_slots(kernel: Kernel) -> set[int]:
+    """The numbers of the slots of 8 bytes that hold addresses."""
+    end = ADDRESS_BYTES * len(kernel.parameters)
+    maps = [end + -end % MAP_ALIGNMENT + MAP_BYTES * number for number in range(len(kernel.tensor_maps))]
+    pointers = {slot for slot, each in enumerate(kernel.parameters) if isinstance(each, Buffer)}
+    return pointers | {start // ADDRESS_BYTES for start in maps}
 
 
 def _packing(kernel: Kernel, launch: Launch) -> _Packing:
