@@ -22,7 +22,7 @@ _DERIVED_NAMES = {
     r"(.+)_old": "old({})",
     r"(.+)_term": "term({})",
     r"(.+)_counts": "counts({})",
-    r"(.+)_partial": "partial({})",
+    r"(.+?)(?:_running)?_partial": "partial({})",
     r"(.+)_epilogue": "epilogue({})",
     r"(.+)_score": "scores({})",
     r"(.+)_shift\d+": "shift({})",

@@ -192,7 +192,6 @@ class Facts:
         orders = tuple(
             (partial, (*(axis + len(counts) for axis in self.memory(whole).order), *reversed(range(len(counts)))))
             for whole, partial in partials.items()
-            if partial != whole
         )
         sizes = tuple(
             (size, Extent(ways * (_MORE_SPLITS if self.serves_sweep else 1))) for size, ways in counts.items()

@@ -6,7 +6,7 @@ from scipy import special
 
 import fusec
 from fusec.ir.lanes import statements
-from fusec.ir.nest import Fold, Loop, Map, Tile, Update
+from fusec.ir.nest import Fold, Loop, Update
 from fusec.passes.rewrite import rewrite
 from tests.kits.random_graphs import empty_outputs, rebound_inputs, rebound_outputs
 from tests.kits.random_programs import emulated, on_cpu, on_gpu, random_program, run
@@ -113,6 +113,17 @@ def operands(seed, dtype="f8"):
     return [rng.normal(size=shape).astype(dtype) for shape in ((m, d), (n, d), (n, i))]
 
 
+def special_scores(rng):
+    s, v = rng.normal(size=(14, 100)), rng.normal(size=(100, 3))
+    s[0], s[1], s[2] = -np.inf, np.inf, np.nan
+    s[3, :80], s[4, :80], s[5, 20:] = -np.inf, np.inf, -np.inf
+    s[6, 3], s[7, 97], s[8, 3], s[9, 97] = np.nan, np.nan, np.inf, np.inf
+    s[10] = np.where(np.arange(100) < 70, -np.inf, s[10] - 2000)
+    s[11] *= 1e300
+    s[12] = np.arange(100) * 40
+    return s, v
+
+
 def outcome(function, arrays, launch, target, seed, **choices):
     """Runs the function under random schedules, by default fused as far as it can be. It gives the Program too."""
     graph = graph_of(function, *arrays)
@@ -145,9 +156,10 @@ def checked(function, arrays, launch, target, seed):
 def test_dependent_sums_share_the_loop_of_their_extreme(name, launch, target, seed):
     seed += list(DEPENDENT).index(name)
     arrays = operands(seed, "f8" if seed % 3 or name in ("a position", "a count of ties") else "f4")
-    found = checked(lambda q, k, v: DEPENDENT[name](q @ k.T, v), arrays, launch, target, seed)
+    program = compared(lambda q, k, v: DEPENDENT[name](q @ k.T, v), arrays, launch, target, seed)
+    found = statements_of(program)
     assert any(isinstance(each, Update) for each in found)
-    assert sum(isinstance(each, Map) and not isinstance(each.target, Tile) for each in found) == 1
+    assert len(program.kernels) == 1 + len(program.totals)
     has_window = any(isinstance(each, Loop) and each.window for each in found)
     assert has_window == (name in MASKS or "masked" in name)
 
@@ -165,14 +177,7 @@ def test_siblings_share_a_loop(name, launch, target, seed):
     ["a softmax", "a minimum", "a sink", "a log-sum-exp", "a guarded log-sum-exp", "a position", "a count of ties"],
 )
 def test_special_scores(name, launch, target, seed):
-    rng = np.random.default_rng(seed)
-    s, v = rng.normal(size=(14, 100)), rng.normal(size=(100, 3))
-    s[0], s[1], s[2] = -np.inf, np.inf, np.nan
-    s[3, :80], s[4, :80], s[5, 20:] = -np.inf, np.inf, -np.inf
-    s[6, 3], s[7, 97], s[8, 3], s[9, 97] = np.nan, np.nan, np.inf, np.inf
-    s[10] = np.where(np.arange(100) < 70, -np.inf, s[10] - 2000)
-    s[11] *= 1e300
-    s[12] = np.arange(100) * 40
+    s, v = special_scores(np.random.default_rng(seed))
     assert any(isinstance(each, Update) for each in checked(DEPENDENT[name], [s, v], launch, target, seed))
 
 

@@ -272,7 +272,8 @@ class Loop:
     stop: Tile | None = None
     """A tile of one element that says how far along the index this block must go, if a mask makes the rest idle."""
     window: tuple[Tile, Tile] | None = None
-    """Two tiles of one element. The loop skips the trips that lie wholly before the first, or from the second on."""
+    """Two tiles of one element. The loop skips the trips that lie wholly before the first, or from the second on.
+    If it is split, the blocks divide the trips that are left."""
 
     @property
     def bounds(self) -> tuple[Tile, ...]:
@@ -303,6 +304,8 @@ class Nest:
     """The symmetry that a kernel with one result exploits. Its two indices have tiles of one size."""
     serial: frozenset[Index] = frozenset()
     """The indices along which the store may update an element again. No blocks or lanes may run side by side there."""
+    merges: bool = False
+    """Whether the last Fold has a running extreme, and a second kernel could make the results of its parts."""
 
     @property
     def mirrored(self) -> tuple[Index, ...]:

@@ -19,7 +19,7 @@ def verify(nest: Nest) -> None:
     def check(body: Body, bound: set[Index], whole: set[Tile]) -> set[Tile]:
         for statement in body:
             if isinstance(statement, Loop):
-                if statement.bounds and (not whole.issuperset(statement.bounds) or statement.split):
+                if not whole.issuperset(statement.bounds) or (statement.stop and statement.split):
                     raise CompilerFault(f"{headline(statement)} has no bounds there, or is split")
                 check(statement.body, bound | {statement.index}, whole)
             elif isinstance(statement, Fold):

@@ -60,9 +60,9 @@ class GpuEstimate(Estimate):
         self.memory_cycles = self.traffic.memory_cycles()
 
     def microseconds(self, counts: Sequence[int]) -> float:
-        target, block, trips = self.target, self.once, 1
+        target, block, trips = self.target, self.once, 1.0
         for (loop, trip), ways in zip(self.each_trip.items(), chain(counts, repeat(1))):
-            trips *= ceil_div(self.trips[loop.index], ways)
+            trips *= self.trips_of(loop, ways)
             block = block.plus(trip, trips)
         cycles, launches = self._cycles(block, self.blocks * block_count(self.nest, counts)), 1
         if counts and not self.schedule.persistent:

@@ -110,7 +110,7 @@ def _statements(body: tiled.Body, address: Addressing, lowering: Lowering) -> It
             case tiled.Loop(index, inner, _, stop, window):
                 if stop:
                     yield address.stop_at(index, lowering.scalar(stop))
-                ends = _trips_in(index, [*map(lowering.scalar, window)], address) if window else []
+                ends = _trips_in(statement, [*map(lowering.scalar, window)], address) if window else []
                 yield from ends
                 loop = _loop(statement, (*lowering.enter(statement), *_statements(inner, address, lowering)), address)
                 yield replace(loop, start=Load(ends[0].target), stop=Load(ends[1].target)) if ends else loop
@@ -124,21 +124,42 @@ def _statements(body: tiled.Body, address: Addressing, lowering: Lowering) -> It
                 yield from lowering.run(statement)
 
 
-def _trips_in(index: Index, window: Sequence[Expr], address: Addressing) -> list[Store]:
+def _trips_in(loop: tiled.Loop, window: Sequence[Expr], address: Addressing) -> list[Store]:
     """Stores the first trip that meets a window, and the one after the last. The first is always a real tile."""
-    extent, tile = address.extent(index.size), address.tiles[index]
-    ends = []
+    extent, tile = address.extent(loop.index.size), address.tiles[loop.index]
+    trips = []
     for end, limit, rounding in zip(window, (ints.subtract(extent, 1), extent), (0, tile - 1)):
         within = ints.binary("maximum", ints.binary("minimum", end, limit), 0)
-        trip = ints.integer(ints.quotient(ints.add(within, rounding), tile))
-        place = Ref(address.allocate("trip", address.offset_type, Space.PRIVATE, 1), ints.integer(0))
-        ends.append(Store(place, cast(trip, address.offset_type)))
-    return ends
+        trips.append(cast(ints.integer(ints.quotient(ints.add(within, rounding), tile)), address.offset_type))
+    places = [_trip_variable(address) for _ in trips]
+    ends = list(map(Store, places, trips))
+    return ends + _own_trips(places[0], places[1], loop.split, address) if loop.split else ends
+
+
+def _trip_variable(address: Addressing) -> Ref:
+    return Ref(address.allocate("trip", address.offset_type, Space.PRIVATE, 1), ints.integer(0))
+
+
+def _own_trips(start: Ref, stop: Ref, split: Index, address: Addressing) -> list[Store]:
+    """Narrows a window's trips to one block's part. An idle block keeps the window's start, which is a real tile."""
+    ways, part = address.extent(split.size), address.tile_number(split)
+    count = ints.binary("maximum", ints.subtract(Load(stop), Load(start)), 0)
+    each = ints.quotient(ints.add(count, ints.subtract(ways, 1)), ways)
+    length, skipped = _trip_variable(address), _trip_variable(address)
+    left = ints.binary("minimum", ints.subtract(count, Load(skipped)), each)
+    first = ints.add(Load(start), ints.multiply(Load(skipped), ints.binary("minimum", Load(length), 1)))
+    values = [
+        (skipped, ints.multiply(part, each)),
+        (length, ints.binary("maximum", left, 0)),
+        (start, first),
+        (stop, ints.add(Load(start), Load(length))),
+    ]
+    return [Store(place, ints.integer(value, address.offset_type)) for place, value in values]
 
 
 def _loop(loop: tiled.Loop, body: Body, address: Addressing) -> Loop:
     number, trips = address.tile_number(loop.index), address.tile_count(loop.index)
-    if not loop.split:
+    if loop.window or not loop.split:
         return counted_loop(number, 0, trips, body)
     ways, part = address.extent(loop.split.size), address.tile_number(loop.split)
     each = address.named("each", ints.quotient(trips, ways))

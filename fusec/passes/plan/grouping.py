@@ -107,20 +107,25 @@ class Grouping:
         """Starts again with each kernel computing the large tensors that it needs, and keeps the better.
 
         That suits the scores of a backward pass. Fusing any one of them is a loss, as long as the others are stored.
-        A tensor that is read at permuted indices may also be slower to fuse, and still be worth the memory.
+        One that has branches, or is read at permuted indices, may be slower to fuse and still be worth the memory.
         """
         extents, plain, reasons = self.facts.likely_extents, self.fused, self.reasons
         largest = max([self.facts.elements(tensor) for tensor, _ in self.facts.arrays], default=0)
         large = {tensor for tensor in self.open_tensors if self.facts.elements(tensor) > _LARGE * largest}
-        if not any(self._is_read_in_several_ways(tensor) for tensor in large - plain):
-            return steps
-        is_much = sum([bytes_of(tensor, extents) for tensor in large - plain]) > _MUCH_MEMORY
+        stored, starts = self.steps.in_order(large - plain), []
+        is_much = sum([bytes_of(tensor, extents) for tensor in stored]) > _MUCH_MEMORY
+        start = obvious | large | self._made_of_positions()
+        if is_much and (branched := [found for found in map(self._branches, stored) if found[0]]):
+            starts.append(start.union(*[each for each, _ in branched]) - ({last for _, last in branched} - large))
+        if any(map(self._is_read_in_several_ways, stored)):
+            starts.append(start)
         rivals = [Weighted(step, _WORTH_THE_MEMORY if is_much else 1) for step in steps]
-        self.fused, self.reasons = obvious | large | self._made_of_positions(), {}
-        if not is_faster(rivals, [Settled(hope_of(self._present_steps()) / _MOST_GAIN_OF_JOINING)]):
-            self._fuse_one_by_one(most_copies=1)
-            if is_faster(others := self._joined_steps(), rivals):
-                return others
+        for fused in starts:
+            self.fused, self.reasons = fused, {}
+            if not is_faster(rivals, [Settled(hope_of(self._present_steps()) / _MOST_GAIN_OF_JOINING)]):
+                self._fuse_one_by_one(most_copies=1)
+                if is_faster(others := self._joined_steps(), rivals):
+                    return others
         self.fused, self.reasons = plain, reasons
         return steps
 
@@ -143,8 +148,8 @@ class Grouping:
         plain, reasons, steps = self.fused, self.reasons, self._present_steps()
         self.fused, self.reasons = obvious, {}
         for tensor in self.open_tensors:
-            if self.definitions[tensor].summed and tensor not in self.fused and (branches := self._branches(tensor)):
-                self._try(branches - self.fused)
+            if self.definitions[tensor].summed and tensor not in self.fused:
+                self._try_branches(tensor)
         for siblings in self._sums_that_meet():
             self._try(siblings - self.fused)
         if self.fused is not obvious:
@@ -155,6 +160,18 @@ class Grouping:
             ):
                 return
         self.fused, self.reasons = plain, reasons
+
+    def _try_branches(self, tensor: Tensor) -> None:
+        """Where a sum follows the branches, as a mean follows a loss, they start in a kernel of their own.
+
+        Only there can their loop be split among blocks. Whether the sum joins them is a later choice.
+        """
+        (branches, meeting), before = self._branches(tensor), self.fused
+        if meeting in self.fused and self.definitions[self._kernels_that_read({meeting}, before)[0]].summed:
+            self.fused = before - {meeting}
+        self._try(branches - self.fused)
+        if tensor not in self.fused:
+            self.fused = before
 
     def _sums_that_meet(self) -> list[set[Tensor]]:
         """The sets of stored sums that have an operand in common, and that only one elementwise kernel reads."""
@@ -175,19 +192,19 @@ class Grouping:
     def _joined_steps(self) -> list[PossibleStep]:
         return [self.steps.step(each, self.fused) for each in joined(self.steps, self._stored(self.fused), self.fused)]
 
-    def _branches(self, tensor: Tensor) -> set[Tensor]:
-        """If several sums follow from a tensor: it, and all that does up to the first step in which those meet."""
+    def _branches(self, tensor: Tensor) -> tuple[set[Tensor], Tensor]:
+        """If several sums follow from a tensor: it and all that does before those meet, and the step where they do."""
         passed, pending, sums = {tensor}, set(self.readers[tensor]), 0
         while pending and sums < MOST_SUMS:
             pending.remove(first := self.steps.in_order(pending)[0])
             sums += bool(self.definitions[first].summed)
             if sums > 1 and not pending:
-                return passed
+                return passed, first
             if first in self.facts.outputs or (self.definitions[first].summed and not pending):
                 break
             passed.add(first)
             pending.update(self.readers[first])
-        return set()
+        return set(), tensor
 
     def _is_best_as_one_kernel(self, rival_us: float) -> bool:
         """Whether storing a tensor is hopeless beside the kernel that fuses them all, or beside the rival."""

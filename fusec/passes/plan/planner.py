@@ -11,12 +11,12 @@ The first step makes every choice, and the others apply them.
 from __future__ import annotations
 
 import gc
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 from fusec.errors import CompilerFault
-from fusec.ir.graph import Op, Tensor
+from fusec.ir.graph import Tensor
 from fusec.ir.nest.verifier import verify
 from fusec.ir.target import Target
 from fusec.ir.verification import verified
@@ -97,7 +97,7 @@ def assemble(assigned: list[Assigned], assigner: Assigner, reasons: Mapping[Tens
     steps: list[Step | Routed | Inverting] = []
     stored, pending = list[Tensor](), list(assigned)
     while pending:
-        chosen, totals = pending.pop(0), list[Op]()
+        chosen, totals = pending.pop(0), None
         if not isinstance(chosen, Scheduled):
             steps.append(chosen)
         else:
@@ -111,33 +111,33 @@ def assemble(assigned: list[Assigned], assigner: Assigner, reasons: Mapping[Tens
     return Program(tuple(steps), facts, target, why, choices_of(assigned), time_of(assigned))
 
 
-def _generate(chosen: Scheduled, facts: Facts, target: Target) -> tuple[Step, list[Op], Facts]:
+def _generate(chosen: Scheduled, facts: Facts, target: Target) -> tuple[Step, Members | None, Facts]:
     """One kernel, the Ops that add up its partial sums if it has any, and the facts with the sizes of its splits."""
-    space, schedule, totals = chosen.space, chosen.choice.schedule, list[Op]()
+    space, schedule, totals = chosen.space, chosen.choice.schedule, None
     nest = unsplit = tile(space.group, schedule.tiling, facts, target)
     verified(nest, verify, after="tiling", always=True)  # it takes next to nothing beside the search
     if schedule.blocks_per_processor:
         counts = space.cost(schedule).splits(schedule.blocks_per_processor)
         splits = {split_index(chosen.result, loop): ways for loop, ways in enumerate(counts)}
-        nest, totals = split(unsplit, list(splits))
+        nest, partials, totals = split(unsplit, list(splits), space.group)
         verified(nest, verify, after="splitting loops", always=True)
-        facts = facts.with_splits(splits, {old.tensor: new.tensor for old, new in zip(unsplit.results, nest.results)})
+        facts = facts.with_splits(splits, partials)
     kernel, parameters, spare_bytes = space.lower(nest, schedule, facts)
     fused = chosen.members.fused
     step = Step(nest, unsplit, schedule, kernel, parameters, fused, chosen.microseconds, chosen.note, spare_bytes)
     return step, totals, facts
 
 
-def _with_totals(totals: Sequence[Op], later: list[Assigned], scheduler: Scheduler, policy: Policy) -> list[Assigned]:
+def _with_totals(totals: Members, later: list[Assigned], scheduler: Scheduler, policy: Policy) -> list[Assigned]:
     """The later steps with `totals` among them: as one more kernel, or fused into their one elementwise reader."""
-    sums = tuple([op.out for op in totals])
-    alone = scheduler.schedule(Members(tuple(totals), sums), may_split=False, given=policy.total)._replace(note="")
+    sums = totals.results
+    alone = scheduler.schedule(totals, may_split=False, given=policy.total)._replace(note="")
     readers = [step for step in later if not set(sums).isdisjoint(_operands_of(step))]
     match readers:
         case [Scheduled(members=Members(ops, results)) as reader] if not any(op.summed for op in ops):
             if policy.backend != "library" and set(sums).isdisjoint(scheduler.facts.outputs):
                 with suppress(Declined):
-                    both = scheduler.schedule(Members((*totals, *ops), results), may_split=False)
+                    both = scheduler.schedule(Members((*totals.ops, *ops), results), may_split=False)
                     if both.microseconds < alone.microseconds + reader.microseconds:
                         return [both if step is reader else step for step in later]
     return [alone, *later]

@@ -23,6 +23,7 @@ from fusec.passes.rewrite.puts import lower_puts
 from fusec.passes.rewrite.raw_bytes import expose_bytes
 from fusec.passes.rewrite.repacking import repack
 from fusec.passes.rewrite.reshapes import split_axes
+from fusec.passes.rewrite.row_picks import share_passes_of_picks
 from fusec.passes.rewrite.scatters import lower_complex_products, lower_scatters
 from fusec.passes.rewrite.simplify import simplify
 from fusec.passes.rewrite.strategies import Strategy, strategy_for
@@ -51,6 +52,7 @@ def rewrite(
         "products": lambda graph: lower_complex_products(graph, device),
         "complex": split_complex,
         "resimplify": simplify,
+        "picks": share_passes_of_picks,
         "normalisers": move_normalisers,
         "bytes": expose_bytes,
         "merge": merge_axes,

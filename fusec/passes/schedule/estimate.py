@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from math import log, prod, sqrt
+from math import ceil, log, prod, sqrt
 
 from fusec.ir.integers import ceil_div
 from fusec.ir.nest import Loop, Nest, operations
@@ -26,6 +26,8 @@ class Estimate(ABC):
 
     def __init__(self, nest: Nest, facts: Facts, target: Target) -> None:
         self.nest, self.facts, self.target = nest, facts, target
+        self.result = nest.results[-1].tensor
+        """The tensor after which the kernel's splits are named."""
         self.trips = {index: ceil_div(facts.likely(index), tile) for index, tile in nest.tiles.items()}
         self.blocks, self.splittable = nest.blocks(self.trips.__getitem__), splittable_loops(nest)
         largest_grid = nest.blocks(lambda index: ceil_div(facts.bound(index), nest.tiles[index]))
@@ -45,6 +47,14 @@ class Estimate(ABC):
                 rows = prod([min(self.nest.tiles[index], self.facts.likely(index)) for index in operation.summed])
         return min(mean + sqrt(2 * mean * log(rows)), self.facts.bound(loop.index))
 
+    def trips_of(self, loop: Loop, ways: int) -> float:
+        """The trips that one block is likely to take of a loop that is split so many ways."""
+        if not loop.window:
+            return ceil_div(self.trips[loop.index], ways)
+        tile = self.nest.tiles[loop.index]
+        trips = (self.reach(loop) + (tile - 1) / 2) / tile
+        return trips if ways == 1 else ceil(trips / ways)
+
     def _diagonal(self, loop: Loop) -> int:
         """If a window leaves a triangle of one sum's terms: by how much its tiles overhang the diagonal."""
         steps = [operation for operation, _ in operations(self.nest.body)]
@@ -56,7 +66,7 @@ class Estimate(ABC):
     def splits(self, blocks_per_processor: int) -> list[int]:
         """How many ways each of the outer loops is split. A kernel made with a split keeps it, if only of 1."""
         counts = split_counts(self.nest, blocks_per_processor * self.target.processors, self.trips.__getitem__)
-        if made_for := self.facts.most_splits(self.nest.results[-1].tensor):
+        if made_for := self.facts.most_splits(self.result):
             return list(map(min, counts, made_for))
         while counts and counts[-1] == 1:
             counts.pop()
@@ -67,7 +77,7 @@ class Estimate(ABC):
         trips = [self.trips[loop.index] for loop in self.splittable]
         # Beyond the blocks that are wanted, the size of the grid makes no difference.
         blocks = min(self.blocks, max(block_counts) * self.target.processors + 1)
-        key = block_counts, self.nest.body, self.nest.symmetry is None, blocks, *trips
+        key = block_counts, self.nest.body, self.nest.merges, self.nest.symmetry is None, blocks, *trips
         return memo.recall(key, self._ways_to_split, block_counts)
 
     def _ways_to_split(self, block_counts: Sequence[int]) -> dict[tuple[int, ...], int]:

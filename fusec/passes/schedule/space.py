@@ -20,12 +20,15 @@ from fusec.passes.lower import Lowered
 from fusec.passes.schedule.estimate import Estimate
 from fusec.passes.schedule.memo import Memo
 from fusec.passes.tile.fusion import Group
+from fusec.passes.tile.loop_splitting import body_of_a_part
 from fusec.passes.tile.tiling import looped_indices, nest_around, statements_of
 
 # The numbers of blocks for each SM or core that a kernel's outer loops may be split for.
 _BLOCK_COUNTS = (1, 2, 3, 4, 6, 8, 16)
 # A move, or a further block on each processor, must gain this much, so that near ties fall alike for nearby extents.
 WORTHWHILE = 0.995
+# A merge is more than the cost model counts for it, which is a plain sum of the parts.
+_WORTH_A_MERGE = 0.97
 # The factors by which the Resizings change a tile.
 _FACTORS = (2, 0.5, 1.4, 0.7, 0.85)
 
@@ -139,10 +142,24 @@ class ScheduleSpace(ABC, Generic[S]):
         context = self.group, tiling, self.facts, self.target
         form = looped_indices(tiling, self.facts), tiling._replace(tiles=())
         body = self.memo.recall(form, statements_of, *context, self._operations)
-        return self._estimate(nest_around(body, *context), schedule)
+        nest = nest_around(body, *context)
+        if nest.merges and schedule.blocks_per_processor:
+            nest = replace(nest, body=self.memo.recall(body, body_of_a_part, nest, self.group))
+        estimate = self._estimate(nest, schedule)
+        estimate.result = self.group.results[-1].tensor
+        return estimate
 
     def _choice(self, schedule: S, block_counts: tuple[int, ...]) -> Choice:
+        """A kernel whose parts are merged has other stores than the whole one, so it is priced again if it wins."""
         cost = self.cost(schedule)
+        choice = self._priced(cost, schedule, block_counts)
+        if not (cost.nest.merges and choice.schedule.blocks_per_processor and 0 in block_counts):
+            return choice
+        parted = self._priced(self.cost(replace(schedule, blocks_per_processor=1)), schedule, block_counts[1:])
+        whole = self._priced(cost, schedule, (0,))
+        return parted if parted.microseconds < _WORTH_A_MERGE * whole.microseconds else whole
+
+    def _priced(self, cost: Estimate, schedule: S, block_counts: tuple[int, ...]) -> Choice:
         self.work_done += cost.work
         excess, scarcest = max((ratio, resource) for resource, ratio in cost.needs.items())
         time, blocks = inf, 0

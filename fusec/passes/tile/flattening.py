@@ -36,7 +36,7 @@ def flatten(group: Group, fused: Sequence[Index], facts: Facts) -> Group:
     results = tuple([each for result in group.results if isinstance(each := substitute(result, values), Access)])
     is_one_sum = len(results) == 1 and isinstance(results[0], Read) and any(op.summed for op in ops)
     symmetry = group.symmetry or (find_symmetry(group, ops[-1].free, ops[-1].summed, facts) if is_one_sum else None)
-    return replace(group, ops=tuple(ops), results=results, symmetry=symmetry)
+    return replace(group, ops=tuple(ops), results=results, symmetry=symmetry, unfused=group.ops)
 
 
 def ways_to_fuse_indices(group: Group, facts: Facts) -> list[tuple[Index, ...]]:

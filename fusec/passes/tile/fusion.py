@@ -33,6 +33,7 @@ from fusec.passes.tile.hidden_terms import HiddenTerms, hidden_terms
 from fusec.passes.tile.inlining import inline
 from fusec.passes.tile.matching import atom_for
 from fusec.passes.tile.members import Declined, Members
+from fusec.passes.tile.merge_rules import sums_to_merge
 from fusec.passes.tile.repeats import products_in_order
 from fusec.passes.tile.running import Weighting, in_one_loop, window_for, with_running_extremes
 from fusec.passes.tile.siblings import Siblings
@@ -67,6 +68,8 @@ class Group:
     """The indices of the result that only some sums in one loop have. None of them can be a persistent loop."""
     upper: Pair | None = None
     """Two of the root's summed indices. Its terms are 0 where the second is below the first."""
+    unfused: tuple[Op, ...] = ()
+    """The Ops as they were before any of their indices were fused."""
 
     @property
     def root(self) -> Op:
@@ -96,6 +99,14 @@ class Group:
         ops = {op.out: op for op in self.ops}
         windows = [window_for(each, ops, index) for each in self.weightings for index in ops[each.extreme].summed]
         return any(map(any, windows)) or bool(self.hidden)
+
+    @cached_property
+    def mergeable(self) -> list[Op]:
+        """The sums around a running extreme, if blocks may each take a part of their loop."""
+        if not self.weightings or self.symmetry or not all(isinstance(each, Read) for each in self.results):
+            return []
+        sums = sums_to_merge(self.ops, self.weightings, [each.tensor for each in self.results])
+        return [] if any(map(self.is_in_order, sums)) else sums
 
     def is_in_order(self, op: Op) -> bool:
         return any(each.out.name == op.out.name for each in self.in_order)

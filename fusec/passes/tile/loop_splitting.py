@@ -8,22 +8,55 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from math import isqrt, prod
+from typing import NamedTuple
 
+from fusec.ir.expr import cast
 from fusec.ir.graph import Index, Op, Read, Tensor, read
-from fusec.ir.nest import Fold, Loop, Map, Nest, Step, Symmetry, Update
+from fusec.ir.nest import Body, Fold, Loop, Map, Nest, Step, Symmetry, TileRead, Update
+from fusec.passes.tile.fusion import Group
+from fusec.passes.tile.members import Members
+from fusec.passes.tile.merge_rules import merged
+
+
+class Split(NamedTuple):
+    nest: Nest
+    partials: dict[Tensor, Tensor]
+    """For each sum, the tensor that has its parts."""
+    totals: Members | None
+    """What makes the kernel's results of those parts."""
 
 
 def splittable_loops(nest: Nest) -> list[Loop]:
-    """The persistent loop, or else the loops of the sums that are themselves the kernel's results, outermost first."""
+    """The persistent loop, or else the loops of the sums that a second kernel can finish, outermost first."""
     if isinstance(nest.body[-1], Loop):
         return [nest.body[-1]]
     loops: list[Loop] = []
-    match nest.body[: -len(nest.results)]:
-        case (*_, Fold(steps, body)) if _are_results(steps, nest):
-            while isinstance(loop := body[-1], Loop) and not loop.bounds:
+    match _up_to_the_sums(nest):
+        case (*_, Fold(steps, body)) if nest.merges or _are_results(steps, nest):
+            while isinstance(loop := body[-1], Loop) and not loop.stop and (nest.merges or not loop.window):
                 loops.append(loop)
                 body = loop.body
     return loops
+
+
+def body_of_a_part(nest: Nest, group: Group) -> Body:
+    """What a block does before a merge: it stores the sums themselves, and leaves the epilogue to the second kernel."""
+    *head, fold = _up_to_the_sums(nest)
+    assert isinstance(fold, Fold)
+    fused = {piece: index for index in group.indices for piece in index.pieces}
+    ops, stores = {op.out.name: op for op in group.unfused}, list[Map]()
+    for tile in [step.target for step in fold.steps]:
+        element = read(ops[tile.name].out, *[fused[index] for index in ops[tile.name].free])
+        stores.append(Map(element, cast(TileRead(tile, tile.indices), element.dtype)))
+    return *head, fold, *stores
+
+
+def _up_to_the_sums(nest: Nest) -> Body:
+    """The body without its stores, and without the epilogue that a merge would take over."""
+    end = len(nest.body) - len(nest.results)
+    while nest.merges and end > 1 and isinstance(nest.body[end - 1], Map):
+        end -= 1
+    return nest.body[:end]
 
 
 def _are_results(steps: Sequence[Step], nest: Nest) -> bool:
@@ -53,29 +86,40 @@ def block_count(nest: Nest, counts: Sequence[int]) -> int:
     return prod(counts)
 
 
-def split(nest: Nest, splits: Sequence[Index]) -> tuple[Nest, list[Op]]:
-    """Splits an outer loop for each of these new grid indices. For sums, also gives the Ops that finish them."""
+def split(nest: Nest, splits: Sequence[Index], group: Group) -> Split:
+    """Splits an outer loop of a Group's Nest for each of these new grid indices."""
     inner: Loop | None = None
     for loop, index in reversed(list(zip(splittable_loops(nest), splits))):
-        inner = Loop(loop.index, (*loop.body[:-1], inner or loop.body[-1]), index)
+        inner = replace(loop, body=(*loop.body[:-1], inner or loop.body[-1]), split=index)
     assert inner
-    wider = replace(nest, grid=(*nest.grid, *splits), tiles={**nest.tiles, **dict.fromkeys(splits, 1)})
+    wider = replace(nest, grid=(*nest.grid, *splits), tiles={**nest.tiles, **dict.fromkeys(splits, 1)}, merges=False)
     if isinstance(nest.body[-1], Loop):
-        return replace(wider, body=(*nest.body[:-1], inner)), []
+        return Split(replace(wider, body=(*nest.body[:-1], inner)), {}, None)
 
-    *head, fold = nest.body[: -len(nest.results)]
+    *head, fold = _up_to_the_sums(nest)
     assert isinstance(fold, Fold)
-    reducers, stores, totals = {step.target.name: step.reducer for step in fold.steps}, [], []
-    for result, store in zip(nest.results, nest.stores):
-        assert isinstance(result, Read)
-        out = result.tensor
-        partial = Tensor(f"{out.name}_partial", out.dtype, (*(index.size for index in splits), *out.shape))
-        stores.append(Map(read(partial, *splits, *result.subscripts), store.value))
-        free = tuple(Index(f"axis{axis}", size) for axis, size in enumerate(out.shape))
-        totals.append(Op(out, free, read(partial, *splits, *free), tuple(splits), reducers[out.name]))
+    partials, stores = dict[Tensor, Tensor](), list[Map]()
+    for store in replace(nest, body=body_of_a_part(nest, group)).stores if nest.merges else nest.stores:
+        assert isinstance(store.target, Read)
+        out = store.target.tensor
+        partials[out] = Tensor(f"{out.name}_partial", out.dtype, (*(index.size for index in splits), *out.shape))
+        stores.append(Map(read(partials[out], *splits, *store.target.subscripts), store.value))
+    results = tuple([each.tensor for each in nest.results])
+    if nest.merges:
+        parts = {op.out: read(partials[op.out], *splits, *op.free) for op in group.unfused if op.out in partials}
+        totals = merged(group.unfused, group.weightings, parts, splits, results)
+    else:
+        reducers = {step.target.name: step.reducer for step in fold.steps}
+        totals = [_total(out, partials[out], splits, reducers[out.name]) for out in results]
     # The partial sums of a symmetric sum make a symmetric matrix.
     symmetry = Symmetry((splits[0], splits[1])) if _sums_a_square(nest) else nest.symmetry
-    return replace(wider, body=(*head, Fold(fold.steps, (inner,)), *stores), symmetry=symmetry), totals
+    parted = replace(wider, body=(*head, Fold(fold.steps, (inner,)), *stores), symmetry=symmetry)
+    return Split(parted, partials, Members(tuple(totals), results))
+
+
+def _total(out: Tensor, partial: Tensor, splits: Sequence[Index], reducer: str) -> Op:
+    free = tuple(Index(f"axis{axis}", size) for axis, size in enumerate(out.shape))
+    return Op(out, free, read(partial, *splits, *free), tuple(splits), reducer)
 
 
 def _sums_a_square(nest: Nest) -> bool:

@@ -42,7 +42,7 @@ def _seen_elsewhere(members: Members, facts: Facts, twinned: Iterable[Tensor]) -
     names = {tensor.name for tensor in twinned}
     repeated, seen = {tensor for tensor in fused if tensor.name in names}, set[Tensor]()
     for op in reversed(members.ops):
-        if op.out in fused and (op.out in repeated or not own.issuperset(facts.readers[op.out])):
+        if op.out in fused and (op.out in repeated or not own.issuperset(facts.readers.get(op.out, ()))):
             repeated.update(op.operands)
             if op.is_named or op.out in seen:
                 seen.update([op.out, *op.operands])

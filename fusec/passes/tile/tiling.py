@@ -87,7 +87,11 @@ def nest_around(body: Body, group: Group, tiling: Tiling, facts: Facts, target: 
         grid.sort(key=lambda index: -_reuse(index, arrays, tiles, facts, target))
     pair = group.symmetry.pair if group.symmetry and not (tiling.persistent or tiling.stages_result) else ()
     is_square = looped.issuperset(pair) and len({tiles[index] for index in pair}) == 1
-    return Nest(tuple(grid), body, tiles, group.symmetry if is_square else None, group.serial)
+    # Several blocks would store the same part of a sum that lacks an index of the grid.
+    is_shared = any(not set(grid).issubset(op.free) for op in group.mergeable)
+    has_loop = any(looped.intersection(op.summed) for op in group.mergeable)
+    merges = has_loop and not (is_shared or tiling.persistent)
+    return Nest(tuple(grid), body, tiles, group.symmetry if is_square else None, group.serial, merges)
 
 
 def _reuse(index: Index, arrays: list[Access], tiles: dict[Index, int], facts: Facts, target: Target) -> float:
