@@ -100,7 +100,7 @@ class _Architecture(NamedTuple):
     float64_mma: tuple[int, int] | None = None
     """The rows and the rate of `mma.sync`, where it is of use."""
     wgmma_rate: int = 0
-    """The rate of `wgmma` on halves, within the limit of power. Only Hopper has it."""
+    """The rate of `wgmma` on halves. Only Hopper has it."""
     costs: GpuCosts = GpuCosts()
     """An architecture that has not been calibrated takes Hopper's constants."""
 
@@ -114,7 +114,7 @@ _ARCHITECTURES = {
     86: _Architecture(128, 128, 240, 90, 256),
     87: _Architecture(192, 128, 900, 90, 1024),
     89: _Architecture(128, 128, 240, 90, 256),
-    90: _Architecture(256, 128, 1400, 98, 1250, (16, 128), wgmma_rate=1500),
+    90: _Architecture(256, 128, 1400, 98, 1250, (16, 128), wgmma_rate=2048),
     100: _Architecture(256, 128, 2800, 98, 1024, (16, 64)),
     103: _Architecture(256, 128, 2800, 98, 1024),
     110: _Architecture(256, 128, 2800, 98, 1024),

@@ -174,6 +174,9 @@ class _Printer:
             case lanes.Scope(label, body):
                 comment = re.sub(r"[^ -~]|[\\?]", " ", label)
                 return [f"{{  // {comment}", *self.body(body, dict(names)), "}"]
+            case lanes.Edge(is_clear, clear, general):
+                quick, slow = (self.body(each, dict(names)) for each in (clear, general))
+                return [f"if ({self.expr(is_clear, names)}) {{", *quick, "} else {", *slow, "}"]
             case lanes.Branch(condition, body):
                 return [f"if ({self.expr(condition, names)}) {{", *self.body(body, dict(names)), "}"]
         raise CompilerFault(f"not a statement of Lanes: {statement}")

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fusec.codegen.emulator.memory import Memory, poison
+from fusec.codegen.emulator.memory import Memory, poison, uniform
 from fusec.codegen.emulator.warpgroups import Warpgroups, swizzled
 from fusec.errors import CompilerFault
 from fusec.ir.lanes import CHUNK_BYTES, SWIZZLED_ROWS
@@ -72,9 +72,3 @@ def _elements(box: Box) -> np.ndarray:
     elements = np.zeros(offsets.size, box.source.data.dtype)
     elements[is_inside] = box.source.read(offsets[is_inside], None)
     return elements
-
-
-def uniform(value: Any) -> int:
-    if np.min(value) != np.max(value):
-        raise CompilerFault("a bulk copy differs between threads")
-    return int(np.ravel(value)[0])

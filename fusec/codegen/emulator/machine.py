@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from fusec.codegen.emulator import warps
-from fusec.codegen.emulator.copy_engine import Box, CopyEngine, uniform
-from fusec.codegen.emulator.memory import Memory, PrivateMemory, Races, SharedMemory, poison
+from fusec.codegen.emulator.copy_engine import Box, CopyEngine
+from fusec.codegen.emulator.memory import Memory, PrivateMemory, Races, SharedMemory, poison, uniform
 from fusec.codegen.emulator.warpgroups import Warpgroups
 from fusec.codegen.representation import slots
 from fusec.errors import CompilerFault
@@ -154,6 +154,9 @@ class _Machine:
                 return self.loop(statement, variables)
             case lanes.Scope(_, body):
                 return self.body(body, variables)
+            case lanes.Edge(expr, clear, general):
+                is_clear, sides = self.expr(expr, variables), [self.body(each, variables) for each in (general, clear)]
+                return lambda: sides[uniform(is_clear())]()
             case lanes.Branch(condition, body):
                 return self.body((lanes.Let(_IN_BRANCH, condition), *body), variables)
         raise CompilerFault(f"not a statement of Lanes: {statement}")
@@ -167,13 +170,8 @@ class _Machine:
         holder: list[Any] = [None]
         body, number = self.body(loop.body, {**variables, loop.var.name: holder}), loop.var.dtype.numpy.type
 
-        def common(bound: Any) -> int:
-            if bound.ndim and bound.min() != bound.max():
-                raise CompilerFault(f"the bounds of the loop over {loop.var} differ between threads")
-            return int(bound.flat[0] if bound.ndim else bound)
-
         def run_loop() -> None:
-            for holder[0] in map(number, range(common(start()), common(stop()))):
+            for holder[0] in map(number, range(uniform(start()), uniform(stop()))):
                 body()
 
         return run_loop

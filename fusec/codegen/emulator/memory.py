@@ -22,6 +22,13 @@ def poison(size: int) -> np.ndarray:
     return np.full(-(-size // 8) * 4, _POISON, np.uint16).view(np.uint8)
 
 
+def uniform(value: Any) -> int:
+    """A number that all threads must have in common."""
+    if value.ndim and value.min() != value.max():
+        raise CompilerFault("a loop's bounds, a branch or a bulk copy differ between threads")
+    return int(value.flat[0] if value.ndim else value)
+
+
 def _where(mask: Any, *arrays: Any) -> list[np.ndarray]:
     """The mask at full size, and the elements of each array that it picks."""
     shape = np.broadcast(mask, *arrays).shape

@@ -409,6 +409,22 @@ class Branch(Statement):
 
 
 @value_class
+class Edge(Statement):
+    """Work that is quicker on a tile which is clear of the edges of the extents, or of a mask.
+
+    The `general` body is right for any tile. The condition is the same for all threads, and for a whole trip of a loop.
+    """
+
+    is_clear: Expr
+    clear: Body
+    general: Body
+
+    @property
+    def body(self) -> Body:
+        return self.clear + self.general
+
+
+@value_class
 class Fetch(Statement):
     """Fills tiles in shared memory from main memory, in parts that a pipeline may run at different times.
 

@@ -71,6 +71,8 @@ def headline(statement: lanes.Statement) -> str:
             return f"fetch {', '.join(tile.name for tile in tiles)}:"
         case lanes.KSteps(number, count, fragments):
             return f"k-steps {number} in 0..{count}, through {', '.join(each.name for each in fragments)}:"
+        case lanes.Edge(is_clear):
+            return f"clear of edges if {is_clear}:"
         case lanes.Scope(label):
             return f"{label}:"
         case lanes.Branch(condition):
@@ -90,6 +92,8 @@ def _parts(statement: lanes.Statement) -> Body:
             parts: dict[str, Body] = {"locate": subscripts, "copy": copies, "load": loads, "produce": produce}
         case lanes.KSteps(_, _, _, read, multiply):
             parts = {"read": read, "multiply": multiply}
+        case lanes.Edge(_, clear, general):
+            parts = {"clear": clear, "general": general}
         case _:
             return getattr(statement, "body", ())
     return tuple(lanes.Scope(label, body) for label, body in parts.items() if body)

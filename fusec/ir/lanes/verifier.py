@@ -139,6 +139,10 @@ def _check_statement(statement: lanes.Statement, scope: _Scope) -> None:
             _check_ref(source, scope)
         case lanes.Loop():
             _check_loop(statement, scope)
+        case lanes.Edge(is_clear, clear, general):
+            _check_expr(is_clear, scope, DType.BOOL)
+            _check_body(clear, scope)
+            _check_body(general, scope)
         case lanes.Fetch():
             _check_fetch(statement, scope)
         case lanes.KSteps():

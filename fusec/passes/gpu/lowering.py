@@ -16,6 +16,7 @@ from fusec.passes.facts import Facts
 from fusec.passes.gpu import maps, sums, warpgroups
 from fusec.passes.gpu.assembler import blocks_to_ask_for, has_functions_among_products, register_limit
 from fusec.passes.gpu.early_loads import EarlyLoad, early_loads
+from fusec.passes.gpu.edges import join_edges
 from fusec.passes.gpu.layouts import Layouts
 from fusec.passes.gpu.moves import Mover
 from fusec.passes.gpu.occupancy import Occupancy, spare_register_bytes
@@ -44,7 +45,7 @@ def lower_kernel(
     raster = raster_for(nest, layouts, resident * target.processors)
     plain = lower(nest, address, GpuLowering(nest, address, layouts, early), raster)
     barrier = Barrier(publishes=bool(layouts.warpgroups))
-    body, rings = pipeline(postpone_waits(plain), schedule.stages, barrier)
+    body, rings = pipeline(postpone_waits(join_edges(plain)), schedule.stages, barrier)
     offsets = allocate(verified_body(body, address, after="pipelining"))
     body = verified_body(insert_barriers(body, offsets, rings, barrier), address, after="placing barriers")
     kernel, parameters, _ = finished(body, address, offsets, resident)

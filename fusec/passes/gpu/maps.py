@@ -7,9 +7,23 @@ from typing import NamedTuple
 
 from fusec.ir import integers as ints
 from fusec.ir.dtypes import DType
-from fusec.ir.expr import Apply, Const, Expr, Var, apply, cast, either
+from fusec.ir.expr import Apply, Const, Expr, Var, cast, either
 from fusec.ir.graph import Index, Read, indices_in
-from fusec.ir.lanes import THREAD, Body, Branch, Fetch, Load, Loop, Pace, Scope, Statement, Store, counted_loop, when
+from fusec.ir.lanes import (
+    THREAD,
+    Body,
+    Branch,
+    Edge,
+    Fetch,
+    Load,
+    Loop,
+    Pace,
+    Scope,
+    Statement,
+    Store,
+    counted_loop,
+    when,
+)
 from fusec.ir.layout import Digits, Layout, count
 from fusec.ir.nest import Access, Cases, Map, Reduce, Tile, TileRead, is_repair
 from fusec.passes.gpu import bulk
@@ -41,13 +55,12 @@ def compute(operation: Map, move: Mover, image: Map | None = None) -> Statement:
         return _store_result(operation, image or operation, move)
     if isinstance(operation.value, Cases):
         return _unroll(operation, operation.value.places(target), operation.value.values, move)
-    whole = _store_tile(operation, target, move.layouts.outline.value(operation), move)
+    general = _store_tile(operation, target, move.layouts.outline.value(operation), move)
     if not (plain := move.layouts.outline.unmasked.get(operation)):
-        return whole
+        return general
     test = plain.holds(move.layouts.tiles.__getitem__)
-    is_plain = lowered(test, Layout(), move.address, move.arrived.__getitem__)
-    quick = _store_tile(operation, target, plain.value, move)
-    return Scope("map", (when(is_plain, (quick,)), when(apply("invert", is_plain), (whole,))))
+    is_clear = lowered(test, Layout(), move.address, move.arrived.__getitem__)
+    return Scope("map", (Edge(is_clear, (_store_tile(operation, target, plain.value, move),), (general,)),))
 
 
 def _store_tile(operation: Map, target: Tile, expr: Expr, move: Mover) -> Statement:
@@ -64,7 +77,8 @@ def _store_tile(operation: Map, target: Tile, expr: Expr, move: Mover) -> Statem
     body = each_vector(operation, loads + move.store(target, layout, lets, _unrounded(value)), move, ahead)
     held = address.slot(move.in_registers[target], layout)
     zeroing = address.each_slot(layout, (Store(held, _zeroed(operation, Load(held), move)),))
-    return Scope("map", (*body, when(address.has_edge(layout, _unmasked_sums(operation, move)), zeroing)))
+    is_clear = address.is_clear(layout, _unmasked_sums(operation, move))
+    return Scope("map", (*body, *((Edge(is_clear, (), zeroing),) if is_clear else zeroing)))
 
 
 def _unroll(operation: Map, places: Sequence[TileRead], values: Sequence[Expr], move: Mover) -> Statement:

@@ -15,6 +15,7 @@ from fusec.ir.lanes import (
     THREAD,
     Body,
     Buffer,
+    Edge,
     KSteps,
     Load,
     Mma,
@@ -27,7 +28,6 @@ from fusec.ir.lanes import (
     Store,
     accumulate,
     counted_loop,
-    when,
 )
 from fusec.ir.layout import Digit, Layout, count
 from fusec.ir.nest import Reduce, Step, Tile, TileRead, Update
@@ -80,8 +80,8 @@ def add(step: Reduce, move: Mover) -> Statement:
 
     # With its terms in registers, masks would be most of the work, so only a tile that has an edge gets them.
     may_branch = not step.loads and inside != TRUE and move.address.looped.issuperset(masked)
-    if may_branch and (has_edge := move.address.has_edge(layout, masked)) != TRUE:
-        return Scope("reduce", (when(has_edge, added(inside)), when(apply("invert", has_edge), added(TRUE))))
+    if may_branch and (is_clear := move.address.is_clear(layout, masked)):
+        return Scope("reduce", (Edge(is_clear, added(TRUE), added(inside)),))
     return Scope("reduce", added(inside))
 
 

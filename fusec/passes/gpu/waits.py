@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from fusec.ir.lanes import (
     Body,
+    Edge,
     MmaGroup,
     MmaWait,
     Space,
@@ -65,7 +66,7 @@ def _must_wait(statement: Statement, wait: MmaWait) -> bool:
     busy = {ref.buffer for ref in wait.sums + wait.operands if ref.buffer.space is Space.PRIVATE}
     if isinstance(statement, MmaGroup):
         return any(isinstance(each, WarpgroupMma) and each.overwrites and each.c.buffer in busy for each in inside)
-    return any(map(is_serial_loop, inside)) or any(
+    return any(is_serial_loop(each) or isinstance(each, Edge) for each in inside) or any(
         ref.buffer in busy or (is_write and ref.buffer.space is Space.SHARED)
         for ref, is_write in references((statement,))
     )

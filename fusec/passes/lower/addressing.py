@@ -203,12 +203,13 @@ class Addressing:
         inside = [ints.less(self.steps(layout, index), room[index]) for index in ragged]
         return ints.all_of(self.in_tile(layout, indices), *inside)
 
-    def has_edge(self, layout: Layout, indices: Sequence[Index]) -> Expr:
-        """A condition that is true in all threads if any of them may be out of bounds."""
+    def is_clear(self, layout: Layout, indices: Sequence[Index]) -> Expr | None:
+        """A condition, the same in all threads, that none of them is out of bounds. It is None if some always are."""
         if self.in_tile(layout, indices) != TRUE:
-            return TRUE
-        ends = [ints.less(ints.add(self.origin(i), self.tiles[i] - 1), self.extent(i.size)) for i in indices]
-        return apply("invert", ints.all_of(*ends))
+            return None
+        return ints.all_of(
+            *[ints.less(ints.add(self.origin(i), self.tiles[i] - 1), self.extent(i.size)) for i in indices]
+        )
 
     def owns(self, layout: Layout) -> Expr:
         """A mask that is true in exactly one of the threads that hold each element."""
