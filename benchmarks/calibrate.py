@@ -18,16 +18,16 @@ import time
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import asdict, replace
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
 import numpy as np
 
 import fusec
+from benchmarks.calibration_cases import SUITES, cases_of
 from fusec.benchmarking import timing
-from fusec.benchmarking.arrays import module_for, random_operands, release_memory
-from fusec.benchmarking.suites import SUITES
+from fusec.benchmarking.arrays import module_for, release_memory
 from fusec.driver import records
 from fusec.passes.plan.choices import Policy
 from fusec.passes.plan.grouping import Grouping
@@ -49,21 +49,7 @@ _DECISIVENESS, _CHOICE_WEIGHT = 50, 5
 
 
 def fused(case, **options):
-    chain = case.chain
-    return fusec.fuse(lambda *arrays: chain(fusec.einsum, *arrays), backend="generated", **options)
-
-
-def untouched_operands(case):
-    orders = zip(case.operands.split(","), (case.layouts or case.operands).split(","))
-    return tuple(
-        np.empty([case.extents[label] for label in layout], case.dtype).transpose([*map(layout.index, labels)])
-        for labels, layout in orders
-    )
-
-
-@cache
-def cases_of(suite, seed):
-    return {case.name: case for case in SUITES[suite](seed)}
+    return fusec.fuse(case.function, backend="generated", **options)
 
 
 def tune_case(job, device, lock, **settings):
@@ -87,7 +73,7 @@ def tune_case(job, device, lock, **settings):
 
         def microseconds(self, launcher, best_us=None):
             with lock:
-                if device == "cuda":
+                if device == "cuda" and job["suite"] != "warpgroups":  # whose kernels are long, and on PyTorch's stream
                     us = timing.device_us(lambda: launcher.run(*self._values), calls=3, replays=5, pause_seconds=0)
                 else:
                     us = super().microseconds(launcher)
@@ -96,7 +82,7 @@ def tune_case(job, device, lock, **settings):
 
     try:
         with lock:
-            operands = random_operands(case, xp)
+            operands = case.operands(device)
             release_memory(xp)
         with mock.patch.object(trials, "Trials", LoggingTrials):
             report = fused(case).tune(*operands, progress=False, **settings).tuning
@@ -157,7 +143,7 @@ def request_of(row):
     if case.extents != row["extents"]:
         raise ValueError(f"the case {row['name']} has changed since it was measured")
     function = fused(case, target=row["target"])
-    described = list(map(describe, function.source.arguments(untouched_operands(case), {})))
+    described = list(map(describe, function.source.arguments(case.untouched_operands(), {})))
     return ArgumentMap(
         function._dispatcher.trace(described, None), described, Site(NUMPY, function._dispatcher.options), "C"
     ).request
@@ -244,6 +230,7 @@ def fit(arguments):
 
     cases = priced_cases(read_rows(arguments))
     start = asdict(cases[0].costs)
+    start = {name: start[name] for name in arguments.constants or start}
 
     def constants(exponents):
         return {name: value * float(factor) for (name, value), factor in zip(start.items(), np.exp(exponents))}
@@ -265,6 +252,7 @@ def main(argv=None):
     parser.add_argument("--suites", nargs="+", choices=SUITES, default=list(SUITES))
     parser.add_argument("--seed", nargs="+", type=int, default=[1], help="default: 1; the reported figures use 0")
     parser.add_argument("--cases", nargs="+", metavar="NAME", help="default: all")
+    parser.add_argument("--constants", nargs="+", metavar="NAME", help="those to fit; default: all")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="default: cuda")
     parser.add_argument("--jobs", type=int, default=1, help="processes that tune at once; default: 1")
     parser.add_argument(

@@ -26,23 +26,27 @@ class EarlyLoad:
 def early_loads(nest: Nest, layouts: Layouts, spare_bytes: Sequence[int]) -> list[EarlyLoad]:
     """Moves each load up as far as a thread has `spare_bytes` of registers during every operation that it passes.
 
-    A load never leaves or crosses a loop.
+    A load never leaves or crosses a loop. Within one, it moves only if warpgroups' products can run meanwhile.
     """
     placed = list(operations(nest.body))
-    room = [0 if loops else spare for (_, loops), spare in zip(placed, spare_bytes, strict=True)]
+    room, has_warpgroups = list(spare_bytes), bool(layouts.warpgroups)
     loads: list[EarlyLoad] = []
     latest: dict[Hashable, tuple[EarlyLoad, int]] = {}
     for now, (operation, loops) in enumerate(placed):
-        if loops or isinstance(operation, Contract) or not _loads_all_at_once(operation, layouts):
+        if (
+            (loops and not has_warpgroups)
+            or isinstance(operation, Contract)
+            or not _loads_all_at_once(operation, layouts)
+        ):
             continue
-        may_move = not _follows_only_one_product([each for each, _ in placed[:now]])
+        may_move = has_warpgroups or not _follows_only_one_product([each for each, _ in placed[:now]])
         for read in operation.reads:
             footprint = layouts.of[operation].along(indices_in(read))
             size = register_bytes(footprint, read.dtype)
-            elements = _elements(read, footprint, nest)
+            elements = loops, _elements(read, footprint, nest)
             earlier, last_use = latest.get(elements, (None, -1))
             start = now
-            while may_move and start > last_use + 1 and room[start - 1] >= size:
+            while may_move and start > last_use + 1 and placed[start - 1][1] == loops and room[start - 1] >= size:
                 start -= 1
                 room[start] -= size
             if earlier and start <= last_use + 1:

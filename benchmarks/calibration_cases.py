@@ -1,0 +1,87 @@
+"""The cases whose timings the cost model is fitted to: the suites of einsums, and PyTorch functions of halves."""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import NamedTuple
+
+import numpy as np
+
+import fusec
+from fusec.benchmarking import suites
+from fusec.benchmarking.arrays import module_for, random_operands
+
+SUITES = (*suites.SUITES, "warpgroups")
+
+
+class CalibrationCase(NamedTuple):
+    function: Callable
+    extents: dict | list
+    operands: Callable
+    """Gives random operands on a device."""
+    untouched_operands: Callable
+    """Gives operands on the host that cost no memory."""
+
+
+@cache
+def cases_of(suite, seed):
+    return (
+        _of_halves() if suite == "warpgroups" else {case.name: _of_einsums(case) for case in suites.SUITES[suite](seed)}
+    )
+
+
+def _of_einsums(case):
+    def untouched():
+        orders = zip(case.operands.split(","), (case.layouts or case.operands).split(","))
+        return tuple(
+            np.empty([case.extents[label] for label in layout], case.dtype).transpose([*map(layout.index, labels)])
+            for labels, layout in orders
+        )
+
+    chain = case.chain
+    return CalibrationCase(
+        lambda *arrays: chain(fusec.einsum, *arrays),
+        case.extents,
+        lambda device: random_operands(case, module_for(device)),
+        untouched,
+    )
+
+
+def _of_halves():
+    """Their extents differ from those of the suite `functions`."""
+    import torch
+    from torch.nn.functional import silu
+
+    def biased(q, k, v, bias):
+        return torch.softmax(q @ k.mT * 0.11 + bias, -1) @ v
+
+    def plain(q, k, v):
+        return torch.softmax(q @ k.mT * 0.11, -1) @ v
+
+    def causal(q, k, v):
+        place = torch.arange(q.shape[1], device=q.device)
+        return torch.softmax((q @ k.mT * 0.11).masked_fill(place > place[:, None], -torch.inf), -1) @ v
+
+    def case(function, *shapes):
+        def operands(device):
+            return [torch.randn(shape, device=device).bfloat16() * shape[-1] ** -0.25 for shape in shapes]
+
+        untouched = partial(tuple, [torch.empty(shape, dtype=torch.bfloat16) for shape in shapes])
+        return CalibrationCase(function, [*map(list, shapes)], operands, untouched)
+
+    wide, narrow = (44, 3072, 128), (44, 3072, 64)
+    return {
+        "square": case(torch.matmul, (5120, 3072), (3072, 4608)),
+        "shallow": case(lambda a, b: a @ b.T, (12288, 320), (6144, 320)),
+        "shifted": case(lambda a, b: (a + 1) @ b, (5120, 2048), (2048, 3072)),
+        "gates": case(lambda x, a, b: silu(x @ a) * (x @ b), (12288, 1536), (1536, 2048), (1536, 2048)),
+        "layers": case(lambda x, a, b: torch.relu(x @ a) @ b, (700_000, 96), (96, 192), (192, 64)),
+        "logits": case(lambda x, w: torch.logsumexp((x @ w.T).float(), -1), (6144, 1024), (32003, 1024)),
+        "wide-heads": case(plain, *[wide] * 3),
+        "narrow-heads": case(plain, *[narrow] * 3),
+        "wide-causal": case(causal, *[wide] * 3),
+        "narrow-causal": case(causal, *[narrow] * 3),
+        "biased": case(biased, *[(600, 512, 48)] * 3, (512, 512)),
+        "wide-gradients": case(fusec.vjp(plain), *[wide] * 4),
+        "narrow-gradients": case(fusec.vjp(plain), *[narrow] * 4),
+        "causal-gradients": case(fusec.vjp(causal), *[narrow] * 4),
+    }
