@@ -30,6 +30,7 @@ _DERIVED_NAMES = {
     r"(.+)_weights\d+": "weights({})",
     r"(.+?)(?:_running)?_tile": "tile({})",
     r"(.+)_running": "running({})",
+    r"(.+)_rounded": "rounded({})",
     r"(.+)_twin0": "copy({})",
     r"(.+)_twin[1-9]": "twin({})",
     r"packed_(.+)": "packed({})",

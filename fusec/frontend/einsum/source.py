@@ -18,7 +18,7 @@ from fusec.frontend.rules import Category, EinsumLabels, OperandType, Signature,
 from fusec.frontend.source import ArrayType, Probes, Traced
 from fusec.ir.dtypes import DType, promote
 from fusec.ir.expr import Expr, apply, cast
-from fusec.ir.graph import Affine, Graph, Tensor, read
+from fusec.ir.graph import Affine, Graph, Tensor, indices_in, read
 from fusec.ir.graph.builder import GraphBuilder
 
 __all__ = ["EinsumSource", "Factor", "check_keywords", "effective", "factor_dtype", "split_call"]
@@ -202,7 +202,10 @@ def _add_product(
     factors = []
     for labels, operand, dtype in zip(matched.inputs, operands, dtypes):
         subscripts = [Affine.of(indices[label]) for label in labels]
-        factors.append(widened(operand.broadcast_at(subscripts, [matched.extents[label] for label in labels]), dtype))
+        factor = widened(operand.broadcast_at(subscripts, [matched.extents[label] for label in labels]), dtype)
+        # A step of its own shows that the wider dtype was asked for, so that no partial product is rounded to a half.
+        is_promoted = operand.dtype.is_half and not dtype.is_half and len(operands) > 2
+        factors.append(builder.element(indices_in(factor), factor) if is_promoted else factor)
     free = [indices.pop(label) for label in matched.output]
     return builder.define(free, long_product(*factors), list(indices.values()))
 

@@ -6,7 +6,8 @@ from collections.abc import Container, Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
-from fusec.ir.expr import Apply, Expr
+from fusec.ir.dtypes import DType
+from fusec.ir.expr import Apply, Const, Expr, apply, bitcast
 from fusec.ir.graph import Affine, ComplexMatrix, Index, Op, Position, Read, indices_in, read
 
 Roles = dict[str, list[Index]]
@@ -29,6 +30,21 @@ def matrix_operands(op: Op) -> tuple[Expr, Expr] | None:
     left, right = (set(indices_in(operand)) for operand in operands)
     spans_all = left & right >= set(op.summed) and left | right >= set(op.free)
     return operands if spans_all and left - right and right - left else None
+
+
+def rounded_to_tf32(value: Expr) -> Expr:
+    """A float32 value with the 11 digits of float16. Ties go away from zero, as they do for a matrix instruction."""
+    bits = apply("add", bitcast(value, DType.UINT32), Const(0x1000, DType.UINT32))
+    leading = bitcast(apply("bitwise_and", bits, Const(0xFFFFE000, DType.UINT32)), DType.FLOAT32)
+    return apply("select", apply("equal", value, value), leading, value)
+
+
+def before_tf32(value: Expr) -> Expr | None:
+    """What was rounded, if the value is `rounded_to_tf32`."""
+    match value:
+        case Apply("select", (_, _, source), DType.FLOAT32) if value == rounded_to_tf32(source):
+            return source
+    return None
 
 
 def role_of(index: Index, summed: Container[Index], left: Container[object], right: Container[object]) -> str:

@@ -6,14 +6,15 @@ from collections import defaultdict
 from collections.abc import Sequence
 from math import inf, prod
 
-from fusec.ir.expr import node_count
-from fusec.ir.graph import Tensor, bytes_of
+from fusec.ir.expr import Apply, node_count
+from fusec.ir.graph import Op, Read, Tensor, bytes_of
 from fusec.ir.graph.products import matrix_operands
 from fusec.passes.plan.choices import Beside, Steps
 from fusec.passes.plan.joining import joined
 from fusec.passes.plan.kernel_or_library import Assigned, Assigner
 from fusec.passes.plan.races import Contender, Settled, Weighted, about, hope_of, is_faster, time_of
 from fusec.passes.plan.steps import MOST_NODES, MOST_SUMS, PossibleStep, PossibleSteps, Refused, Results
+from fusec.passes.rewrite.halves import FEWEST_ROUNDED
 from fusec.passes.tile.members import Declined, Members
 from fusec.passes.tile.permutations import is_permuted
 
@@ -37,6 +38,8 @@ class Grouping:
         self.open_tensors = [tensor for tensor in self.definitions if tensor not in self.facts.outputs]
         """The tensors that may be either fused or stored."""
         self.fused: set[Tensor] = set()
+        self._roundings = {op.out: product for op in self.facts.ops if (product := self._rounded_by(op))}
+        """Each large product that is only rounded to a half, by the tensor that has the result. The two go together."""
         self.reasons: dict[Tensor, str] = {}
         self._chosen: list[PossibleStep] | None = None
 
@@ -69,6 +72,17 @@ class Grouping:
             else:
                 self._chosen = self._improved(rival_us)
         return self._chosen
+
+    def _rounded_by(self, op: Op) -> Tensor | None:
+        match op.body:
+            case Apply("cast", (Read(tensor),), dtype) if dtype.is_half and op.out not in self.facts.outputs:
+                is_own = tensor in self.open_tensors and self.readers[tensor] == [op.out]
+                is_large = is_own and self.facts.elements(tensor) >= FEWEST_ROUNDED
+                return tensor if is_large and matrix_operands(self.definitions[tensor]) else None
+        return None
+
+    def _is_sum(self, tensor: Tensor) -> bool:
+        return bool(self.definitions[self._roundings.get(tensor, tensor)].summed)
 
     def _fuse_for_libraries(self) -> None:
         """Fuses only what a library would do itself in the same call."""
@@ -148,7 +162,7 @@ class Grouping:
         plain, reasons, steps = self.fused, self.reasons, self._present_steps()
         self.fused, self.reasons = obvious, {}
         for tensor in self.open_tensors:
-            if self.definitions[tensor].summed and tensor not in self.fused:
+            if self._is_sum(tensor) and tensor not in self.fused:
                 self._try_branches(tensor)
         for siblings in self._sums_that_meet():
             self._try(siblings - self.fused)
@@ -177,9 +191,10 @@ class Grouping:
         """The sets of stored sums that have an operand in common, and that only one elementwise kernel reads."""
         found: dict[tuple[Tensor, Tensor], set[Tensor]] = defaultdict(set)
         for tensor in self.open_tensors:
-            if self.definitions[tensor].summed and tensor not in self.fused:
+            if self._is_sum(tensor) and tensor not in self.fused:
                 root, *others = self._kernels_that_read({tensor}, self.fused | {tensor})
-                for operand in () if others or self.definitions[root].summed else self.definitions[tensor].operands:
+                operands = self.definitions[self._roundings.get(tensor, tensor)].operands
+                for operand in () if others or self.definitions[root].summed else operands:
                     found[root, operand].add(tensor)
         return [each for each in found.values() if len(each) > 1]
 
@@ -229,13 +244,14 @@ class Grouping:
             is_read_once = (
                 not others and points <= self.facts.elements(tensor) and not any(map(matrix_operands, readers))
             )
-            if is_read_once and not self.definitions[tensor].summed and weights[root] + weights[tensor] <= MOST_NODES:
+            if is_read_once and not self._is_sum(tensor) and weights[root] + weights[tensor] <= MOST_NODES:
                 roots[tensor] = root
                 weights[root] += weights[tensor]
                 absorbed[root].add(tensor)
         for root, members in absorbed.items():
             if _fits(self._step(root, members)):
                 self.fused |= members
+        self.fused.update(self._roundings.values())
 
     def _try(self, tensors: set[Tensor], most_copies: int = _MOST_COPIES) -> None:
         """Fuses these tensors into all their readers, if that is faster."""

@@ -15,6 +15,7 @@ from fusec.ir.verification import verified
 from fusec.passes.rewrite.canonical import canonicalize
 from fusec.passes.rewrite.complex_numbers import split_complex
 from fusec.passes.rewrite.degenerate import drop_degenerate_axes
+from fusec.passes.rewrite.halves import half_einsums, round_partial_products, separate_roundings
 from fusec.passes.rewrite.merging import merge_axes
 from fusec.passes.rewrite.normalisers import move_normalisers
 from fusec.passes.rewrite.ordering import order_products
@@ -46,9 +47,11 @@ def rewrite(
 
     `observe` sees the result of each pass, and `observe_path` each path that was fusec's own choice. A graph whose
     numbers are stand-ins needs `verifies=False`, or they would record the verifier's questions too. Only what
-    becomes of a Scatter depends on the `device`, and a GPU's form suits any.
+    becomes of a Scatter and of halves depends on the `device`, and a GPU's form suits any.
     """
+    einsums = half_einsums(graph) if device == "cuda" else {}
     passes = _ordering(strategy_for(optimize, graph)._replace(overrides=variant.paths, observe=observe_path)) | {
+        "partials": lambda graph: round_partial_products(graph, einsums),
         "products": lambda graph: lower_complex_products(graph, device),
         "complex": split_complex,
         "resimplify": simplify,
@@ -57,6 +60,7 @@ def rewrite(
         "bytes": expose_bytes,
         "merge": merge_axes,
         "variances": share_passes_of_variances,
+        "roundings": lambda graph: separate_roundings(graph) if device == "cuda" else graph,
         "canonical": canonicalize,
     }
     if variant.is_repacked:
