@@ -29,20 +29,21 @@ def cases_of(suite, seed):
     )
 
 
-def _of_einsums(case):
-    def untouched():
-        orders = zip(case.operands.split(","), (case.layouts or case.operands).split(","))
-        return tuple(
-            np.empty([case.extents[label] for label in layout], case.dtype).transpose([*map(layout.index, labels)])
-            for labels, layout in orders
-        )
+def untouched_operands(case):
+    orders = zip(case.operands.split(","), (case.layouts or case.operands).split(","))
+    return tuple(
+        np.empty([case.extents[label] for label in layout], case.dtype).transpose([*map(layout.index, labels)])
+        for labels, layout in orders
+    )
 
+
+def _of_einsums(case):
     chain = case.chain
     return CalibrationCase(
         lambda *arrays: chain(fusec.einsum, *arrays),
         case.extents,
         lambda device: random_operands(case, module_for(device)),
-        untouched,
+        partial(untouched_operands, case),
     )
 
 

@@ -13,7 +13,7 @@ from unittest import mock
 import numpy as np
 
 import fusec
-from benchmarks.calibrate import untouched_operands
+from benchmarks.calibration_cases import untouched_operands
 from benchmarks.cold import from_cold
 from fusec.benchmarking.paths import shrunk
 from fusec.benchmarking.suites import SUITES
