@@ -1,4 +1,4 @@
-"""Networks in the form of a grid."""
+"""Networks to contract: grids, quantum circuits and random graphs. Each is its subscripts and its operands."""
 
 import numpy as np
 import opt_einsum
@@ -26,3 +26,27 @@ def lattice(rows, columns, bonds=(2, 3, 4), seed=0, dtype=np.float64, open_axes=
         values = real + 0.3j * imaginary if np.dtype(dtype).kind == "c" else real
         operands.append((3 * values / values.size**0.5).astype(dtype))
     return f"{','.join(map(''.join, terms))}->{output}", operands
+
+
+def circuit(side, depth, seed=0):
+    """An amplitude in complex64: random gates on pairs of qubits, in four patterns, on a square of qubits."""
+    random, count = np.random.default_rng(seed), side * side
+    wires, terms = list(range(count)), [[qubit] for qubit in range(count)]
+    for layer in range(depth):
+        for row, column in np.ndindex(side, side):
+            down, along = layer % 2, (row, column)[1 - layer % 2]
+            if along % 2 == layer // 2 % 2 and along + 1 < side:
+                first, second = row * side + column, (row + down) * side + column + 1 - down
+                terms.append([wires[first], wires[second], count, count + 1])
+                wires[first], wires[second], count = count, count + 1, count + 2
+    terms += [[wire] for wire in wires]
+    parts = [0.45 * random.standard_normal((2, *[2] * len(term))) for term in terms]
+    subscripts = ",".join("".join(map(opt_einsum.get_symbol, term)) for term in terms)
+    return f"{subscripts}->", [(real + 1j * imaginary).astype(np.complex64) for real, imaginary in parts]
+
+
+def random_graph(tensors, degree, bond, seed=1):
+    from opt_einsum.testing import rand_equation  # which imports pytest
+
+    subscripts, shapes = rand_equation(tensors, degree, d_min=bond, d_max=bond, seed=seed)
+    return subscripts, [np.random.default_rng(seed).random(shape) * 2 / bond ** (degree / 2) for shape in shapes]

@@ -1,4 +1,4 @@
-"""Networks of 200 tensors, slicing under a memory limit, and a chain whose shards are on two ranks."""
+"""Large graphs: lattices, circuits beside a peer, unrolled loops, a memory limit, and shards on two ranks."""
 
 import argparse
 import os
@@ -7,18 +7,26 @@ import sys
 import time
 from functools import partial
 from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 
+import cotengra
 import numpy as np
 import opt_einsum
 
 import fusec
 from benchmarks.cold import from_cold
-from benchmarks.lattices import lattice
+from benchmarks.lattices import circuit, lattice, random_graph
 from fusec.benchmarking.timing import Contender, alternating_us
 
 NETWORK = "abcdef,bgheij,magfik,lchdjm->kl"
 GRIDS = ((2, 100), (5, 40), (8, 25), (10, 20))
+HARD = {
+    "four-tensors": lambda: (NETWORK, list(np.random.default_rng(0).random((4, *[8] * 6), np.float32))),
+    "circuit-5": partial(circuit, 5, 12),
+    "circuit-6": partial(circuit, 6, 12),
+    "random-30": partial(random_graph, 30, 4, 4),
+}
 
 
 def contender(xp, function, operands):
@@ -48,6 +56,62 @@ def one_lattice(library, grid):
     )
 
 
+def hard(xp):
+    for name in HARD:
+        if xp is not np or name != "circuit-6":
+            from_cold(one_hard_network, xp.__name__, name)
+
+
+def one_hard_network(library, name):
+    """Each contender finds its own path. The peer is cotengra on a CPU, and cuTensorNet on a GPU if that is there."""
+    xp = import_module(library)
+    subscripts, operands = HARD[name]()
+    operands, start = list(map(xp.asarray, operands)), time.perf_counter()
+    functions = {"fusec": (plan := fusec.compile(subscripts).plan(*operands))}
+    planned = time.perf_counter()
+    if xp is not np and find_spec("cuquantum"):
+        functions["cuTensorNet"] = tuned_network(subscripts, operands)
+    else:
+        search = cotengra.HyperOptimizer(max_time=1, max_repeats=10_000, minimize="combo", parallel=False)
+        tree = cotengra.einsum_tree(subscripts, *[each.shape for each in operands], optimize=search)
+        functions["cotengra"] = lambda *arrays: tree.contract(arrays)
+    xp.testing.assert_allclose(*[function(*operands) for function in functions.values()], rtol=1e-3)
+    times = alternating_us({name: contender(xp, function, operands) for name, function in functions.items()})
+    ours, theirs = times.values()
+    print(
+        f"{name}: planned in {planned - start:.1f} s, {plan.flops:.1e} flops, {len(plan.kernels)} kernels; warm",
+        *(f"{name} {time / 1e3:.3g} ms," for name, time in times.items()),
+        f"{theirs / ours:.2f} times faster",
+    )
+
+
+def tuned_network(subscripts, operands):
+    from cuquantum.tensornet import Network
+
+    network = Network(subscripts, *operands)
+    network.contract_path()
+    network.autotune(iterations=5)
+    return lambda *_: network.contract()
+
+
+def layers(count, x, w):
+    for _ in range(count):
+        x = np.tanh(x @ w)
+    return x
+
+
+def unrolled(xp):
+    for rows, columns in ((16, 16), (20_000, 32), (256, 256)):
+        random = np.random.default_rng(0)
+        operands = [xp.asarray(random.standard_normal((n, columns)) / columns**0.5) for n in (rows, columns)]
+        plans = {count: fusec.fuse(partial(layers, count)).plan(*operands) for count in (11, 12, 33, 330)}
+        times = alternating_us({count: contender(xp, plan, operands) for count, plan in plans.items()}, bursts=9)
+        print(
+            f"tanh(x @ w) on {rows} x {columns}, in µs a step:",
+            ", ".join(f"{count} steps {time / count:.3g}" for count, time in times.items()),
+        )
+
+
 def limited(xp):
     """Fused, the network may fit without slices. Unfused, it cannot."""
     operands = list(xp.asarray(np.random.default_rng(0).random((4, *[8] * 6), np.float32)))
@@ -72,7 +136,7 @@ def ranks(xp):
 
 
 def main():
-    parts = {part.__name__: part for part in (large, limited, ranks)}
+    parts = {part.__name__: part for part in (large, hard, unrolled, limited, ranks)}
     parser = argparse.ArgumentParser("python -m benchmarks.networks", description=__doc__)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="default: cpu")
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts), help="default: all")

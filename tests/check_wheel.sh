@@ -19,18 +19,18 @@ pin_oldest() {
 }
 
 echo "With no extra"
-pin_oldest --extra={cotengra,mpi,numba,nvrtc,plots}
+pin_oldest --extra={mpi,numba,nvrtc,plots}
 uv pip install -c oldest.txt "$wheel" pytest
 test -f .venv/lib/*/site-packages/fusec/py.typed
 fusec explain "ik,kj->ij" --size i=8,j=8,k=8 > /dev/null
 pytest -q tests/test_docs.py -k "README or tuning"
 
 echo "With the extras that need no card"
-uv pip install -c oldest.txt "${wheel}[cotengra,mpi,numba,nvrtc,plots]" ml_dtypes mpich
+uv pip install -c oldest.txt "${wheel}[mpi,numba,nvrtc,plots]" ml_dtypes mpich
 pytest -q --disable-warnings tests/codegen/test_{codegen,operators}.py tests/frontend/test_{einsum,fuse}.py \
     tests/integrations/test_numba.py \
     tests/benchmarking/test_benchmark.py::test_plots_show_names_as_they_are \
-    tests/runtime/test_networks.py::test_cotengra_gives_trees_slices_and_searches \
+    tests/runtime/test_network_paths.py tests/runtime/test_networks.py::test_cotengra_gives_trees_slices_and_searches \
     "tests/runtime/test_mpi.py::test_ranks_work_together[cpu-2]"
 
 echo "With the compiler of the extra cuda12, but not its gigabytes of libraries"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 from functools import update_wrapper
+from itertools import product
 from typing import Any
 
 from fusec.api.callers import Caller
@@ -59,28 +60,29 @@ class Function(Caller):
 
         Each generation breeds `population` plans from the `elites` that are fastest so far, compiles them on `threads`
         threads, and checks and times them. The search ends after `seconds` or `generations`, or at an interrupt.
-        Nothing is written to `out`.
+        Nothing is written to `out`. The regions of a large or sliced chain take turns, and share the seconds.
         """
         from fusec.driver import tuning  # most programs never need these
+        from fusec.runtime.execute.given_plans import given_plan, own_programs
+        from fusec.runtime.execute.region_trials import benches_of
         from fusec.runtime.execute.trials import Trials
 
         settings = tuning.Settings(seconds, population, generations, elites, threads, progress)
         dispatcher, arguments, outs, library = self._examples(args, kwargs, out)
         options = dispatcher.options
+        if options.comm:
+            raise FusecValueError("a chain with comm= cannot be tuned: tune it without, on one rank")
         with waiting():
-            launcher = None if options.comm else dispatcher.find(arguments, outs, library).launchers[0]
-        if not (launcher and launcher.is_one_program):
-            raise FusecValueError(
-                "a sliced chain, a large network or one with comm= cannot be tuned: tune one slice or step"
-            )
-        if not launcher.artifact.program.steps:
+            launcher = dispatcher.find(arguments, outs, library).launchers[0]
+        if not own_programs(launcher.routine):
             raise FusecValueError(f"{self._name or 'the function'} computes no array, so there is nothing to tune")
         described = list(map(describe, arguments))
         traced, order = dispatcher.trace(described, outs), dispatcher.order_for(described)
         trials = Trials(traced, arguments, described, lambda each: signature(each)[1], library, options, order)
-        given, report = tuning.tune(trials, settings)
-        for call in list(dispatcher.calls.values()):  # the record also serves other functions and nearby extents
-            call.expire(given.ops)
+        programs, report = tuning.tune([(trials, 1)] if launcher.routine.artifact else benches_of(trials), settings)
+        for call, program in product(list(dispatcher.calls.values()), programs):
+            call.expire(program.ops)  # the record also serves other functions and nearby extents
+        given = given_plan(launcher, programs)
         tuned = dispatcher.derived(dispatcher.source, replace(options, schedule=given))
         return Plan(self._name, tuned, args, kwargs, arguments, outs, library, report)
 

@@ -106,9 +106,9 @@ class Plan(Caller):
     @property
     def _given(self) -> GivenPlan:
         """What the option `schedule` takes from this plan."""
-        launcher = self._launchers[0]
-        plan_choices = launcher.artifact.plan_choices  # this raises unless the plan is one Program
-        return launcher.argument_map.request.as_given(plan_choices)
+        from fusec.runtime.execute.given_plans import given_plan  # slow to import
+
+        return given_plan(self._launchers[0])
 
     @cached_property
     @delaying_forks
@@ -118,8 +118,8 @@ class Plan(Caller):
         from fusec.integrations.numba.captures import Captures
 
         pinned = self._dispatcher.pinned
-        if self._dispatcher.options.comm or not self._launchers[0].is_one_program:
-            return numba_calls.refusal("it is sliced, or is a large network, or has comm=")
+        if self._dispatcher.options.comm or (self._dispatcher.options.progress and self.slices > 1):
+            return numba_calls.refusal("it has comm=, or shows a bar for its slices")
         if self._fixed is None or self._target.device != "cpu":
             return numba_calls.refusal("its positional arguments must be NumPy arrays and numbers, on the CPU")
         if any(each.seal for each in self._launchers[0].argument_map.inputs.values()):
@@ -145,7 +145,7 @@ class Plan(Caller):
         from fusec.explaining import Totals, explanation  # most programs never need it
 
         first = self._launchers[0]
-        origin = self.tuning or (first.artifact.origin if first.is_one_program else "")
+        origin = self.tuning or (first.artifact.origin if first.routine.artifact else "")
         headline = f"{self._name}: {self._headline()}" if self._name else self._headline()
         return explanation(self._launchers, Totals(headline, self.flops, self.workspace_bytes, str(origin)))
 

@@ -25,7 +25,6 @@ _OPTIONAL = {
     "nvmath": ("pairwise contractions on cuTENSOR, and two peers", "fusec[cutensor13]"),
     "numba": ("calls from @numba.njit", "fusec[numba]"),
     "mpi4py": ("one contraction on several processes", "fusec[mpi]"),
-    "cotengra": ("paths for large networks", "fusec[cotengra]"),
     "matplotlib": ("the benchmark's plots", "fusec[plots]"),
     "torch": ("PyTorch's tensors and autograd, and a peer", "torch"),
     "jax": ("JAX's arrays, and a peer", "jax"),

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections import deque
-from collections.abc import Hashable
+from collections import defaultdict, deque
+from collections.abc import Hashable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from fusec.driver import index, kernels, records, rewriting, stored
@@ -12,13 +13,14 @@ from fusec.driver.planning import Neighbour, make_artifact
 from fusec.driver.requests import GivenPlan, Request
 from fusec.driver.shelves import Found, forget_shelves, shelf_for
 from fusec.driver.suitability import Suitability
-from fusec.errors import FusecValueError
+from fusec.passes.facts import Facts
 from fusec.passes.plan.choices import PlanChoices
 from fusec.passes.plan.nearby_extents import are_nearby
 from fusec.passes.rewrite.paths import PLAIN
 from fusec.support.caches import BoundedCache
 from fusec.support.forks import delaying_forks
 from fusec.support.futures import Futures
+from fusec.support.limits import allowed_cores
 
 _MOST_NEIGHBOURS = 65
 
@@ -33,6 +35,26 @@ def build(request: Request) -> Artifact:
 
     Threads with equal requests wait for one compilation, and threads with different ones do not wait for each other.
     """
+    return _built(request)
+
+
+@delaying_forks
+def build_side_by_side(requests: Sequence[Request]) -> None:
+    """Fills the caches for the parts of one graph. While one is being compiled, the next is planned.
+
+    Requests for one chain take turns, since each may follow its neighbours.
+    """
+    chains: dict[Hashable, dict[Facts, Request]] = defaultdict(dict)
+    for request in requests:
+        if not request.dump:
+            chains[request.facts.ops].setdefault(request.facts, request)
+    if (threads := min(len(chains), allowed_cores())) > 1:
+        # A fork waits for this thread, and so for the others. If those waited for the fork in turn, none would end.
+        with ThreadPoolExecutor(threads) as pool:
+            list(pool.map(lambda chain: list(map(_built, chain.values())), chains.values()))
+
+
+def _built(request: Request) -> Artifact:
     plan_choices, origin = _given_choices(request, request.given) if request.given else _recorded_choices(request)
     if plan_choices is None:
         artifact = _cached(request)
@@ -77,12 +99,9 @@ def forget_all() -> None:
 
 
 def _given_choices(request: Request, given: GivenPlan) -> tuple[PlanChoices, str]:
-    own = request.as_given(given.plan_choices)
-    if (own.device, own.arrays) != (given.device, given.arrays):
-        raise FusecValueError(f"schedule= is a plan for {given}, but this call has {own}")
-    if own.ops != given.ops:
+    if (plan_choices := given.choices_for(request.facts)) is None:
         return PlanChoices(), "the given schedule is not used: these extents and strides make other steps of the chain"
-    return given.plan_choices, "the schedule is the given plan's"
+    return plan_choices, "the schedule is the given plan's"
 
 
 def _recorded_choices(request: Request) -> tuple[PlanChoices | None, str]:

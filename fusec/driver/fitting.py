@@ -1,20 +1,26 @@
-"""The retries for memory: of ever finer slicings, the first is chosen whose bound workspace fits."""
+"""The retries for memory: ways to cut a graph are ranked by estimates, and bound until a real workspace fits."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain
+from math import inf
 from sys import maxsize
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from fusec.driver.memory import NotEnoughMemory, Room
 from fusec.ir.graph import Size
+from fusec.passes.partition.sections import Cuts
 from fusec.passes.partition.slice_grid import Tiles
 from fusec.passes.partition.slicing import Slicer, Slicing
 
 # Unless the user has set a limit, slicing for memory may multiply the arithmetic by so much at most.
 _MOST_WORK = 2
+# No other way is looked for once one takes so many times the unsliced time, and no other path below the second figure.
+_CHEAP, _WORTH_ANOTHER_PATH = 1.1, 1.3
+# After so many ways that are no faster than an earlier one, the rest are not estimated.
+_PATIENCE = 3
 
 
 class BoundGraph(Protocol):
@@ -30,10 +36,57 @@ Bound = TypeVar("Bound", bound=BoundGraph)
 
 class Fit(NamedTuple, Generic[Bound]):
     bound: Bound
-    slicing: Slicing | None
+    cuts: Cuts | None
     """None if the graph was bound as it is."""
     needed_bytes: int
     """The least limit under which this fit is chosen."""
+    microseconds: float = inf
+    """The estimate for one loop around the whole graph, by which ranks compare their choices."""
+
+
+class Way(Protocol[Bound]):
+    """A way to cut a graph. What it tries does not depend on the room, so it meets all limits from the least on."""
+
+    held_bytes: int
+    """It needs at least so much."""
+
+    def microseconds(self, room: Room, most_us: float) -> float:
+        """An estimate that binds nothing. It is infinite unless the way seems to fit within `most_us`."""
+
+    def nearest(self, room: Room) -> Fit[Bound]: ...
+
+
+def fastest_fit(
+    ways: Sequence[Way[Bound]], plain: Way[Bound], other_paths: Iterable[Way[Bound]], room: Room, unsliced_us: float
+) -> Fit[Bound]:
+    """The fastest of the ways that fits, or if none does, the one that needs least memory.
+
+    The likeliest come first, and `plain` is among them. Under the default limit, that one is the last resort.
+    """
+    times: dict[Way[Bound], float] = {}
+    best_us, in_vain = inf, 0
+    for way in ways:
+        if room.admits(way.held_bytes) and best_us > _CHEAP * unsliced_us and in_vain < _PATIENCE:
+            times[way] = way.microseconds(room, best_us)
+            best_us, in_vain = (times[way], 0) if times[way] < best_us else (best_us, in_vain + (best_us < inf))
+    fits: dict[Way[Bound], Fit[Bound]] = {}
+    # Another path depends on the room, so it may not decide whether a limit that the user gives is met.
+    if best_us > _WORTH_ANOTHER_PATH * unsliced_us and (best_us < inf or room.is_default):
+        times |= {way: way.microseconds(room, best_us) for way in other_paths}
+    for way in sorted([way for way in times if times[way] < inf], key=times.__getitem__):
+        if room.admits((fit := way.nearest(room)).needed_bytes):
+            return fit
+        fits[way] = fit
+    if room.is_default:
+        return fits.get(plain) or plain.nearest(room)
+    least: Fit[Bound] | None = None
+    for way in sorted(ways, key=lambda way: (not room.admits(way.held_bytes), abs(way.held_bytes - room.bytes))):
+        if not least or way.held_bytes < least.needed_bytes:
+            if room.admits((fit := fits.get(way) or way.nearest(room)).needed_bytes):
+                return fit
+            least = fit if not least or fit.needed_bytes < least.needed_bytes else least
+    assert least
+    return least
 
 
 def required_fit(nearest: Callable[[Room], Fit[Bound]], room: Room) -> Fit[Bound]:
@@ -63,9 +116,9 @@ class SlicingSearch(Generic[Bound]):
     room: Room
     fewest_slices: int
     given: Collection[Size]
-    """The sizes that the user wants sliced."""
+    """The sizes that the path is made to have sliced."""
     whole: Bound | None
-    """The graph in one Program, if that has been tried and does not fit."""
+    """The graph without slices, if that has been tried and does not fit."""
 
     def nearest(self) -> Fit[Bound]:
         """A slicing that fits, if there is one.
@@ -75,9 +128,19 @@ class SlicingSearch(Generic[Bound]):
         if found := self._first_that_fits():
             return found
         coarsest, *finer = self._slicings()
-        bound, slicing = (self.whole, None) if self.whole else self._bound(coarsest)[:2]
-        uncut = Fit(bound, slicing, bound.workspace_bytes)
+        uncut = Fit(self.whole, None, 0) if self.whole else self._bound(coarsest)
+        uncut = uncut._replace(needed_bytes=uncut.bound.workspace_bytes)
         return min(uncut, self._bound(finer[-1]), key=lambda fit: fit.needed_bytes) if finer else uncut
+
+    def microseconds(self, most_us: float) -> float:
+        """The estimate for the first slicing that seems to fit. It is infinite unless that is within `most_us`."""
+        most_points = _MOST_WORK * self.slicer.points({}) if self.room.is_default else None
+        for slicing in self.slicer.ever_finer(self.given):
+            if slicing.microseconds > most_us or (most_points and self.slicer.points(slicing.tiles) > most_points):
+                break
+            if self.room.admits(slicing.peak_bytes):
+                return slicing.microseconds
+        return inf
 
     def _slicings(self) -> list[Slicing]:
         slicings = self.slicer.ever_finer(self.given)
@@ -108,4 +171,5 @@ class SlicingSearch(Generic[Bound]):
     def _bound(self, coarsest: Slicing) -> Fit[Bound]:
         slicing = self.slicer.at_least(self.fewest_slices, coarsest)
         bound = self.bind(slicing.tiles)
-        return Fit(bound, slicing, max(coarsest.peak_bytes, bound.workspace_bytes))
+        cuts = Cuts(self.slicer.ordered, (slicing.tiles,))
+        return Fit(bound, cuts, max(coarsest.peak_bytes, bound.workspace_bytes), slicing.microseconds)

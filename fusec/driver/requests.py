@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from math import log2
 from typing import Any, NamedTuple
 
 from fusec.driver.dumps import Dump
@@ -11,6 +12,7 @@ from fusec.driver.joining import joined
 from fusec.driver.records import Subject
 from fusec.driver.rewriting import rewritten
 from fusec.driver.toolchains import Toolchain
+from fusec.errors import FusecValueError
 from fusec.ir.graph import Graph, Op
 from fusec.ir.target import Target
 from fusec.passes.facts import Facts, facts_of, has_little_work
@@ -18,13 +20,39 @@ from fusec.passes.plan.choices import LibraryExclusion, PlanChoices, Policy
 from fusec.passes.rewrite.paths import PLAIN, Einsum, Path, Variant
 
 
-class GivenPlan(NamedTuple):
-    """What the option `schedule` takes from a Plan: its choices, and the chain that they were made for."""
+class GivenProgram(NamedTuple):
+    """The choices of one Program, and the rewritten chain that they were made for."""
 
     plan_choices: PlanChoices
+    ops: tuple[Op, ...]
+    bounds: tuple[int, ...]
+
+
+class GivenPlan(NamedTuple):
+    """What the option `schedule` takes from a Plan: the choices for its one Program, or for each of its parts."""
+
+    programs: tuple[GivenProgram, ...]
     device: str
     arrays: tuple[str, ...]
-    ops: tuple[Op, ...]
+
+    @staticmethod
+    def of(programs: Iterable[GivenProgram], traced: Graph, device: str) -> GivenPlan:
+        arrays = tuple(f"{tensor.dtype} of rank {len(tensor.shape)}" for tensor in traced.arrays)
+        return GivenPlan(tuple(dict.fromkeys(programs)), device, arrays)
+
+    def require_alike(self, traced: Graph, device: str) -> None:
+        own = GivenPlan.of((), traced, device)
+        if (own.device, own.arrays) != (self.device, self.arrays):
+            raise FusecValueError(f"schedule= is a plan for {self}, but this call has {own}")
+
+    def choices_for(self, facts: Facts) -> PlanChoices | None:
+        """Those for the same Ops, and among them for the nearest extents."""
+
+        def doublings(program: GivenProgram) -> float:
+            return sum([abs(log2(bound / own.bound)) for bound, (_, own) in zip(program.bounds, facts.sizes)])
+
+        alike = [each for each in self.programs if each.ops == facts.ops]
+        return min(alike, key=doublings).plan_choices if alike else None
 
     def __str__(self) -> str:
         return f"{', '.join(self.arrays)} on {self.device}"
@@ -101,10 +129,9 @@ class Request:
             return facts
         return facts_of(graph, self.target, may_be_coarse=False) if self.covered or has_little_work(graph) else facts
 
-    def as_given(self, plan_choices: PlanChoices) -> GivenPlan:
+    def as_given(self, plan_choices: PlanChoices) -> GivenProgram:
         """Choices for this request, in the form in which other requests can be given them."""
-        arrays = tuple(f"{tensor.dtype} of rank {len(tensor.shape)}" for tensor in self.traced.arrays)
-        return GivenPlan(plan_choices, self.target.device, arrays, self.facts.ops)
+        return GivenProgram(plan_choices, self.facts.ops, tuple([extent.bound for _, extent in self.facts.sizes]))
 
     def excluding(self, *exclusions: LibraryExclusion) -> Request:
         return replace(self, policy=self.policy._replace(exclusions=self.policy.exclusions.union(exclusions)))

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count, islice
 from math import inf
 from numbers import Integral, Real
@@ -17,7 +17,7 @@ from fusec.driver.artifacts import Artifact
 from fusec.driver.binding_retries import Refused
 from fusec.driver.kernels import sources_of
 from fusec.driver.records import Record, bounds_of, nearest_record, store_record
-from fusec.driver.requests import GivenPlan, Request
+from fusec.driver.requests import GivenProgram, Request
 from fusec.errors import CompilerFault, FusecValueError
 from fusec.passes.plan.choices import PlanChoices
 from fusec.passes.plan.tuning_candidates import Breeder
@@ -63,17 +63,23 @@ class Tuning(NamedTuple):
         return f"tuned to {times}; {self.valid} plans were timed and {self.failed} failed"
 
 
+class Unfit(Exception):
+    """A candidate cannot take its Program's place in a call of several."""
+
+
 class Bench(Protocol):
     """What the tuner needs of the runtime, which alone can run a candidate. A bound candidate has an `artifact`."""
 
-    request: Request
     memory_errors: tuple[type[Exception], ...]
+
+    @property
+    def request(self) -> Request: ...
 
     def untuned(self) -> Any:
         """Binds and runs the cost model's plan, whose results are then expected of all candidates."""
 
     def bind(self, artifact: Artifact) -> Any:
-        """Raises Refused if a library cannot take a step."""
+        """Raises Refused if a library cannot take a step, or Unfit."""
 
     def check(self, candidate: Any) -> None:
         """Raises a CompilerFault unless the candidate gives the expected results."""
@@ -90,24 +96,36 @@ class _Entrant(NamedTuple):
     candidate: Any
 
 
-def tune(bench: Bench, settings: Settings) -> tuple[GivenPlan, Tuning]:
-    """Searches for the fastest plan, and keeps a record of it, also after an interrupt."""
+def tune(benches: Sequence[tuple[Bench, float]], settings: Settings) -> tuple[list[GivenProgram], Tuning]:
+    """Searches for the fastest plan of each Program in turn, in its fraction of the time. An interrupt ends all."""
+    programs, searches = [], []
+    for bench, fraction in benches:
+        searches.append(search := _Search(bench, replace(settings, seconds=fraction * settings.seconds)))
+        is_finished = _run(search)
+        best, request = search.ranking[0], bench.request
+        store_record(request.subject, Record(bounds_of(request.facts), best.plan_choices, best.microseconds))
+        programs.append(request.as_given(best.plan_choices))
+        if not is_finished:
+            break
+    valid, failed = sum([each.valid for each in searches]), sum([each.failed for each in searches])
+    return programs, Tuning(valid, failed, searches[-1].ranking[0].microseconds, searches[0].untuned.microseconds)
+
+
+def _run(search: _Search) -> bool:
+    """False if it was interrupted."""
     from tqdm.auto import tqdm  # slow to import
 
-    search = _Search(bench, settings)
     pool = ThreadPoolExecutor(search.threads)
     shape = "tuning {percentage:3.0f}%|{bar}| {elapsed}{postfix}"
-    with tqdm(total=1, bar_format=shape, disable=not settings.progress) as bar, suppress(KeyboardInterrupt):
+    with tqdm(total=1, bar_format=shape, disable=not search.settings.progress) as bar, suppress(KeyboardInterrupt):
         try:
             search.evolve(pool, bar)
             search.confirm()
             search.show(bar, 1)
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
-    best, request = search.ranking[0], bench.request
-    store_record(request.subject, Record(bounds_of(request.facts), best.plan_choices, best.microseconds))
-    report = Tuning(search.valid, search.failed, best.microseconds, search.untuned.microseconds)
-    return request.as_given(best.plan_choices), report
+        return True
+    return False
 
 
 class _Search:
@@ -203,7 +221,7 @@ class _Search:
                 return
         except CompilerFault as fault:
             _warn(fault)
-        except Refused:
+        except (Refused, Unfit):
             pass
         except self.bench.memory_errors:
             pass

@@ -21,7 +21,7 @@ from fusec.passes.plan.library_routes import Routed
 from fusec.passes.plan.program import Program, Step
 from fusec.runtime.execute.launchers import Launcher
 from fusec.runtime.execute.launches import Launches
-from fusec.runtime.execute.networks import ThroughTables
+from fusec.runtime.execute.regions import ThroughTables
 from fusec.runtime.execute.slices import Slices
 from fusec.support.wording import clipped, in_bytes, in_seconds
 

@@ -16,7 +16,7 @@ from fusec.passes.plan.library_routes import Routed
 from fusec.passes.plan.program import Step
 from fusec.runtime.execute.launchers import Launcher
 from fusec.runtime.execute.launches import Launches, leaves_of
-from fusec.runtime.execute.networks import ThroughTables
+from fusec.runtime.execute.regions import ThroughTables
 
 
 class Entry(NamedTuple):

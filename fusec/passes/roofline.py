@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Container, Mapping
+from math import log2
 
 from fusec.ir.dtypes import DType
 from fusec.ir.graph import Op, Size, bytes_of, points_of
@@ -20,11 +21,20 @@ def floor_cycles(points: float, moved_bytes: float, rate: float, target: Target)
     return max(points / rate, moved_bytes / target.memory_rate)
 
 
+def element_cost(dtype: DType, target: Target) -> int:
+    """The multiply-adds that take as long as writing an element to main memory and reading it, as a power of 2."""
+    return 1 << max(0, round(log2(_rate_for(dtype, target) * 2 * dtype.itemsize / target.memory_rate)))
+
+
+def _rate_for(dtype: DType, target: Target) -> float:
+    return peak_rate([dtype.real], target) / (4 if dtype.kind == "c" else 1)
+
+
 def unfused_us(op: Op, extents: Mapping[Size, int], target: Target, wasted_bytes: float = 0) -> float:
     """The time of an Op as a kernel of its own, in which arithmetic and main memory do not overlap."""
-    rate = peak_rate([op.out.dtype.real], target) / (4 if op.out.dtype.kind == "c" else 1)
     moved = sum([bytes_of(tensor, extents) for tensor in (op.out, *op.operands)]) + wasted_bytes
-    return (points_of(op, extents) / rate + moved / target.memory_rate) / target.cycles_per_us
+    cycles = points_of(op, extents) / _rate_for(op.out.dtype, target) + moved / target.memory_rate
+    return cycles / target.cycles_per_us
 
 
 def overlapped(*cycles: float, norm: float) -> float:

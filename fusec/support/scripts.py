@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import lru_cache
 from types import FunctionType
 from typing import Any
@@ -22,6 +23,13 @@ class Script:
     def name(self, value: Any) -> str:
         self.objects.append(value)
         return f"k{len(self.objects) - 1}"
+
+    @contextmanager
+    def block(self, heading: str) -> Iterator[None]:
+        """The lines that are added meanwhile become the body of a loop or a branch."""
+        start = len(self.lines)
+        yield
+        self.lines[start:] = [heading, *(f"    {line}" for line in self.lines[start:] or ["pass"])]
 
     def emit_values(self) -> str:
         """Emits the tuple of the parameters."""

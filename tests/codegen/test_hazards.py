@@ -28,11 +28,12 @@ def plan_with_one_accumulator(*arrays, **options):
     """Each warp has one atom's sums, and half of that atom's rows are masked. ptxas is known to get this loop wrong."""
     function = fusec.compile(SUBSCRIPTS, backend="generated", **options)
     given = function.plan(*arrays)._given
-    choices = choices_as_json(given.plan_choices)
+    choices = choices_as_json((program := given.programs[0]).plan_choices)
     (schedule,) = choices["stored"].values()
     schedule |= {"threads": 64, "atom": "m16n8k4_f64", "stages": 4, "fill": 4, "transposed": False, "swept": None}
     schedule["tiles"] = {"i0": 8, "i3": 32, "i4": 1, "i1": 8, "i2": 1}
-    own = replace(function._dispatcher.options, schedule=given._replace(plan_choices=choices_from_json(choices)))
+    programs = (program._replace(plan_choices=choices_from_json(choices)),)
+    own = replace(function._dispatcher.options, schedule=given._replace(programs=programs))
     return fusec.Function(function.source, own).plan(*arrays)
 
 

@@ -54,6 +54,10 @@ def sources(plan):
     return [kernel.source for kernel in plan.kernels]
 
 
+def choices(plan):
+    return plan._given.programs[0].plan_choices
+
+
 def schedules(plan):
     return [step.schedule for step in plan._launchers[0].artifact.program.kernels]
 
@@ -86,7 +90,7 @@ def test_later_calls_and_processes_use_the_record_on_nearby_extents(later_is_fas
     for _ in range(3):
         product(A, B)
     tuned = product.tune(A, B, **BRIEFLY)
-    assert tuned._given.plan_choices == later_is_faster[-1].artifact.plan_choices != untuned._given.plan_choices
+    assert tuned._given.programs[0].plan_choices == later_is_faster[-1].artifact.plan_choices != choices(untuned)
     assert schedules(product.plan(A, B)) == schedules(tuned)
     assert_same(product(A, B), A @ B)
     script = """if True:
@@ -189,7 +193,7 @@ def test_a_candidate_that_writes_nothing_never_wins(device, dtype, monkeypatch):
     a, b = A.astype(dtype), B.astype(dtype)
     with pytest.warns(RuntimeWarning, match="gave another result"):
         plan = fusec.compile(PRODUCT).tune(device.put(a), device.put(b), **BRIEFLY)
-    assert plan.tuning.failed >= 1 and plan._given.plan_choices != made[2].artifact.plan_choices
+    assert plan.tuning.failed >= 1 and choices(plan) != made[2].artifact.plan_choices
     assert_same(device.get(plan(device.put(a), device.put(b))), a @ b)
 
 

@@ -57,7 +57,7 @@ def ranks_that_find_different_paths_take_one(device):
 
 
 def shards_of_any_length(device):
-    for ends in ([0, 20, 33], [0, 0, 40], [0, 40, 41]):
+    for ends in ([0, 20, 33, 35], [0, 0, 40, 40], [0, 40, 41, 41]):
         own = slice(*[*ends[: COMM.size], 41][RANK : RANK + 2])
         ao, dm, w = map(device.put, (AO[:, own], DM, W[own]))
         assert_same(device.get(fusec.einsum(POTENTIAL, w, ao, ao, comm=COMM, sharded="g")), AO * W @ AO.T)
@@ -102,7 +102,7 @@ def shifted_mean(ao, bias):
 
 def counts_and_gradients_span_the_shards(device):
     """Equal shards, and those of lengths 0 and 1."""
-    for ends in ([0, 36 // COMM.size, 24], [0, 1, 1]):
+    for ends in (range(0, 36, 36 // COMM.size), [0, 1, 1, 20]):
         own = slice(*[*ends[: COMM.size], 36][RANK : RANK + 2])
         ao, w, bias = map(device.put, (AO[:, own], W[own], DM[0]))
         got = fusec.fuse(standardised, comm=COMM, sharded="g")(ao, w)
@@ -113,6 +113,21 @@ def counts_and_gradients_span_the_shards(device):
     inner = fusec.compile("ig->i", comm=COMM, sharded="g")
     with pytest.raises(ValueError, match="needs the same comm and sharded"):
         fusec.fuse(lambda ao: inner(ao) + 1)(ao)
+
+
+def large_graphs_and_sections_on_uneven_shards(device):
+    """Only the long shard needs slices, and one is empty."""
+
+    def layers(ao, dm):
+        for _ in range(12):
+            ao = np.tanh(np.einsum("ij,jg->ig", dm, ao))
+        return np.einsum("ig,jg->ij", ao, ao)
+
+    own, ao = slice(*[*[0, 380, 380, 381][: COMM.size], 400][RANK : RANK + 2]), whole(6, 400)
+    function = fusec.fuse(layers, comm=COMM, sharded="g", backend="library", memory_limit=20_000)
+    plan = function.plan(*(placed := (device.put(ao[:, own]), device.put(DM / 8))))
+    assert plan.workspace_bytes <= 20_000 and (plan.slices > 1) == (RANK == 0)
+    np.testing.assert_allclose(device.get(plan(*placed)), layers(ao, DM / 8), atol=1e-10)
 
 
 def the_least_limit_serves_all_rounds(device):
@@ -278,7 +293,7 @@ CASES = (
     *(shards_of_any_length, sharded_functions_programs_and_gradients, a_mistake_on_one_rank_raises_on_all),
     *(counts_and_gradients_span_the_shards, the_least_limit_serves_all_rounds, ranks_that_are_out_of_step_raise),
     *(numbers_that_differ_raise, numbers_in_functions_that_differ_raise, an_interrupt_on_one_rank_raises_on_all),
-    a_subscript_out_of_range_on_one_rank_raises_on_all,
+    *(a_subscript_out_of_range_on_one_rank_raises_on_all, large_graphs_and_sections_on_uneven_shards),
     *(ranks_divide_only_what_they_share, host_arrays_go_to_this_ranks_card),
 )
 

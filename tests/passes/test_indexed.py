@@ -224,7 +224,7 @@ def test_an_update_at_subscripts_is_the_epilogue_of_its_product():
     assert "kernel 3 computes v" in text and "kernel 4 computes" not in text
 
 
-def test_the_steps_of_a_network_share_an_inversion():
+def test_the_regions_of_a_large_graph_share_an_inversion():
     def layers(x, w, senders, receivers):
         for _ in range(13):
             x = np.minimum(segment_sum(len(x), receivers, (x @ w)[senders]), 2)
@@ -233,7 +233,7 @@ def test_the_steps_of_a_network_share_an_inversion():
     keys = np.random.default_rng(0).integers(0, 40, (2, 6, 25))
     arrays = abs(data(40, 20)), abs(data(20, 20)), *keys
     plan = fusec.fuse(layers).plan(*arrays)
-    assert "a network of" in (text := plan.explain()) and "inversion 1 " in text and "inversion 2 " not in text
+    assert "a large graph of" in (text := plan.explain()) and "inversion 1 " in text and "inversion 2 " not in text
     np.testing.assert_array_equal(plan(*arrays), layers(*arrays))
 
 

@@ -315,7 +315,3 @@ def test_what_a_sliced_plan_refuses():
         plan.run_slices(range(1, 3), a, a)
     with pytest.raises(TypeError, match="must be a range"):
         plan.run_slices([0], a, a)
-    with pytest.raises(ValueError, match="cannot be tuned"):
-        function.tune(a, a)
-    with pytest.raises(ValueError, match="no one schedule"):
-        function.with_options(schedule=plan)

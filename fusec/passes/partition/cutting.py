@@ -70,6 +70,14 @@ def needed_later(ops: Sequence[Op], later: Sequence[Op], outputs: Sequence[Tenso
     return [op.out for op in ops if op.out in wanted]
 
 
+def results_of(groups: Sequence[Sequence[Op]], outputs: Sequence[Tensor]) -> list[list[Tensor]]:
+    """For each group of Ops, its results that are outputs, or that another group reads."""
+    wanted = set(outputs)
+    for ops in groups:
+        wanted |= {operand for op in ops for operand in op.operands}.difference(op.out for op in ops)
+    return [[op.out for op in ops if op.out in wanted] for ops in groups]
+
+
 def dense_view(tensor: Tensor, order: Sequence[int], extents: Mapping[Size, int]) -> View:
     """The view of a dense tensor whose axes lie in this order, fastest first."""
     strides, stride = [0] * len(order), tensor.dtype.itemsize

@@ -6,8 +6,10 @@ then serve all the small steps of a network.
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from functools import reduce
+from itertools import accumulate
 from math import prod
 from operator import le, mul
 from typing import NamedTuple
@@ -29,10 +31,11 @@ _MOST_ROWS, _MOST_COLUMNS = 1024, 256
 
 
 class Form(NamedTuple):
-    """The extents that one kernel admits, and those that it is scheduled for, by ROLES."""
+    """The extents that one kernel admits, and those that it is scheduled for, by its roles."""
 
     bounds: tuple[int, ...]
     typical: tuple[int, ...]
+    roles: str = ROLES
 
 
 # The first form that admits a step is taken.
@@ -42,6 +45,7 @@ _FORMS = (
     Form((4096, 16, 1 << 14, 16), (16, 8, 512, 8)),
     Form((4096, 1024, 1 << 14, 1 << 20), (8, 64, 256, 64)),
 )
+_COPY = Form((1 << 20, 1 << 14), (16, 1024), "bm")
 
 
 class Tabulation(NamedTuple):
@@ -56,22 +60,24 @@ class Tabulation(NamedTuple):
     @property
     def order(self) -> list[int]:
         """The axes of the result, fastest first."""
-        return [self.op.free.index(index) for role in "mnb" for index in self.roles[role]]
+        return [self.op.free.index(index) for role in "mnb" for index in self.roles.get(role, ())]
 
     @property
     def body(self) -> Expr:
-        """The product's expression, which gathers from the tensors "left" and "right"."""
+        """The expression, which gathers from the tensors "left" and "right". A copy has only the first."""
+        if self.form is _COPY:
+            return _gathering(self.op.body, "left", self.form)
         left, right = self.op.body.children
         if _read_in(left) != self.reads["left"]:
             left, right = right, left
-        return apply("multiply", _gathering(left, "left"), _gathering(right, "right"))
+        return apply("multiply", _gathering(left, "left", self.form), _gathering(right, "right", self.form))
 
     def tables(self, side: str, whole: Graph) -> tuple[dict[str, np.ndarray], int, int]:
         """One operand's tables by name, the element that they count from, and the number of elements that they span."""
         access = self.reads[side]
         strides = [stride // access.dtype.itemsize for stride in whole.views[access.tensor.name].strides]
         first, tables = sum(at.offset * stride for at, stride in zip(access.subscripts, strides)), {}
-        for role in _ROLES_OF[side]:
+        for role in _roles_of(side, self.form):
             table = np.zeros(1, np.int64)
             for index in self.roles[role]:
                 step = sum(map(mul, access.factors(index), strides))
@@ -96,7 +102,7 @@ def tabulation_of(op: Op, whole: Graph) -> Tabulation | None:
 
     reads = [each for each in map(_read_in, op.body.children) if each]
     left, right = sorted(reads, key=lambda each: -volume(indices_in(each)))
-    if not all(_is_regular(each.tensor, whole) for each in reads):
+    if not all(_is_regular(each.tensor, whole) for each in reads) or not _is_narrow(op.out, volume(op.free)):
         return None
     walked = list(dict.fromkeys([*_by_stride(left, whole), *_by_stride(right, whole), *op.free, *op.summed]))
     roles: Roles = {role: [] for role in ROLES}
@@ -110,12 +116,24 @@ def tabulation_of(op: Op, whole: Graph) -> Tabulation | None:
     return form and Tabulation(op, {"left": left, "right": right}, roles, extents, form)
 
 
+def tabulated_copy(op: Op, order: Sequence[int], whole: Graph) -> Tabulation | None:
+    """The Tabulation of a copy whose result has its axes in this order, fastest first."""
+    assert isinstance(op.body, Read)
+    indices = [op.free[axis] for axis in order]
+    volumes = list(accumulate([whole.extents[index.size] for index in indices], mul))
+    rows = max(1, bisect_right(volumes, _MOST_ROWS))
+    extents = {"b": volumes[-1] // volumes[rows - 1], "m": volumes[rows - 1]}
+    is_admitted = all(map(le, extents.values(), _COPY.bounds))
+    roles = {"b": indices[rows:], "m": indices[:rows]}
+    return Tabulation(op, {"left": op.body}, roles, extents, _COPY) if is_admitted else None
+
+
 def tabulated(body: Expr, extents: Mapping[Size, int]) -> Graph:
-    """The Graph of a Tabulation's body. Its sizes are the ROLES, "left" and "right"."""
-    indices = [Index(role, role) for role in ROLES]
-    op = Op(Tensor("result", body.dtype, tuple(ROLES[:3])), tuple(indices[:3]), body, (indices[3],))
+    """The Graph of a Tabulation's body. Its sizes are its form's roles, and its operands' names."""
+    free, summed = (tuple([Index(role, role) for role in roles if role in extents]) for roles in ("bnm", "k"))
+    op = Op(Tensor("result", body.dtype, tuple([index.size for index in free])), free, body, summed)
     views = {tensor.name: View((tensor.dtype.itemsize,), tensor.dtype.real.itemsize) for tensor in op.operands}
-    views["result"] = dense_view(op.out, (2, 1, 0), extents)
+    views["result"] = dense_view(op.out, range(len(free))[::-1], extents)
     return Graph(tuple(op.operands), (op,), (op.out,), extents, {}, views)
 
 
@@ -125,8 +143,12 @@ def _read_in(factor: Expr) -> Read | None:
     return factor if isinstance(factor, Read) else None
 
 
-def _gathering(factor: Expr, side: str) -> Expr:
-    tables = [read(Tensor(f"{side}_{role}", OFFSET, (role,)), Index(role, role)) for role in _ROLES_OF[side]]
+def _roles_of(side: str, form: Form) -> list[str]:
+    return [role for role in _ROLES_OF[side] if role in form.roles]
+
+
+def _gathering(factor: Expr, side: str, form: Form) -> Expr:
+    tables = [read(Tensor(f"{side}_{role}", OFFSET, (role,)), Index(role, role)) for role in _roles_of(side, form)]
     offset = reduce(lambda total, each: apply("add", total, each), [cast(each, DType.INT64) for each in tables])
 
     def rule(node: Expr) -> Expr:
@@ -144,4 +166,9 @@ def _is_regular(tensor: Tensor, whole: Graph) -> bool:
     (strides, alignment, swapped, _), itemsize = whole.views[tensor.name], tensor.dtype.itemsize
     span = sum(abs(stride) * extent for stride, extent in zip(strides, whole.shape(tensor))) // itemsize
     is_aligned = not alignment % tensor.dtype.real.itemsize and not any(stride % itemsize for stride in strides)
-    return is_aligned and not swapped and span <= NARROW_SPAN
+    return is_aligned and not swapped and _is_narrow(tensor, span)
+
+
+def _is_narrow(tensor: Tensor, span: int) -> bool:
+    """Whether offsets of 32 bits reach so many elements. The kernels count the parts of complex ones."""
+    return span * tensor.dtype.itemsize // tensor.dtype.real.itemsize <= NARROW_SPAN

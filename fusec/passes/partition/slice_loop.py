@@ -9,25 +9,25 @@ from math import gcd
 from fusec.ir.dtypes import DType
 from fusec.ir.expr import Const, Var, apply, cast, either
 from fusec.ir.graph import Graph, Op, Tensor, bytes_of, read, with_tensors
-from fusec.passes.facts import Facts
+from fusec.passes.partition.axis_orders import AxisOrders
 from fusec.passes.partition.cutting import Part, cut, dense_view, needed_later
 from fusec.passes.partition.phases import Phases
 from fusec.passes.partition.slice_grid import Grid, Kind, Tiles
 
 
 class LoopParts:
-    """Makes the parts. A temporary that crosses a cut lies as `facts` would have it, or without those in C order."""
+    """Makes the parts. A temporary that crosses a cut lies as `orders` have it, or without those in C order."""
 
     def __init__(
-        self, graph: Graph, phases: Phases, tiles: Tiles, origins: Mapping[str, str], facts: Facts | None
+        self, graph: Graph, phases: Phases, tiles: Tiles, origins: Mapping[str, str], orders: AxisOrders | None
     ) -> None:
         self.grid, self._phases, self._origins = Grid(tiles, graph.extents), phases, origins
         self._hoisted = needed_later(phases.before, phases.each + phases.after, graph.outputs)
         self.totals = needed_later(phases.each, phases.after, graph.outputs)
         temporaries = [tensor for tensor in self._hoisted + self.totals if tensor not in graph.outputs]
         self.temporaries = {tensor.name: bytes_of(tensor, graph.extents) for tensor in temporaries}
-        orders = {each: facts.memory(each).order if facts else range(len(each.shape))[::-1] for each in temporaries}
-        views = {tensor.name: dense_view(tensor, order, graph.extents) for tensor, order in orders.items()}
+        axes = {each: orders.of(each) if orders else range(len(each.shape))[::-1] for each in temporaries}
+        views = {tensor.name: dense_view(tensor, order, graph.extents) for tensor, order in axes.items()}
         self.whole = replace(graph, views={**graph.views, **views})
         self._added = [total for total in self.totals if not set(tiles) <= set(total.shape)]
         idle = {total: [*tiles.keys() - {*total.shape, *phases.summed[total]}] for total in self.totals}

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
-from itertools import accumulate, count
+from itertools import count
 from math import log, prod
 from typing import NamedTuple
 
@@ -14,7 +13,7 @@ from fusec.ir.graph import Gather, Graph, Op, Read, Size, Tensor, bytes_of, poin
 from fusec.ir.graph.inversions import without_tables
 from fusec.ir.integers import ceil_div
 from fusec.ir.target import Target
-from fusec.passes.liveness import aligned
+from fusec.passes.liveness import Life, aligned, peak_bytes
 from fusec.passes.partition.cutting import needed_later
 from fusec.passes.partition.phases import Phases, obstacles, phases_of
 from fusec.passes.partition.slice_grid import Grid, Tiles
@@ -59,7 +58,8 @@ class Slicer:
         separate, self.origins = _with_separate_reads(without_tables(ordered))
         self.graph = graph = canonicalize(separate)
         self._sizes = dict(renamed_sizes(separate, graph))
-        self._effort = 0
+        self.ordered, self._effort = ordered, 0
+        self._estimates: dict[tuple[tuple[Size, int], ...], Slicing] = {}
         self._target, self._workers, self._fixed = target, workers, obstacles(graph)
         self._late = {name for name, origin in self.origins.items() if origin in late}
         self._fastest = {
@@ -120,8 +120,13 @@ class Slicer:
         return slicing
 
     def estimate(self, tiles: Tiles) -> Slicing:
-        whole, target = self.graph.extents, self._target
         self._effort += len(self.graph.ops)
+        if (key := tuple(tiles.items())) not in self._estimates:
+            self._estimates[key] = self._estimated(tiles)
+        return self._estimates[key]
+
+    def _estimated(self, tiles: Tiles) -> Slicing:
+        whole, target = self.graph.extents, self._target
         piece, phases = {**whole, **tiles}, self.phases(tiles)
         slices = prod(ceil_div(whole[size], tile) for size, tile in tiles.items())
         totals = needed_later(phases.each, phases.after, self.graph.outputs)
@@ -193,12 +198,11 @@ def _peak(phases: Phases, totals: Collection[Tensor], sizes: Mapping[Tensor, int
     ops = [*phases.before, *phases.each, *phases.after]
     loop = range(len(phases.before), len(phases.before) + len(phases.each))
     last = {operand: step for step, op in enumerate(ops) for operand in (op.out, *op.operands)}
-    changes: Counter[int] = Counter()
+    lives = []
     for first, op in enumerate(ops):
         end = loop[-1] if last[op.out] in loop and first not in loop else last[op.out]
-        changes[loop[0] if op.out in totals else first] += sizes.get(op.out, 0)
-        changes[end + 1] -= sizes.get(op.out, 0)
-    return max(accumulate(changes[step] for step in range(len(ops) + 1)))
+        lives.append(Life(op.out.name, sizes.get(op.out, 0), loop[0] if op.out in totals else first, end))
+    return peak_bytes(lives)
 
 
 def _with_separate_reads(graph: Graph) -> tuple[Graph, dict[str, str]]:

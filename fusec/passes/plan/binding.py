@@ -65,6 +65,8 @@ class Binding(NamedTuple):
     workspace_bytes: int
     extents: Mapping[Size, int]
     """The Graph's extents, and the number of ways in which each loop is split."""
+    lives: Sequence[Life]
+    """Those of the temporaries."""
 
 
 def bind(program: Program, graph: Graph, most_blocks: int = maxsize) -> Binding:
@@ -95,7 +97,7 @@ def bind(program: Program, graph: Graph, most_blocks: int = maxsize) -> Binding:
             Launch(blocks, arguments, partial(program.microseconds_of, step, extents), bool(step.nest.serial))
         )
     lives = [Life(tensor.name, bytes_of(tensor, extents), *steps) for tensor, steps in program.lives.items()]
-    return Binding(tuple(launches), *lay_out(lives + scratches), extents)
+    return Binding(tuple(launches), *lay_out(lives + scratches), extents, lives + scratches)
 
 
 @lru_cache(maxsize=1024)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from math import inf, prod
 
 from fusec.ir.expr import Apply, node_count
@@ -25,6 +25,8 @@ _ABOVE_THE_FLOOR = 1.15
 _LARGE = 2
 # To spare so many bytes of large tensors, a plan may take so many times as long.
 _MUCH_MEMORY, _WORTH_THE_MEMORY = 1 << 30, 2.0
+# A fusion must gain this factor if it keeps so many bytes more alive.
+_WORTH_THE_WAIT, _WORTH_FREEING = 1.03, 1 << 20
 # Joining kernels seldom gains more than this factor.
 _MOST_GAIN_OF_JOINING = 1.6
 
@@ -264,12 +266,26 @@ class Grouping:
         else:
             before = [self._step(root, self.fused) for root in (*roots, *self.steps.in_order(tensors))]
             after = [self._step(root, fused) for root in roots]
-            if is_faster(after, before):
+            handicap = _WORTH_THE_WAIT if self._keeps_waiting(tensors, roots) else 1
+            if is_faster([Weighted(step, handicap) for step in after], before):
                 self.fused = fused
                 return
-            reason = _why_not(after, before)
+            reason = _why_not(after, before) + ("" if handicap == 1 else ", and keep its operands for longer")
         if len(tensors) == 1:
             self.reasons.update(dict.fromkeys(tensors, reason))
+
+    def _keeps_waiting(self, tensors: set[Tensor], roots: Sequence[Tensor]) -> bool:
+        """Whether small sums would need their large temporaries at once with a reader's own, and not before those."""
+
+        def temporaries(results: Iterable[Tensor]) -> set[Tensor]:
+            operands = {each for result in results for each in self.steps.operands((result,), self.fused)}
+            return {each for each in operands - tensors if self.facts.is_temporary(each)}
+
+        def size(some: set[Tensor]) -> int:
+            return sum([bytes_of(each, self.facts.likely_extents) for each in some])
+
+        ours, theirs = temporaries(tensors), temporaries(roots)
+        return min(size(ours - theirs), size(theirs - ours)) > max(_WORTH_FREEING, _LARGE * size(tensors))
 
     def _kernels_that_read(self, tensors: set[Tensor], fused: set[Tensor]) -> tuple[Tensor, ...]:
         seen, pending = set(tensors), list(tensors)

@@ -70,9 +70,9 @@ def rewrite(
     return _run(passes, graph, observe, verifies)
 
 
-def ordered(graph: Graph, optimize: Any) -> Graph:
+def ordered(graph: Graph, strategy: Strategy) -> Graph:
     """The graph with pairwise products. It still has its complex numbers and its indices, so that it can be cut."""
-    passes = _ordering(strategy_for(optimize, graph)) | {"resimplify": simplify}
+    passes = _ordering(strategy) | {"resimplify": simplify}
     graphs = [graph]
     _run(passes, graph, lambda _, after: graphs.append(replace(after, provenance=Derivation(graphs[-1]))))
     return graphs[-1]

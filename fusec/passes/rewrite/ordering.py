@@ -17,7 +17,7 @@ from fusec.ir.expr import Expr, factors_of, product
 from fusec.ir.graph import Graph, Index, Op, Put, Read, Scatter, Tensor, accesses, indices_in, read
 from fusec.ir.graph.builder import GraphBuilder
 from fusec.passes.rewrite.path_search import find_path
-from fusec.passes.rewrite.paths import Path, operand_count
+from fusec.passes.rewrite.paths import FEWEST_IN_A_NETWORK, Path, operand_count
 from fusec.passes.rewrite.strategies import Strategy
 
 _LONG = 16  # factors
@@ -132,8 +132,10 @@ class _Orderer:
         return min(fewer, terms, key=lambda each: self._arithmetic(each, free, strategy))
 
     def _arithmetic(self, terms: list[_Term], free: Sequence[Index], strategy: Strategy) -> int:
+        """A network has a gradient for each operand, which are too many for a long search each."""
         operands, total = [term.indices for term in terms], 0
-        for step in find_path(operands, free, self._builder.extents, Strategy(strategy.method, strategy.memory_limit)):
+        method = strategy.method or ("greedy" if len(terms) > FEWEST_IN_A_NETWORK else None)
+        for step in find_path(operands, free, self._builder.extents, Strategy(method, strategy.memory_limit)):
             involved = {index for place in sorted(step, reverse=True) for index in operands.pop(place)}
             operands.append([*involved.intersection(chain(free, *operands))])
             total += self._builder.volume(involved)

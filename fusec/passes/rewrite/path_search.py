@@ -1,8 +1,7 @@
-"""Finds the path of a product, through opt_einsum or the user's own optimizer."""
+"""Finds the path of a product, through opt_einsum, cotengra or the user's own optimizer."""
 
 from __future__ import annotations
 
-import random
 from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, partial
@@ -10,13 +9,13 @@ from typing import Any
 
 from fusec.errors import FusecValueError
 from fusec.ir.graph import Index, Size
-from fusec.passes.rewrite.paths import Einsum, Path, checked_path, operand_count
+from fusec.passes.rewrite.network_paths import Found, network_path
+from fusec.passes.rewrite.paths import FEWEST_IN_A_NETWORK, Einsum, Path, checked_path, operand_count
 from fusec.passes.rewrite.strategies import Strategy
 from fusec.support.stand_ins import answered, computed
 
 # Einsums of more operands have too many paths to list.
 _MOST_LISTED = 5
-_SAMPLED, _MOST_SAMPLES, _FLOPS_A_SAMPLE = "sampled", 32, 1 << 24
 _CLASSES = [*range(8), *(round(2 ** (half / 2)) for half in range(6, 128))]
 _CLASS_ENDS = [*range(8), *(int(2 ** (half / 2 + 0.25)) for half in range(6, 128))]
 
@@ -34,6 +33,12 @@ def find_path(
         return _ask(strategy.method, inputs, output, sizes)
     if strategy.memory_limit is None:
         sizes = tuple([computed(_size_class, size) for size in sizes])
+    if strategy.method is None and len(inputs) > FEWEST_IN_A_NETWORK:
+        search = partial(_search_network, inputs, output, strategy.element_cost, strategy.largest)
+        path, sliced = answered(search, sizes)
+        if strategy.observe_sliced:
+            strategy.observe_sliced([index.size for index, label in labels.items() if label in sliced])
+        return path
     method = strategy.method or _affordable_method(len(inputs))
     path = answered(partial(_search, inputs, output, method=method, limit=strategy.memory_limit), sizes)
     if strategy.method is None and len(inputs) <= _MOST_LISTED:
@@ -50,7 +55,17 @@ def _size_class(extent: int) -> int:
 
 
 def _affordable_method(operands: int) -> str:
-    return "optimal" if operands <= 6 else "dp" if operands <= 10 else "auto" if operands <= 14 else _SAMPLED
+    return "optimal" if operands <= 6 else "dp" if operands <= 10 else "auto"
+
+
+def _search_network(
+    inputs: tuple[frozenset[int], ...],
+    output: frozenset[int],
+    element_cost: int,
+    largest: int | None,
+    sizes: tuple[int, ...],
+) -> Found:
+    return network_path(Einsum(inputs, output, tuple([max(1, size) for size in sizes])), element_cost, largest)
 
 
 @lru_cache(maxsize=1024)
@@ -60,24 +75,10 @@ def _search(
     from opt_einsum.paths import get_path_fn
 
     # Labels are numbers because sets of strings have another order in each process, and so would ties.
-    search = _sampled if method == _SAMPLED else get_path_fn(method)
     try:
-        return tuple(map(tuple, search(list(inputs), output, dict(enumerate(sizes)), limit)))
+        return tuple(map(tuple, get_path_fn(method)(list(inputs), output, dict(enumerate(sizes)), limit)))
     except RuntimeError as error:
         raise FusecValueError(f"optimize=({method!r}, {limit}) found no path: {error}") from None
-
-
-def _sampled(*einsum: Any) -> Any:
-    """The greedy path, or where that is expensive the best of several that are nearly greedy."""
-    from opt_einsum import RandomGreedy
-
-    search, users_state = RandomGreedy(max_repeats=1), random.getstate()
-    try:
-        path = search(*einsum)
-        search.max_repeats = min(_MOST_SAMPLES, search.best["flops"] // _FLOPS_A_SAMPLE)
-        return search(*einsum) if search.max_repeats else path
-    finally:
-        random.setstate(users_state)  # each trial seeds the global generator
 
 
 def _ask(

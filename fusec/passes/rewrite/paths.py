@@ -15,7 +15,8 @@ PathOverrides = tuple[tuple[str, Path], ...]
 """Paths to take in place of the cheapest, each for the products that have one Einsum's `name`."""
 
 FEWEST_IN_A_NETWORK = 12
-"""A chain of fewer products is always planned as a whole."""
+MOST_SUMS_AS_A_WHOLE = 48
+"""A chain is planned as a whole if it has fewer products than the first, and at most so many sums as the second."""
 
 
 class Variant(NamedTuple):

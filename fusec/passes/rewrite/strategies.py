@@ -11,8 +11,10 @@ from typing import Any, NamedTuple
 
 from fusec.errors import FusecTypeError, FusecValueError
 from fusec.ir.expr import factors_of
-from fusec.ir.graph import Graph
+from fusec.ir.graph import Graph, Size
+from fusec.ir.target import Target
 from fusec.passes.rewrite.paths import Einsum, Path, PathOverrides, Tree, checked_path, operand_count
+from fusec.passes.roofline import element_cost
 
 
 class Strategy(NamedTuple):
@@ -25,6 +27,17 @@ class Strategy(NamedTuple):
     overrides: PathOverrides = ()
     observe: Callable[[Einsum, Path], None] | None = None
     """A function that is told each path that was fusec's own choice."""
+    element_cost: int = 64
+    """In a network, writing and reading an element of an intermediate takes as long as so many multiply-adds."""
+    largest: int | None = None
+    """If a network is to be sliced: the most elements in an intermediate of one slice."""
+    observe_sliced: Callable[[list[Size]], None] | None = None
+    """A function that is told the sizes that a network's path is then made to have sliced."""
+
+    def on(self, target: Target, graph: Graph) -> Strategy:
+        """The strategy with this target's balance of arithmetic and memory, for the graph's longest product."""
+        longest = max(graph.ops, key=lambda op: len(factors_of(op.body)), default=None)
+        return self._replace(element_cost=element_cost(longest.out.dtype, target)) if longest else self
 
 
 def strategy_for(optimize: Any, graph: Graph) -> Strategy:
@@ -55,11 +68,11 @@ def _known(name: str) -> str:
 
     with suppress(KeyError):
         return get_path_fn(name) and name
-    with suppress(ImportError, KeyError):
+    with suppress(KeyError):
         import_module("cotengra")  # which gives opt_einsum the names of its own searches
         return get_path_fn(name) and name
     raise FusecValueError(
-        f"optimize={name!r} names no path search: try 'greedy', 'optimal' or 'dp', or with the extra cotengra, 'hyper'"
+        f"optimize={name!r} names no path search: try 'greedy', 'optimal' or 'dp', or cotengra's 'hyper'"
     )
 
 

@@ -8,7 +8,7 @@ from fusec.driver.binding_retries import Supplier
 from fusec.driver.memory import Room
 from fusec.ir.expr import factors_of
 from fusec.ir.graph import Graph, Op
-from fusec.passes.rewrite.paths import FEWEST_IN_A_NETWORK, Tree
+from fusec.passes.rewrite.paths import FEWEST_IN_A_NETWORK, MOST_SUMS_AS_A_WHOLE, Tree
 from fusec.runtime.arrays import Library, Strided
 from fusec.runtime.devices.device import Device
 from fusec.runtime.execute.argument_maps import ArgumentMap
@@ -34,12 +34,13 @@ class Compiled(Tier):
     def routine(self, argument_map: ArgumentMap, graph: Graph, site: Site, partition: Partition, room: Room) -> Routine:
         """Most graphs are one Program. The modules for the others are imported only when they are needed."""
         whole = None
-        if not partition.ordered and _may_be_plain(graph, site.options):
+        if schedule := site.options.schedule:
+            schedule.require_alike(graph, site.kind)
+        if not partition.cuts and _is_plain(graph, site.options):
             request = argument_map.request if graph is argument_map.graph else site.request(graph)
-            if not _is_network(graph, request.graph):
-                whole = launches_of(site, request, room.given)
-                if room.admits(whole.workspace_bytes):
-                    return whole
+            whole = launches_of(site, request, room.given)
+            if room.admits(whole.workspace_bytes):
+                return whole
 
         from fusec.runtime.execute import rank_groups
         from fusec.runtime.execute.partitioning import Partitioner
@@ -48,44 +49,30 @@ class Compiled(Tier):
         twins = {tensor.name: firsts.setdefault(array, tensor.name) for tensor, array in argument_map.inputs.items()}
         ranks = site.options.comm
         partitioner = Partitioner(graph, site, room, argument_map.late, twins, ranks.size if ranks else 1)
-        if partition.ordered:
-            return partitioner.follow(partition.ordered, partition.tiles or {}, partition.is_partial)
+        if partition.cuts:
+            return partitioner.follow(partition.cuts, partition.is_partial)
         if ranks and not partition.token:
             constants = argument_map.traced.constants
             partition.token = rank_groups.require_alike(partitioner, argument_map.order, ranks, constants)
         if site.options.sharded is not None:
             return rank_groups.sharded(partitioner)
         if ranks and ranks.size > 1:
-            routine, partition.ordered, partition.tiles = rank_groups.agreed(partitioner, ranks)
+            routine, partition.cuts = rank_groups.agreed(partitioner, ranks)
         else:
-            routine, slicing, _ = partitioner.choose(whole)
-            if slicing:
-                partition.ordered, partition.tiles = partitioner.ordered, slicing.tiles
-        if ranks and partition.ordered:
-            partition.token = digest(partition.token, repr((partition.ordered.ops, partition.tiles)))
+            routine, partition.cuts, *_ = partitioner.choose(whole)
+        if ranks and partition.cuts:
+            partition.token = digest(partition.token, repr((partition.cuts.ordered.ops, partition.cuts.tiles)))
         return routine
 
 
-def _may_be_plain(graph: Graph, options: Options) -> bool:
-    """Whether the graph is likely to be one Program, unless memory is short, and its rewritten form tells if it is."""
+def _is_plain(graph: Graph, options: Options) -> bool:
+    """Whether the graph is surely one Program, unless memory is short."""
     if options.min_slices > 1 or options.comm or isinstance(options.optimize, Tree) or callable(options.optimize):
         return False
-    products = _products(graph.ops)
-    if sum(products) < FEWEST_IN_A_NETWORK:
-        return True
-    # The rewrites split complex products, which a network's steps keep whole.
-    return max(products) < FEWEST_IN_A_NETWORK and all(op.out.dtype.kind != "c" for op in graph.ops)
-
-
-def _is_network(graph: Graph, rewritten: Graph) -> bool:
-    if sum(_products(graph.ops)) < FEWEST_IN_A_NETWORK:
-        return False
-    from fusec.passes.partition.network_steps import is_large
-
-    return is_large(rewritten)
+    return _is_short(graph.ops)
 
 
 @lru_cache(maxsize=1024)
-def _products(ops: tuple[Op, ...]) -> list[int]:
-    """The pairwise products in each sum."""
-    return [len(factors_of(op.body)) - 1 for op in ops if op.summed]
+def _is_short(ops: tuple[Op, ...]) -> bool:
+    products = [len(factors_of(op.body)) - 1 for op in ops if op.summed]
+    return sum(products) < FEWEST_IN_A_NETWORK and len(products) <= MOST_SUMS_AS_A_WHOLE

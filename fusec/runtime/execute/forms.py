@@ -22,7 +22,7 @@ from fusec.runtime.execute.windows import bound_windows
 from fusec.runtime.options import Options
 
 if TYPE_CHECKING:
-    from fusec.passes.partition.slice_grid import Tiles
+    from fusec.passes.partition.sections import Cuts
 
 
 class Form(NamedTuple):
@@ -62,9 +62,8 @@ class Form(NamedTuple):
 class Partition:
     """How a call's graph was cut into parts. The call keeps to it when it is bound again."""
 
-    ordered: Graph | None = None
-    """The graph with the path that was sliced, or None if it was bound as it is."""
-    tiles: Tiles | None = None
+    cuts: Cuts | None = None
+    """None if it was bound as one Program."""
     token: str = ""
     """A digest that is the same on all ranks of a group that have the same graph and the same slices."""
     is_partial: bool = False

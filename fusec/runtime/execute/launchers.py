@@ -7,7 +7,6 @@ from functools import cached_property
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
-from fusec.errors import FusecValueError
 from fusec.runtime.devices.streams import keep_if_captured
 from fusec.runtime.execute.argument_maps import ArgumentMap
 from fusec.runtime.execute.checks import Checker
@@ -50,23 +49,19 @@ class Launcher:
             script.lines.append(f"began = {script.name(perf_counter)}()")
         if checker:
             checker.emit(frame)
-        start = len(script.lines)
-        routine.emit(frame)
         if site.options.progress and routine.slices == 1:  # a loop over slices has a bar of its own
             steps = f"{script.name(counting)}(range(1), {script.name(site.options)}, {script.name(site.library)})"
-            script.lines[start:] = [f"for _ in {steps}:", *(f"    {line}" for line in [*script.lines[start:], "pass"])]
+            with script.block(f"for _ in {steps}:"):
+                routine.emit(frame)
+        else:
+            routine.emit(frame)
         if count:
             script.lines.append(f"{script.name(count)}({script.name(perf_counter)}() - began)")
 
     @property
-    def is_one_program(self) -> bool:
-        """Whether the graph is bound as one Program, and so are the checks of its subscripts."""
-        return bool(self.routine.artifact and (not self.checker or self.checker.routine.artifact))
-
-    @property
     def artifact(self) -> Artifact:
-        if not self.routine.artifact:
-            raise FusecValueError("a plan that is sliced, or is a large network, has no one schedule")
+        """That of a graph that is bound as one Program."""
+        assert self.routine.artifact
         return self.routine.artifact
 
     @cached_property

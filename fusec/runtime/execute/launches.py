@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from sys import maxsize
 
@@ -12,15 +12,17 @@ from fusec.driver.build import build
 from fusec.driver.requests import Request
 from fusec.ir.expr import Var
 from fusec.ir.graph import Op
-from fusec.passes.liveness import Pointer, aligned
+from fusec.passes.liveness import Life, Pointer, aligned
 from fusec.passes.plan.binding import Argument, FixedLaunches, Launch, LibraryCall, bind
 from fusec.passes.plan.choices import LibraryExclusion
 from fusec.passes.plan.library_routes import Routed
 from fusec.passes.plan.program import Step
 from fusec.runtime.devices.parameters import parts_of
 from fusec.runtime.devices.vendors import Missing, Prepared, Refusal
-from fusec.runtime.execute.routines import Frame, Routine, Site
+from fusec.runtime.execute.routines import Frame, Routine, Site, Timeline
 from fusec.runtime.execute.scalars import converter
+
+_FOR_LIBRARIES = "for libraries"
 
 
 class Launches(Routine):
@@ -57,11 +59,19 @@ class Launches(Routine):
                 continue
             arguments = [self._emit_argument(each, frame) for each in launch.arguments]
             if isinstance(step, Routed):
-                workspace = frame.moved(frame.workspace, aligned(self.binding.workspace_bytes))
+                workspace = frame.buffers.get(_FOR_LIBRARIES)
+                workspace = workspace or frame.moved(frame.workspace, aligned(self.binding.workspace_bytes))
                 run = script.name(self._prepared[id(step)].run)
                 script.lines.append(f"{run}({', '.join(arguments)}, {workspace}, stream)")
             elif isinstance(step, Step) and isinstance(launch, Launch):
                 frame.emit_launch(script, code_of[id(step.kernel)], step.kernel, launch, arguments)
+
+    def timeline(self, arrays: Iterable[str]) -> Timeline:
+        steps = []
+        for launch in self.binding.launches:
+            launches = [each for _, each in launch.launches] if isinstance(launch, FixedLaunches) else [launch]
+            steps.append([at.tensor_name for each in launches for at in each.arguments if isinstance(at, Pointer)])
+        return Timeline(steps, [*self.binding.lives, Life(_FOR_LIBRARIES, self.library_bytes, 0, len(steps) - 1)])
 
     def contents(self) -> Sequence[object]:
         return [self]
@@ -71,6 +81,8 @@ class Launches(Routine):
             return ""
         if isinstance(argument, Pointer):
             name, offset = argument
+            if name in frame.buffers:
+                return frame.moved(frame.buffers[name], offset)
             if (start := self.binding.temporaries.get(name)) is None:
                 return frame.moved(frame.value_of(name), offset)
             return frame.moved(frame.workspace, start + offset)

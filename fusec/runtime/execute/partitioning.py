@@ -1,29 +1,34 @@
-"""Binds a graph that may have to be cut into parts: the steps of a large network, or slices."""
+"""Binds a graph that may have to be cut into parts: regions, sections or slices."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
-from fusec.driver.fitting import Fit, SlicingSearch, required_fit
+from fusec.driver.fitting import Fit, Way, fastest_fit, required_fit
 from fusec.driver.memory import Room
 from fusec.ir.expr import factors_of
 from fusec.ir.graph import Graph, Read, Size, accesses
-from fusec.passes.partition.network_steps import is_large
-from fusec.passes.partition.slice_grid import Tiles
-from fusec.passes.partition.slicing import Slicer
+from fusec.passes.partition.axis_orders import AxisOrders
+from fusec.passes.partition.large_graphs import is_large
+from fusec.passes.partition.sections import Cuts, Division, divisions
+from fusec.passes.partition.sequence import sequenced
 from fusec.passes.rewrite import ordered, ordered_views, paths
 from fusec.passes.rewrite.canonical import canonicalize
+from fusec.passes.rewrite.strategies import Strategy, strategy_for
 from fusec.runtime.execute.collectives import SameNumbers
 from fusec.runtime.execute.launches import launches_of
-from fusec.runtime.execute.networks import routine_of
+from fusec.runtime.execute.loops import InOneLoop, InSections
+from fusec.runtime.execute.regions import InRegions
 from fusec.runtime.execute.routines import Routine, Site
-from fusec.runtime.execute.slices import sliced
+
+# A path that is made for slices leaves room for so many of its largest intermediates.
+_ALIVE_AT_ONCE = 3
 
 
 @dataclass
 class Partitioner:
-    """The driver searches for the slicing. This class gives it the ordered graph, and binds what it tries."""
+    """The driver searches for what fits. This class gives it the ways to cut the graph."""
 
     graph: Graph
     site: Site
@@ -38,26 +43,34 @@ class Partitioner:
     def choose(self, whole: Routine | None = None) -> Fit[Routine]:
         """`whole` is the graph in one Program, if that has been tried already."""
         fit = required_fit(lambda room: self.nearest(room, whole if room is self.room else None), self.room)
-        return fit._replace(bound=self.compared(fit.bound))
+        cuts = fit.cuts or (None if fit.bound.artifact else Cuts(self.ordered, ({},)))
+        return fit._replace(bound=self.compared(fit.bound), cuts=cuts)
 
     def nearest(self, room: Room, whole: Routine | None = None) -> Fit[Routine]:
-        """The whole graph if that fits, or else the slicing that comes nearest to fitting."""
+        """The whole graph if that fits, or else the cuts that come nearest to fitting.
+
+        Slices that are asked for, or that ranks share, are those of one loop around the whole graph.
+        """
         given = _sliced_by_tree(self.graph, self.site.options.optimize)
-        if not (whole or given) and self._fewest_slices == 1:
-            whole = self._whole(room)
+        if given or self._fewest_slices > 1:
+            return replace(self._loop(self.ordered), given=given).nearest(room)
+        whole = whole or self._whole(room)
         if whole and room.admits(whole.workspace_bytes):
             return Fit(whole, None, whole.workspace_bytes)
-        slicer = self._slicer(self.ordered)
+        loop, graph = replace(self._loop(self.ordered), whole=whole), canonicalize(self.ordered)
+        orders = AxisOrders(graph, self.site.target)
+        ways: list[Way[Routine]] = [InSections(loop, each, orders) for each in divisions(graph)]
+        ways.insert(len(ways) if is_large(graph) else 0, loop)
+        return fastest_fit(ways, loop, self._with_other_paths(room), room, loop.slicer.estimate({}).microseconds)
 
-        def bind(tiles: Tiles) -> Routine:
-            return self._routine(slicer, self.ordered, tiles, room)
-
-        return SlicingSearch(slicer, bind, room, self._fewest_slices, given, whole).nearest()
-
-    def follow(self, order: Graph, tiles: Tiles, is_partial: bool = False) -> Routine:
+    def follow(self, cuts: Cuts, is_partial: bool = False) -> Routine:
         """Binds an earlier choice. It may be another rank's, whose arrays have other strides."""
-        graph = replace(order, views=ordered_views(self.graph))
-        return self.compared(self._routine(self._slicer(graph), graph, tiles, self.room, is_partial))
+        loop = self._loop(replace(cuts.ordered, views=ordered_views(self.graph)))
+        if cuts.largest_whole is None:
+            return self.compared(loop.bound(cuts.tiles[0], self.room, is_partial))
+        graph = canonicalize(loop.ordered)
+        sections = InSections(loop, Division(graph, cuts.largest_whole), AxisOrders(graph, self.site.target))
+        return self.compared(sections.bound(cuts.tiles, self.room, is_partial))
 
     def compared(self, routine: Routine) -> Routine:
         """In a group of ranks, a routine first checks that all have the same numbers."""
@@ -67,35 +80,43 @@ class Partitioner:
     @property
     def unsliced_bytes(self) -> int:
         """An estimate of the workspace without slices."""
-        return self._slicer(self.ordered).estimate({}).peak_bytes
+        return self._loop(self.ordered).slicer.estimate({}).peak_bytes
 
     @property
     def ordered(self) -> Graph:
         """The graph with pairwise products. An optimizer is asked for its path only once."""
         if self._ordered is None:  # on Python 3.11, a cached_property would make other threads wait for the search
-            self._ordered = ordered(self.graph, self.site.options.optimize)
+            self._ordered = sequenced(ordered(self.graph, self._strategy))
         return self._ordered
+
+    @property
+    def _strategy(self) -> Strategy:
+        return strategy_for(self.site.options.optimize, self.graph).on(self.site.target, self.graph)
 
     @property
     def _fewest_slices(self) -> int:
         return max(self.site.options.min_slices, self.workers)
 
     def _whole(self, room: Room) -> Routine | None:
-        """The graph in one Program, unless it is too large for that."""
+        """The graph without slices. Nothing is planned if what passes between its regions is too large already."""
         site, graph = self.site, self.graph
-        if is_large(self.ordered) and not site.options.schedule:
-            return None
+        if regions := InRegions.of(canonicalize(self.ordered), site):
+            return regions.bound(room.given) if room.admits(regions.least_bytes) else None
         if callable(site.options.optimize):  # a request holds the user's path, and not the user's function
             site, graph = site._replace(options=replace(site.options, optimize=None)), canonicalize(self.ordered)
         return launches_of(site, site.request(graph), room.given)
 
-    def _slicer(self, graph: Graph) -> Slicer:
-        return Slicer(graph, self.site.target, self.late, self._fewest_slices)
+    def _loop(self, graph: Graph) -> InOneLoop:
+        return InOneLoop(graph, self.site, self.late, self.twins, self._fewest_slices)
 
-    def _routine(self, slicer: Slicer, graph: Graph, tiles: Tiles, room: Room, is_partial: bool = False) -> Routine:
-        if not tiles:
-            return routine_of(graph, self.site.for_parts, room.given)
-        return sliced(slicer, tiles, self.site, room.given, self.twins, is_partial)
+    def _with_other_paths(self, room: Room) -> Iterator[InOneLoop]:
+        """One loop along a path that is made for its slices, if the graph has a network whose path is ours."""
+        sizes: list[Size] = []
+        largest = room.bytes // (_ALIVE_AT_ONCE * max([op.out.dtype.itemsize for op in self.graph.ops]))
+        if isinstance(self.site.options.optimize, bool | None):
+            other = ordered(self.graph, self._strategy._replace(largest=largest, observe_sliced=sizes.extend))
+            if sizes:
+                yield replace(self._loop(sequenced(other)), given=sizes)
 
 
 def _sliced_by_tree(graph: Graph, optimize: object) -> list[Size]:

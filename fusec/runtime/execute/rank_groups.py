@@ -11,11 +11,11 @@ import numpy as np
 from fusec.driver.fitting import Fit, required_fit
 from fusec.driver.memory import Room
 from fusec.ir.expr import factors_of
-from fusec.ir.graph import Graph, Tensor, bytes_of
+from fusec.ir.graph import Tensor, bytes_of
 from fusec.passes.liveness import aligned
 from fusec.passes.partition.cutting import cut, dense_view
+from fusec.passes.partition.sections import Cuts
 from fusec.passes.partition.sharding import rounds_of, sharded_sizes
-from fusec.passes.partition.slice_grid import Tiles
 from fusec.passes.rewrite.paths import operand_count
 from fusec.passes.rewrite.strategies import strategy_for
 from fusec.runtime.execute.collectives import require_same_graph, sum_over_ranks
@@ -33,20 +33,20 @@ def require_alike(
     return require_same_graph(partitioner.graph, constants or {}, partitioner.site, order)
 
 
-def agreed(partitioner: Partitioner, ranks: Ranks) -> tuple[Routine, Graph, Tiles]:
+def agreed(partitioner: Partitioner, ranks: Ranks) -> tuple[Routine, Cuts]:
     """Each rank searches within the least room that any has, and all take the best that is found."""
     rooms = ranks.gather(partitioner.room.measured(partitioner.unsliced_bytes))
     partitioner.room = min(rooms, key=lambda room: room.bytes)
-    routine, slicing, _ = partitioner.choose()
-    assert slicing
-    own_offer = slicing.microseconds, digest(repr((partitioner.ordered.ops, slicing.tiles)))
+    routine, own, _, microseconds = partitioner.choose()
+    assert own
+    own_offer = microseconds, digest(repr((own.ordered.ops, own.tiles)))
     offers = ranks.gather(own_offer)
     best_offer = min(offers)
-    ordered, tiles = ranks.broadcast((partitioner.ordered, slicing.tiles), offers.index(best_offer))
+    cuts = ranks.broadcast(own, offers.index(best_offer))
     if own_offer[1] != best_offer[1]:
-        routine = partitioner.follow(ordered, tiles)
+        routine = partitioner.follow(cuts)
         partitioner.room.require(routine.workspace_bytes)
-    return routine, ordered, tiles
+    return routine, cuts
 
 
 def sharded(partitioner: Partitioner) -> Routine:
@@ -64,13 +64,13 @@ def _in_rounds(partitioner: Partitioner, room: Room) -> Fit[Routine]:
     graph = replace(graph, views={**graph.views, **views})
     held = {tensor.name: aligned(bytes_of(tensor, graph.extents)) for tensor in temporaries}
     room, uses, needs = room.without(sum(held.values())), list[Use](), [0]
-    alone = replace(options, sharded=None, comm=None, schedule=None)
+    alone = replace(options, sharded=None, comm=None)
     path = strategy_for(options.optimize, graph).path
     for number, (ops, results, unfinished) in enumerate(rounds):
         part = cut(graph, ops, results, partitioner.twins)
         is_on_path = not path or any(len(factors_of(op.body)) == operand_count(path) for op in ops)
         own = replace(alone, optimize=alone.optimize if is_on_path else None, progress=alone.progress and not number)
-        routine, _, needed_bytes = Partitioner(part.graph, site._replace(options=own), room).nearest(room)
+        routine, _, needed_bytes, _ = Partitioner(part.graph, site._replace(options=own), room).nearest(room)
         uses += [Use(routine, part.sources), *(sum_over_ranks(tensor, graph, site) for tensor in unfinished)]
         needs.append(needed_bytes)
     series = Series(uses, held, [item for use in uses for item in ("and then:", *use.routine.contents())][1:])

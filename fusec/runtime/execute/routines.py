@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fusec.driver.memory import FreeMemory, Room
 from fusec.ir.graph import Graph, Op
-from fusec.passes.liveness import Life, Pointer, lay_out
+from fusec.passes.liveness import Life, Pointer, largest_first, lay_out, lives_of
 from fusec.runtime.arrays import Library
 from fusec.runtime.devices.device import Device, LaunchEmitter, device_for
 from fusec.runtime.options import Options
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 WANTED: ContextVar[range] = ContextVar("wanted")
 """The slices that a partial routine is to run now."""
+_WORKSPACE = "workspace"
 
 
 class Site(NamedTuple):
@@ -57,8 +58,8 @@ class Site(NamedTuple):
 
     @property
     def for_parts(self) -> Site:
-        """This site without a given path or schedule, which suit only the whole chain."""
-        return self._replace(options=replace(self.options, optimize=None, schedule=None))
+        """This site without a given path, which suits only the whole chain."""
+        return self._replace(options=replace(self.options, optimize=None))
 
     def request(self, graph: Graph) -> Request:
         from fusec.driver.requests import Request  # slow to import
@@ -86,9 +87,19 @@ class Frame(NamedTuple):
     """Gives the text of an array's address or a scalar's value, by its name, for the line that is added next."""
     workspace: str
     emit_launch: LaunchEmitter
+    buffers: Mapping[str, str] = {}
+    """The addresses of the routine's own buffers, if they have been laid out among others and not in its workspace."""
 
     def moved(self, address: str, offset: int) -> str:
         return f"{address} + {self.script.name(offset)}" if offset else address
+
+
+class Timeline(NamedTuple):
+    """When a routine needs which memory."""
+
+    steps: Sequence[Iterable[str]]
+    """The names of the arrays that each of its steps uses."""
+    buffers: Sequence[Life]
 
 
 class Routine(ABC):
@@ -100,6 +111,10 @@ class Routine(ABC):
     @abstractmethod
     def emit(self, frame: Frame) -> None:
         """Adds the lines that run the routine."""
+
+    def timeline(self, arrays: Iterable[str]) -> Timeline:
+        """Unless a routine tells more, it needs all its arrays and its workspace all the time."""
+        return Timeline([arrays], [Life(_WORKSPACE, self.workspace_bytes, 0, 0)])
 
     def contents(self) -> Sequence[object]:
         """What `explain()` tells of, in order: Launches, Slices, and lines of text."""
@@ -141,13 +156,10 @@ class Series(Routine):
         constants: Mapping[str, Any] | None = None,
     ) -> None:
         self._uses, self._contents, self._constants = uses, contents, constants or {}
-        lives = {str(step): Life(str(step), use.routine.workspace_bytes, step, step) for step, use in enumerate(uses)}
-        for step, use in enumerate(uses):
-            for name in {source.tensor_name for source in use.sources.values()} & temporaries.keys():
-                lives[name] = Life(name, temporaries[name], lives[name].first if name in lives else step, step)
-        self._offsets, self.workspace_bytes = lay_out(
-            sorted(lives.values(), key=lambda life: (-life.bytes, life.first, life.name))
-        )
+        # The first is mostly the less. The second never takes more than a use's `held_bytes` and its workspace.
+        fine = _layout(uses, [use.routine.timeline(use.sources) for use in uses], temporaries, largest_first)
+        coarse = _layout(uses, [Routine.timeline(use.routine, use.sources) for use in uses], temporaries, list)
+        self._offsets, self._buffers, self.workspace_bytes = min(fine, coarse, key=lambda layout: layout.bytes)
         self.slices = max([use.routine.slices for use in uses], default=1)
 
     def emit(self, frame: Frame) -> None:
@@ -156,12 +168,14 @@ class Series(Routine):
             if name in self._offsets:
                 return frame.moved(frame.workspace, self._offsets[name] + offset)
             if name in self._constants:
-                return frame.moved(f"{frame.script.name(self._constants[name])}.address", offset)
+                return frame.script.name(self._constants[name].address + offset)
             return frame.moved(frame.value_of(name), offset)
 
-        for step, use in enumerate(self._uses):
-            workspace = frame.moved(frame.workspace, self._offsets[str(step)])
-            use.routine.emit(frame._replace(value_of=partial(value_of, use), workspace=workspace))
+        frame.script.name(self._constants)  # keeps them on the device
+        for use, offsets in zip(self._uses, self._buffers):
+            buffers = {name: frame.moved(frame.workspace, offset) for name, offset in offsets.items()}
+            workspace = buffers.pop(_WORKSPACE, frame.workspace)
+            use.routine.emit(frame._replace(value_of=partial(value_of, use), workspace=workspace, buffers=buffers))
 
     def contents(self) -> Sequence[object]:
         return self._contents
@@ -172,3 +186,30 @@ class Series(Routine):
 
     def parts(self) -> Iterable[tuple[Routine, int]]:
         return [(use.routine, 1) for use in self._uses]
+
+
+class _Layout(NamedTuple):
+    temporaries: Mapping[str, int]
+    buffers: Sequence[Mapping[str, int]]
+    """For each use, the offsets of its own buffers."""
+    bytes: int
+
+
+def _layout(
+    uses: Sequence[Use],
+    timelines: Sequence[Timeline],
+    temporaries: Mapping[str, int],
+    in_order: Callable[[list[Life]], list[Life]],
+) -> _Layout:
+    steps: list[list[Pointer]] = []
+    own: list[Life] = []
+    for number, (use, timeline) in enumerate(zip(uses, timelines)):
+        start = len(steps)
+        steps += [[use.sources[name] for name in names if name in use.sources] for names in timeline.steps]
+        own += [Life(f"{number} {n}", size, start + a, start + b) for n, size, a, b in timeline.buffers if size]
+    offsets, size = lay_out(in_order(lives_of(steps, temporaries) + own))
+    buffers = [
+        {life.name: offsets.pop(f"{number} {life.name}", 0) for life in timeline.buffers}
+        for number, timeline in enumerate(timelines)
+    ]
+    return _Layout(offsets, buffers, size)

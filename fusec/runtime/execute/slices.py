@@ -4,18 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from fusec.ir.graph import Graph
-from fusec.passes.facts import facts_of
+from fusec.ir.graph import Graph, Size
 from fusec.passes.liveness import Pointer
+from fusec.passes.partition.axis_orders import AxisOrders
 from fusec.passes.partition.cutting import Part
-from fusec.passes.partition.slice_grid import Kind, Tiles
+from fusec.passes.partition.slice_grid import Tiles
 from fusec.passes.partition.slice_loop import LoopParts
 from fusec.passes.partition.slicing import Slicer
 from fusec.runtime.execute.collectives import sum_over_ranks
-from fusec.runtime.execute.networks import routine_of
 from fusec.runtime.execute.progress import counting
+from fusec.runtime.execute.regions import routine_of
 from fusec.runtime.execute.routines import WANTED, Frame, Routine, Series, Site, Use
 from fusec.support.scripts import Script
 
@@ -30,8 +30,8 @@ class Slices(NamedTuple):
 def sliced(slicer: Slicer, tiles: Tiles, site: Site, room: int, twins: Mapping[str, str], is_partial: bool) -> Routine:
     """Runs all slices, or if it is partial the WANTED ones. Under `comm`, each rank takes a run of those."""
     ranks, origins = site.options.comm, {name: twins.get(origin, origin) for name, origin in slicer.origins.items()}
-    facts = None if ranks else facts_of(slicer.graph, site.target)  # the ranks' totals must lie alike
-    parts = LoopParts(slicer.graph, slicer.phases(tiles), tiles, origins, facts)
+    orders = None if ranks else AxisOrders(slicer.graph, site.target)  # the ranks' totals must lie alike
+    parts = LoopParts(slicer.graph, slicer.phases(tiles), tiles, origins, orders)
     routine = partial(routine_of, site=site.for_parts, room=room - sum(parts.temporaries.values()))
 
     def uses(part: Part) -> list[Use]:
@@ -60,14 +60,30 @@ class _Loop(Routine):
         slices = {kind: parts.one_slice(kind) for kind in self._grid.kinds()}
         self._routines = {kind: routine(part.graph) for kind, part in slices.items()}
         self._part = slices[self._grid.usual]
+        self._shapes = {each.name: each.shape for each in self._part.graph.arrays}
         self.names = list(dict.fromkeys(name for name, _ in self._part.sources.values() if name not in self._flags))
         self.slices = self._grid.slices
         self.workspace_bytes = max(each.workspace_bytes for each in self._routines.values())
 
     def emit(self, frame: Frame) -> None:
-        runs = {kind: self._function(routine, frame) for kind, routine in self._routines.items()}
-        values = "".join(f"{frame.value_of(name)}, " for name in self.names)
-        frame.script.lines.append(f"{frame.script.name(partial(self._run, runs))}({frame.workspace}, stream, {values})")
+        """The loop is written into the script, in lines that Numba can compile too."""
+        script, grid, options = frame.script, self._grid, self._site.options
+        wholes = {name: frame.value_of(name) for name in self.names}
+        is_plain = not (self._is_partial or options.comm or options.progress)
+        numbers = f"range({script.name(self.slices)})" if is_plain else f"{script.name(self._own_numbers)}()"
+        starts = {size: f"piece{number}" for number, size in enumerate(grid.tiles)}
+        with script.block(f"for slice_number in {numbers}:"):
+            for size, tile in grid.tiles.items():
+                step, pieces, length = map(script.name, (grid.steps[size], grid.pieces[size], tile))
+                script.lines.append(f"{starts[size]} = slice_number // {step} % {pieces} * {length}")
+            for kind, routine in self._routines.items():
+                tests = [
+                    f"{starts[size]} {'<' if length == tile else '=='} {script.name(grid.short_starts[size])}"
+                    for (size, tile), length in zip(grid.tiles.items(), kind)
+                    if size in grid.short_starts
+                ]
+                with script.block(f"if {' and '.join(tests) or True}:"):
+                    routine.emit(frame._replace(value_of=partial(self._value_of, script, starts, wholes)))
 
     def contents(self) -> Sequence[object]:
         return self._routines[self._grid.usual].contents()
@@ -76,26 +92,14 @@ class _Loop(Routine):
         """All slices count, whichever rank runs them."""
         return [(self._routines[kind], slices) for kind, slices in self._grid.kinds().items()]
 
-    def _function(self, routine: Routine, frame: Frame) -> Callable[..., None]:
-        """A function that runs one slice. It takes where each piece starts, and then the whole arrays."""
+    def _value_of(self, script: Script, starts: Mapping[Size, str], wholes: Mapping[str, str], own: str) -> str:
         graph, sources = self._part
-        axes = {each.name: [*zip(each.shape, graph.views[each.name].strides)] for each in graph.arrays}
-        starts = {size: f"start{number}" for number, size in enumerate(self._grid.tiles)}
-        wholes = {name: f"v{number}" for number, name in enumerate(self.names)}
-        script = Script(["workspace", "stream", *starts.values(), *wholes.values()])
+        if (name := sources[own].tensor_name) in self._flags:
+            return f"({' + '.join(starts[size] for size in self._flags[name])} == 0)"
+        axes = zip(self._shapes[own], graph.views[own].strides) if own in self._shapes else ()
+        steps = [f"{starts[size]} * {script.name(stride)}" for size, stride in axes if size in starts]
+        return " + ".join([wholes[name], *steps])
 
-        def value_of(own: str) -> str:
-            if (name := sources[own].tensor_name) in self._flags:
-                return f"(not ({' or '.join(starts[size] for size in self._flags[name])}))"
-            steps = [f"{starts[size]} * {script.name(stride)}" for size, stride in axes.get(own, ()) if size in starts]
-            return " + ".join([wholes[name], *steps])
-
-        routine.emit(Frame(script, value_of, "workspace", frame.emit_launch))
-        return script.function("return")
-
-    def _run(self, runs: Mapping[Kind, Callable[..., None]], workspace: int, stream: int, *wholes: Any) -> None:
+    def _own_numbers(self) -> Iterable[int]:
         numbers, options = WANTED.get() if self._is_partial else range(self.slices), self._site.options
-        own = options.comm.part_of(numbers) if options.comm else numbers
-        for number in counting(own, options, self._site.library):
-            starts, kind = self._grid.locate(number)
-            runs[kind](workspace, stream, *starts, *wholes)
+        return counting(options.comm.part_of(numbers) if options.comm else numbers, options, self._site.library)

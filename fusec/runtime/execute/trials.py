@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from fusec.driver.artifacts import Artifact
+from fusec.driver.requests import Request
 from fusec.errors import CompilerFault
 from fusec.frontend.source import Traced
 from fusec.ir.dtypes import DType
@@ -32,8 +33,11 @@ _HOPELESS = 1.3
 
 
 class Trials:
-    """The tuner's Bench. `described` are the operands as the dispatcher describes them, and `values_of` gives what a
-    Launcher takes for some arguments."""
+    """The tuner's Bench for a graph that is one Program.
+
+    `described` are the operands as the dispatcher describes them, and `values_of` gives what a Launcher takes for some
+    arguments.
+    """
 
     def __init__(
         self,
@@ -52,23 +56,27 @@ class Trials:
         with library.select_device():
             self._results, self._expected = ([library.allocator(each)[0]() for each in dense] for _ in range(2))
         self._library, self._operands, self._dtypes = library, operands, [each.dtype for each in dense]
-        self._argument_map = ArgumentMap(
+        self.argument_map = ArgumentMap(
             traced, [*described, *map(library.native.describe, self._results)], Site(library, options)
         )
-        self.request, self.memory_errors = self._argument_map.request, library.memory_errors
+        self.memory_errors = library.memory_errors
         self._values = values_of([*operands, *self._results])
         self._values_for_expected = values_of([*operands, *self._expected])
         dtypes = [op.out.dtype.real for op in graph.ops] + [DType.FLOAT16] * (options.precision == "tf32")
         self._tolerance = max([_TOLERANCES.get(dtype, 0) for dtype in dtypes], default=0)
 
+    @property
+    def request(self) -> Request:
+        return self.argument_map.request
+
     def untuned(self) -> Launcher:
         request = replace(self.request, given=None, uses_records=False)
-        candidate = Launcher(self._argument_map, launches_of(self._argument_map.site, request))
+        candidate = Launcher(self.argument_map, launches_of(self.argument_map.site, request))
         self.expect(candidate)
         return candidate
 
     def bind(self, artifact: Artifact) -> Launcher:
-        return Launcher(self._argument_map, Launches(self._argument_map.site, self.request, artifact))
+        return Launcher(self.argument_map, Launches(self.argument_map.site, self.request, artifact))
 
     def expect(self, candidate: Launcher) -> None:
         candidate.run(*self._values_for_expected)
