@@ -76,12 +76,16 @@ def _of_halves():
         "shifted": case(lambda a, b: (a + 1) @ b, (5120, 2048), (2048, 3072)),
         "gates": case(lambda x, a, b: silu(x @ a) * (x @ b), (12288, 1536), (1536, 2048), (1536, 2048)),
         "layers": case(lambda x, a, b: torch.relu(x @ a) @ b, (700_000, 96), (96, 192), (192, 64)),
+        "thin-layers": case(
+            lambda x, a, b, c: ((x @ a).relu() @ b).relu() @ c, (900_000, 48), (48, 128), (128, 96), (96, 32)
+        ),
         "logits": case(lambda x, w: torch.logsumexp((x @ w.T).float(), -1), (6144, 1024), (32003, 1024)),
         "wide-heads": case(plain, *[wide] * 3),
         "narrow-heads": case(plain, *[narrow] * 3),
         "wide-causal": case(causal, *[wide] * 3),
         "narrow-causal": case(causal, *[narrow] * 3),
         "biased": case(biased, *[(600, 512, 48)] * 3, (512, 512)),
+        "thin-biased": case(biased, *[(1400, 320, 32)] * 3, (320, 320)),
         "wide-gradients": case(fusec.vjp(plain), *[wide] * 4),
         "narrow-gradients": case(fusec.vjp(plain), *[narrow] * 4),
         "causal-gradients": case(fusec.vjp(causal), *[narrow] * 4),

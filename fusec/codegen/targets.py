@@ -42,19 +42,20 @@ def _mma(types: str, dtype: DType, operands: DType, rows: int, depth: int, rate:
 
 
 def _wgmma(name: str, operands: DType, rate: float) -> Atom:
-    """PTX's `wgmma`. Each of four warps has 16 rows, laid out as for `mma.sync`."""
-    return Atom(
-        name=f"wgmma_{name}",
-        dtype=DType.FLOAT32,
-        operands=operands,
-        digits=(("m0", 8), ("m1", 2), ("m2", 4), ("n0", 2), ("n1", 4), ("k0", 2), ("k1", 4), ("k2", 2)),
-        a=Fragment(("k1", "m0", "m2"), ("k0",), ("m1", "k2")),
-        b=Fragment(),
-        c=Fragment(("n1", "m0", "m2"), ("n0",), ("m1",)),
-        rate=rate,
-        instruction=f"wgmma.mma_async.sync.aligned.m64n{{columns}}k16.f32.{name}.{name}",
-        most_columns=256,
+    """PTX's `wgmma`. It is four warps' `mma.sync`, each on 16 rows of its own, with `b` in shared memory."""
+    depth = 32 // operands.itemsize
+    warp = _mma(f"f32.{name}.{name}.f32", DType.FLOAT32, operands, 16, depth, rate)
+    a, c = (each._replace(lanes=(*each.lanes, "m2")) for each in (warp.a, warp.c))
+    instruction = f"wgmma.mma_async.sync.aligned.m64n{{columns}}k{depth}.f32.{name}.{name}"
+    digits = *warp.digits, ("m2", 4)
+    return replace(
+        warp, name=f"wgmma_{name}", digits=digits, a=a, b=Fragment(), c=c, instruction=instruction, most_columns=256
     )
+
+
+def _warpgroup_atoms(half_rate: float) -> tuple[Atom, ...]:
+    rows = [*[(name, half, half_rate) for name, half in _HALVES.items()], ("tf32", DType.FLOAT32, half_rate / 2)]
+    return tuple([_wgmma(*row) for row in rows]) if half_rate else ()
 
 
 def _scalar_fmas(single_rate: float, double_rate: float) -> list[Atom]:
@@ -114,7 +115,7 @@ _ARCHITECTURES = {
     86: _Architecture(128, 128, 240, 90, 256),
     87: _Architecture(192, 128, 900, 90, 1024),
     89: _Architecture(128, 128, 240, 90, 256),
-    90: _Architecture(256, 128, 1400, 98, 1250, (16, 128), wgmma_rate=2048),
+    90: _Architecture(256, 128, 1650, 98, 1250, (16, 128), wgmma_rate=2048),
     100: _Architecture(256, 128, 2800, 98, 1024, (16, 64)),
     103: _Architecture(256, 128, 2800, 98, 1024),
     110: _Architecture(256, 128, 2800, 98, 1024),
@@ -187,7 +188,7 @@ def device_target(name: str, device: GpuFigures) -> GpuTarget:
         matrix_loads=CUDA_TARGETS[name] >= 75,
         atoms=atoms,
         rounding_atoms=rounding_atoms,
-        warpgroup_atoms=tuple([_wgmma(*each, rate) for each in _HALVES.items() if (rate := architecture.wgmma_rate)]),
+        warpgroup_atoms=_warpgroup_atoms(architecture.wgmma_rate),
         library_rates=(
             *((half, architecture.library_half_rate) for half in halves),
             (DType.FLOAT32, architecture.library_float32_rate),

@@ -13,8 +13,8 @@ from tests.kits import torch_cases
 from tests.kits.eager_kit import array, differences, eagerly, function_of, small_values, special_values
 from tests.kits.interpreted import Interpreted
 
-CUDAS_OWN = re.compile(r"erfcinv|gammaln|\b[ijy][01]\(")
-"""CuPy takes these from CUDA, as fusec does. They differ from SciPy's near their zeros and at infinity."""
+CUDAS_OWN = re.compile(r"erfcinv|gamma|\b[ijy][01]\(")
+"""CuPy takes these from CUDA, as fusec does. They differ from SciPy's near their zeros, at poles and at infinity."""
 
 
 def runs(text, operands):
@@ -61,6 +61,8 @@ def test_elementwise_steps(device, name, dtype):
     texts = cases.NUMPY_ELEMENTWISE if name == "numpy" else torch_cases.TORCH_ELEMENTWISE
     if device.name == "cuda":
         texts = [text for text in texts if not CUDAS_OWN.search(text)]
+    if np.lib.NumpyVersion(np.__version__) < "2.3.0":  # only since then has `np.power` the special values of `**`
+        texts = [text for text in texts if text != "np.power(x, 0.5)"]
     grids = np.meshgrid(values, divisors, indexing="ij")
     assert_packed_like_eager(texts, grids, name, dtype, device, elementwise_difference)
 

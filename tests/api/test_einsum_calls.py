@@ -58,6 +58,8 @@ def test_matches_numpy(name, einsum, device):
 
 @pytest.mark.usefixtures("tier")
 def test_rank_64(einsum, device):
+    if device.name == "cuda":
+        pytest.importorskip("cupy", "14")
     a, v = data(2, 2, 3).reshape(2, *[1] * 61, 2, 3), data(3)
     assert_same(device.get(einsum("a...b,b->...a", device.put(a), device.put(v))), np.moveaxis((a * v).sum(-1), 0, -1))
 

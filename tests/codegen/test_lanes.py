@@ -91,7 +91,11 @@ def test_show_the_statements_that_pipelining_replaces():
 @pytest.mark.parametrize(
     ("function", "broken", "name"),
     [
-        ("fusec.passes.lower._number_tiles", lambda nest, address: address.definitions.append(Let(X, N)), "lowering"),
+        (
+            "fusec.passes.lower._number_tiles",
+            lambda nest, address, raster: address.definitions.append(Let(X, N)),
+            "lowering",
+        ),
         ("fusec.passes.gpu.lowering.pipeline", lambda body, stages: ((Let(X, N),), set()), "pipelining"),
         ("fusec.passes.gpu.lowering.insert_barriers", lambda *_: (Let(X, N),), "placing barriers"),
     ],

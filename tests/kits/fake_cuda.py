@@ -466,6 +466,7 @@ def pytest_configure():
     special = sys.modules["cupyx.scipy.special"] = SimpleNamespace(**ufuncs(scipy.special))
     sys.modules["cupyx"] = SimpleNamespace(scipy=SimpleNamespace(special=special))
     sys.modules["cupy"] = SimpleNamespace(
+        __version__="14.0.0",
         **ufuncs(np),
         copyto=partial(on_stream, np.copyto),
         ElementwiseKernel=elementwise_kernel,

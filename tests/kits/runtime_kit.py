@@ -27,6 +27,7 @@ def run_python(*arguments, **environment):
     done = subprocess.run(
         [sys.executable, *arguments],
         cwd=ROOT,
+        encoding="utf-8",  # some versions of NVRTC reset the locale
         env=os.environ | environment,
         capture_output=True,
         text=True,

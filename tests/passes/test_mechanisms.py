@@ -43,7 +43,9 @@ def as_one_kernel(graph, target, tile=32, way=None, persistent=False, **choices)
     schedule = replace(next(space.starts()), tiles=tiles)
     if target.device == "cuda":
         index = max(space.group.root.free, key=facts.bound) if persistent else None
-        schedule = replace(schedule, threads=target.block_sizes[0], atom=space.atoms[0], persistent=index)
+        schedule = replace(
+            schedule, threads=target.block_sizes[0], atom=space.atoms[len(space.warpgroup_atoms)], persistent=index
+        )
     choice = space.adopt(replace(schedule, **choices))
     assert choice.excess <= 1
     return assemble([Scheduled(space, choice, Members.of(graph.ops))], assigner, {}, "")

@@ -61,6 +61,22 @@ def test_random_schedules(name, launch, target, seed):
     check_program(program, *others, launch)
 
 
+@pytest.mark.parametrize("depth", [40, 41])
+@pytest.mark.parametrize(
+    ("launch", "target", "seed"), runs(emulated, {"tf32": 2}) + runs(on_gpu, {"tf32": 5}, pytest.mark.gpu)
+)
+def test_tf32_operands_are_rounded_to_nearest(depth, launch, target, seed):
+    def linear(x, w):
+        return x @ w.T
+
+    rng = np.random.default_rng(seed)
+    nearest, w = 4 * rng.integers(1100, 2000, (70, depth)), rng.integers(-1, 2, (50, depth)).astype("f4")
+    x = (nearest + rng.choice([-1, 1], nearest.shape)).astype("f4")
+    (got,), program = outcome(linear, [x, w], launch, target, seed, atom="wgmma_tf32", **WIDE)
+    assert products_in(program)
+    np.testing.assert_array_equal(got, linear(nearest, w), err_msg=str(program))
+
+
 VIEWS = {
     "part": lambda a: a[:, 8:-16, 24:96],
     "repeated": lambda a: np.broadcast_to(a[:1, :, :72], (2, 160, 72)),

@@ -30,7 +30,7 @@ def warpgroup_function(mma: WarpgroupMma) -> tuple[str, str]:
     sums, left = _vector(c, numbers), f"%{next(numbers)}" if mma.a_panels else _vector(a, numbers)
     transposed = [int(each.is_transposed) for each in (mma.a_panels, mma.b_panels) if each]
     factors = [int(not mma.overwrites), 1, 1]  # of c, a and b
-    operands = ", ".join([sums, left, f"%{next(numbers)}", *map(str, factors + transposed)])
+    operands = ", ".join([sums, left, f"%{next(numbers)}", *map(str, factors + transposed * atom.operands.is_half)])
     function = f"{atom.name}_n{mma.columns}_{''.join('nt'[each] for each in transposed)}{'_first' * mma.overwrites}"
     parameters = f"{atom.dtype}* c, {'uint64' if mma.a_panels else f'const {atom.operands}*'} a, uint64 b"
     instruction = f"{atom.instruction.format(columns=mma.columns)} {operands};"

@@ -10,6 +10,7 @@ import numpy as np
 
 from fusec.codegen.emulator.memory import Memory, poison, uniform
 from fusec.codegen.emulator.warpgroups import Warpgroups, swizzled
+from fusec.codegen.emulator.warps import rounded
 from fusec.errors import CompilerFault
 from fusec.ir.lanes import CHUNK_BYTES, SWIZZLED_ROWS
 
@@ -22,6 +23,7 @@ class Box(NamedTuple):
     target: Memory
     source: Memory
     sides: tuple[int, ...]
+    leading_bits: int | None
     offset: Callable[[], Any]
     axes: Sequence[tuple[Callable[[], Any], ...]]
     """The start, the extent and the stride of each."""
@@ -71,4 +73,4 @@ def _elements(box: Box) -> np.ndarray:
         is_inside = np.logical_and.outer(positions < extent, is_inside).ravel()
     elements = np.zeros(offsets.size, box.source.data.dtype)
     elements[is_inside] = box.source.read(offsets[is_inside], None)
-    return elements
+    return rounded(elements, box.leading_bits)

@@ -202,11 +202,11 @@ class _Machine:
     def refill(self, refill: lanes.Refill, variables: Variables) -> Thunk:
         boxes, signal, wanted = [], self.signal(refill.arrivals, variables), self.expr(refill.wanted, variables)
         for copy in refill.body:
-            _, array, extents, strides, sides = copy.source
+            _, array, extents, strides, sides, leading_bits = copy.source
             axes = zip(copy.corner, extents, (integer(1), *strides))
             values = [tuple([self.expr(each, variables) for each in axis]) for axis in axes]
             ends = self.memories[copy.target.buffer.name], self.memories[array.name]
-            boxes.append(Box(*ends, sides, self.expr(copy.target.offset, variables), values))
+            boxes.append(Box(*ends, sides, leading_bits, self.expr(copy.target.offset, variables), values))
 
         def run_refill() -> None:
             if uniform(wanted()):

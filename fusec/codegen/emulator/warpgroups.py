@@ -42,10 +42,10 @@ class Warpgroups:
     def multiply(self, mma: WarpgroupMma, c: Operand, a: Operand, b: Operand) -> None:
         atom = _widened(mma.atom, mma.columns)
         if mma.a_panels:
-            left = self._in_shared(a, mma.a_panels, atom.extent("m"), atom.depth)
+            left = self._in_shared(a, mma.a_panels, atom.extent("m"), atom)
         else:
             left = warps.as_matrices(self._in_registers(a, slots(atom, atom.a)), atom, atom.a, "bmk")
-        right = self._in_shared(b, mma.b_panels, mma.columns, atom.depth).swapaxes(-1, -2)
+        right = self._in_shared(b, mma.b_panels, mma.columns, atom).swapaxes(-1, -2)
         sums = self._in_registers(c, slots(atom, atom.c))
         sums[...] = warps.add_product(atom, np.zeros_like(sums) if mma.overwrites else sums, left, right)
 
@@ -84,9 +84,9 @@ class Warpgroups:
         self.running[-1].registers.append(memory)
         return memory.data[start : start + length].T
 
-    def _in_shared(self, operand: Operand, panels: Panels, side: int, depth: int) -> np.ndarray:
+    def _in_shared(self, operand: Operand, panels: Panels, side: int, atom: Atom) -> np.ndarray:
         """Each warpgroup's matrix, with the sum last."""
-        memory, name = operand[0], operand[0].buffer.name
+        memory, name, depth = operand[0], operand[0].buffer.name, atom.depth
         offsets = np.broadcast_to(operand[1](), memory.threads.shape).reshape(-1, WARPGROUP)
         itemsize, row = memory.data.itemsize, panels.width * memory.data.itemsize
         starts = memory.address + offsets[:, :1, None] * itemsize
@@ -104,7 +104,8 @@ class Warpgroups:
             raise CompilerFault(f"a product reads {name}, which no barrier has published since it was written")
         self.running[-1].reads.append(access := Access(memory.buffer, "read", _ENGINES, addresses.reshape(1, -1)))
         self._races.accesses.append(access)
-        return memory.data[at][:, None]
+        dropped = 8 * itemsize - (atom.operand_bits or 8 * itemsize)
+        return (memory.data.view(f"u{itemsize}")[at] >> dropped << dropped).view(memory.data.dtype)[:, None]
 
 
 def swizzled(addresses: np.ndarray, row_bytes: int) -> np.ndarray:

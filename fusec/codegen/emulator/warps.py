@@ -24,7 +24,7 @@ def as_matrices(elements: np.ndarray, atom: Atom, fragment: Fragment, roles: str
 
 def add_product(atom: Atom, c: np.ndarray, a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """The new `c`, from each thread's elements of it, and from whole matrices."""
-    a, b = (_rounded(np.ascontiguousarray(each, c.dtype), atom.operand_bits) for each in (a, b))
+    a, b = (rounded(np.ascontiguousarray(each, c.dtype), atom.operand_bits) for each in (a, b))
     # Like the hardware, and unlike BLAS, einsum rounds a sum alike wherever in the matrix it lies.
     total = as_matrices(c, atom, atom.c, "bmn") + np.einsum("wbmk,wbkn->wbmn", a, b)
     places, _, _ = _places(atom, atom.c, "bmn")
@@ -41,7 +41,7 @@ def matrix_elements(load: MatrixLoad, threads: int) -> tuple[np.ndarray, np.ndar
     return 32 * warp + 8 * matrix + row, column
 
 
-def _rounded(values: np.ndarray, leading_bits: int | None) -> np.ndarray:
+def rounded(values: np.ndarray, leading_bits: int | None) -> np.ndarray:
     """Rounds to so many leading bits, to nearest with ties away from zero."""
     if leading_bits is None:
         return values

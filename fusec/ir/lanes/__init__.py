@@ -231,6 +231,8 @@ class TensorMap(NamedTuple):
     """Those of all axes but the first. Like the extents, each is a constant or a parameter."""
     box: tuple[int, ...]
     """The extents of what one BulkCopy moves."""
+    leading_bits: int | None = None
+    """If set, the elements are rounded to those of TF32."""
 
     @property
     def box_bytes(self) -> int:
@@ -310,7 +312,8 @@ class Panels(NamedTuple):
 class WarpgroupMma(Statement):
     """A warpgroup's matrix instruction, on so many `columns`. It stands in an MmaGroup, and ends only at its MmaWait.
 
-    An operand with Panels is the first element of a matrix in shared memory. Any other is as for an Mma.
+    An operand with Panels is the first element of a matrix in shared memory, whose bits past the atom's
+    `operand_bits` are ignored. Any other is as for an Mma.
     """
 
     atom: Atom

@@ -225,7 +225,7 @@ def _check_copy(copy: lanes.Copy, scope: _Scope) -> None:
 
 
 def _check_bulk_copy(copy: lanes.BulkCopy, scope: _Scope) -> None:
-    target, (name, array, extents, strides, box) = copy.target.buffer, copy.source
+    target, (name, array, extents, strides, box, _) = copy.target.buffer, copy.source
     _check_ref(copy.target, scope)
     _require(target.space is Space.SHARED and target.dtype is array.dtype, "it must fill a shared tile as it is")
     _require(array in scope.buffers and array not in scope.written, "{} is not a buffer that is only read", array.name)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from fusec.ir.dtypes import DType
 from fusec.ir.nodes import value_class
 from fusec.ir.target import Atom, Target
 
@@ -27,10 +28,13 @@ class GpuCosts:
     """Converting an atom's operand as it is read takes this many."""
     operation: float = 1.14
     """Each element of a Map or Reduce takes this many, beside its operators."""
+    operation_among_products: float = 1.35
+    among_products: float = 0.516
+    """Beside a warpgroup's products, the first stands for `operation`, and each operator takes the second."""
     matrix: float = 0.395
-    warpgroup: float = 4
+    warpgroup: float = 12
     """A warpgroup's matrix instruction takes this many, with its descriptors."""
-    bulk: float = 10
+    bulk: float = 7.59
     """A fetch by the copy engine takes this many in each warp."""
     loop_step: float = 36
     block_start: float = 11.7
@@ -40,7 +44,7 @@ class GpuCosts:
     # Counts of cycles.
     shared_wait: float = 44.4
     matrix_wait: float = 28.9
-    warpgroup_wait: float = 60
+    warpgroup_wait: float = 119
     barrier: float = 76
     shuffle: float = 24.6
     block_launch: float = 30.9
@@ -95,14 +99,18 @@ class GpuCosts:
     shared: float = 0.678
     fetch: float = 0.703
     wait: float = 0.816
+    early_wait: float = 0.625
+    """That of a load in a loop, which starts before a warpgroup's products."""
     copy_wait: float = 0.571
     sent: float = 2.53
     written: float = 0.981
     """A stored byte takes so many times a loaded one's time: `sent` to the L2 cache, `written` to main memory."""
 
     # Other factors.
-    bulk_fetch: float = 1.3
+    bulk_fetch: float = 0.542
     """A byte that the copy engine fetches counts as this many."""
+    bulk_row: float = 98.3
+    """A row that it fetches takes at least as long as so many bytes."""
     mirror: float = 0.56
     """Storing a tile's mirror image takes this fraction of the time of storing the tile."""
     producing: float = 0.646
@@ -140,7 +148,7 @@ class GpuTarget(Target):
     rounding_atoms: tuple[Atom, ...]
     """Atoms that are faster than `atoms`, and less accurate than their dtype."""
     warpgroup_atoms: tuple[Atom, ...]
-    """Each can stand in for the warp's atom with the same operands, and gives the same sums."""
+    """Each can stand in for the warp's atom with the same operands. On halves it gives the same bits."""
     issue_rate: float
     """Instructions a cycle on one SM, each for a whole warp."""
     shared_rate: float
@@ -159,5 +167,6 @@ class GpuTarget(Target):
         return atom
 
     def with_rounding(self) -> GpuTarget:
-        rates = (*self.library_rates, *((atom.operands, atom.rate) for atom in self.rounding_atoms))
+        half_rate = dict(self.library_rates)[DType.FLOAT16]
+        rates = (*self.library_rates, *((atom.operands, half_rate / 2) for atom in self.rounding_atoms))
         return replace(self, atoms=(*self.rounding_atoms, *self.atoms), library_rates=rates)

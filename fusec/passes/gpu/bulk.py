@@ -33,7 +33,7 @@ def suits_copy_engine(fetch: Map, swizzle: Swizzle, tiles: Mapping[Index, int], 
     )
 
 
-def fetch(operation: Map, buffer: Buffer, swizzle: Swizzle, address: Addressing) -> Fetch:
+def fetch(operation: Map, buffer: Buffer, swizzle: Swizzle, leading_bits: int | None, address: Addressing) -> Fetch:
     """Each panel takes one copy."""
     read, tile = operation.value, operation.target
     assert isinstance(read, Read) and isinstance(tile, Tile)
@@ -44,6 +44,7 @@ def fetch(operation: Map, buffer: Buffer, swizzle: Swizzle, address: Addressing)
         extents=tuple([ints.integer(address.extent(index.size)) for index in axes]),
         strides=tuple([ints.integer(address.stride(read.tensor, read.factors(index))) for index in axes[1:]]),
         box=(swizzle.width, *[address.tiles[index] for index in axes[1:]]),
+        leading_bits=leading_bits,
     )
     copies = []
     for panel in range(address.tiles[axes[0]] // swizzle.width):

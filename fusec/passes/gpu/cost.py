@@ -84,7 +84,7 @@ class GpuEstimate(Estimate):
     def _wave(self, alone: float, busy: float, together: int) -> float:
         """The cycles of so many blocks on one SM."""
         norm = self.costs.block_overlap
-        return overlapped(alone, (together**norm - 1) ** (1 / norm) * busy, norm=norm)
+        return overlapped(alone, ((together * self.demands.parts) ** norm - 1) ** (1 / norm) * busy, norm=norm)
 
     def _body(self, body: Body, loops: tuple[Loop, ...]) -> Demand:
         """The demand of one trip. Its fetches wait together, or run beside all the rest if the loop is pipelined."""
@@ -115,7 +115,8 @@ class GpuEstimate(Estimate):
                         placement = self.layouts.placements[statement]
                         waits = self.layouts.memo.recall(placement, self.layouts.batches, statement)[1]
                         waits *= depth_of(statement.loads[-1])
-                    waiting = waits * self.target.latency * self.costs.wait
+                    is_early = loops and self.layouts.warpgroups
+                    waiting = waits * self.target.latency * (self.costs.early_wait if is_early else self.costs.wait)
                     work = work.plus(demands.pointwise(statement, around)).waiting(waiting)
         return self._with_fetches(work, fetches, bool(loops) and loops[-1] in self.pipelined) if fetches else work
 

@@ -130,7 +130,7 @@ class _Cover(DigitAllocator):
         )
         c = layout(atom.c, widening + repeats, ())
         covering = Covering(self.contract, atom, self.operands, a, b, c, k_steps, repeats)
-        if atom.most_columns and threads % together == 0 and covering.is_unrolled:
+        if atom.most_columns and threads % together == 0 and covering.is_unrolled and not self.first_k_steps:
             starts = Layout((), repeats, (Digit(None, together, 1), *workers), k_steps)
             covering.matrices = self._matrices(widening, starts, c.reaches() | a.reaches())
         return covering

@@ -70,7 +70,9 @@ class Demands:
     def __init__(self, layouts: Layouts, traffic: Traffic, memo: Memo) -> None:
         self.layouts, self.traffic, self.target = layouts, traffic, layouts.target
         self.costs, self.memo = self.target.costs, memo
-        self.warps = layouts.threads // self.target.warp_size
+        self.parts = layouts.threads // WARPGROUP if layouts.drifts else 1
+        """Warpgroups that drift apart fill each other's waits as blocks do, so a Demand is then that of one of them."""
+        self.warps = layouts.threads // self.target.warp_size // self.parts
 
     @property
     def barrier(self) -> float:
@@ -78,8 +80,8 @@ class Demands:
 
     def of(self, instructions: float, shared_bytes: float = 0, arithmetic: float = 0, fetch: float = 0) -> Demand:
         """The instructions and bytes are each warp's. The cycles of arithmetic and fetching are the whole block's."""
-        key = self.warps, instructions, shared_bytes, arithmetic, fetch
-        return self.memo.recall(key, self._of, instructions, shared_bytes, arithmetic, fetch)
+        key = self.warps, instructions, shared_bytes, arithmetic, fetch / self.parts
+        return self.memo.recall(key, self._of, *key[1:])
 
     def _of(self, instructions: float, shared_bytes: float, arithmetic: float, fetch: float) -> Demand:
         target = self.target
@@ -95,7 +97,7 @@ class Demands:
 
     def contract(self, contract: Contract) -> Demand:
         covering, in_shared = self.layouts.coverings[contract], self.layouts.in_shared
-        key = covering, in_shared.get(contract.left.tile), in_shared.get(contract.right.tile)
+        key = covering, self.parts, in_shared.get(contract.left.tile), in_shared.get(contract.right.tile)
         return self.memo.recall(key, self._contract, covering)
 
     def _contract(self, covering: Covering) -> Demand:
@@ -126,7 +128,9 @@ class Demands:
         if isinstance(operation, Map) and isinstance(operation.value, Cases):
             return self._cases(operation)
         layouts, placement = self.layouts, self.layouts.placements[operation]
-        instructions, accesses = self.memo.recall((placement, layouts.schedule.transposed), self._own_work, operation)
+        instructions, accesses = self.memo.recall(
+            (placement, layouts.schedule.transposed, layouts.schedule.atom), self._own_work, operation
+        )
 
         on_chip = [(read.tile, layout) for read, layout in layouts.from_shared[operation]]
         if isinstance(tile := operation.target, Tile) and tile in layouts.in_shared and isinstance(operation, Map):
@@ -146,15 +150,20 @@ class Demands:
                 instructions += pieces / uses * self.costs.decode
             shared_bytes += transfer.lines * BANK_BYTES
             fetch += self.traffic.fetch_cycles(transfer)
-        if accesses or on_chip:  # long code runs at the full rate if it touches only registers
+        # Long code runs at the full rate if it touches only registers, or has its loads made early.
+        if on_chip or (accesses and not (loops and layouts.warpgroups and operation.tile_reads)):
             instructions *= 1 + instructions / self.costs.long_code
         demand = self.of(instructions, shared_bytes, fetch=fetch)
         return demand.waiting(self.barrier) if on_chip and operation.tile_reads else demand
 
     def bulk(self, fetch: Map) -> Demand:
         assert isinstance(fetch.target, Tile)
-        size = self.layouts.in_shared[fetch.target].length * fetch.target.dtype.itemsize
-        return self.of(self.costs.bulk, size / self.warps, fetch=size * self.costs.bulk_fetch / self.target.fetch_rate)
+        placed, itemsize = self.layouts.in_shared[fetch.target], fetch.target.dtype.itemsize
+        assert placed.swizzle
+        size, rows = placed.length * itemsize, placed.length // placed.swizzle.width
+        # The copy engine takes as long over a short row as over one of a certain length.
+        moved = overlapped(size * self.costs.bulk_fetch, rows * self.costs.bulk_row, norm=self.costs.fetch_overlap)
+        return self.of(self.costs.bulk, size / self.warps / self.parts, fetch=moved / self.target.fetch_rate)
 
     def _cases(self, operation: Map) -> Demand:
         """Teams share the work. Though the code is long, it was measured to run at the full rate."""
@@ -218,9 +227,10 @@ class Demands:
             return layout.slots * self.costs.operation + sum([each * layout.along(at).slots for each, at in steps])
         usual = self.layouts.outline.as_usual(operation)
         quick = _QUICK_EXP_INSTRUCTIONS * sum([isinstance(node, QuickExp) for node in usual.nodes])
-        return layout.slots * (
-            self.costs.operation + quick + sum([self._instructions(x, is_single) for x in usual.operators])
-        )
+        own = quick + sum([self._instructions(x, is_single) for x in usual.operators])
+        if self.layouts.warpgroups and operation.tile_reads:
+            return layout.slots * (self.costs.among_products * own + self.costs.operation_among_products)
+        return layout.slots * (self.costs.operation + own)
 
     def _instructions(self, operator: str, is_single: bool) -> float:
         if is_single and operator in SHORT_FUNCTIONS:

@@ -101,6 +101,12 @@ class Layouts:
                 rings[loops[-1]].append(fetch)
         return {fetch for ring in rings.values() if all(map(self._may_be_bulk, ring)) for fetch in ring}
 
+    @property
+    def drifts(self) -> bool:
+        """Whether the warpgroups run through the rings with no barrier."""
+        in_rings = [each for each, loops in self.outline.loops.items() if loops and loops[-1] in self.outline.pipelined]
+        return bool(self.bulk) and all(each in self.bulk or each.target not in self.in_shared for each in in_rings)
+
     def _may_be_bulk(self, fetch: Map) -> bool:
         assert isinstance(fetch.target, Tile)
         swizzle = self.in_shared[fetch.target].swizzle
@@ -111,10 +117,23 @@ class Layouts:
     def suits(self, covering: Covering) -> bool:
         """Whether a warpgroup's atom finds its operands as it needs them."""
         left, right = covering.operands
-        in_shared = [right] if left.tile in self.in_registers else [left, right]
+        in_shared = [right] if left.tile in self.in_registers and covering.atom.operands.is_half else [left, right]
+        if covering.atom.operand_bits and not self._may_round_in_place(covering):
+            return False
         return bool(covering.matrices) and all(
             read.dtype is covering.atom.operands and read.tile in self.in_shared and self.in_shared[read.tile].swizzle
             for read in in_shared
+        )
+
+    def _may_round_in_place(self, covering: Covering) -> bool:
+        """The copy engine breaks ties otherwise than a warp does, so no other kernel could get the same bits."""
+        uses = [use for read in covering.operands for use in self._uses[read.tile]]
+        return not covering.contract.in_order and all(use.matrix for use in uses)
+
+    def leading_bits(self, tile: Tile) -> int | None:
+        """What a tile is rounded to as it is staged, since a warpgroup's atom would only cut its operands short."""
+        return next(
+            (each.atom.operand_bits for each in self.warpgroups if tile in [read.tile for read in each.operands]), None
         )
 
     def is_in_registers(self, read: TileRead, layout: Layout) -> bool:

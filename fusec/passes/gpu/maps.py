@@ -129,7 +129,7 @@ def fetch(operation: Map, move: Mover) -> Fetch:
     tile, layout, address = operation.target, move.layouts.of[operation], move.address
     assert isinstance(tile, Tile)
     if operation in move.layouts.bulk and (swizzle := move.layouts.in_shared[tile].swizzle):
-        return bulk.fetch(operation, move.in_shared[tile], swizzle, address)
+        return bulk.fetch(operation, move.in_shared[tile], swizzle, move.layouts.leading_bits(tile), address)
 
     def load(reads: Sequence[Access]) -> Body:
         return tuple(statement for part in _load_first(operation, reads, move) for statement in address.loops(*part))
@@ -145,7 +145,8 @@ def fetch(operation: Map, move: Mover) -> Fetch:
     loads = load(others)
     if main:
         move.arrived[main] = move.owned(tile, layout)
-    if patch := patch_of(operation, main):
+    is_rounded = bool(move.layouts.leading_bits(tile))
+    if not is_rounded and (patch := patch_of(operation, main)):
         _, lets, is_patched = evaluate(operation, move, patch[0])
         place, inside = move.owned(tile, layout), address.in_bounds(layout, tile.indices)
         store = move.lanewise(
@@ -154,7 +155,8 @@ def fetch(operation: Map, move: Mover) -> Fetch:
     else:
         _, lets, value = evaluate(operation, move)
         store = move.store(tile, layout, lets, _zeroed(operation, value, move))
-    produce = () if operation.value == main else (Scope("map", address.loops(layout.registers, store)),)
+    is_copy = operation.value == main and not is_rounded
+    produce = () if is_copy else (Scope("map", address.loops(layout.registers, store)),)
     return Fetch((move.in_shared[tile],), copies, loads, produce, subscripts)
 
 

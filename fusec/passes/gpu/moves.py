@@ -108,7 +108,8 @@ class Mover:
             stores.append(Store(self.address.slot(self.in_registers[target], layout), value))
         if target in self.in_shared:
             place = self.owned(target, layout)
-            stores.append(Store(place.source, value, place.mask))
+            bits = self.layouts.leading_bits(target)
+            stores.append(Store(place.source, _ready_to_cut(value, bits) if bits else value, place.mask))
         return self.lanewise(layout, (*prelude, *stores))
 
     def _store_in_memory(self, target: Access, layout: Layout, prelude: Body, value: Expr) -> Body:
@@ -140,3 +141,10 @@ class Mover:
         if placed.swizzle:
             return Ref(buffer, placed.swizzle.offset(read.subscripts, layout, self.address))
         return self.address.in_shared(buffer, placed.strides, read.subscripts, layout)
+
+
+def _ready_to_cut(value: Expr, leading_bits: int) -> Expr:
+    """Adds half of the last place, so that dropping the other bits rounds to nearest."""
+    word = value.dtype.unsigned
+    nudged = apply("add", bitcast(value, word), Const(1 << 8 * word.itemsize - leading_bits - 1, word))
+    return apply("select", apply("equal", value, value), bitcast(nudged, value.dtype), value)

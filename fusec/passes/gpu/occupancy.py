@@ -116,16 +116,35 @@ def _held_bytes(operation: Operation, layouts: Layouts) -> int:
 def _live_register_bytes(layouts: Layouts) -> list[int]:
     """The bytes of registers that a thread needs during each operation."""
     outline = layouts.outline
-    live = [_BOOKKEEPING_BYTES + _passing_bytes(operation, layouts) for operation in outline.loops]
+    # A warpgroup's operand is packed into registers of its own, which it keeps while the next products start.
+    packed = [
+        each.a.slots * count(each.k_steps) * each.atom.operands.itemsize
+        for each in layouts.warpgroups
+        if each.operands[0].tile in layouts.in_registers
+    ]
+    live = [_BOOKKEEPING_BYTES + sum(packed) + _passing_bytes(operation, layouts) for operation in outline.loops]
     for operation, (start, end, readers) in outline.lifetimes.items():
         if isinstance(operation, Map) and outline.loops[operation] and operation in outline.fetches:
             held = layouts.memo.recall(layouts.placements[operation], _fetch_bytes, operation, layouts)
             held *= operation not in layouts.bulk
         elif held := _held_bytes(operation, layouts):
-            end = max([end, *(until for each, until in readers if _takes_from_registers(each, operation, layouts))])
+            ends = [
+                until - _replaces(each, operation, until, layouts)
+                for each, until in readers
+                if _takes_from_registers(each, operation, layouts)
+            ]
+            end = max([end, *ends])
         for moment in range(start, end + 1):
             live[moment] += held
     return live
+
+
+def _replaces(reader: Operation, writer: Operation, moment: int, layouts: Layouts) -> bool:
+    """Whether a Map among half products can put each result in the register of the element that it reads."""
+    if not (isinstance(reader, Map) and any(each.atom.operands.is_half for each in layouts.coverings.values())):
+        return False
+    is_last_use = layouts.outline.lifetimes[reader].start == moment
+    return is_last_use and _held_bytes(reader, layouts) >= _held_bytes(writer, layouts)
 
 
 def _takes_from_registers(reader: Operation, writer: Operation, layouts: Layouts) -> bool:
@@ -139,7 +158,7 @@ def _passing_bytes(operation: Operation, layouts: Layouts) -> int:
     """The registers that an operation needs only while it runs."""
     if isinstance(operation, Contract):
         covering = layouts.coverings[operation]
-        if covering.atom.most_columns:  # the operand in registers is only packed
+        if covering.atom.most_columns:
             return 0
         return 2 * (covering.a.slots + covering.b.slots) * operation.atom.operands.itemsize
     if isinstance(operation.value, Cases):

@@ -78,7 +78,7 @@ def swizzle_for(
     for subscripts, (side, depth, _) in reads:
         spanned |= {axis for axis, at in enumerate(subscripts) if at in (side.index, depth.index)}
         if subscripts[fastest] == side.index:
-            width = gcd(width, side.size)
+            width = gcd(width, side.size) if tile.dtype.is_half else 0  # only halves can be transposed
     if len(spanned) != 2 or fastest not in spanned or width * itemsize not in PANEL_ROW_BYTES:
         return None
     (rows,) = spanned - {fastest}

@@ -23,10 +23,11 @@ def after_the_address(tensor_map: TensorMap, values: Mapping[Expr, int], device_
     )
     # The stride of an axis with one element may be anything, and the driver checks it all the same.
     pitches = [stride * itemsize if extent > 1 else CHUNK_BYTES for extent, stride in zip(extents[1:], strides)]
+    element = "TFLOAT32" if tensor_map.leading_bits else f"UINT{8 * itemsize}"
     with cuda_driver.on_device(device_id):
         encoded = cuda_driver.call(
             "cuTensorMapEncodeTiled",
-            getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * itemsize}"),
+            getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{element}"),
             len(extents),
             _MADE_UP_ADDRESS,
             [*map(driver.cuuint64_t, extents)],

@@ -32,6 +32,7 @@ class Runner:
         else:
             self.library = adapter(CuPy, 0) if name in GPU else NUMPY
         self.backend = backend_for(self.library)
+        self.has_bfloat16 = not (name.startswith("cupy") and self.device.cupy.__version__.startswith("13."))
         if name == "pytorch-alone":
             self.backend = pytorch_alone(self.backend)
             monkeypatch.setattr(routine, "backend_for", lambda library: self.backend)

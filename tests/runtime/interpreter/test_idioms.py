@@ -81,6 +81,8 @@ def test_a_sigmoid_is_one_step_in_pytorch(run):
 
 @pytest.mark.parametrize("dtype", [DType.FLOAT16, DType.BFLOAT16], ids=str)
 def test_pytorch_rounds_halves_as_they_are_written(run, dtype):
+    if dtype is DType.BFLOAT16 and not run.has_bfloat16:
+        pytest.skip("needs CuPy 14")
     builder, values = GraphBuilder(), np.random.default_rng(0).normal(size=(2, 3000)).astype(dtype.numpy)
     free = [builder.index(3000)]
     x, y = (cast(read(builder.array(dtype, [3000]), *free), DType.FLOAT32) for _ in values)

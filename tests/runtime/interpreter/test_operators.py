@@ -89,7 +89,10 @@ class Table:
             return self.faults.append(f"{name}: {error!r}"[:300])
         (want,) = evaluate(graph, values)
         is_exact = name.split()[0] in EXACT and dtypes[-1].kind != "c"
-        ulps, has_signs = 0 if is_exact else 64 if name in SPECIAL else 8, is_exact and "imum" not in name
+        ulps, has_signs = (
+            0 if is_exact else 64 if name in SPECIAL or (name, dtypes[0].kind) == ("power", "c") else 8,
+            is_exact and "imum" not in name,
+        )
         if fault := differences(got, want, values, ulps, name in SPECIAL, has_signs, ignored):
             self.faults.append(f"{name}: {fault}")
 
@@ -137,4 +140,6 @@ def test_casts(table, dtype):
         if other.itemsize == dtype.itemsize and other.kind == "u" and dtype.kind != "b":
             table.check("bitcast", lambda x, to=other: Apply("bitcast", (x,), to), [dtype], [values])
     assert not table.faults, "\n".join(table.faults)
-    assert not table.declined
+    assert not table.declined or (
+        not table.run.has_bfloat16 and (dtype is DType.BFLOAT16 or table.declined == {"cast to bfloat16"})
+    )

@@ -15,8 +15,9 @@ from fusec.ir.operators import FLOATING
 from fusec.runtime.interpreter.backends.base import Getter
 from fusec.runtime.interpreter.backends.gpu import PIECE_LENGTH, GpuBackend
 from fusec.runtime.interpreter.backends.numpy import SPECIAL
-from fusec.runtime.interpreter.steps import Binder, Step, View
+from fusec.runtime.interpreter.steps import Binder, Declined, Step, View
 
+_HAS_BFLOAT16 = not cupy.__version__.startswith("13.")
 _SECONDS_A_KERNEL = 0.1
 _VENDORS_STEPS = ("matmul", "contract", "copy unless in place")
 
@@ -97,6 +98,8 @@ class CuPyBackend(GpuBackend):
 
     def getter(self, view: View, is_result: bool) -> Getter:
         buffer, offset, dtype, _, shape, strides = view
+        if dtype is DType.BFLOAT16 and not _HAS_BFLOAT16:
+            raise Declined("CuPy has bfloat16 only since version 14")
         memory, kind, ndarray, pointer = self._memories[is_result], dtype.numpy, cupy.ndarray, cupy.cuda.MemoryPointer
         slot, offset = buffer.slot, offset + buffer.start - memory.ptr
         return lambda slots: ndarray(shape, kind, pointer(memory, slots[slot] + offset), strides)
