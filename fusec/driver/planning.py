@@ -4,7 +4,6 @@ kernels have spilled registers."""
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from itertools import count
 from math import inf
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -106,17 +105,23 @@ def _without_spills(
     """Compiles a program. If a kernel spills, it is planned again with the registers that it has shown to need.
 
     That gives it fewer blocks on an SM, or smaller tiles. Spills are slow, and among matrix instructions they have been
-    seen to give wrong values.
+    seen to give wrong values. A plain kernel keeps its spills if no schedule has the registers.
     """
-    from fusec.passes.plan.planner import make_program
+    from fusec.passes.plan.planner import NothingFits, make_program
 
-    for attempt in count():
+    attempts = _ATTEMPTS_WITHOUT_SPILLS
+    while True:
         artifact = _compiled(request, variant, program)
-        refuses_all = attempt < _ATTEMPTS_WITHOUT_SPILLS and program.microseconds > _WORTH_AN_ATTEMPT_US
+        refuses_all = attempts > 0 and program.microseconds > _WORTH_AN_ATTEMPT_US
         if not (spills := artifact.spills(only_matrix_units=not refuses_all)):
             break
-        policy = policy._replace(spilled=policy.spilled | spills)
-        program = make_program(facts, request.target, policy, searches)
+        stricter = policy._replace(spilled=policy.spilled | spills)
+        try:
+            program, policy, attempts = make_program(facts, request.target, stricter, searches), stricter, attempts - 1
+        except NothingFits:
+            if not refuses_all:
+                raise
+            attempts = 0
     return artifact._replace(spilled=policy.spilled)
 
 

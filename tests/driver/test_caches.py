@@ -10,6 +10,8 @@ import fusec
 from fusec.codegen.cuda import nvrtc
 from fusec.codegen.llvm import native
 from fusec.driver.build import forget_all
+from fusec.passes.plan.choices import Spill
+from fusec.passes.plan.program import Step
 from fusec.runtime.devices.device import device_for
 from fusec.runtime.execute import routines
 from fusec.support import caches
@@ -230,3 +232,12 @@ def test_a_matrix_unit_kernel_that_spills_is_replaced(folder, monkeypatch):
     plan = fusec.compile("ij,jk->ik", target="sm_90").plan(np.empty((1024, 256)), np.empty((256, 1024)))
     forget_all()
     assert spilled and spilled[0] not in [kernel.source for kernel in plan.kernels]
+
+
+def test_a_plain_kernel_keeps_its_spills_if_no_schedule_has_the_registers(folder, monkeypatch):
+    pytest.importorskip("cuda.bindings")
+    monkeypatch.setattr(nvrtc, "compile", lambda source, architecture: MachineCode(b"", spill_bytes=512))
+    monkeypatch.setattr(Step, "spill", lambda step, _: Spill(step.result.name, 4096))
+    plan = fusec.compile("ij->ji", target="sm_90", backend="generated").plan(np.empty((4001, 4003)))
+    forget_all()
+    assert len(plan._launchers[0].artifact.spilling_kernels) == 1

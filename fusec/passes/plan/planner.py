@@ -38,6 +38,10 @@ from fusec.passes.tile.tiling import tile
 _CLEARLY_BETTER = 0.95
 
 
+class NothingFits(CompilerFault):
+    """Not even one Op alone has a schedule."""
+
+
 @contextmanager
 def _collector_paused() -> Iterator[None]:
     """Keeps Python's collector of cycles out of a search, of whose time it would take a sixth.
@@ -85,7 +89,7 @@ def fastest_program(
                 time_to_beat = time_of(steps)
         program = assemble(steps, grouping.assigner, grouping.reasons, "fusion is off")
     except Declined as reason:
-        raise CompilerFault(f"no schedule fits a single step: {reason}") from None
+        raise NothingFits(f"no schedule fits a single step: {reason}") from None
     for search in searches.values():
         search.release()
     return winner, replace(program, note=note)
