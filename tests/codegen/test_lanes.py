@@ -93,10 +93,10 @@ def test_show_the_statements_that_pipelining_replaces():
     [
         (
             "fusec.passes.lower._number_tiles",
-            lambda nest, address, raster: address.definitions.append(Let(X, N)),
+            lambda _, address, raster: address.definitions.append(Let(X, N)),
             "lowering",
         ),
-        ("fusec.passes.gpu.lowering.pipeline", lambda body, stages: ((Let(X, N),), set()), "pipelining"),
+        ("fusec.passes.gpu.lowering.pipeline", lambda body, *_: ((Let(X, N),), set()), "pipelining"),
         ("fusec.passes.gpu.lowering.insert_barriers", lambda *_: (Let(X, N),), "placing barriers"),
     ],
 )

@@ -12,9 +12,10 @@ from fusec.ir.nest import Body, Contract, Fold, Loop, Map, Nest, Reduce, depth_o
 from fusec.ir.target import Atom
 from fusec.ir.target.gpu import GpuTarget
 from fusec.passes.facts import Facts
+from fusec.passes.gpu.assembler import register_limit
 from fusec.passes.gpu.demands import Demand, Demands, slowness
 from fusec.passes.gpu.layouts import Layouts
-from fusec.passes.gpu.occupancy import occupancy
+from fusec.passes.gpu.occupancy import loaded_bytes, occupancy
 from fusec.passes.gpu.schedule import GpuSchedule
 from fusec.passes.gpu.traffic import Traffic, eviction
 from fusec.passes.roofline import overlapped
@@ -83,8 +84,10 @@ class GpuEstimate(Estimate):
 
     def _wave(self, alone: float, busy: float, together: int) -> float:
         """The cycles of so many blocks on one SM."""
-        norm = self.costs.block_overlap
-        return overlapped(alone, ((together * self.demands.parts) ** norm - 1) ** (1 / norm) * busy, norm=norm)
+        norm, parts = self.costs.block_overlap, self.demands.parts
+        return overlapped(
+            alone * parts**self.costs.lockstep, ((together * parts) ** norm - 1) ** (1 / norm) * busy, norm=norm
+        )
 
     def _body(self, body: Body, loops: tuple[Loop, ...]) -> Demand:
         """The demand of one trip. Its fetches wait together, or run beside all the rest if the loop is pipelined."""
@@ -98,7 +101,8 @@ class GpuEstimate(Estimate):
                         self.each_trip[statement] = trip
                     elif statement.bounds:
                         tile = self.nest.tiles[statement.index]
-                        work = work.plus(trip, (self.reach(statement) + (tile - 1) / 2) / tile)
+                        slow = self.costs.masked_trip if self.layouts.warpgroups else 0
+                        work = work.plus(trip, (self.reach(statement) + (tile - 1) / 2) / tile + slow)
                     else:
                         work = work.plus(trip, self.trips[statement.index])
                 case Fold(steps, inner):
@@ -115,10 +119,17 @@ class GpuEstimate(Estimate):
                         placement = self.layouts.placements[statement]
                         waits = self.layouts.memo.recall(placement, self.layouts.batches, statement)[1]
                         waits *= depth_of(statement.loads[-1])
-                    is_early = loops and self.layouts.warpgroups
+                    is_early = waits and loops and self.layouts.warpgroups and self._has_room_to_load(statement)
                     waiting = waits * self.target.latency * (self.costs.early_wait if is_early else self.costs.wait)
                     work = work.plus(demands.pointwise(statement, around)).waiting(waiting)
+        if fetches and loops and loops[-1] not in self.pipelined and self.layouts.warpgroups:
+            work = work.waiting(self.target.latency * self.costs.restart)
         return self._with_fetches(work, fetches, bool(loops) and loops[-1] in self.pipelined) if fetches else work
+
+    def _has_room_to_load(self, operation: Map | Reduce) -> bool:
+        """Whether all of an operation's loads can wait in registers."""
+        limit = register_limit(self.schedule.threads, self.occupancy.resident, self.target)
+        return self.occupancy.register_bytes + loaded_bytes(operation.loads, self.layouts.of[operation]) <= limit
 
     def _with_fetches(self, work: Demand, fetches: dict[Map, Demand], is_pipelined: bool) -> Demand:
         barrier, total = self.demands.barrier, Demand(*map(sum, zip(*fetches.values())))

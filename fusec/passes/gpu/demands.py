@@ -70,6 +70,7 @@ class Demands:
     def __init__(self, layouts: Layouts, traffic: Traffic, memo: Memo) -> None:
         self.layouts, self.traffic, self.target = layouts, traffic, layouts.target
         self.costs, self.memo = self.target.costs, memo
+        self._has_warpgroups = bool(layouts.warpgroups)
         self.parts = layouts.threads // WARPGROUP if layouts.drifts else 1
         """Warpgroups that drift apart fill each other's waits as blocks do, so a Demand is then that of one of them."""
         self.warps = layouts.threads // self.target.warp_size // self.parts
@@ -81,19 +82,24 @@ class Demands:
     def of(self, instructions: float, shared_bytes: float = 0, arithmetic: float = 0, fetch: float = 0) -> Demand:
         """The instructions and bytes are each warp's. The cycles of arithmetic and fetching are the whole block's."""
         key = self.warps, instructions, shared_bytes, arithmetic, fetch / self.parts
-        return self.memo.recall(key, self._of, *key[1:])
+        return self.memo.recall((self._has_warpgroups, *key), self._of, *key[1:])
 
     def _of(self, instructions: float, shared_bytes: float, arithmetic: float, fetch: float) -> Demand:
         target = self.target
         issue, shared = self.warps * instructions / target.issue_rate, self.warps * shared_bytes / target.shared_rate
         issue, shared, fetch = issue * self.costs.issue, shared * self.costs.shared, fetch * self.costs.fetch
-        needs = (self.costs.warps_for_arithmetic, self.costs.warps_for_issue, self.costs.warps_for_shared)
+        for_issue = self.costs.warps_among_products if self._has_warpgroups else self.costs.warps_for_issue
+        needs = (self.costs.warps_for_arithmetic, for_issue, self.costs.warps_for_shared)
         starved = [cycles * max(1, warps / self.warps) for cycles, warps in zip((arithmetic, issue, shared), needs)]
         return Demand(arithmetic, issue, shared, fetch, self.busy(starved, fetch))
 
     def busy(self, own: Sequence[float], fetch: float) -> float:
         """The cycles in which some resource of the SM, or its way to the L2 cache, is at work."""
-        return overlapped(overlapped(*own, norm=self.costs.overlap), fetch, norm=self.costs.fetch_overlap)
+        costs, (arithmetic, issue, shared) = self.costs, own
+        if self._has_warpgroups:
+            products = overlapped(arithmetic, shared, norm=costs.operand_overlap)
+            return overlapped(overlapped(products, issue, norm=costs.product_overlap), fetch, norm=costs.fetch_overlap)
+        return overlapped(overlapped(*own, norm=costs.overlap), fetch, norm=costs.fetch_overlap)
 
     def contract(self, contract: Contract) -> Demand:
         covering, in_shared = self.layouts.coverings[contract], self.layouts.in_shared

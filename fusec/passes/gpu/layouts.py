@@ -103,9 +103,9 @@ class Layouts:
 
     @property
     def drifts(self) -> bool:
-        """Whether the warpgroups run through the rings with no barrier."""
-        in_rings = [each for each, loops in self.outline.loops.items() if loops and loops[-1] in self.outline.pipelined]
-        return bool(self.bulk) and all(each in self.bulk or each.target not in self.in_shared for each in in_rings)
+        """Whether the warpgroups run through their loops with no barrier."""
+        in_loops = [each for each, loops in self.outline.loops.items() if loops]
+        return bool(self.bulk) and all(each in self.bulk or each.target not in self.in_shared for each in in_loops)
 
     def _may_be_bulk(self, fetch: Map) -> bool:
         assert isinstance(fetch.target, Tile)

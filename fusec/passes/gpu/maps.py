@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from fusec.ir import integers as ints
 from fusec.ir.dtypes import DType
-from fusec.ir.expr import Apply, Const, Expr, Var, cast, either
-from fusec.ir.graph import Index, Read, indices_in
+from fusec.ir.expr import Apply, Const, Expr, Var, cast, either, walk
+from fusec.ir.graph import Index, Position, Read, indices_in
 from fusec.ir.lanes import (
     THREAD,
     Body,
@@ -19,6 +19,7 @@ from fusec.ir.lanes import (
     Loop,
     Pace,
     Scope,
+    Space,
     Statement,
     Store,
     counted_loop,
@@ -26,6 +27,7 @@ from fusec.ir.lanes import (
 )
 from fusec.ir.layout import Digits, Layout, count
 from fusec.ir.nest import Access, Cases, Map, Reduce, Tile, TileRead, is_repair
+from fusec.ir.operators import COSTLY
 from fusec.passes.gpu import bulk
 from fusec.passes.gpu.layouts import loads_of_fetch, patch_of
 from fusec.passes.gpu.moves import Mover
@@ -100,9 +102,30 @@ def _unroll(operation: Map, places: Sequence[TileRead], values: Sequence[Expr], 
 def _store_result(operation: Map, image: Map, move: Mover) -> Statement:
     """Lowers the kernel's store. Each batch loads all first, because the assembler cannot move a load above a store."""
     ahead = _load_first(operation, image.loads, move)
-    _, lets, value = evaluate(operation, move, image.value)
+    common: list[Statement] = []
+    _, lets, value = evaluate(operation, move, _with_common_parts(image.value, operation, common, move))
     store = move.store(image.target, move.layouts.of[operation], lets, value)
-    return Scope("map", each_vector(operation, store, move, ahead))
+    return Scope("map", (*common, *each_vector(operation, store, move, ahead)))
+
+
+def _with_common_parts(expr: Expr, operation: Map, common: list[Statement], move: Mover) -> Expr:
+    """Adds to `common` the costly parts that several of a thread's elements share, such as a row's reciprocal.
+
+    The compiler would compute them again behind the mask of each store.
+    """
+    layout, nodes = move.layouts.of[operation], list(walk(expr))
+    indices = tuple(dict.fromkeys([index for node in nodes if isinstance(node, TileRead) for index in node.indices]))
+    is_costly = isinstance(expr, Apply) and expr.operator in COSTLY
+    is_on_chip = indices and not any(isinstance(node, Access | Position) for node in nodes)
+    if not (is_costly and is_on_chip and (own := layout.along(indices)).slots < layout.slots):
+        parts = [_with_common_parts(each, operation, common, move) for each in expr.children]
+        return expr.with_children(tuple(parts)) if isinstance(expr, Apply) else expr
+    place = move.address.slot(move.address.allocate("common", expr.dtype, Space.PRIVATE, own.slots), own)
+    _, lets, value = evaluate(operation, move, expr)
+    common += move.address.each_slot(own, (*lets, Store(place, value)))
+    read = TileRead(Tile(place.buffer.name, expr.dtype, indices), indices)
+    move.arrived[read] = Load(place)
+    return read
 
 
 def load_gathers(operation: Map | Reduce, move: Mover) -> list[_RegisterLoop]:

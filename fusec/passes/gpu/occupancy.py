@@ -168,7 +168,7 @@ def _passing_bytes(operation: Operation, layouts: Layouts) -> int:
     if operation.gathers:  # all is loaded first, a batch at a time
         placement = layouts.placements[operation]
         return (
-            layouts.memo.recall(placement, _loaded_bytes, operation.loads, placement.layout)
+            layouts.memo.recall(placement, loaded_bytes, operation.loads, placement.layout)
             // layouts.batches(operation)[1]
         )
     loaded = sum([register_bytes(layouts.of[operation], read.dtype) for read in operation.reads])
@@ -176,13 +176,13 @@ def _passing_bytes(operation: Operation, layouts: Layouts) -> int:
     return min(loaded, _FEWEST_LOADS_IN_FLIGHT_BYTES if layouts.coverings else BATCH_BYTES)
 
 
-def _loaded_bytes(loads: Sequence[Access], layout: Layout) -> int:
+def loaded_bytes(loads: Sequence[Access], layout: Layout) -> int:
     return sum([register_bytes(layout.along(indices_in(each)), each.dtype) for each in loads])
 
 
 def _fetch_bytes(fetch: Map, layouts: Layouts) -> int:
     """The registers of a fetch: an offset for each copy and each value of a fused index, and what is loaded ahead."""
     layout, copied = layouts.of[fetch], layouts.placements[fetch].copied
-    loaded = [_loaded_bytes(each, layout) for each in loads_of_fetch(fetch, copied)]
+    loaded = [loaded_bytes(each, layout) for each in loads_of_fetch(fetch, copied)]
     fused = [count(layout.along([index]).registers) for index in fetch.domain if index.fused_from]
     return sum(loaded) + 2 * count(layout.registers) + 4 * sum(fused)

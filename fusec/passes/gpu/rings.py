@@ -69,11 +69,11 @@ class Ring(ABC):
             inner = (replace(outer, body=_replacing(outer.body, loop, inner)),)
         return inner
 
-    def _steps(self, before: Body, copies: Body, after: Body) -> Body:
-        """The innermost loop. The `copies` come before its work, or while its first products run."""
+    def _steps(self, before: Body, copy: Statement, after_first: type[Statement], last: Statement) -> Body:
+        """The innermost loop. Its `copy` follows the first statement of a kind, or else comes before the work."""
         work = [self._at(self.current, statement) for statement in self.work]
-        place = next((at + 1 for at, each in enumerate(work) if isinstance(each, MmaGroup)), 0)
-        loop = replace(self.loops[-1], body=(*before, *work[:place], *copies, *work[place:], *after))
+        work.insert(next((at + 1 for at, each in enumerate(work) if isinstance(each, after_first)), 0), copy)
+        loop = replace(self.loops[-1], body=(*before, *work, last))
         if not self.last_wait:
             return (loop,)
         # Without a wait before the loop too, the compiler may start the sums where products seem to be running.
@@ -104,7 +104,7 @@ class ThreadRing(Ring):
 
     def nest(self) -> Body:
         if not (k_steps := self._k_steps_to_read_ahead()):
-            steps = self._steps(self._make_ready(), (self._copy(0, 1),), (self._next_stage(),))
+            steps = self._steps(self._make_ready(), self._copy(0, 1), MmaGroup, self._next_stage())
             return (*self._prologue(), *self._around(steps))
         step = _replacing(self.work, k_steps, tuple(self._spread(k_steps)))
         # Each run of the innermost loop reads its first k-step anew, which frees those registers between runs.
@@ -202,9 +202,8 @@ class BulkRing(Ring):
         has_wrapped = cast(ints.less(self.current.value, 1), DType.INT32)
         flip = self.parity.set(ints.binary("bitwise_xor", self.parity.value, has_wrapped))
         next_stage = Scope("next stage", (*self._turn(self.current), flip))
-        # If products run on, only the end of a step proves that the stage before is no longer read.
-        early, late = ((), (refill,)) if self.last_wait else ((refill,), ())
-        steps = self._steps((arrival,), early, (*late, next_stage))
+        # If products run on, only a step's first wait proves that the stage before is no longer read.
+        steps = self._steps((arrival,), refill, MmaWait if self.last_wait else MmaGroup, next_stage)
         return self.barrier, prologue, *self._around(steps)
 
     def _refill(self, departures: Ref | None) -> Statement:

@@ -79,7 +79,8 @@ class GpuSpace(ScheduleSpace[GpuSchedule]):
             yield GpuSchedule(tuple(tiles.items()), threads=threads, atom=atom, stages=stages)
         if (self.group.weightings or self.group.in_order) and len(self.group.products) > 1:
             tiles = self._starting_tiles(128, volume=16 * many, depth=128)
-            tiles |= {index: self._nearest(index, tiles[index] / 2) for index in self.group.products[-1].summed}
+            last_sum = [op for op in self.group.ops if op.summed][-1]
+            tiles |= {index: self._nearest(index, tiles[index] / 2) for index in last_sum.summed}
             for atom in (fastest, *self.warpgroup_atoms):
                 yield GpuSchedule(tuple(tiles.items()), threads=many, atom=atom, stages=stages, register_operand=True)
         if self.atoms == [NO_ATOM] and (tiles := self._crossing_tiles()):
