@@ -34,6 +34,7 @@ from fusec.passes.schedule.memo import Memo
 # An operand that no more passes than this read is not worth packing.
 _FEW_PASSES = 2
 _PAGE_BYTES = 4096
+_LONG_PASS = 32  # terms
 # A larger expression is not worth unrolling over a register block.
 _CHEAP_NODES = 10
 _CHEAP_OPERATORS = {"add", "subtract", "multiply", "negative", "maximum", "minimum", "cast"}
@@ -298,7 +299,10 @@ class _Product:
 
     def __init__(self, contract: Contract, along: Index, blocking: Blocking) -> None:
         self.contract, self.along, facts, target = contract, along, blocking.facts, blocking.target
-        order = sorted(contract.domain, key=lambda index: (index != along, -facts.speed(index)))
+        # A long pass should take several elements from each line. Of equal sizes, the later index is mostly the faster.
+        is_long = prod([blocking.spans[index] for index in contract.summed]) >= _LONG_PASS
+        domain = contract.target.indices[::-1] + contract.summed if is_long else contract.domain
+        order = sorted(domain, key=lambda index: (index != along, -facts.speed(index)))
         self.roles = roles_of(order, contract.summed, contract.left.subscripts, contract.right.subscripts)
         vector = blocking.vector(along, contract.atom.digits[0][1])
         # With both parts of a complex number unrolled, the signs of its matrix are known.
