@@ -135,6 +135,8 @@ class Grouping:
             starts.append(start.union(*[each for each, _ in branched]) - ({last for _, last in branched} - large))
         if any(map(self._is_read_in_several_ways, stored)):
             starts.append(start)
+        if not is_much and (repeated := self._too_often_repeated(largest)):
+            starts.append(plain | repeated)
         rivals = [Weighted(step, _WORTH_THE_MEMORY if is_much else 1) for step in steps]
         for fused in starts:
             self.fused, self.reasons = fused, {}
@@ -144,6 +146,11 @@ class Grouping:
                     return others
         self.fused, self.reasons = plain, reasons
         return steps
+
+    def _too_often_repeated(self, elements: int) -> set[Tensor]:
+        """The stored tensors of over so many elements that too many kernels read. Joining may leave fewer of those."""
+        stored = [each for each in self.open_tensors if each not in self.fused and self.facts.elements(each) > elements]
+        return {each for each in stored if self._kernels_that_read({each}, self.fused | {each})[_MOST_COPIES:]}
 
     def _is_read_in_several_ways(self, tensor: Tensor) -> bool:
         """Whether several kernels read a stored tensor, or one does at permuted indices."""
