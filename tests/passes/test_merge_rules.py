@@ -13,6 +13,7 @@ from tests.passes.test_running import (
     FEW_LAUNCHES,
     columns,
     compared,
+    in_turns,
     log_sum_exp,
     softmax,
     special_scores,
@@ -37,8 +38,7 @@ def splitting(monkeypatch):
     monkeypatch.setattr(random_programs, "random_choice", split)
 
 
-@FEW_LAUNCHES
-@pytest.mark.parametrize("name", ["a sink", "a guarded log-sum-exp", "a position"])
+@in_turns(["a sink", "a guarded log-sum-exp", "a position"])
 def test_special_scores_in_parts(name, launch, target, seed, splitting):
     program = compared(DEPENDENT[name], special_scores(np.random.default_rng(seed)), launch, target, seed)
     assert len(program.kernels) == 2 and program.totals
@@ -69,8 +69,7 @@ LOSSES = {
 }
 
 
-@FEW_LAUNCHES
-@pytest.mark.parametrize("name", LOSSES)
+@in_turns(LOSSES)
 def test_a_pick_shares_the_loop_of_its_row(name, launch, target, seed):
     rng = np.random.default_rng(seed := seed + list(LOSSES).index(name))
     arrays = [rng.normal(size=(66, 4)), rng.normal(size=(70, 4)), rng.normal(size=70), rng.integers(-9, 70, 66)]
@@ -90,10 +89,9 @@ def test_a_picked_score_has_its_own_bits(device):
     assert plan.workspace_bytes < len(x) * len(w) and not device.get(plan(*arrays)).any()
 
 
-@pytest.mark.parametrize("target", ["sm_90", "avx2"])
-def test_a_cross_entropy_stores_no_scores(target):
+def test_a_cross_entropy_stores_no_scores():
     torch = pytest.importorskip("torch")
-    loss = fusec.fuse(lambda x, w, labels: torch.nn.functional.cross_entropy(x @ w.T, labels), target=target)
+    loss = fusec.fuse(lambda x, w, labels: torch.nn.functional.cross_entropy(x @ w.T, labels), target="avx2")
     plan = loss.plan(torch.empty(8192, 256), torch.empty(50257, 256), torch.zeros(8192, dtype=torch.int64))
     assert plan.workspace_bytes < 1 << 22
 

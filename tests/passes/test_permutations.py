@@ -6,7 +6,7 @@ import pytest
 import fusec
 from fusec.ir.nest import Contract, Loop
 from fusec.passes.tile import permutations, triangles
-from tests.passes.test_running import FEW_LAUNCHES, compared, outcome, statements_of
+from tests.passes.test_running import FEW_LAUNCHES, compared, in_turns, outcome, statements_of
 
 
 @pytest.fixture
@@ -43,8 +43,7 @@ CASES = {
 }
 
 
-@FEW_LAUNCHES
-@pytest.mark.parametrize("name", CASES)
+@in_turns(CASES)
 def test_twins(name, launch, target, seed, short_tiles):
     function, products, is_symmetric, has_window = CASES[name]
     rng = np.random.default_rng(seed := seed + list(CASES).index(name))

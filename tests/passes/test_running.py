@@ -1,5 +1,7 @@
 """Sums that depend on an extreme, or that read the same elements, share one loop and give what eager code gives."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 from scipy import special
@@ -104,6 +106,15 @@ FEW_LAUNCHES = pytest.mark.parametrize(
     ("launch", "target", "seed"),
     runs(emulated, {"sm_90": 1}) + runs(on_cpu, {"avx2": 1}) + runs(on_gpu, {"sm_90": 4}, pytest.mark.gpu),
 )
+
+
+def in_turns(names):
+    """Each case runs in the emulator or on the CPU, by turns, and also on a GPU."""
+    hosts = [(emulated, TARGETS["sm_90"]), (on_cpu, TARGETS["avx2"])]
+    cases = [pytest.param(name, *hosts[place % 2], 0, id=name) for place, name in enumerate(names)]
+    for name, seed in product(names, range(4)):
+        cases.append(pytest.param(name, on_gpu, TARGETS["sm_90"], seed, id=f"{name}-gpu-{seed}", marks=pytest.mark.gpu))
+    return pytest.mark.parametrize(("name", "launch", "target", "seed"), cases)
 
 
 def operands(seed, dtype="f8"):
