@@ -28,11 +28,11 @@ class GpuCosts:
     """Converting an atom's operand as it is read takes this many."""
     operation: float = 1.14
     """Each element of a Map or Reduce takes this many, beside its operators."""
-    operation_among_products: float = 0.7
-    among_products: float = 0.75
+    operation_among_products: float = 0.8
+    among_products: float = 0.7
     """Beside a warpgroup's products, the first stands for `operation`, and each operator takes the second."""
     matrix: float = 0.395
-    warpgroup: float = 8
+    warpgroup: float = 10
     """A warpgroup's matrix instruction takes this many, with its descriptors."""
     bulk: float = 8
     """A fetch by the copy engine takes this many in each warp."""
@@ -44,7 +44,7 @@ class GpuCosts:
     # Counts of cycles.
     shared_wait: float = 44.4
     matrix_wait: float = 28.9
-    warpgroup_wait: float = 80
+    warpgroup_wait: float = 60
     barrier: float = 76
     shuffle: float = 24.6
     block_launch: float = 30.9
@@ -63,7 +63,7 @@ class GpuCosts:
     overlap: float = 1.99
     """The norm for an SM's own resources."""
     operand_overlap: float = 3
-    product_overlap: float = 1.5
+    product_overlap: float = 1.7
     """With warpgroups these stand for it: the norm for products with shared memory, and for those with all else."""
     fetch_overlap: float = 2.96
     """The norm for an SM's resources with the L2 cache."""
@@ -106,7 +106,7 @@ class GpuCosts:
     wait: float = 0.816
     early_wait: float = 0.15
     """That of a load in a loop, which starts before a warpgroup's products."""
-    restart: float = 3
+    restart: float = 4
     """That of filling a warpgroup's ring anew, in a loop that has fetches of its own."""
     copy_wait: float = 0.571
     sent: float = 2.53
@@ -114,15 +114,15 @@ class GpuCosts:
     """A stored byte takes so many times a loaded one's time: `sent` to the L2 cache, `written` to main memory."""
 
     # Other factors.
-    bulk_fetch: float = 0.6
+    bulk_fetch: float = 0.75
     """A byte that the copy engine fetches counts as this many."""
-    bulk_row: float = 97
+    bulk_row: float = 100
     """A row that it fetches takes at least as long as so many bytes."""
     mirror: float = 0.56
     """Storing a tile's mirror image takes this fraction of the time of storing the tile."""
-    lockstep: float = 0.4
+    lockstep: float = 0.45
     """Warpgroups that drift apart each take their number to this power times as long as one alone."""
-    masked_trip: float = 1.5
+    masked_trip: float = 2
     """The warpgroups' tiles on the edge of a mask cost this many further trips."""
     producing: float = 0.646
     """No product hides this fraction of the work on a staged tile that is computed and not just copied."""

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
-from math import gcd
+from math import gcd, prod
 
 from fusec.ir.expr import Apply, Const, Expr, transform
 from fusec.ir.graph import Gather, Index, accesses
 from fusec.ir.integers import ceil_div
+from fusec.ir.lanes import WARPGROUP
 from fusec.ir.layout import Digit, Layout, count
 from fusec.ir.nest import Access, Cases, Contract, Loop, Map, Nest, Reduce, Tile, TileRead, Update
 from fusec.ir.target.gpu import GpuTarget
@@ -77,7 +78,7 @@ class Layouts:
         """Each operation's reads of tiles that are not in its own registers."""
         self._uses: dict[Tile, list[Use]] = defaultdict(list)
         self._writers: dict[Tile, Layout] = {}
-        self._handover = self.outline.handover if schedule.register_operand else Handover()
+        self._handover = self._chosen_handover()
         for contract, order in self.outline.contracts.items():
             self._assign_contract(contract, order)
         for operation in self.outline.pointwise:
@@ -173,6 +174,20 @@ class Layouts:
         return self.memo.recall(
             self.placements[operation], teams_for, operation.value, self.of[operation], self.threads
         )
+
+    def _chosen_handover(self) -> Handover:
+        """Warpgroups also keep to their own rows if there are enough, so that no Reduce needs a barrier."""
+        possible = self.outline.handover
+        chosen = possible if self.schedule.register_operand else Handover()
+        atom = next((each for each in self.target.warpgroup_atoms if each.name == self.schedule.atom), None)
+        rows = possible.rows - self.outline.reduced
+        if (
+            atom
+            and rows != possible.rows
+            and prod(self._sizes(tuple(rows))) * WARPGROUP >= atom.extent("m") * self.threads
+        ):
+            return chosen._replace(rows=rows)
+        return chosen
 
     def _sizes(self, indices: tuple[Index, ...]) -> tuple[int, ...]:
         return tuple(map(self.tiles.__getitem__, indices))

@@ -37,6 +37,8 @@ class Outline:
         self.contracts = {each: self._lane_order(each, facts) for each in self.loops if isinstance(each, Contract)}
         """For each Contract, its indices: first those that adjacent lanes had best run along."""
         self.handover = self._handover()
+        self.reduced = frozenset([index for each in self.pointwise for index in each.summed])
+        """The indices that Reduces sum over."""
         self.lifetimes = self._lifetimes()
         self._values = with_quick_weights(list(self.loops))
         self.unmasked = {

@@ -114,7 +114,8 @@ class GpuSpace(ScheduleSpace[GpuSchedule]):
             yield lambda schedule: replace(schedule, register_operand=not schedule.register_operand)
         if products and self.facts.contiguous_run(self._largest_result)[1] == 1:
             yield lambda schedule: replace(schedule, transposed=not schedule.transposed)
-        if products and self.may_split:
+        # The tiles within a window take unequal times, so equal shares of them would leave most blocks idle.
+        if products and self.may_split and not self.group.has_window:
             for index in (None, *sorted(self.group.root.free, key=self.facts.bound)[-2:]):
                 yield partial(replace, persistent=index)
 
