@@ -78,7 +78,7 @@ def test_a_long_run_of_gates_takes_fewer_passes_than_gates(short_regions):
 
 
 def test_wide_steps_get_layouts_in_which_their_indices_merge(device, short_regions, monkeypatch):
-    monkeypatch.setattr(light_steps, "_WORTH_A_KERNEL_US", 1e-9)
+    monkeypatch.setitem(light_steps._WORTH_A_KERNEL_US, device.name, 1e-9)
     monkeypatch.setattr(light_steps, "_NEGLIGIBLE", 0.7)
     subscripts, operands = circuit(4, 8)
     plan = fusec.compile(subscripts, optimize="greedy").plan(*(placed := list(map(device.put, operands))))

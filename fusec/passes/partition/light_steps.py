@@ -16,8 +16,10 @@ from fusec.passes.roofline import unfused_us
 _TINY_POINTS = 1 << 20
 # So many forms of product are all planned, unless they are a network of tiny ones.
 _FEW_FORMS = 32
-# The costliest form must take so long, and each further one so many times as long as the one before it had to.
-_WORTH_A_KERNEL_US, _GROWTH, _ALWAYS_WORTH_US = 10, 1.25, 100_000
+# The costliest form must take so long. Tables cost a CPU less than a GPU, whose loads they keep from coalescing.
+_WORTH_A_KERNEL_US = {"cuda": 10.0, "cpu": 200.0}
+# Each further form must take so many times as long as the one before it had to.
+_GROWTH, _ALWAYS_WORTH_US = 1.25, 100_000
 # Tables make a step several times slower, which is no matter for the forms that take this last fraction of the time.
 _NEGLIGIBLE = 0.01
 # A wide step reads a light one through a copy, which is too slow if that one takes this fraction of the time.
@@ -39,20 +41,22 @@ def light_products(graph: Graph, target: Target) -> set[Tensor]:
     if len(forms) <= _FEW_FORMS and len(tiny) < FEWEST_IN_A_NETWORK:
         return set()
 
+    worth_us = _WORTH_A_KERNEL_US[target.device]
+
     def microseconds(op: Op) -> float:
         """Beside an elementwise step, a kernel of its own also saves a launch."""
         time = unfused_us(op, graph.extents, target)
-        return time + target.launch_us if op.out not in inner else time if time > _WORTH_A_KERNEL_US else 0
+        return time + target.launch_us if op.out not in inner else time if time > worth_us else 0
 
     ranked = sorted([(sum(map(microseconds, ops)), ops) for ops in forms.values()], key=lambda each: -each[0])
     left = total = sum([time for time, _ in ranked])
-    light, least_us = set[Tensor](), float(_WORTH_A_KERNEL_US)
+    light, least_us = set[Tensor](), worth_us
     for time, ops in ranked:
         if time < _ALWAYS_WORTH_US and (time < least_us or left < _NEGLIGIBLE * total):
             light.update(op.out for op in ops)
         left, least_us = left - time, min(least_us * _GROWTH, _ALWAYS_WORTH_US)
     light.difference_update(graph.outputs)
-    slow = {op.out for op in products if unfused_us(op, graph.extents, target) > max(target.launch_us, _COPIED * total)}
+    slow = {op.out for op in products if unfused_us(op, graph.extents, target) > max(worth_us / 4, _COPIED * total)}
     for op in reversed(products):
         if is_wide(op) and op.out not in light:
             light -= slow.intersection(op.operands)
