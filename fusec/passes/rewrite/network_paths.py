@@ -21,12 +21,14 @@ if TYPE_CHECKING:
 # A cost is a number of multiply-adds. A cheaper network keeps its greedy path, and cotengra is not imported.
 _WORTH_A_SEARCH = 1 << 26
 # A move takes about 15 µs, so the usual moves take under a second, or as long as a few dozen calls on a CPU.
-_COST_A_MOVE, _USUAL_MOVES = 1 << 13, 50_000
+_COST_A_MOVE, _USUAL_MOVES = 1 << 12, 64_000
 # Beyond those, the search takes a fraction of the time that one call takes on a GPU.
 _COST_A_FURTHER_MOVE, _MOST_MOVES = 1 << 31, 2_000_000
 _MOST_ROUNDS, _STARTS = 8, 4
 # A sweep is a move at each step of the path. A greedy trial takes as long as a few, or many with cotengrust as long.
-_USUAL_SWEEPS, _SWEEPS_A_START, _COMPILED_TRIALS = 80, 5, 12
+_USUAL_SWEEPS, _SWEEPS_A_START, _COMPILED_TRIALS = 40, 5, 12
+# cotengra's own ranges are wider, and suit hundreds of trials. Most single trials at their ends are far worse.
+_GREEDINESS = {"costmod": (0.5, 2.0), "temperature": (0.01, 0.3)}
 _TEMPERATURES, _HOTTEST, _COLDEST = 10, 0.5, 0.1
 _SUBTREE_LEAVES, _SUBTREES, _SLICES_A_CUT = 6, 20, 4
 
@@ -107,7 +109,7 @@ class _Search:
         from cotengra import RandomGreedyOptimizer
 
         trials = _COMPILED_TRIALS if find_spec("cotengrust") else 1
-        return RandomGreedyOptimizer(max_repeats=trials, seed=seed, parallel=False).search(*self._network)
+        return RandomGreedyOptimizer(trials, **_GREEDINESS, seed=seed, parallel=False).search(*self._network)
 
     def _annealed(self, tree: ContractionTree, sweeps: int, seed: int) -> ContractionTree:
         schedule = {"tstart": _HOTTEST, "tfinal": _COLDEST, "tsteps": _TEMPERATURES}
