@@ -28,14 +28,7 @@ class GpuCosts:
     """Converting an atom's operand as it is read takes this many."""
     operation: float = 1.14
     """Each element of a Map or Reduce takes this many, beside its operators."""
-    operation_among_products: float = 0.8
-    among_products: float = 0.7
-    """Beside a warpgroup's products, the first stands for `operation`, and each operator takes the second."""
     matrix: float = 0.395
-    warpgroup: float = 10
-    """A warpgroup's matrix instruction takes this many, with its descriptors."""
-    bulk: float = 8
-    """A fetch by the copy engine takes this many in each warp."""
     loop_step: float = 36
     block_start: float = 11.7
     long_code: float = 553
@@ -44,7 +37,6 @@ class GpuCosts:
     # Counts of cycles.
     shared_wait: float = 44.4
     matrix_wait: float = 28.9
-    warpgroup_wait: float = 60
     barrier: float = 76
     shuffle: float = 24.6
     block_launch: float = 30.9
@@ -55,16 +47,11 @@ class GpuCosts:
     # The warps that an SM needs to keep a resource busy.
     warps_for_arithmetic: float = 4.66
     warps_for_issue: float = 2.3
-    warps_among_products: float = 4.5
-    """That for issuing, beside a warpgroup's products."""
     warps_for_shared: float = 1.77
 
     # The norms in which simultaneous things add up: 1 would be no overlap at all, and infinity a perfect one.
     overlap: float = 1.99
     """The norm for an SM's own resources."""
-    operand_overlap: float = 3
-    product_overlap: float = 1.7
-    """With warpgroups these stand for it: the norm for products with shared memory, and for those with all else."""
     fetch_overlap: float = 2.96
     """The norm for an SM's resources with the L2 cache."""
     block_overlap: float = 1.71
@@ -104,26 +91,14 @@ class GpuCosts:
     shared: float = 0.678
     fetch: float = 0.703
     wait: float = 0.816
-    early_wait: float = 0.15
-    """That of a load in a loop, which starts before a warpgroup's products."""
-    restart: float = 4
-    """That of filling a warpgroup's ring anew, in a loop that has fetches of its own."""
     copy_wait: float = 0.571
     sent: float = 2.53
     written: float = 0.981
     """A stored byte takes so many times a loaded one's time: `sent` to the L2 cache, `written` to main memory."""
 
     # Other factors.
-    bulk_fetch: float = 0.75
-    """A byte that the copy engine fetches counts as this many."""
-    bulk_row: float = 100
-    """A row that it fetches takes at least as long as so many bytes."""
     mirror: float = 0.56
     """Storing a tile's mirror image takes this fraction of the time of storing the tile."""
-    lockstep: float = 0.45
-    """Warpgroups that drift apart each take their number to this power times as long as one alone."""
-    masked_trip: float = 2
-    """The warpgroups' tiles on the edge of a mask cost this many further trips."""
     producing: float = 0.646
     """No product hides this fraction of the work on a staged tile that is computed and not just copied."""
     two_stages: float = 0.231
@@ -135,6 +110,31 @@ class GpuCosts:
     crowding: float = 0.904
     open_crowding: float = 0.992
     """Data in general, and tiles that are being written, take this many times their size in the L2 cache."""
+
+    # Kernels with a warpgroup's atom. These are set by hand, and checked against the same timings.
+    warpgroup: float = 10
+    warpgroup_wait: float = 60
+    """The instructions that a product takes with its descriptors, and the cycles that a group of them waits."""
+    operation_among_products: float = 0.8
+    among_products: float = 0.7
+    """The first stands for `operation`, and the second is a factor on the instructions of its operators."""
+    warps_among_products: float = 4.5
+    """It stands for `warps_for_issue`."""
+    operand_overlap: float = 3
+    product_overlap: float = 1.7
+    """They stand for `overlap`: the norm for products with shared memory, and for those with all else."""
+    lockstep: float = 0.45
+    """Warpgroups that drift apart each take their number to this power times as long as one alone."""
+    early_wait: float = 0.15
+    """It stands for `wait`, if a load can start before the products."""
+    restart: float = 4
+    """Filling a ring anew, in a loop that has fetches of its own, takes this many latencies."""
+    masked_trip: float = 2
+    """The tiles on the edge of a mask cost this many further trips."""
+    bulk: float = 8
+    bulk_fetch: float = 0.75
+    bulk_row: float = 100
+    """A fetch by the copy engine: each warp's instructions, a factor on its bytes, and the fewest that a row costs."""
 
 
 @value_class
