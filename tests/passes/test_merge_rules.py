@@ -85,8 +85,8 @@ def test_a_picked_score_has_its_own_bits(device):
 
     x, w = (np.random.default_rng(rows).normal(size=(rows, 40)).astype("f4") for rows in (900, 3001))
     arrays = [device.put(each) for each in (x, w, (x.astype("f8") @ w.T).argmax(1))]
-    plan = fusec.fuse(margins).plan(*arrays)
-    assert plan.workspace_bytes < len(x) * len(w) and not device.get(plan(*arrays)).any()
+    plan = fusec.fuse(margins, memory_limit=len(x) * len(w)).plan(*arrays)
+    assert plan.slices == 1 and not device.get(plan(*arrays)).any()
 
 
 def test_a_cross_entropy_stores_no_scores():

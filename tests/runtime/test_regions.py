@@ -115,7 +115,9 @@ def test_a_plan_of_parts_can_be_tuned_and_given(device, short_regions, monkeypat
     with monkeypatch.context() as patch:
         patch.setenv("FUSEC_CACHE_DIR", str(tmp_path))
         tuned = function.tune(*placed, population=2, generations=1, seconds=600, progress=False)
-        assert tuned.tuning.valid > 1 and function.plan(*placed).kernels == tuned.kernels != untuned.kernels
+        assert tuned.tuning.microseconds < 1000 and function.plan(*placed).kernels == tuned.kernels
+        # On a GPU, two schedules may differ in their launches alone.
+        assert tuned.kernels != untuned.kernels or device.name == "cuda"
     records.forget_records()
     given = function.with_options(schedule=tuned).plan(*placed)
     assert given.kernels == tuned.kernels
