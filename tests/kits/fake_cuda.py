@@ -180,7 +180,7 @@ class Block:
 
 class MemoryPointer:
     def __init__(self, block, ptr, device_id):
-        self.block, self.memory, self.ptr, self.device_id = block, block.memory, ptr, device_id
+        self.mem, self.memory, self.ptr, self.device_id = block, block.memory, ptr, device_id
 
     @staticmethod
     def into(unowned, offset):
@@ -190,7 +190,7 @@ class MemoryPointer:
         return MemoryPointer(SimpleNamespace(memory=allocations[start, unowned.device_id]), address, unowned.device_id)
 
     def __add__(self, offset):
-        return MemoryPointer(self.block, self.ptr + offset, self.device_id)
+        return MemoryPointer(self.mem, self.ptr + offset, self.device_id)
 
     def __sub__(self, offset):
         return self + -offset
@@ -462,6 +462,7 @@ def pytest_configure():
         runtime=runtime, alloc=alloc, Device=Device, Stream=Stream, get_current_stream=lambda card=-1: state.stream
     )
     namespace.MemoryPointer = MemoryPointer.into
+    namespace.Memory = type("Memory", (), {})  # an unpooled block, which `alloc` never gives
     namespace.UnownedMemory = lambda ptr, size, owner, device_id: SimpleNamespace(ptr=ptr, device_id=device_id)
     special = sys.modules["cupyx.scipy.special"] = SimpleNamespace(**ufuncs(scipy.special))
     sys.modules["cupyx"] = SimpleNamespace(scipy=SimpleNamespace(special=special))

@@ -62,8 +62,8 @@ def test_explain_says_why_a_tensor_is_stored():
 @pytest.mark.parametrize(
     ("dtype", "precision", "types"),
     [
-        (np.float16, "full", "f32.f16.f16.f32"),
-        (np.float32, "tf32", "f32.tf32.tf32.f32"),
+        (np.float16, "full", "f32.f16.f16"),
+        (np.float32, "tf32", "f32.tf32.tf32"),
         (np.float64, "tf32", "f64.f64"),
     ],
 )
