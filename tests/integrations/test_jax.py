@@ -185,6 +185,13 @@ def test_numpys_steps_are_never_left_to_numpy(given):
         fusec.fuse(lambda a: np.linalg.inv(a))(given[1])
 
 
+def test_fusecs_own_vjp_takes_numpys_spellings_and_points_to_jaxs(given):
+    x = given[0]
+    assert_same(jax.jit(fusec.vjp(lambda a: np.square(a), 0))(x, x), 2 * x * x)
+    with pytest.raises(fusec.FusecError, match=r"use jax\.vjp"):
+        fusec.vjp(lambda a: jnp.tanh(a))(x, x)
+
+
 def test_what_jax_cannot_do_is_refused_by_name(given):
     x, w = given
 

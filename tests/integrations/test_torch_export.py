@@ -203,6 +203,12 @@ def test_a_size_that_is_too_small_for_a_stored_chain_is_refused(function):
         program.module()(torch.ones(0, 4))
 
 
+def test_a_symbolic_size_as_a_number_is_refused_by_name():
+    divided = fusec.fuse(lambda x, n: x @ x.T / n)
+    with pytest.raises(fusec.FusecError, match="a symbolic size"):
+        torch.export.export(Calling(lambda x: divided(x, x.shape[0])), (torch.ones(6, 4),), dynamic_shapes=BATCH)
+
+
 @pytest.mark.usefixtures("tier")
 def test_the_first_format_is_still_read():
     def loaded(x, rows):

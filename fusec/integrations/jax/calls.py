@@ -20,7 +20,7 @@ from fusec.errors import CompilerFault, FusecError, FusecIndexError, FusecValueE
 from fusec.frontend.casting import is_scalar
 from fusec.frontend.einsum.source import EinsumSource
 from fusec.frontend.source import ArrayType, Probes, Source, Traced
-from fusec.frontend.tracing import is_leaf
+from fusec.frontend.tracing import Pullback, is_leaf
 from fusec.frontend.tracing.capture.leaves import described_if_possible
 from fusec.frontend.tracing.capture.recipes import Recipe
 from fusec.integrations.jax.chains import Chain, Snapshot, type_of
@@ -50,7 +50,7 @@ def call(
         return dispatcher.run_settled(arguments, out)
     if out is not None:
         raise FusecValueError("out= cannot be used under JAX's transforms: use the result that is returned")
-    recorded = _traced_either_way(by_jax, by_fusec) if function else by_fusec()
+    recorded = _traced_either_way(function, by_jax, by_fusec) if function else by_fusec()
     if options.comm or options.device:
         raise FusecValueError("comm= and device= cannot be used in a JAX program: use shard_map and device_put")
     return recorded.chain.traced.results(bind(recorded.chain, *recorded.arrays), arguments)
@@ -64,7 +64,8 @@ def planner(
     by_jax = partial(_traced_by_jax, function, options, args, kwargs)
     if not _needs_jaxpr(dispatcher, arguments, by_jax):
         return dispatcher
-    _traced_either_way(by_jax, partial(_traced_by_fusec, dispatcher.source, options, arguments))  # for its error
+    by_fusec = partial(_traced_by_fusec, dispatcher.source, options, arguments)
+    _traced_either_way(function, by_jax, by_fusec)  # for its error
     return dispatcher.derived(_TracedByJax(function), options)
 
 
@@ -107,8 +108,10 @@ def _needs_jaxpr(dispatcher: Dispatcher, arguments: Sequence[Any], by_jax: Calla
     return dispatcher.related.remember(key, len(own) == len(theirs) and [*map(canonical, own)] != theirs)
 
 
-def _traced_either_way(by_jax: Callable[[], _Recorded], by_fusec: Callable[[], _Recorded]) -> _Recorded:
+def _traced_either_way(function: Any, by_jax: Callable[[], _Recorded], by_fusec: Callable[[], _Recorded]) -> _Recorded:
     """If both fail, fusec's error stands, unless that is only about a function of JAX's."""
+    if isinstance(getattr(function, "func", None), Pullback):
+        return _traced_pullback(by_fusec)
     try:
         return by_jax()
     except CompilerFault:
@@ -124,6 +127,15 @@ def _traced_either_way(by_jax: Callable[[], _Recorded], by_fusec: Callable[[], _
         if isinstance(of_jax, jax.errors.TracerArrayConversionError):  # the function has handed a tracer to NumPy
             raise
     raise of_jax
+
+
+def _traced_pullback(by_fusec: Callable[[], _Recorded]) -> _Recorded:
+    """Only fusec's own tracer can run what `fusec.vjp` makes."""
+    try:
+        return by_fusec()
+    except Exception as error:
+        error.add_note("fusec.vjp takes NumPy's spellings. For a function that is spelled with JAX, use jax.vjp.")
+        raise
 
 
 def _has_met_jax(error: BaseException) -> bool:

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from fusec.errors import FusecError
+from fusec.errors import FusecError, FusecTypeError
 from fusec.frontend.casting import as_dtype, convert
 from fusec.frontend.modes import tensor_device
 from fusec.frontend.operands import ZERO, Operand, axes
@@ -44,6 +44,8 @@ def operand(array: Any) -> Operand:
     kind: type = type(array)
     if has_own_arithmetic(kind):
         raise own_arithmetic_refusal(kind)
+    if "torch" in sys.modules and isinstance(array, sys.modules["torch"].SymInt | sys.modules["torch"].SymFloat):
+        raise FusecTypeError("a symbolic size cannot be passed as a number: apply it to the result, outside the call")
     values, dtype = _on_host(array)
     record, shape = recording(), values.shape
     if not values.size:
