@@ -4,7 +4,8 @@
 and its regret: how much slower its favourite plan is than the fastest. `fit` prints the constants that best predict
 the timings, to be pasted into fusec/ir/target/.
 
-The file is gzipped JSON with one line for each case. Its plans have the fields of a tuning record.
+The file is gzipped JSON with one line for each case. Its plans have the fields of a tuning record, in the line's
+`format`, which is 1 if it names none.
 """
 
 import argparse
@@ -95,7 +96,7 @@ def tune_case(job, device, lock, **settings):
         {"microseconds": round(statistics.median(each), 2), **records.choices_as_json(choices)}
         for choices, each in times.items()
     ]
-    return row | report._asdict() | {"plans": plans}
+    return row | report._asdict() | {"format": records.FORMAT, "plans": plans}
 
 
 def measure(arguments):
@@ -158,7 +159,7 @@ class PricedCase:
         target = replace(request.target, processors=row["processors"], costs=self.costs)
         self._estimates, self._plans, measured = {}, [], []
         for plan in row["plans"]:
-            choices = records.choices_from_json(plan)
+            choices = records.choices_from_json(plan, row.get("format", 1))
             with suppress(Declined):
                 steps = Grouping(Assigner(request.facts_of(choices.variant), target, Policy())).follow(choices.steps)
                 made = choices._replace(steps=choices_of(steps))

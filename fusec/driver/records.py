@@ -10,23 +10,24 @@ from math import log2
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from fusec.driver.record_migration import schedule_of_format_1
 from fusec.ir.graph import Index, fused_index
 from fusec.ir.nest import Schedule
 from fusec.passes.cpu.schedule import CpuSchedule
 from fusec.passes.facts import Facts
+from fusec.passes.gpu.layout_choices import LayoutChoices, Side, Via
 from fusec.passes.gpu.schedule import GpuSchedule
 from fusec.passes.plan.choices import Beside, PlanChoices, StepChoice
 from fusec.passes.rewrite.paths import Variant, checked_override
 from fusec.support.caches import BoundedCache, digest, disk_folder, publish
 from fusec.support.decoding import checked, field_of
 
-FORMAT = 1
+FORMAT = 2
 _FOLDER = "tuning"
 # A record serves extents within this many doublings of its own.
 _NEARBY = 1
 # A record marks a repacked chain by this key among its paths.
 _REPACKED = "repacked"
-_OPTIONAL_FIELDS = {"vectors": [], "transposed": False}
 
 
 class Subject(NamedTuple):
@@ -55,6 +56,8 @@ class Record(NamedTuple):
     bounds: Mapping[str, int]
     plan_choices: PlanChoices
     microseconds: float
+    version: int = FORMAT
+    """The format of the file that it was read from."""
 
     @property
     def extents(self) -> str:
@@ -103,11 +106,12 @@ def nearest_record(subject: Subject, facts: Facts) -> Record | None:
 
     alike = [record for record in _records(subject.folder) if record.bounds.keys() == own.keys()]
     nearby = [record for record in alike if max(doublings(record), default=0) <= _NEARBY]
-    return min(nearby, key=lambda record: sum(doublings(record)), default=None)
+    return min(nearby, key=lambda record: (sum(doublings(record)), -record.version), default=None)
 
 
 def store_record(subject: Subject, record: Record) -> None:
-    """The record replaces any that was made for the same extents in the same format."""
+    """The record replaces any that was made for the same extents. One of an older format is only outranked, so that
+    the release which wrote it can still use it."""
     path = subject.folder / f"{digest(str(FORMAT), json.dumps(record.bounds))[:16]}.json"
     try:
         publish(path, json.dumps(_as_json(subject, record), indent=1).encode() + b"\n")
@@ -134,10 +138,10 @@ def _as_json(subject: Subject, record: Record) -> dict[str, Any]:
 
 def _from_json(data: Any) -> Record:
     version = field_of(checked(data, dict, "it"), "format", int)
-    if version != FORMAT:
-        raise ValueError(f"it has format {version}, and this version of fusec reads format {FORMAT}")
+    if not 1 <= version <= FORMAT:
+        raise ValueError(f"it has format {version}, and this version of fusec reads formats 1 to {FORMAT}")
     bounds = {size: _count(bound) for size, bound in field_of(data, "bounds", dict[str, int]).items()}
-    return Record(bounds, choices_from_json(data), field_of(data, "microseconds", float))
+    return Record(bounds, choices_from_json(data, version), field_of(data, "microseconds", float), version)
 
 
 def choices_as_json(plan_choices: PlanChoices) -> dict[str, Any]:
@@ -146,58 +150,55 @@ def choices_as_json(plan_choices: PlanChoices) -> dict[str, Any]:
     return {"paths": paths, "stored": stored}
 
 
-def choices_from_json(data: dict[str, Any]) -> PlanChoices:
+def choices_from_json(data: dict[str, Any], version: int = FORMAT) -> PlanChoices:
     """The names in a record are only ever compared with a chain's own, and never reach generated code."""
     paths, stored = field_of(data, "paths", dict[str, list[list[int]]]), field_of(data, "stored", dict[str, dict])
     overrides = tuple(checked_override(name, steps) for name, steps in paths.items() if name != _REPACKED)
-    steps = tuple((name, _choice_from_json(fields, f"stored[{name!r}]")) for name, fields in stored.items())
+    steps = tuple((name, _choice_from_json(fields, f"stored[{name!r}]", version)) for name, fields in stored.items())
     return PlanChoices(Variant(overrides, _REPACKED in paths), steps)
 
 
 def _choice_as_json(choice: StepChoice | None) -> dict[str, Any]:
-    """Format 1 has the same fields for all devices. A CPU's schedule is written as one of a single thread."""
     if isinstance(choice, Beside):
         return {"beside": choice.result}
     if not isinstance(choice, Schedule):
         return {"library": choice}
-    gpu = choice if isinstance(choice, GpuSchedule) else GpuSchedule((), threads=1, atom="")
-    return {
-        "tiles": {index.name: size for index, size in choice.tiles},
-        "threads": gpu.threads,
-        "atom": gpu.atom,
-        "stages": gpu.stages,
-        "fill": choice.blocks_per_processor,
-        "swept": gpu.persistent.name if gpu.persistent else None,
-        "relayed": gpu.smem_epilogue,
-        "chained": gpu.register_operand,
-        "vectors": [index.name for index in choice.vectors] if isinstance(choice, CpuSchedule) else [],
-        "transposed": gpu.transposed,
-    }
+    fields: dict[str, Any] = {"tiles": {index.name: size for index, size in choice.tiles}}
+    fields["blocks_per_processor"] = choice.blocks_per_processor
+    if isinstance(choice, GpuSchedule):
+        fields |= {"threads": choice.threads, "atom": choice.atom, "stages": choice.stages}
+        fields["persistent"] = choice.persistent.name if choice.persistent else None
+        fields["layout"] = {name: str(value) for name, value in choice.layout._asdict().items()}
+    elif isinstance(choice, CpuSchedule):
+        fields["vectors"] = [index.name for index in choice.vectors]
+    return fields
 
 
-def _choice_from_json(fields: dict[str, Any], place: str) -> StepChoice:
+def _choice_from_json(fields: dict[str, Any], place: str, version: int) -> StepChoice:
     def field(name: str, annotation: Any) -> Any:
-        return field_of(_OPTIONAL_FIELDS | fields, name, annotation, place)
+        return field_of(fields, name, annotation, place)
 
     if "library" in fields:
         return field("library", str)
     if "beside" in fields:
         return Beside(field("beside", str))
-    swept = field("swept", str | None)
-    vectors = tuple(map(_index_named, field("vectors", list[str])))
-    gpu = GpuSchedule(
-        tiles=tuple((_index_named(name), _count(size)) for name, size in field("tiles", dict[str, int]).items()),
+    if version == 1:
+        fields = schedule_of_format_1(fields, place)
+    tiles = tuple((_index_named(name), _count(size)) for name, size in field("tiles", dict[str, int]).items())
+    blocks = _count(field("blocks_per_processor", int), least=0)
+    if "vectors" in fields:
+        return CpuSchedule(tiles, blocks, tuple(map(_index_named, field("vectors", list[str]))))
+    persistent, layout = field("persistent", str | None), field("layout", dict[str, str])
+    to_store, to_product, fastest = (field_of(layout, name, str, f"{place}.layout") for name in LayoutChoices._fields)
+    return GpuSchedule(
+        tiles,
+        blocks,
         threads=_count(field("threads", int)),
         atom=field("atom", str),
         stages=_count(field("stages", int)),
-        blocks_per_processor=_count(field("fill", int), least=0),
-        persistent=_index_named(swept) if swept else None,
-        smem_epilogue=field("relayed", bool),
-        register_operand=field("chained", bool),
-        transposed=field("transposed", bool),
+        persistent=_index_named(persistent) if persistent else None,
+        layout=LayoutChoices(Via(to_store), Via(to_product), Side(fastest)),
     )
-    is_for_cpu = (gpu.threads, gpu.stages, gpu.persistent, gpu.smem_epilogue) == (1, 1, None, False)
-    return CpuSchedule(gpu.tiles, gpu.blocks_per_processor, vectors) if is_for_cpu else gpu
 
 
 def _index_named(name: str) -> Index:

@@ -30,7 +30,8 @@ def plan_with_one_accumulator(*arrays, **options):
     given = function.plan(*arrays)._given
     choices = choices_as_json((program := given.programs[0]).plan_choices)
     (schedule,) = choices["stored"].values()
-    schedule |= {"threads": 64, "atom": "m16n8k4_f64", "stages": 4, "fill": 4, "transposed": False, "swept": None}
+    schedule |= {"threads": 64, "atom": "m16n8k4_f64", "stages": 4, "blocks_per_processor": 4, "persistent": None}
+    schedule["layout"]["fastest"] = "columns"
     schedule["tiles"] = {"i0": 8, "i3": 32, "i4": 1, "i1": 8, "i2": 1}
     programs = (program._replace(plan_choices=choices_from_json(choices)),)
     own = replace(function._dispatcher.options, schedule=given._replace(programs=programs))

@@ -92,8 +92,8 @@ def test_show_the_statements_that_pipelining_replaces():
     ("function", "broken", "name"),
     [
         (
-            "fusec.passes.lower._number_tiles",
-            lambda _, address, raster: address.definitions.append(Let(X, N)),
+            "fusec.passes.lower.number_tiles",
+            lambda _, address: address.definitions.append(Let(X, N)),
             "lowering",
         ),
         ("fusec.passes.gpu.lowering.pipeline", lambda body, *_: ((Let(X, N),), set()), "pipelining"),

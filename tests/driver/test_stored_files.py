@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import warnings
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -14,6 +15,7 @@ import fusec
 from fusec.benchmarking.reports import Report
 from fusec.cli import main
 from fusec.driver import records
+from fusec.passes.plan.choices import PlanChoices
 from tests.kits.damaged_json import ABSENT, damaged, replaced
 from tests.kits.runtime_kit import assert_same, whole
 
@@ -60,7 +62,21 @@ def test_the_released_record_opens_whole(record):
     (opened,) = records._records(record.parent)
     record.unlink()
     records.store_record(subject, opened)
-    assert json.loads(record.read_bytes()) == data
+    (again,) = records.record_files()
+    schedule = {"tiles": dict.fromkeys(["i0", "i1", "i2"], 96), "blocks_per_processor": 0, "vectors": ["i0"]}
+    assert json.loads(again.read_bytes()) == data | {"format": 2, "stored": {"t0": schedule}}
+
+
+@pytest.mark.parametrize("name", ["0" * 16, "f" * 16])
+def test_tuning_again_outranks_the_released_record_and_leaves_it(record, name):
+    old = record.rename(record.with_stem(name))
+    subject = records.Subject(**json.loads(content := old.read_bytes())["subject"])
+    (opened,) = records._records(old.parent)
+    ((result, schedule),) = opened.plan_choices.steps
+    halved = replace(schedule, tiles=tuple((index, 48) for index, _ in schedule.tiles))
+    records.store_record(subject, opened._replace(plan_choices=PlanChoices(steps=((result, halved),))))
+    assert re.search(r"tiles (\w+=48\W+){3}", plan_density().explain())
+    assert old.read_bytes() == content
 
 
 @pytest.mark.filterwarnings("error")

@@ -142,9 +142,9 @@ def test_a_cpu_record_without_vectors_keeps_its_tiles(folder):
     fusec.compile(PRODUCT, backend="generated").tune(A, B, **BRIEFLY)
     (path,) = folder.glob("tuning/*/*.json")
     record = json.loads(path.read_text())
-    del record["stored"]["t0"]["vectors"]
-    record["stored"]["t0"]["tiles"] = {"i0": 16, "i1": 48, "i2": 8}
-    path.write_text(json.dumps(record))
+    schedule = {"tiles": {"i0": 16, "i1": 48, "i2": 8}, "threads": 1, "atom": "", "stages": 1, "fill": 0}
+    schedule |= {"swept": None, "relayed": False, "chained": False}
+    path.write_text(json.dumps(record | {"format": 1, "stored": {"t0": schedule}}))
     records.forget_records()
     product = fusec.compile(PRODUCT, backend="generated")
     assert "tiles i=16 j=48 k=8, vectors along" in product.plan(A, B).explain()
@@ -156,8 +156,8 @@ def test_a_cpu_record_without_vectors_keeps_its_tiles(folder):
     [
         lambda text: text[: len(text) // 2],
         lambda text: "[]",
-        lambda text: text.replace('"format": 1', '"format": 2'),
-        lambda text: text.replace('"threads": 1', '"threads": "1; int x"'),
+        lambda text: text.replace('"format": 2', '"format": 3'),
+        lambda text: text.replace('"blocks_per_processor":', '"blocks_per_processor": "1; int x", "was":'),
         lambda text: text.replace('"paths": {}', '"paths": {"0 1,1 2,2->0": [[7, 8]]}'),
     ],
 )

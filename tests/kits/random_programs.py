@@ -120,8 +120,8 @@ def with_random_choices(schedule, space, chooser):
         return replace(schedule, vectors=tuple(map(chooser.choice, allowed)))
     threads, atom, stages = map(chooser.choice, (space.target.block_sizes, space.atoms, [1, *space.stages]))
     schedule = replace(schedule, threads=threads, atom=atom, stages=stages)
-    for switch in space.switches():
-        schedule = switch(schedule) if chooser.random() < 0.3 else schedule
+    for change in space.rearrangements():
+        schedule = change(schedule) if chooser.random() < 0.3 else schedule
     return schedule
 
 

@@ -8,6 +8,7 @@ from fusec.driver.records import choices_as_json, choices_from_json
 from fusec.ir.graph import Index
 from fusec.ir.lanes import Loop, Scope, statements
 from fusec.passes.cpu.schedule import CpuSchedule
+from fusec.passes.gpu.layout_choices import LayoutChoices, Side, Via
 from fusec.passes.gpu.schedule import GpuSchedule
 from fusec.passes.plan.choices import PlanChoices
 from fusec.passes.plan.scheduler import Scheduler
@@ -30,21 +31,49 @@ def space_on(target):
     return Scheduler(facts, target).space(fusions(Members.of(graph.ops), facts)[0], ())
 
 
+def on_gpu(persistent=None, **layout):
+    return GpuSchedule(((ROW, 8),), 2, 64, "fma", 3, persistent, LayoutChoices(**layout))
+
+
 @pytest.mark.parametrize(
     ("schedule", "own_fields"),
     [
-        (CpuSchedule(((ROW, 8),), 2, vectors=(ROW,)), {"threads": 1, "atom": "", "stages": 1, "vectors": ["i0"]}),
+        (CpuSchedule(((ROW, 8),), 2, vectors=(ROW,)), {"vectors": ["i0"]}),
         (
-            GpuSchedule(((ROW, 8),), 2, threads=64, atom="fma", stages=3, persistent=ROW, register_operand=True),
-            {"threads": 64, "atom": "fma", "stages": 3, "swept": "i0", "chained": True},
+            on_gpu(ROW, to_product=Via.REGISTERS, fastest=Side.ROWS),
+            {"threads": 64, "atom": "fma", "stages": 3, "persistent": "i0"}
+            | {"layout": {"to_store": "registers", "to_product": "registers", "fastest": "rows"}},
         ),
     ],
 )
-def test_a_record_has_the_same_fields_for_each_device(schedule, own_fields):
-    choices = PlanChoices(steps=(("t0", schedule),))
-    switches = {"swept": None, "relayed": False, "chained": False, "vectors": [], "transposed": False}
-    assert choices_as_json(choices)["stored"]["t0"] == {"tiles": {"i0": 8}, "fill": 2} | switches | own_fields
-    assert choices_from_json(choices_as_json(choices)) == choices
+def test_a_record_has_the_fields_of_its_own_device(schedule, own_fields):
+    data = choices_as_json(choices := PlanChoices(steps=(("t0", schedule),)))
+    assert data["stored"]["t0"] == {"tiles": {"i0": 8}, "blocks_per_processor": 2} | own_fields
+    assert choices_from_json(data) == choices
+
+
+@pytest.mark.parametrize(
+    ("own_fields", "schedule"),
+    [
+        ({"threads": 1, "atom": "", "stages": 1, "vectors": ["i0"]}, CpuSchedule(((ROW, 8),), 2, vectors=(ROW,))),
+        ({"vectors": [], "transposed": False}, on_gpu()),
+        ({"swept": "i0"}, on_gpu(ROW)),
+        ({"relayed": True}, on_gpu(to_store=Via.SHARED)),
+        ({"chained": True}, on_gpu(to_product=Via.REGISTERS)),
+        ({"transposed": True}, on_gpu(fastest=Side.ROWS)),
+    ],
+)
+def test_each_field_of_format_1_keeps_its_meaning(own_fields, schedule):
+    fields = {"tiles": {"i0": 8}, "threads": 64, "atom": "fma", "stages": 3, "fill": 2}
+    fields |= {"swept": None, "relayed": False, "chained": False} | own_fields
+    assert choices_from_json({"paths": {}, "stored": {"t0": fields}}, version=1).steps == (("t0", schedule),)
+
+
+def test_an_unknown_layout_choice_is_refused():
+    data = choices_as_json(PlanChoices(steps=(("t0", on_gpu()),)))
+    data["stored"]["t0"]["layout"]["fastest"] = "shared"
+    with pytest.raises(ValueError, match="'shared' is not a valid Side"):
+        choices_from_json(data)
 
 
 def test_a_device_adopts_only_its_own_kind_of_schedule():

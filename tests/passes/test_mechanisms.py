@@ -1,4 +1,4 @@
-"""Each switch of a Schedule, each kind of symmetry and each way to flatten really runs, and gives exact results."""
+"""Each choice of a Schedule, each kind of symmetry and each way to flatten really runs, and gives exact results."""
 
 from dataclasses import replace
 
@@ -10,6 +10,7 @@ from fusec.ir.integers import reciprocal
 from fusec.ir.nest import Contract, operations
 from fusec.ir.nest.printer import show as show_nest
 from fusec.passes.gpu.banks import Pattern, padded_strides, passes
+from fusec.passes.gpu.layout_choices import LayoutChoices, Side, Via
 from fusec.passes.gpu.layouts import Layouts
 from fusec.passes.plan.choices import Policy
 from fusec.passes.plan.kernel_or_library import Assigner
@@ -99,44 +100,45 @@ def shifted_chain(einsum, a, b, c):
 @pytest.mark.parametrize("dtype", ["float64", "float32", "float16"])
 @pytest.mark.parametrize("atom", [{}, {"atom": "fma", "tile": 16}], ids=["mma", "fma"])
 def test_sums_feed_the_next_product_from_registers(launch, target, dtype, atom):
-    extents = {"m": 70, "l": 43, "k": 12, "n": 20}
-    step, program = run_as_one_kernel(
-        shifted_chain, dtype, "mk,lk,ln", extents, launch, target, register_operand=True, **atom
-    )
+    extents, layout = {"m": 70, "l": 43, "k": 12, "n": 20}, LayoutChoices(to_product=Via.REGISTERS)
+    step, program = run_as_one_kernel(shifted_chain, dtype, "mk,lk,ln", extents, launch, target, layout=layout, **atom)
     last = [each for each, _ in operations(step.nest.body) if isinstance(each, Contract)][-1]
     layouts = Layouts(step.nest, step.schedule, program.facts, target, Memo())
     assert [read.tile in layouts.in_shared for read in last.tile_reads] == [False, True]
+    assert [move.via for move in layouts.moves[last]] == [Via.REGISTERS, Via.SHARED]
 
 
 @pytest.mark.parametrize(("launch", "target"), GPUS)
-@pytest.mark.parametrize("smem_epilogue", [False, True])
+@pytest.mark.parametrize("to_store", Via)
 @pytest.mark.parametrize("k", [8, 70])
-def test_a_persistent_loop_covers_every_tile(launch, target, smem_epilogue, k):
+def test_a_persistent_loop_covers_every_tile(launch, target, to_store, k):
     extents, choices = (
         {"i": 300, "j": 37, "k": k},
-        {"persistent": True, "blocks_per_processor": 1, "smem_epilogue": smem_epilogue},
+        {"persistent": True, "blocks_per_processor": 1, "layout": LayoutChoices(to_store)},
     )
     few = replace(target, processors=7)
     step, program = run_as_one_kernel(einsum_of("ik,kj->ji"), "float64", "ik,kj", extents, launch, few, **choices)
     assert "split by" in show_nest(step.nest) and len(program.steps) == 1
+    assert str(step.nest.scheduler).endswith(f"each block loops over {step.schedule.persistent}")
 
 
 @pytest.mark.parametrize(("launch", "target"), GPUS)
 @pytest.mark.parametrize("dtype", ["float64", "int8", "complex64"])
 def test_a_permutation_through_shared_memory(launch, target, dtype):
-    extents = {"i": 37, "j": 3, "k": 50}
-    step, _ = run_as_one_kernel(einsum_of("ijk->kji"), dtype, "ijk", extents, launch, target, smem_epilogue=True)
+    extents, layout = {"i": 37, "j": 3, "k": 50}, LayoutChoices(to_store=Via.SHARED)
+    step, _ = run_as_one_kernel(einsum_of("ijk->kji"), dtype, "ijk", extents, launch, target, layout=layout)
     assert step.kernel.shared_bytes
 
 
 @pytest.mark.parametrize(("launch", "target"), GPUS)
 @pytest.mark.parametrize(("dtype", "blocks"), [("float64", 0), ("float64", 2), ("float16", 0), ("complex64", 0)])
 def test_a_transposed_atom_has_its_lanes_along_odd_rows(launch, target, dtype, blocks):
-    extents, choices = {"i": 45, "j": 51, "k": 70}, {"transposed": True, "blocks_per_processor": blocks}
+    extents = {"i": 45, "j": 51, "k": 70}
+    choices = {"layout": LayoutChoices(fastest=Side.ROWS), "blocks_per_processor": blocks}
     step, program = run_as_one_kernel(einsum_of("ik,jk->ij"), dtype, "ik,jk", extents, launch, target, **choices)
     stores = [
         Layouts(step.nest, schedule, program.facts, target, Memo()).of[step.nest.stores[0]]
-        for schedule in (step.schedule, replace(step.schedule, transposed=False))
+        for schedule in (step.schedule, replace(step.schedule, layout=LayoutChoices()))
     ]
     assert stores[0].vector[0].index != stores[1].vector[0].index
 
@@ -178,7 +180,7 @@ def test_a_triangle_is_enough_only_for_symmetric_and_hermitian_results(
     step, _ = run_as_one_kernel(
         chain, dtype, "g,ig", {"i": 41, "g": 40}, launch, target, tile=16, blocks_per_processor=blocks
     )
-    assert bool(step.nest.mirrored) == is_mirrored
+    assert bool(step.nest.scheduler.triangle) == is_mirrored
 
 
 def pair_sum(einsum, b, u, v):
@@ -199,7 +201,7 @@ def test_a_symmetric_sum_takes_one_triangle_of_its_terms(launch, target, units, 
     step, _ = run_as_one_kernel(
         chain, "float64", "Pia,i,a", extents, launch, target, tile=16, way=0, blocks_per_processor=1
     )
-    assert bool(step.nest.mirrored) == is_mirrored
+    assert bool(step.nest.scheduler.triangle) == is_mirrored
 
 
 @pytest.mark.parametrize(("itemsize", "sizes"), [(4, (32, 32)), (8, (16, 32)), (8, (2, 8, 32))])

@@ -98,7 +98,7 @@ def test_a_large_energy_stores_nothing_and_takes_two_triangles():
     (kernel, *_) = [each for each in plan._launchers[0].artifact.program.kernels if each.nest.symmetry]
     assert plan.workspace_bytes < 1 << 20 and "twin(" in plan.explain()
     assert any(isinstance(each, Loop) and each.window for each in statements_of(plan._launchers[0].artifact.program))
-    assert kernel.nest.mirrored
+    assert kernel.nest.scheduler.triangle
 
 
 def test_an_energy_on_a_device(device):

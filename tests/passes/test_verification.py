@@ -34,10 +34,16 @@ def test_a_part_is_verified():
         cut(graph, graph.ops * 2, graph.outputs, {})
 
 
-def test_a_nest_is_verified(monkeypatch):
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda nest: replace(nest, body=nest.body[-1:]),
+        lambda nest: replace(nest, scheduler=nest.scheduler._replace(persistent=next(iter(nest.tiles)))),
+    ],
+)
+def test_a_nest_is_verified(monkeypatch, damage):
     def without_the_sum(*arguments, tile=planner.tile):
-        nest = tile(*arguments)
-        return replace(nest, body=nest.body[-1:])
+        return damage(tile(*arguments))
 
     monkeypatch.setattr(planner, "tile", without_the_sum)
     with pytest.raises(CompilerFault, match="after tiling"):

@@ -9,9 +9,11 @@ import fusec
 from fusec.benchmarking import workloads
 from fusec.codegen.cuda import nvrtc
 from fusec.errors import CompilerFault
-from fusec.ir.lanes import Arrival, Barrier, MmaWait, Refill, WarpgroupMma, statements
+from fusec.ir.lanes import Arrival, Barrier, Let, MmaWait, Refill, WarpgroupMma, statements
+from fusec.passes.gpu.layout_choices import LayoutChoices, Via
 from fusec.passes.rewrite import rewrite
 from tests.kits.random_programs import emulated, on_gpu, random_program
+from tests.passes.test_mechanisms import as_one_kernel
 from tests.passes.test_running import outcome, softmax
 from tests.passes.test_schedules import TARGETS, check_program, runs, traced
 
@@ -106,7 +108,8 @@ def test_weights_stay_in_registers(launch, target, seed):
 
     rng = np.random.default_rng(seed)
     arrays = [rng.normal(size=shape).astype("f2") for shape in ((150, 24), (200, 24), (200, 40))]
-    (got,), program = outcome(attention, arrays, launch, target, seed, atom="wgmma_f16", register_operand=True, **WIDE)
+    layout = LayoutChoices(to_product=Via.REGISTERS)
+    (got,), program = outcome(attention, arrays, launch, target, seed, atom="wgmma_f16", layout=layout, **WIDE)
     assert any(each.a_panels is None for each in products_in(program))
     np.testing.assert_allclose(got, attention(*arrays), atol=0.03, err_msg=str(program))
 
@@ -177,3 +180,11 @@ def test_large_products_take_them_and_the_assembler_lets_them_overlap(function, 
     (kernel,) = fused.with_options(target="sm_90").plan(*arrays).kernels
     assert "wgmma.mma_async" in kernel.source and "serialized" not in nvrtc.compile(kernel.source, "sm_90").log
     assert "wgmma" not in fused.with_options(target="sm_100").plan(*arrays).explain()
+
+
+@pytest.mark.parametrize(("atom", "has_bands"), [("wgmma_f16", True), ("m16n8k16_f16", False)])
+def test_their_blocks_go_in_bands(atom, has_bands):
+    graph, _ = traced(product_of("ik,jk->ij"), "float16", "ik,jk", {"i": 256, "j": 256, "k": 128}, seed=0)
+    (step,) = as_one_kernel(rewrite(graph), TARGETS["sm_90"], tile=64, atom=atom, threads=128).kernels
+    assert ("in bands of" in str(step.nest.scheduler)) == has_bands
+    assert any(isinstance(each, Let) and "band" in each.var.name for each in step.kernel.body) == has_bands

@@ -6,15 +6,15 @@ with one more leaf, `TileRead`. Statements compare by identity, so that passes c
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from math import prod
 from typing import ClassVar, NamedTuple
 
 from fusec.ir.dtypes import DType
 from fusec.ir.expr import Apply, Const, Expr, apply, either, walk
 from fusec.ir.graph import Affine, Gather, Index, Read, indices_in, substitute
+from fusec.ir.nest.tile_scheduler import TileScheduler
 from fusec.ir.nodes import value_class
 from fusec.ir.target import Atom
 
@@ -296,8 +296,7 @@ Body = tuple[Operation | Loop | Fold, ...]
 
 @value_class
 class Nest:
-    grid: tuple[Index, ...]
-    """The indices whose tiles go to different blocks, fastest first."""
+    scheduler: TileScheduler
     body: Body
     tiles: Mapping[Index, int]
     symmetry: Symmetry | None = None
@@ -308,14 +307,13 @@ class Nest:
     """Whether the last Fold has a running extreme, and a second kernel could make the results of its parts."""
 
     @property
-    def mirrored(self) -> tuple[Index, ...]:
-        """The symmetric indices, if they are the grid's: then a block stores its tile's mirror image too."""
-        return self.symmetry.pair if self.symmetry and self.symmetry.pair[0] in self.grid else ()
+    def grid(self) -> tuple[Index, ...]:
+        return self.scheduler.grid
 
     @cached_property
     def mirror(self) -> Map | None:
         """The store of the tile's mirror image, if there is one."""
-        if not (self.symmetry and self.mirrored):
+        if not (self.symmetry and self.scheduler.triangle):
             return None
         (left, right), negated = self.symmetry
         (result,), (store,) = self.results, self.stores
@@ -329,10 +327,6 @@ class Nest:
     def looped(self) -> set[Index]:
         """The indices of the grid and of all loops."""
         return {loop.index for _, loops in operations(self.body) for loop in loops} | set(self.grid)
-
-    def blocks(self, trips: Callable[[Index], int]) -> int:
-        side = trips(self.mirrored[0]) if self.mirrored else 1
-        return side * (side + 1) // 2 * prod([trips(index) for index in self.grid if index not in self.mirrored])
 
     @property
     def stores(self) -> list[Map]:

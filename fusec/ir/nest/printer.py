@@ -10,8 +10,7 @@ from fusec.ir.nest import Body, Contract, Fold, Loop, Map, Nest, Operation, Redu
 
 
 def show(nest: Nest, text: Callable[[Expr], object] = str) -> str:
-    triangle = f", one triangle of {' and '.join(map(str, nest.mirrored))}, mirrored" if nest.mirrored else ""
-    return "\n".join([f"grid {_listed(nest.grid) or 'of one block'}{triangle}", *_lines(nest.body, "  ", text)])
+    return "\n".join([str(nest.scheduler), *_lines(nest.body, "  ", text)])
 
 
 def headline(statement: Operation | Loop | Fold, text: Callable[[Expr], object] = str) -> str:

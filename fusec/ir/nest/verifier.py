@@ -10,7 +10,9 @@ from fusec.ir.nest.printer import headline
 
 def verify(nest: Nest) -> None:
     """Each looped index must be used inside its loop, and each tile only once it is whole and still in scope."""
-    looped = nest.looped
+    looped, last = nest.looped, nest.body[-1]
+    if nest.scheduler.persistent != (last.index if isinstance(last, Loop) else None):
+        raise CompilerFault(f"the last statement, `{headline(last)}`, does not agree with `{nest.scheduler}`")
 
     def agree(own: Index, given: Index | int) -> bool:
         is_as_long = isinstance(given, int) or (given.size, nest.tiles[given]) == (own.size, nest.tiles[own])

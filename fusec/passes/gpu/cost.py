@@ -56,7 +56,7 @@ class GpuEstimate(Estimate):
         self.each_trip = dict.fromkeys(self.splittable, Demand())
         body = self._body(self.nest.body, ())
         self.once = self.once.plus(body)
-        if self.nest.mirrored:
+        if self.nest.scheduler.triangle:
             self.once = self.once.plus(self.demands.pointwise(self.nest.stores[0], ()), self.costs.mirror)
         self.memory_cycles = self.traffic.memory_cycles()
 
@@ -66,7 +66,7 @@ class GpuEstimate(Estimate):
             trips *= self.trips_of(loop, ways)
             block = block.plus(trip, trips)
         cycles, launches = self._cycles(block, self.blocks * block_count(self.nest, counts)), 1
-        if counts and not self.schedule.persistent:
+        if counts and not self.nest.scheduler.persistent:
             moved = (prod(counts) + 1) * self.result_bytes
             cycles, launches = cycles + moved / target.memory_rate + target.latency, 2
         return launches * target.launch_us + cycles / target.cycles_per_us

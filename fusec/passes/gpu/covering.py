@@ -13,7 +13,7 @@ from fusec.ir.integers import ceil_div
 from fusec.ir.layout import Digit, DigitAllocator, Digits, Layout, count
 from fusec.ir.nest import Contract, Tile, TileRead
 from fusec.ir.target import Atom, Fragment
-from fusec.passes.gpu.schedule import GpuSchedule
+from fusec.passes.gpu.layout_choices import Side
 from fusec.passes.gpu.swizzles import Matrix
 
 _MOST_UNROLLED_K_STEPS = 32
@@ -45,13 +45,14 @@ class Covering:
         return count(self.k_steps + self.repeats)
 
 
-class Handover(NamedTuple):
-    """What the Contracts of a kernel must agree on, for the sums of one to be in place as the operand of another."""
+class Arrangement(NamedTuple):
+    """What all Contracts of a kernel agree on: the schedule's LayoutChoices, as they apply to its Nest."""
 
     rows: frozenset[Index] = frozenset()
-    """The only indices that are spread among warps."""
+    """The only indices that are spread among warps, if there are any."""
     computed: frozenset[Tile] = frozenset()
-    """The operands that are made of earlier sums."""
+    """The operands that are made of earlier sums, and are to stay in registers."""
+    fastest: Side = Side.COLUMNS
 
 
 def cover(
@@ -59,8 +60,8 @@ def cover(
     atom: Atom,
     order: Sequence[Index],
     tiles: Mapping[Index, int],
-    schedule: GpuSchedule,
-    handover: Handover,
+    threads: int,
+    arrangement: Arrangement,
 ) -> Covering:
     """Chooses a Contract's Covering. `order` lists its indices, first those that adjacent lanes had best run along."""
     left, right = contract.left, contract.right
@@ -69,16 +70,16 @@ def cover(
     ways = [(left, right), (right, left)]
     if alone[0] not in right.subscripts:
         ways.reverse()
-    if schedule.transposed and atom.instruction:
+    if arrangement.fastest is Side.ROWS and atom.instruction:
         ways.reverse()
     # Where sums are handed over, the indices that are spread among warps must be rows.
-    rows = [index for index in alone if index in handover.rows]
+    rows = [index for index in alone if index in arrangement.rows]
     ways = [way for way in ways if any(index in way[0].subscripts for index in rows)] or ways
-    best = _Cover(contract, atom, ways[0], order, tiles, handover)
+    best = _Cover(contract, atom, ways[0], order, tiles, arrangement)
     is_padded = best.atoms() * prod([size for _, size in atom.digits]) > prod([tiles[each] for each in order])
-    if ways[1:] and (is_padded or handover.computed):
-        best = min(best, _Cover(contract, atom, ways[1], order, tiles, handover), key=_Cover.atoms)
-    return best.finish(schedule.threads)
+    if ways[1:] and (is_padded or arrangement.computed):
+        best = min(best, _Cover(contract, atom, ways[1], order, tiles, arrangement), key=_Cover.atoms)
+    return best.finish(threads)
 
 
 class _Cover(DigitAllocator):
@@ -91,14 +92,14 @@ class _Cover(DigitAllocator):
         operands: tuple[TileRead, TileRead],
         order: Sequence[Index],
         tiles: Mapping[Index, int],
-        handover: Handover,
+        arrangement: Arrangement,
     ) -> None:
         super().__init__({index: tiles[index] for index in order})
         self.contract, self.atom, self.operands, self.tiles = contract, atom, operands, tiles
-        self.spreadable = handover.rows or order
+        self.spreadable = arrangement.rows or order
         self.roles = roles_of(order, contract.summed, operands[0].subscripts, operands[1].subscripts)
         # A lane holds adjacent sums. Where it takes its terms singly, they go to successive k-steps.
-        is_handed_over = operands[0].tile in handover.computed and not contract.in_order
+        is_handed_over = operands[0].tile in arrangement.computed and not contract.in_order
         held_together = atom.c.vector if is_handed_over and not atom.a.vector else ()
         sizes = [dict(atom.digits)[name] for name in held_together]
         self.first_k_steps = tuple([self._least_padded(self.roles["k"], size) for size in sizes])

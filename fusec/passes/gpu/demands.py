@@ -19,6 +19,7 @@ from fusec.ir.target.gpu import GpuCosts
 from fusec.passes.gpu.assembler import SHORT_FUNCTIONS
 from fusec.passes.gpu.banks import BANK_BYTES
 from fusec.passes.gpu.covering import Covering
+from fusec.passes.gpu.layout_choices import Via
 from fusec.passes.gpu.layouts import Layouts, patch_of
 from fusec.passes.gpu.swizzles import Matrix
 from fusec.passes.gpu.traffic import Traffic, Transfer
@@ -125,7 +126,7 @@ class Demands:
         """The four warps share each instruction's arithmetic, and its reads of shared memory."""
         atom, each_warp = covering.atom, covering.instructions * self.target.warp_size / WARPGROUP
         arithmetic = self.warps * each_warp * rows.side.size * columns.side.size * atom.depth / atom.rate
-        sides = columns.side.size + rows.side.size * (covering.operands[0].tile in self.layouts.in_shared)
+        sides = columns.side.size + rows.side.size * (self.layouts.moves[covering.contract][0].via is Via.SHARED)
         moved = each_warp * sides * atom.depth * atom.operands.itemsize
         issued = covering.instructions * self.costs.warpgroup
         return self.of(issued, moved, arithmetic * slowness(atom, self.costs)).waiting(self.costs.warpgroup_wait)
@@ -135,10 +136,10 @@ class Demands:
             return self._cases(operation)
         layouts, placement = self.layouts, self.layouts.placements[operation]
         instructions, accesses = self.memo.recall(
-            (placement, layouts.schedule.transposed, layouts.schedule.atom), self._own_work, operation
+            (placement, layouts.arrangement.fastest, layouts.schedule.atom), self._own_work, operation
         )
 
-        on_chip = [(read.tile, layout) for read, layout in layouts.from_shared[operation]]
+        on_chip = [(read.tile, layout) for read, layout, via in layouts.moves[operation] if via is Via.SHARED]
         if isinstance(tile := operation.target, Tile) and tile in layouts.in_shared and isinstance(operation, Map):
             is_reworked = placement.copied and operation.value is not placement.copied
             on_chip += [(tile, placement.written)] * (
@@ -215,10 +216,10 @@ class Demands:
     def _operands(self, covering: Covering) -> tuple[float, float]:
         """The instructions, and the bytes of shared memory, that a warp takes to get its fragments."""
         loads = moved = 0.0
-        for operand, layout in zip(covering.operands, (covering.a, covering.b)):
+        for operand, layout, via in self.layouts.moves[covering.contract]:
             conversions = (operand.dtype is not covering.atom.operands) + isinstance(operand, CrossRead)
             loads += layout.slots * conversions * self.costs.conversion
-            if operand.tile in self.layouts.in_shared:
+            if via is Via.SHARED:
                 matrices = self.layouts.in_shared[operand.tile].as_matrices(operand, layout)
                 loads += count((matrices.rows if matrices else layout).registers)
                 moved += self._shared_bytes(operand.tile, layout) / count(layout.outer)

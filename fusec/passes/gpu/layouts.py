@@ -6,18 +6,20 @@ from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
 from math import gcd, prod
+from typing import NamedTuple
 
 from fusec.ir.expr import Apply, Const, Expr, transform
 from fusec.ir.graph import Gather, Index, accesses
 from fusec.ir.integers import ceil_div
 from fusec.ir.lanes import WARPGROUP
 from fusec.ir.layout import Digit, Layout, count
-from fusec.ir.nest import Access, Cases, Contract, Loop, Map, Nest, Reduce, Tile, TileRead, Update
+from fusec.ir.nest import Access, Cases, Contract, Loop, Map, Nest, Operation, Reduce, Tile, TileRead, Update
 from fusec.ir.target.gpu import GpuTarget
 from fusec.passes.facts import Facts
 from fusec.passes.gpu.bulk import suits_copy_engine
 from fusec.passes.gpu.coalescing import coalesced
-from fusec.passes.gpu.covering import Covering, Handover, cover
+from fusec.passes.gpu.covering import Arrangement, Covering, cover
+from fusec.passes.gpu.layout_choices import LayoutChoices, Via
 from fusec.passes.gpu.outline import Outline
 from fusec.passes.gpu.schedule import GpuSchedule
 from fusec.passes.gpu.shared_layouts import Use, shared_layout
@@ -26,6 +28,15 @@ from fusec.passes.schedule.memo import Memo
 
 # What one thread may have in flight from main memory.
 BATCH_BYTES = 256
+
+
+class TileMove(NamedTuple):
+    """How a reader gets its part of a tile. `Mover` lowers it, and the cost model prices it."""
+
+    read: TileRead
+    layout: Layout
+    """The reader's layout, along the tile's indices."""
+    via: Via
 
 
 @dataclass(eq=False)
@@ -74,24 +85,26 @@ class Layouts:
         self.placements: dict[Map | Reduce, Placement] = {}
         self.of: dict[Map | Reduce, Layout] = {}
         self.in_registers: dict[Tile, Layout] = {}
-        self.from_shared: dict[Map | Reduce, list[tuple[TileRead, Layout]]] = {}
-        """Each operation's reads of tiles that are not in its own registers."""
+        self.moves: dict[Operation, list[TileMove]] = {}
+        """How each operation gets the tiles that it reads. A Contract's are in the order of its Covering's operands."""
         self._uses: dict[Tile, list[Use]] = defaultdict(list)
         self._writers: dict[Tile, Layout] = {}
-        self._handover = self._chosen_handover()
+        self.arrangement = self._arranged(schedule.layout)
         for contract, order in self.outline.contracts.items():
             self._assign_contract(contract, order)
         for operation in self.outline.pointwise:
             self._assign(operation)
+        for contract, covering in self.coverings.items():
+            self.moves[contract] = [
+                TileMove(read, layout, Via.REGISTERS if read.tile in self.in_registers else Via.SHARED)
+                for read, layout in zip(covering.operands, (covering.a, covering.b))
+            ]
+        self.warpgroups = [each for each in self.coverings.values() if each.atom.most_columns]
+        """The Coverings whose atoms are a warpgroup's."""
         self.in_shared = {}
         for tile, uses in self._uses.items():
             key = tile, self._sizes(tile.indices), (writer := self._writers[tile]), *uses
             self.in_shared[tile] = self.memo.recall(key, shared_layout, tile, writer, uses, self.tiles, target)
-
-    @property
-    def warpgroups(self) -> list[Covering]:
-        """The Coverings whose atoms are a warpgroup's."""
-        return [each for each in self.coverings.values() if each.atom.most_columns]
 
     @cached_property
     def bulk(self) -> set[Map]:
@@ -117,13 +130,13 @@ class Layouts:
 
     def suits(self, covering: Covering) -> bool:
         """Whether a warpgroup's atom finds its operands as it needs them."""
-        left, right = covering.operands
-        in_shared = [right] if left.tile in self.in_registers and covering.atom.operands.is_half else [left, right]
+        left, right = self.moves[covering.contract]
+        in_shared = [right] if left.via is Via.REGISTERS and covering.atom.operands.is_half else [left, right]
         if covering.atom.operand_bits and not self._may_round_in_place(covering):
             return False
         return bool(covering.matrices) and all(
-            read.dtype is covering.atom.operands and read.tile in self.in_shared and self.in_shared[read.tile].swizzle
-            for read in in_shared
+            read.dtype is covering.atom.operands and via is Via.SHARED and self.in_shared[read.tile].swizzle
+            for read, _, via in in_shared
         )
 
     def _may_round_in_place(self, covering: Covering) -> bool:
@@ -175,19 +188,16 @@ class Layouts:
             self.placements[operation], teams_for, operation.value, self.of[operation], self.threads
         )
 
-    def _chosen_handover(self) -> Handover:
-        """Warpgroups also keep to their own rows if there are enough, so that no Reduce needs a barrier."""
-        possible = self.outline.handover
-        chosen = possible if self.schedule.register_operand else Handover()
+    def _arranged(self, choices: LayoutChoices) -> Arrangement:
+        """Warpgroups keep to their own rows whenever there are enough, so that no Reduce needs a barrier."""
+        handover = self.outline.handover
+        rows, computed, _ = handover if choices.to_product is Via.REGISTERS else Arrangement()
         atom = next((each for each in self.target.warpgroup_atoms if each.name == self.schedule.atom), None)
-        rows = possible.rows - self.outline.reduced
-        if (
-            atom
-            and rows != possible.rows
-            and prod(self._sizes(tuple(rows))) * WARPGROUP >= atom.extent("m") * self.threads
-        ):
-            return chosen._replace(rows=rows)
-        return chosen
+        kept = handover.rows - self.outline.reduced
+        if atom and kept != handover.rows:
+            has_enough = prod(self._sizes(tuple(kept))) * WARPGROUP >= atom.extent("m") * self.threads
+            rows = kept if has_enough else rows
+        return Arrangement(rows, computed, choices.fastest)
 
     def _sizes(self, indices: tuple[Index, ...]) -> tuple[int, ...]:
         return tuple(map(self.tiles.__getitem__, indices))
@@ -197,8 +207,8 @@ class Layouts:
 
     def _assign_contract(self, contract: Contract, order: tuple[Index, ...]) -> None:
         atom = self.target.standing_in(contract.atom, self.schedule.atom)
-        key = contract, atom.name, order, self._sizes(order), self.threads, self.schedule.transposed, self._handover
-        covering = self.memo.recall(key, cover, contract, atom, order, self.tiles, self.schedule, self._handover)
+        key = contract, atom.name, order, self._sizes(order), self.threads, self.arrangement
+        covering = self.memo.recall(key, cover, contract, atom, order, self.tiles, self.threads, self.arrangement)
         self.coverings[contract] = covering
         self.in_registers[contract.target] = self._writers[contract.target] = covering.c
         for operand, layout, matrix in zip(
@@ -211,12 +221,13 @@ class Layouts:
         inherited = self._inherited(operation) if operation.tile_reads else None
         key = operation, self._sizes(operation.domain), self.threads, inherited
         placement = self.placements[operation] = self.memo.recall(key, self._placement, operation, inherited)
-        self.of[operation], self.from_shared[operation] = placement.layout, []
+        self.of[operation], self.moves[operation] = placement.layout, []
         if isinstance(operation, Update):
             self.in_registers[operation.target] = placement.written
         for read, layout in placement.reads:
-            if not (self._is_held(read) and self.as_read(read) == layout):
-                self.from_shared[operation].append((read, layout))
+            via = Via.REGISTERS if self._is_held(read) and self.as_read(read) == layout else Via.SHARED
+            self.moves[operation].append(TileMove(read, layout, via))
+            if via is Via.SHARED:
                 self._uses[read.tile].append(Use(read.subscripts, layout))
         if isinstance(tile := operation.target, Tile):
             self._writers[tile] = placement.written
@@ -253,7 +264,7 @@ class Layouts:
     def _feeds_in_place(self, tile: Tile) -> bool:
         """Whether each thread makes all that it gives to the atoms. Only unrolled k-steps can name its registers."""
         held = self._writers[tile]
-        return tile in self._handover.computed and all(
+        return tile in self.arrangement.computed and all(
             covering.is_unrolled
             and read.subscripts == tile.indices
             and layout.threads == held.threads

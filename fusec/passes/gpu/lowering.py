@@ -21,7 +21,6 @@ from fusec.passes.gpu.layouts import Layouts
 from fusec.passes.gpu.moves import Mover
 from fusec.passes.gpu.occupancy import Occupancy, spare_register_bytes
 from fusec.passes.gpu.pipeline import pipeline
-from fusec.passes.gpu.rasters import raster_for
 from fusec.passes.gpu.schedule import GpuSchedule
 from fusec.passes.gpu.waits import postpone_waits
 from fusec.passes.lower import Lowered, finished, lower, verified_body
@@ -42,8 +41,7 @@ def lower_kernel(
     layouts = Layouts(nest, schedule, facts, target, Memo())
     spare_bytes = [each - surplus_bytes for each in spare_register_bytes(layouts, occupancy.resident)]
     early = early_loads(nest, layouts, spare_bytes)
-    raster = raster_for(nest, layouts, resident * target.processors)
-    plain = lower(nest, address, GpuLowering(nest, address, layouts, early), raster)
+    plain = lower(nest, address, GpuLowering(nest, address, layouts, early))
     barrier = Barrier(publishes=bool(layouts.warpgroups))
     body, rings = pipeline(postpone_waits(join_edges(plain)), schedule.stages, barrier)
     offsets = allocate(verified_body(body, address, after="pipelining"))

@@ -13,7 +13,8 @@ from fusec.ir.lanes import Body, Buffer, Copy, Load, MatrixLoad, Pace, Ref, Scop
 from fusec.ir.layout import Layout, count
 from fusec.ir.nest import Access, CrossRead, Map, Reduce, Tile, TileRead
 from fusec.passes.gpu.early_loads import EarlyLoad
-from fusec.passes.gpu.layouts import Layouts
+from fusec.passes.gpu.layout_choices import Via
+from fusec.passes.gpu.layouts import Layouts, TileMove
 from fusec.passes.lower.addressing import Addressing
 from fusec.passes.lower.expressions import lowered
 
@@ -70,11 +71,12 @@ class Mover:
             self.loaded[reader] = self.address.slot(registers.buffer, footprint)
         return Scope("load early", self.address.loops(footprints[0].registers, load))
 
-    def load_fragment(self, read: TileRead, layout: Layout, dtype: DType) -> tuple[Body, Ref]:
+    def load_fragment(self, operand: TileMove, dtype: DType) -> tuple[Body, Ref]:
         """Loads all of an atom's operand into new registers."""
+        read, layout, via = operand
         registers = self.address.allocate("fragment", dtype, Space.PRIVATE, layout.slots)
         own = self.address.slot(registers, layout)
-        if read.tile in self.in_registers:
+        if via is Via.REGISTERS:
             held = self.address.slot_as(self.in_registers[read.tile], self.layouts.as_read(read), layout)
             source = cast(Load(held), read.dtype)
         elif isinstance(read, CrossRead):

@@ -8,9 +8,10 @@ from typing import NamedTuple
 from fusec.ir.graph import indices_in
 from fusec.ir.integers import ceil_div
 from fusec.ir.layout import Layout, count
-from fusec.ir.nest import Access, Cases, Contract, Loop, Map, Nest, Operation, Reduce, Tile, is_repair
+from fusec.ir.nest import Access, Cases, Contract, Map, Nest, Operation, Reduce, Tile, is_repair
 from fusec.ir.target.gpu import GpuTarget
 from fusec.passes.gpu.assembler import REGISTER_GRAIN_BYTES, register_bytes
+from fusec.passes.gpu.layout_choices import Via
 from fusec.passes.gpu.layouts import BATCH_BYTES, Layouts, loads_of_fetch
 from fusec.passes.gpu.teams import HELD_OPERAND_BYTES
 from fusec.passes.liveness import aligned
@@ -96,7 +97,7 @@ def spare_register_bytes(layouts: Layouts, resident: int) -> list[int]:
 
 def _outlives_the_rest(operation: Operation, nest: Nest, layouts: Layouts) -> bool:
     """Whether an operation stages the finished result from registers, so that its tile can overlap all others."""
-    if operation not in nest.body[-2:-1] or isinstance(nest.body[-1], Loop) or not isinstance(operation, Map):
+    if operation not in nest.body[-2:-1] or nest.scheduler.persistent or not isinstance(operation, Map):
         return False
     reads = [read.tile for store in nest.stores for read in store.tile_reads]
     return reads == [operation.target] and not any(read.tile in layouts.in_shared for read in operation.tile_reads)
@@ -120,7 +121,7 @@ def _live_register_bytes(layouts: Layouts) -> list[int]:
     packed = [
         each.a.slots * count(each.k_steps) * each.atom.operands.itemsize
         for each in layouts.warpgroups
-        if each.operands[0].tile in layouts.in_registers
+        if layouts.moves[each.contract][0].via is Via.REGISTERS
     ]
     live = [_BOOKKEEPING_BYTES + sum(packed) + _passing_bytes(operation, layouts) for operation in outline.loops]
     for operation, (start, end, readers) in outline.lifetimes.items():
@@ -148,10 +149,7 @@ def _replaces(reader: Operation, writer: Operation, moment: int, layouts: Layout
 
 
 def _takes_from_registers(reader: Operation, writer: Operation, layouts: Layouts) -> bool:
-    if isinstance(reader, Contract):
-        return True
-    in_shared = [read for read, _ in layouts.from_shared[reader]]
-    return any(read.tile == writer.target and read not in in_shared for read in reader.tile_reads)
+    return any(via is Via.REGISTERS and read.tile == writer.target for read, _, via in layouts.moves[reader])
 
 
 def _passing_bytes(operation: Operation, layouts: Layouts) -> int:

@@ -10,7 +10,7 @@ from fusec.ir.graph import Index
 from fusec.ir.nest import Body, Cases, Contract, Loop, Map, Operation, Reduce, Tile, definitions_first, operations
 from fusec.passes.facts import Facts
 from fusec.passes.gpu.coalescing import memory_accesses
-from fusec.passes.gpu.covering import Handover
+from fusec.passes.gpu.covering import Arrangement
 from fusec.passes.gpu.masks import unmasked
 from fusec.passes.gpu.weights import with_quick_weights
 
@@ -37,6 +37,7 @@ class Outline:
         self.contracts = {each: self._lane_order(each, facts) for each in self.loops if isinstance(each, Contract)}
         """For each Contract, its indices: first those that adjacent lanes had best run along."""
         self.handover = self._handover()
+        """The Arrangement in which each product's sums can stay in registers for the next."""
         self.reduced = frozenset([index for each in self.pointwise for index in each.summed])
         """The indices that Reduces sum over."""
         self.lifetimes = self._lifetimes()
@@ -64,11 +65,11 @@ class Outline:
 
         return tuple(sorted(contract.domain, key=sluggishness))
 
-    def _handover(self) -> Handover:
+    def _handover(self) -> Arrangement:
         results = [frozenset(each.target.indices) for each in self.contracts]
         computed = {each.target for each in self.pointwise if _stages(each) and each.tile_reads}
         operands = frozenset(read.tile for each in self.contracts for read in each.tile_reads)
-        return Handover(frozenset.intersection(*results), operands & computed) if results else Handover()
+        return Arrangement(frozenset.intersection(*results), operands & computed) if results else Arrangement()
 
     def _lifetimes(self) -> dict[Operation, Lifetime]:
         first: dict[Loop, int] = {}

@@ -7,8 +7,8 @@ from math import log2, sqrt
 from fusec.ir.graph import Index
 from fusec.ir.integers import ceil_div
 from fusec.ir.nest import Nest
+from fusec.ir.nest.tile_scheduler import Raster
 from fusec.passes.gpu.layouts import Layouts
-from fusec.passes.lower import Raster
 
 # The band that comes last must have this many waves of blocks, for its long ones to end with its short ones.
 _WAVES_A_BAND = 3
@@ -19,7 +19,7 @@ def raster_for(nest: Nest, layouts: Layouts, running: int) -> Raster:
     growing, shrinking = _window_ends(layouts)
     uneven = [index for index in nest.grid if (index in growing) != (index in shrinking)]
     backwards = next((index for index in uneven if index in growing), None)
-    if len(nest.grid) < 2 or nest.mirrored:
+    if len(nest.grid) < 2 or nest.scheduler.triangle:
         return Raster(backwards=backwards)
     across, down = nest.grid[:2]
     if across in uneven:  # the longest blocks of several rows start first

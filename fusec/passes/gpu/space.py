@@ -1,20 +1,26 @@
-"""The schedules of a Group on a GPU: tiles, threads, atom, pipeline depth and switches."""
+"""The schedules of a Group on a GPU: tiles, threads, atom, pipeline depth, layout choices and persistence."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from enum import StrEnum
 from functools import cached_property, partial
 from math import prod
+from typing import Any
 
 from fusec.ir.graph import Index
 from fusec.ir.integers import ceil_div
 from fusec.ir.nest import Access, Nest, Schedule
+from fusec.ir.nest.tile_scheduler import Raster
 from fusec.ir.target import Atom
 from fusec.ir.target.gpu import GpuTarget
 from fusec.passes.facts import Facts
+from fusec.passes.gpu.assembler import blocks_to_ask_for
 from fusec.passes.gpu.cost import GpuEstimate, floor_us
+from fusec.passes.gpu.layout_choices import LayoutChoices, Side, Via
 from fusec.passes.gpu.lowering import lower_kernel
+from fusec.passes.gpu.rasters import raster_for
 from fusec.passes.gpu.schedule import NO_ATOM, GpuSchedule
 from fusec.passes.lower import Lowered
 from fusec.passes.schedule.space import Effort, Move, Moves, ScheduleSpace, sizes_for
@@ -52,6 +58,13 @@ class GpuSpace(ScheduleSpace[GpuSchedule]):
     def stages(self) -> tuple[int, ...]:
         return (1,) if self.atoms == [NO_ATOM] else _STAGES
 
+    def raster(self, nest: Nest, schedule: GpuSchedule) -> Raster:
+        estimate = self.cost(schedule)
+        assert isinstance(estimate, GpuEstimate)
+        occupancy = estimate.occupancy
+        resident = blocks_to_ask_for(schedule.threads, occupancy.resident, occupancy.register_bytes, self.target)
+        return raster_for(nest, estimate.layouts, resident * self.target.processors)
+
     def lower(self, nest: Nest, schedule: GpuSchedule, facts: Facts) -> Lowered:
         estimate = self.cost(schedule)
         assert isinstance(estimate, GpuEstimate)
@@ -81,10 +94,11 @@ class GpuSpace(ScheduleSpace[GpuSchedule]):
             tiles = self._starting_tiles(128, volume=16 * many, depth=128)
             last_sum = [op for op in self.group.ops if op.summed][-1]
             tiles |= {index: self._nearest(index, tiles[index] / 2) for index in last_sum.summed}
+            layout = LayoutChoices(to_product=Via.REGISTERS)
             for atom in (fastest, *self.warpgroup_atoms):
-                yield GpuSchedule(tuple(tiles.items()), threads=many, atom=atom, stages=stages, register_operand=True)
+                yield GpuSchedule(tuple(tiles.items()), threads=many, atom=atom, stages=stages, layout=layout)
         if self.atoms == [NO_ATOM] and (tiles := self._crossing_tiles()):
-            yield GpuSchedule(tuple(tiles.items()), threads=many, smem_epilogue=True)
+            yield GpuSchedule(tuple(tiles.items()), threads=many, layout=LayoutChoices(to_store=Via.SHARED))
         if self.atoms == [NO_ATOM] and (tiles := self._spread_tiles(few)):
             yield GpuSchedule(tuple(tiles.items()), threads=few)
 
@@ -101,19 +115,20 @@ class GpuSpace(ScheduleSpace[GpuSchedule]):
         atoms = [Move(partial(replace, atom=atom)) for atom in self.atoms]
         with_threads = [pair for each in tiles for pair in ((each.doubled, more), (each.halved, fewer))]
         return Moves(
-            [*coarse, more, fewer, *atoms, *map(Move, self.switches())],
+            [*coarse, more, fewer, *atoms, *map(Move, self.rearrangements())],
             [shallower, deeper, *fine],
             [*pairs, *with_threads, *((each.doubled, shallower) for each in tiles)],
             [*fine_pairs, *((each.smaller, fewer) for each in tiles)],
         )
 
-    def switches(self) -> Iterator[Callable[[GpuSchedule], GpuSchedule]]:
-        yield lambda schedule: replace(schedule, smem_epilogue=not schedule.smem_epilogue)
+    def rearrangements(self) -> Iterator[Callable[[GpuSchedule], GpuSchedule]]:
+        """The changes of a layout choice or of the persistent index that can make a difference to this Group."""
+        yield partial(_with_other, name="to_store", values=Via)
         products = self.group.products
         if len(products) > 1:
-            yield lambda schedule: replace(schedule, register_operand=not schedule.register_operand)
+            yield partial(_with_other, name="to_product", values=Via)
         if products and self.facts.contiguous_run(self._largest_result)[1] == 1:
-            yield lambda schedule: replace(schedule, transposed=not schedule.transposed)
+            yield partial(_with_other, name="fastest", values=Side)
         # The tiles within a window take unequal times, so equal shares of them would leave most blocks idle.
         if products and self.may_split and not self.group.has_window:
             for index in (None, *sorted(self.group.root.free, key=self.facts.bound)[-2:]):
@@ -184,3 +199,10 @@ class GpuSpace(ScheduleSpace[GpuSchedule]):
                 tiles[index] = max(tiles.get(index, 1), self._nearest(index, run))
                 run /= tiles[index]
         return {index: tiles.get(index, menu[0]) for index, menu in self.menus.items()}
+
+
+def _with_other(schedule: GpuSchedule, name: str, values: type[StrEnum]) -> GpuSchedule:
+    """Gives one of the layout choices the other of its two values."""
+    (other,) = set(values) - {getattr(schedule.layout, name)}
+    changed: dict[str, Any] = {name: other}
+    return replace(schedule, layout=schedule.layout._replace(**changed))

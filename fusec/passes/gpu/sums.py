@@ -47,8 +47,9 @@ def start(step: Step, move: Mover) -> Iterator[Statement]:
 
 def multiply(covering: Covering, move: Mover) -> Statement:
     address, atom = move.address, covering.atom
-    read_a, a = move.load_fragment(covering.operands[0], covering.a, atom.operands)
-    read_b, b = move.load_fragment(covering.operands[1], covering.b, atom.operands)
+    left, right = move.layouts.moves[covering.contract]
+    read_a, a = move.load_fragment(left, atom.operands)
+    read_b, b = move.load_fragment(right, atom.operands)
     sums = move.in_registers[covering.contract.target]
     products = address.loops(covering.repeats, _instruction(covering, sums, a, b, move))
     if covering.is_unrolled:

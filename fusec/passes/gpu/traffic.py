@@ -13,6 +13,7 @@ from fusec.ir.layout import Layout, count
 from fusec.ir.nest import Access, Loop, Map, Nest, Reduce
 from fusec.ir.target.gpu import GpuTarget
 from fusec.passes.facts import Axis, coverage, run_length
+from fusec.passes.gpu.layout_choices import Side
 from fusec.passes.gpu.layouts import Layouts
 from fusec.passes.gpu.occupancy import Occupancy
 
@@ -58,7 +59,7 @@ class Traffic:
         self.nest, self.layouts, self.facts, self.target = nest, layouts, layouts.facts, layouts.target
         self.trips, self.occupancy, self.costs = trips, occupancy, self.target.costs
         # Persistent blocks are spread along their index, as those of a grid are.
-        self._persistent = layouts.schedule.persistent
+        self._persistent = nest.scheduler.persistent
         self._grid = (*nest.grid, self._persistent) if self._persistent else nest.grid
         self._footprints: dict[tuple[Index, ...], float] = {}
         self._running = self.target.processors * occupancy.resident
@@ -71,7 +72,7 @@ class Traffic:
         is_whole = self.layouts.moves_whole_vectors(access, layout)
         instructions = count(layout.registers) if is_whole else layout.slots
         warp_runs, warp_run = self._runs(access, self._spans(layout, is_whole))
-        if self.layouts.schedule.transposed and access is operation.target:
+        if self.layouts.arrangement.fastest is Side.ROWS and access is operation.target:
             # A lane's other columns are in runs that this instruction skips.
             along = self.facts.contiguous_run(access)[0]
             warp_runs /= count(tuple([digit for digit in layout.vector if digit.index != along]))

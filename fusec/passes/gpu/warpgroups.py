@@ -11,6 +11,7 @@ from fusec.ir.lanes import Buffer, MmaGroup, MmaWait, Pace, Panels, Ref, Scope, 
 from fusec.ir.layout import count
 from fusec.ir.nest import Contract, TileRead
 from fusec.passes.gpu.covering import Covering
+from fusec.passes.gpu.layout_choices import Via
 from fusec.passes.gpu.moves import Mover
 from fusec.passes.gpu.swizzles import Matrix
 
@@ -22,17 +23,18 @@ def starts_its_sums(contract: Contract, move: Mover) -> bool:
 
 def multiply(covering: Covering, move: Mover) -> Iterator[Statement]:
     assert covering.matrices
-    address, (left, right), (rows, columns) = move.address, covering.operands, covering.matrices
+    address, (rows, columns) = move.address, covering.matrices
+    left, right = move.layouts.moves[covering.contract]
     sums, a_panels = move.in_registers[covering.contract.target], None
-    if left.tile in move.in_registers:
+    if left.via is Via.REGISTERS:
         # The instructions run on after they are issued, so each k-step needs registers of its own.
         layout = covering.a._replace(registers=covering.a.registers + covering.a.outer, outer=())
-        read, fragments = move.load_fragment(left, layout, covering.atom.operands)
+        read, fragments = move.load_fragment(left._replace(layout=layout), covering.atom.operands)
         yield Scope("read the operand", read)
         a = address.slot(fragments.buffer, layout, only=covering.repeats + covering.k_steps)
     else:
-        a, a_panels = _in_shared(left, rows, move)
-    b, b_panels = _in_shared(right, columns, move)
+        a, a_panels = _in_shared(left.read, rows, move)
+    b, b_panels = _in_shared(right.read, columns, move)
     c, number = address.slot(sums, covering.c, only=covering.repeats), Var("k_step", DType.INT32)
 
     def k_steps(start: int, stop: int, overwrites: bool) -> Iterator[Statement]:

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import reduce
 from typing import NamedTuple, Protocol
 
 from fusec.ir import integers as ints
@@ -15,12 +14,10 @@ from fusec.ir import nest as tiled
 from fusec.ir.expr import Expr, apply, cast
 from fusec.ir.graph import Index
 from fusec.ir.lanes import (
-    BLOCK,
     Body,
     Buffer,
     BulkCopy,
     Kernel,
-    Let,
     Load,
     Loop,
     Ref,
@@ -36,6 +33,7 @@ from fusec.ir.lanes.verifier import verify
 from fusec.ir.nest import Fold, Nest, Operation, Step, Tile
 from fusec.ir.verification import verified
 from fusec.passes.lower.addressing import Addressing, Parameter
+from fusec.passes.lower.grid import number_tiles
 from fusec.passes.lower.shared_memory import allocate
 
 
@@ -61,18 +59,6 @@ class Lowering(Protocol):
         """Stores the mirror image of a symmetric result's tile, unless the tile is its own image."""
 
 
-class Raster(NamedTuple):
-    """The order in which blocks take the grid's tiles. A row holds the tiles along the grid's fastest index."""
-
-    band: int = 1
-    """So many rows are gone through together, column by column."""
-    backwards: Index | None = None
-    """An index whose last tiles come first."""
-
-
-IN_ROWS = Raster()
-
-
 class Lowered(NamedTuple):
     kernel: Kernel
     parameters: tuple[Parameter, ...]
@@ -95,11 +81,11 @@ def verified_body(body: Body, address: Addressing, after: str) -> Body:
     return verified(body, lambda body: verify(finished(body, address, allocate(body)).kernel), after)
 
 
-def lower(nest: Nest, address: Addressing, lowering: Lowering, raster: Raster = IN_ROWS) -> Body:
-    _number_tiles(nest, address, raster)
+def lower(nest: Nest, address: Addressing, lowering: Lowering) -> Body:
+    number_tiles(nest.scheduler, address)
     work = (*lowering.enter(None), *_statements(nest.body, address, lowering))
     if nest.mirror:
-        is_off_diagonal = apply("not_equal", *map(address.tile_number, nest.mirrored))
+        is_off_diagonal = apply("not_equal", *map(address.tile_number, nest.scheduler.triangle))
         work += (Scope("mirror", (lowering.mirror(is_off_diagonal),)),)
     return verified_body((*address.definitions, *work), address, after="lowering")
 
@@ -170,36 +156,3 @@ def _loop(loop: tiled.Loop, body: Body, address: Addressing) -> Loop:
         return address.named("bound", ints.add(ints.multiply(part, each), ints.binary("minimum", part, spare)))
 
     return counted_loop(number, start_of(part), start_of(ints.add(part, 1)), body)
-
-
-def _number_tiles(nest: Nest, address: Addressing, raster: Raster) -> None:
-    """Finds the tile of each index of the grid from the block's number."""
-
-    def define(index: Index, number: ints.Int) -> None:
-        if index == raster.backwards:
-            number = ints.subtract(ints.subtract(address.tile_count(index), 1), number)
-        address.definitions.append(Let(address.tile_number(index), ints.integer(number, address.offset_type)))
-
-    plain = [index for index in nest.grid if index not in nest.mirrored]
-    block: ints.Int = cast(BLOCK, address.offset_type)
-    if nest.mirrored:
-        # Going round the diagonals in turn meets each unordered pair of tiles once.
-        side = address.tile_count(nest.mirrored[0])
-        pairs = ints.quotient(ints.multiply(side, ints.add(side, 1)), 2)
-        pair, block = ints.modulo(block, pairs), ints.quotient(block, pairs)
-        for index, number in zip(nest.mirrored, (pair, ints.add(pair, ints.quotient(pair, side)))):
-            define(index, ints.modulo(number, side))
-    elif raster.band > 1:
-        block = _in_bands(block, [*map(address.tile_count, plain)], raster.band, address)
-    for index, number in zip(plain, address.digits(block, [(index.size, nest.tiles[index]) for index in plain])):
-        define(index, number)
-
-
-def _in_bands(block: ints.Int, counts: Sequence[ints.Int], band: int, address: Addressing) -> ints.Int:
-    """The number that a block's tile would have if the blocks went row by row."""
-    across, rows = counts[0], reduce(ints.multiply, counts[1:])
-    first = address.named("band", ints.multiply(ints.quotient(block, ints.multiply(across, band)), band))
-    height = address.named("height", ints.binary("minimum", ints.subtract(rows, first), band))
-    within = ints.subtract(block, ints.multiply(first, across))
-    row = ints.add(first, ints.modulo(within, height))
-    return address.named("place", ints.add(ints.multiply(row, across), ints.quotient(within, height)))

@@ -108,9 +108,9 @@ def _grid(step: Step, facts: Facts, wanted_blocks: int, *own_trips: int) -> tupl
     """
     trips = {index: count for (index, _), count in zip(step.looped, own_trips)}
     counts = split_counts(step.unsplit, wanted_blocks, trips.__getitem__)
-    split_indices = step.nest.grid[len(step.unsplit.grid) :]
-    splits = {index: min(ways, facts.bound(index)) for index, ways in zip(split_indices, counts)}
-    return {index.size: ways for index, ways in splits.items()}, step.nest.blocks((trips | splits).__getitem__)
+    scheduler = step.nest.scheduler
+    splits = {index: min(ways, facts.bound(index)) for index, ways in zip(scheduler.splits, counts)}
+    return {index.size: ways for index, ways in splits.items()}, scheduler.blocks((trips | splits).__getitem__)
 
 
 @lru_cache(maxsize=1024)

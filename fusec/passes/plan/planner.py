@@ -3,7 +3,7 @@
 1. `Grouping` decides which tensors are stored. It gives each of those a library, or a kernel with a Schedule.
 2. `tile` makes each kernel's Nest.
 3. `split` divides the Nest's outer loops among blocks. For split-K, one more kernel adds up the partial sums.
-4. The device's `lower` makes the kernel's Lanes.
+4. The device's `raster` orders the blocks, and its `lower` makes the kernel's Lanes.
 
 The first step makes every choice, and the others apply them.
 """
@@ -126,6 +126,7 @@ def _generate(chosen: Scheduled, facts: Facts, target: Target) -> tuple[Step, Me
         nest, partials, totals = split(unsplit, list(splits), space.group)
         verified(nest, verify, after="splitting loops", always=True)
         facts = facts.with_splits(splits, partials)
+    nest = replace(nest, scheduler=nest.scheduler._replace(raster=space.raster(nest, schedule)))
     kernel, parameters, spare_bytes = space.lower(nest, schedule, facts)
     fused = chosen.members.fused
     step = Step(nest, unsplit, schedule, kernel, parameters, fused, chosen.microseconds, chosen.note, spare_bytes)

@@ -70,7 +70,7 @@ class Step:
 
         for per_point, repeated, domain in self._work:
             total += per_point * prod(map(trips, repeated)) * prod(map(extents.__getitem__, domain))
-        return total * nest.blocks(trips) // prod(map(trips, nest.grid))
+        return total * nest.scheduler.blocks(trips) // prod(map(trips, nest.grid))
 
     @cached_property
     def _work(self) -> list[tuple[int, list[Index], list[Size]]]:

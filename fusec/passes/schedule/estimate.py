@@ -29,8 +29,8 @@ class Estimate(ABC):
         self.result = nest.results[-1].tensor
         """The tensor after which the kernel's splits are named."""
         self.trips = {index: ceil_div(facts.likely(index), tile) for index, tile in nest.tiles.items()}
-        self.blocks, self.splittable = nest.blocks(self.trips.__getitem__), splittable_loops(nest)
-        largest_grid = nest.blocks(lambda index: ceil_div(facts.bound(index), nest.tiles[index]))
+        self.blocks, self.splittable = nest.scheduler.blocks(self.trips.__getitem__), splittable_loops(nest)
+        largest_grid = nest.scheduler.blocks(lambda index: ceil_div(facts.bound(index), nest.tiles[index]))
         self.needs = {"blocks": largest_grid / _MOST_BLOCKS}
 
     @property

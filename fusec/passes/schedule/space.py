@@ -14,6 +14,7 @@ from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 from fusec.ir.graph import Index, SparseTerm, accesses, indices_in, points_of
 from fusec.ir.graph.products import matrix_operands
 from fusec.ir.nest import Nest, Operation, Schedule
+from fusec.ir.nest.tile_scheduler import Raster
 from fusec.ir.target import Atom, Target
 from fusec.passes.facts import Facts
 from fusec.passes.lower import Lowered
@@ -169,6 +170,10 @@ class ScheduleSpace(ABC, Generic[S]):
             times = {count: cost.microseconds(splits) for splits, count in ways.items()}
             _, time, blocks = min([(us / WORTHWHILE**count, us, count) for count, us in times.items()])
         return Choice(replace(schedule, blocks_per_processor=blocks), time, excess, scarcest)
+
+    def raster(self, nest: Nest, schedule: S) -> Raster:
+        """The order for the blocks of the schedule's Nest, after any split. The search leaves it open."""
+        return Raster()
 
     @abstractmethod
     def lower(self, nest: Nest, schedule: S, facts: Facts) -> Lowered:

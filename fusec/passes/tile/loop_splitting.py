@@ -68,7 +68,7 @@ def _are_results(steps: Sequence[Step], nest: Nest) -> bool:
 def split_counts(nest: Nest, wanted_blocks: int, trips: Callable[[Index], int]) -> list[int]:
     """How many ways each splittable loop is split, to give at most `wanted_blocks`."""
     counts, indices = list[int](), [loop.index for loop in splittable_loops(nest)]
-    room = wanted_blocks // nest.blocks(trips)
+    room = wanted_blocks // nest.scheduler.blocks(trips)
     if _sums_a_square(nest):
         largest_triangle = (isqrt(8 * room + 1) - 1) // 2
         if side := min(trips(indices[0]), largest_triangle):
@@ -92,8 +92,9 @@ def split(nest: Nest, splits: Sequence[Index], group: Group) -> Split:
     for loop, index in reversed(list(zip(splittable_loops(nest), splits))):
         inner = replace(loop, body=(*loop.body[:-1], inner or loop.body[-1]), split=index)
     assert inner
-    wider = replace(nest, grid=(*nest.grid, *splits), tiles={**nest.tiles, **dict.fromkeys(splits, 1)}, merges=False)
-    if isinstance(nest.body[-1], Loop):
+    scheduler = nest.scheduler._replace(grid=(*nest.grid, *splits), splits=tuple(splits))
+    wider = replace(nest, scheduler=scheduler, tiles={**nest.tiles, **dict.fromkeys(splits, 1)}, merges=False)
+    if scheduler.persistent:
         return Split(replace(wider, body=(*nest.body[:-1], inner)), {}, None)
 
     *head, fold = _up_to_the_sums(nest)
@@ -111,9 +112,10 @@ def split(nest: Nest, splits: Sequence[Index], group: Group) -> Split:
     else:
         reducers = {step.target.name: step.reducer for step in fold.steps}
         totals = [_total(out, partials[out], splits, reducers[out.name]) for out in results]
-    # The partial sums of a symmetric sum make a symmetric matrix.
-    symmetry = Symmetry((splits[0], splits[1])) if _sums_a_square(nest) else nest.symmetry
-    parted = replace(wider, body=(*head, Fold(fold.steps, (inner,)), *stores), symmetry=symmetry)
+    if _sums_a_square(nest):  # the partial sums of a symmetric sum make a symmetric matrix
+        pair = splits[0], splits[1]
+        wider = replace(wider, scheduler=scheduler._replace(triangle=pair), symmetry=Symmetry(pair))
+    parted = replace(wider, body=(*head, Fold(fold.steps, (inner,)), *stores))
     return Split(parted, partials, Members(tuple(totals), results))
 
 

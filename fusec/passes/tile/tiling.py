@@ -44,6 +44,7 @@ from fusec.ir.nest import (
     Update,
     operations,
 )
+from fusec.ir.nest.tile_scheduler import TileScheduler
 from fusec.ir.target import Target
 from fusec.passes.facts import Facts, run_length
 from fusec.passes.tile.fusion import Group
@@ -91,7 +92,9 @@ def nest_around(body: Body, group: Group, tiling: Tiling, facts: Facts, target: 
     is_shared = any(not set(grid).issubset(op.free) for op in group.mergeable)
     has_loop = any(looped.intersection(op.summed) for op in group.mergeable)
     merges = has_loop and not (is_shared or tiling.persistent)
-    return Nest(tuple(grid), body, tiles, group.symmetry if is_square else None, group.serial, merges)
+    triangle = pair if is_square and set(pair).issubset(grid) else ()
+    scheduler = TileScheduler(tuple(grid), tiling.persistent, triangle)
+    return Nest(scheduler, body, tiles, group.symmetry if is_square else None, group.serial, merges)
 
 
 def _reuse(index: Index, arrays: list[Access], tiles: dict[Index, int], facts: Facts, target: Target) -> float:
