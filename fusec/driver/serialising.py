@@ -81,7 +81,7 @@ def _taken_apart(value: Any) -> tuple[str, list[Any]]:
     if not _is_value_class(kind):
         raise FusecTypeError(f"a {kind.__name__} cannot be serialised")
     name = f"{kind.__module__}:{kind.__name__}"
-    if name == "fusec.ir.lanes:Kernel":  # its body is large, and the machine code has taken its place
+    if name == "fusec.ir.lanes.kernel:Kernel":  # its body is large, and the machine code has taken its place
         value = replace(value, body=(), private=(), plain_body=())
     if name == "fusec.ir.graph:Graph":  # the user's names and code are of no use to a compiler
         value = replace(value, provenance=None)

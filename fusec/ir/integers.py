@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import reduce
+from math import log2
 
 from fusec.ir.dtypes import DType
 from fusec.ir.expr import TRUE, Const, Expr, apply, cast
@@ -77,6 +78,11 @@ def digits_of(value: Int, sizes: list[Int], *, fits: bool = True) -> list[Int]:
 
 def ceil_div(value: int, divisor: int) -> int:
     return -(-value // divisor)
+
+
+def nearest_power_of_two(number: float) -> int:
+    """Nearness is by ratio, and the result is at least 1."""
+    return 1 << max(0, round(log2(number)))
 
 
 def reciprocal(divisor: int) -> tuple[int, int]:

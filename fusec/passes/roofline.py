@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Container, Mapping
-from math import log2
 
 from fusec.ir.dtypes import DType
 from fusec.ir.graph import Op, Size, bytes_of, points_of
+from fusec.ir.integers import nearest_power_of_two
 from fusec.ir.target import Target
 
 
@@ -23,7 +23,7 @@ def floor_cycles(points: float, moved_bytes: float, rate: float, target: Target)
 
 def element_cost(dtype: DType, target: Target) -> int:
     """The multiply-adds that take as long as writing an element to main memory and reading it, as a power of 2."""
-    return 1 << max(0, round(log2(_rate_for(dtype, target) * 2 * dtype.itemsize / target.memory_rate)))
+    return nearest_power_of_two(_rate_for(dtype, target) * 2 * dtype.itemsize / target.memory_rate)
 
 
 def _rate_for(dtype: DType, target: Target) -> float:

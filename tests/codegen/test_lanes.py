@@ -14,8 +14,6 @@ from fusec.ir.lanes import (
     Buffer,
     Commit,
     Copy,
-    Fetch,
-    KSteps,
     Let,
     Load,
     MatrixLoad,
@@ -27,6 +25,7 @@ from fusec.ir.lanes import (
     Store,
     Wait,
 )
+from fusec.ir.lanes.plain import Fetch, KSteps
 from fusec.ir.lanes.printer import show, show_body
 from fusec.passes.rewrite import rewrite
 from tests.kits.lanes_kit import F64, SM_90, at, float64_mma, index, kernel_of, loop, op, pointer, unrolled, vector

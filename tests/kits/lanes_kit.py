@@ -15,7 +15,6 @@ from fusec.ir.lanes import (
     Buffer,
     Commit,
     Copy,
-    Kernel,
     Let,
     Load,
     Loop,
@@ -26,6 +25,7 @@ from fusec.ir.lanes import (
     Store,
     Wait,
 )
+from fusec.ir.lanes.kernel import Kernel
 from fusec.ir.lanes.verifier import verify
 from tests.kits.random_programs import emulated, on_cpu, on_gpu
 

@@ -1,5 +1,7 @@
 """What the passes decide, as seen in plans and results."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -60,15 +62,19 @@ def test_explain_says_why_a_tensor_is_stored():
 
 
 @pytest.mark.parametrize(
-    ("dtype", "precision", "types"),
+    ("target", "dtype", "precision", "instruction"),
     [
-        (np.float16, "full", "f32.f16.f16"),
-        (np.float32, "tf32", "f32.tf32.tf32"),
-        (np.float64, "tf32", "f64.f64"),
+        ("sm_90", np.float16, "full", "wgmma.mma_async.sync.aligned.m64nNk16.f32.f16.f16"),
+        ("sm_90", np.float32, "tf32", "wgmma.mma_async.sync.aligned.m64nNk8.f32.tf32.tf32"),
+        ("sm_90", np.float64, "tf32", "mma.sync.aligned.m16n8k4.row.col.f64.f64.f64.f64"),
+        ("sm_80", np.float16, "full", "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32"),
+        ("sm_80", np.float32, "tf32", "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32"),
     ],
 )
-def test_the_atom_follows_the_dtype_and_precision(dtype, precision, types):
-    assert types in plan_for("ik,jk->ij", (512, 256), (512, 256), dtype=dtype, precision=precision).kernels[0].source
+def test_the_atom_follows_the_dtype_and_precision(target, dtype, precision, instruction):
+    plan = plan_for("ik,jk->ij", (512, 256), (512, 256), dtype=dtype, target=target, precision=precision)
+    source = re.sub(r"m64n\d+", "m64nN", plan.kernels[0].source)  # the tile decides a warpgroup's columns
+    assert set(re.findall(r"(?:wgmma\.mma_async|mma)\.sync[\w.]+", source)) == {instruction}
 
 
 def test_nothing_is_rounded_unasked():

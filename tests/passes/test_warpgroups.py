@@ -9,7 +9,8 @@ import fusec
 from fusec.benchmarking import workloads
 from fusec.codegen.cuda import nvrtc
 from fusec.errors import CompilerFault
-from fusec.ir.lanes import Arrival, Barrier, Let, MmaWait, Refill, WarpgroupMma, statements
+from fusec.ir.lanes import Barrier, Let, statements
+from fusec.ir.lanes.hopper import Arrival, MmaWait, Refill, WarpgroupMma
 from fusec.passes.gpu.layout_choices import LayoutChoices, Via
 from fusec.passes.rewrite import rewrite
 from tests.kits.random_programs import emulated, on_gpu, random_program

@@ -7,7 +7,8 @@ from collections.abc import Iterator, Sequence
 
 from fusec.codegen.representation import slots
 from fusec.ir.dtypes import DType
-from fusec.ir.lanes import Buffer, MmaGroup, WarpgroupMma, statements
+from fusec.ir.lanes import Buffer, statements
+from fusec.ir.lanes.hopper import MmaGroup, WarpgroupMma
 from fusec.ir.target import Atom
 
 _CONSTRAINTS = {DType.FLOAT64: "d", DType.FLOAT32: "f"}

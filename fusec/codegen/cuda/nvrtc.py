@@ -16,6 +16,8 @@ from fusec.support.caches import MachineCode
 _OPTIONS = ("--std=c++17", "--fmad=false", "--ptxas-options=--verbose", "--disable-warnings")
 KEEP_LOOPS = "// ptxas -O2\n"
 """A source that starts with this line is assembled one level below the highest."""
+ARCHITECTURE_SPECIFIC = "// architecture-specific\n"
+"""A source that has this line next, or else first, may use instructions that no later GPU has, as sm_90a allows."""
 # At this level ptxas makes each matrix instruction wait for the one before it.
 _CAUTIOUS = ("--ptxas-options=-O1",)
 # Early releases of cuda-bindings let a second thread call the library before the first has loaded it.
@@ -46,7 +48,8 @@ def compile(source: str, architecture: str) -> MachineCode:
 
 
 def _compile(source: str, architecture: str, extra_options: tuple[str, ...] = ()) -> MachineCode:
-    architecture += "a" * ('"wgmma.' in source)  # machine code with these instructions runs on no later GPU
+    if source.removeprefix(KEEP_LOOPS).startswith(ARCHITECTURE_SPECIFIC):
+        architecture += "a"
     options = [option.encode() for option in (f"--gpu-architecture={architecture}", *_OPTIONS, *extra_options)]
     if _call("nvrtcVersion") >= [12, 9]:
         options.append(b"--no-cache")  # NVRTC's own cache starts the driver, and skips ptxas and its report

@@ -9,14 +9,15 @@ from functools import cache
 from importlib import resources
 
 from fusec.codegen.cuda import matrices
-from fusec.codegen.cuda.nvrtc import KEEP_LOOPS
+from fusec.codegen.cuda.nvrtc import ARCHITECTURE_SPECIFIC, KEEP_LOOPS
 from fusec.codegen.formulas import C_NAMES, Formula, formula_for
 from fusec.codegen.representation import bits_of, rounded, stored
 from fusec.errors import CompilerFault
 from fusec.ir import lanes
 from fusec.ir.dtypes import DType
 from fusec.ir.expr import TRUE, Apply, Const, Expr, Var
-from fusec.ir.lanes import BLOCK, THREAD, Body, Buffer, Kernel, Pace, Ref, Space
+from fusec.ir.lanes import BLOCK, THREAD, Body, Buffer, Pace, Ref, Space, hopper
+from fusec.ir.lanes.kernel import Kernel
 
 Names = dict[str, str]
 """The C++ name of each visible variable and buffer."""
@@ -47,7 +48,7 @@ def source(kernel: Kernel) -> str:
         if name in words:
             words.update(re.findall(r"\w+", paragraph))
             text = paragraph + ("\n" if paragraph.startswith("using") and text.startswith("using") else "\n\n") + text
-    return KEEP_LOOPS * kernel.keeps_loops + text + "\n"
+    return KEEP_LOOPS * kernel.keeps_loops + ARCHITECTURE_SPECIFIC * kernel.has_warpgroups + text + "\n"
 
 
 @cache
@@ -137,11 +138,11 @@ class _Printer:
                 return [self.store(self.element(target, names), self.expr(value, names), mask, names)]
             case lanes.Copy():
                 return [self.copy(statement, names)]
-            case lanes.OpenSignals(Ref(signals)):
+            case hopper.OpenSignals(Ref(signals)):
                 return [f"open_signals<{signals.length // 2}>({names[signals.name]});"]
-            case lanes.Refill():
+            case hopper.Refill():
                 return self.refill(statement, names)
-            case lanes.Arrival(signal, parity):
+            case hopper.Arrival(signal, parity):
                 return [f"await_arrival(&{self.element(signal, names)}, {self.expr(parity, names)});"]
             case lanes.Commit():
                 return ['asm volatile("cp.async.commit_group;");']
@@ -151,15 +152,15 @@ class _Printer:
                 return ['asm volatile("fence.proxy.async.shared::cta;" ::: "memory");'] * publishes + [
                     "__syncthreads();"
                 ]
-            case lanes.WarpgroupMma():
+            case hopper.WarpgroupMma():
                 return [self.warpgroup_mma(statement, names)]
-            case lanes.MmaGroup(body):
+            case hopper.MmaGroup(body):
                 pins = [f"pin({names[each.name]});" for each in matrices.registers_read(statement)]
                 start, end = (
                     f'asm volatile("wgmma.{each}.sync.aligned;" ::: "memory");' for each in ("fence", "commit_group")
                 )
                 return [*pins, start, "{", *self.body(body, dict(names)), "}", end]
-            case lanes.MmaWait(pending, sums):
+            case hopper.MmaWait(pending, sums):
                 return [f"await_products<{pending}>();", *[f"pin({names[each.buffer.name]});" for each in sums]]
             case lanes.Mma():
                 return [self.mma(statement, names)]
@@ -201,7 +202,7 @@ class _Printer:
             return f"unpack(&{target}, {f'select({mask}, {run}, {{}})' if is_zeroed else run});"
         return self.store(f"*as_run<{width}>(&{target})", run, TRUE if space is Space.GLOBAL else copy.mask, names)
 
-    def refill(self, refill: lanes.Refill, names: Names) -> list[str]:
+    def refill(self, refill: hopper.Refill, names: Names) -> list[str]:
         signal, size = f"&{self.element(refill.arrivals, names)}", sum(copy.source.box_bytes for copy in refill.body)
         chosen = f"departs_last(&{self.element(refill.departures, names)})" if refill.departures else "threadIdx.x == 0"
         lines = [f"if ({self.expr(refill.wanted, names, 1)} && {chosen}) {{", f"  expect_bytes({signal}, {size});"]
@@ -215,7 +216,7 @@ class _Printer:
         self.functions[function] = matrices.warp_function(function, mma.atom)
         return f"{function}({', '.join('&' + self.element(ref, names) for ref in (mma.c, mma.a, mma.b))});"
 
-    def warpgroup_mma(self, mma: lanes.WarpgroupMma, names: Names) -> str:
+    def warpgroup_mma(self, mma: hopper.WarpgroupMma, names: Names) -> str:
         function, definition = matrices.warpgroup_function(mma)
         self.functions[function] = definition
         operands = [f"&{self.element(ref, names)}" for ref in (mma.c, mma.a, mma.b)]

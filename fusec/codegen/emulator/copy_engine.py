@@ -12,7 +12,7 @@ from fusec.codegen.emulator.memory import Memory, poison, uniform
 from fusec.codegen.emulator.warpgroups import Warpgroups, swizzled
 from fusec.codegen.emulator.warps import rounded
 from fusec.errors import CompilerFault
-from fusec.ir.lanes import CHUNK_BYTES, SWIZZLED_ROWS
+from fusec.ir.lanes.hopper import CHUNK_BYTES, SWIZZLED_ROWS
 
 Signal = tuple[str, int]
 

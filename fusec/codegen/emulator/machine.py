@@ -19,7 +19,8 @@ from fusec.ir import lanes
 from fusec.ir.dtypes import DType
 from fusec.ir.expr import TRUE, Apply, Const, Expr, Var
 from fusec.ir.integers import all_of, integer
-from fusec.ir.lanes import BLOCK, THREAD, Body, Buffer, Kernel, Pace, Ref, Space
+from fusec.ir.lanes import BLOCK, THREAD, Body, Buffer, Pace, Ref, Space, hopper
+from fusec.ir.lanes.kernel import Kernel
 from fusec.ir.operators import compute
 from fusec.ir.target import Fragment
 
@@ -115,11 +116,11 @@ class _Machine:
                 return self.store(target, self.expr(expr, variables), mask, variables)
             case lanes.Copy():
                 return self.copy(statement, variables)
-            case lanes.OpenSignals(Ref(signals)):
+            case hopper.OpenSignals(Ref(signals)):
                 return partial(self.copy_engine.open, signals.name)
-            case lanes.Refill():
+            case hopper.Refill():
                 return self.refill(statement, variables)
-            case lanes.Arrival(arrivals, expr):
+            case hopper.Arrival(arrivals, expr):
                 signal, parity = self.signal(arrivals, variables), self.expr(expr, variables)
                 return lambda: self.copy_engine.arrive(signal(), uniform(parity()))
             case lanes.Commit():
@@ -128,12 +129,12 @@ class _Machine:
                 return partial(self.wait, pending)
             case lanes.Barrier(publishes):
                 return partial(self.barrier, publishes)
-            case lanes.WarpgroupMma(_, _, c, a, b):
+            case hopper.WarpgroupMma(_, _, c, a, b):
                 operands = [(self.memories[each.buffer.name], self.expr(each.offset, variables)) for each in (c, a, b)]
                 return partial(self.warpgroups.multiply, statement, *operands)
-            case lanes.MmaGroup(body):
+            case hopper.MmaGroup(body):
                 return partial(_in_turn, [self.warpgroups.begin_group, self.body(body, variables)])
-            case lanes.MmaWait(pending):
+            case hopper.MmaWait(pending):
                 return partial(self.warpgroups.wait, pending)
             case lanes.Mma():
                 return self.mma(statement, variables)
@@ -199,7 +200,7 @@ class _Machine:
 
         return run_copy
 
-    def refill(self, refill: lanes.Refill, variables: Variables) -> Thunk:
+    def refill(self, refill: hopper.Refill, variables: Variables) -> Thunk:
         boxes, signal, wanted = [], self.signal(refill.arrivals, variables), self.expr(refill.wanted, variables)
         for copy in refill.body:
             _, array, extents, strides, sides, leading_bits = copy.source

@@ -14,7 +14,7 @@ from fusec.codegen.emulator import warps
 from fusec.codegen.emulator.memory import Access, Memory, PrivateMemory, Races
 from fusec.codegen.representation import slots
 from fusec.errors import CompilerFault
-from fusec.ir.lanes import CHUNK_BYTES, PANEL_ROW_BYTES, SWIZZLED_ROWS, WARPGROUP, Panels, WarpgroupMma
+from fusec.ir.lanes.hopper import CHUNK_BYTES, PANEL_ROW_BYTES, SWIZZLED_ROWS, WARPGROUP, Panels, WarpgroupMma
 from fusec.ir.target import Atom
 
 # The matrix units and the copy engine act for no one thread, so any thread's access can clash with theirs.

@@ -14,7 +14,8 @@ from fusec.errors import CompilerFault
 from fusec.ir import lanes
 from fusec.ir.dtypes import DType
 from fusec.ir.expr import TRUE, Apply, Const, Expr, Var
-from fusec.ir.lanes import BLOCK, THREAD, Body, Buffer, Kernel, Pace, Ref
+from fusec.ir.lanes import BLOCK, THREAD, Body, Buffer, Pace, Ref
+from fusec.ir.lanes.kernel import Kernel
 
 SCRATCH_BYTES = 4 << 20
 _SPARE_BYTES = 1024  # more than any vector

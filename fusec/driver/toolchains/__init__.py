@@ -9,7 +9,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import ClassVar, Self
 
-from fusec.ir.lanes import Kernel
+from fusec.ir.lanes.kernel import Kernel
 from fusec.ir.target import Target
 from fusec.support.caches import MachineCode, digest
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from fusec.codegen.cuda import hazards, nvrtc, printer
 from fusec.driver.toolchains import Toolchain, module_digest
-from fusec.ir.lanes import Kernel
+from fusec.ir.lanes.kernel import Kernel
 from fusec.support.caches import MachineCode
 from fusec.support.interrupts import uninterrupted
 

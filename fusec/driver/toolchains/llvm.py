@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from fusec.codegen.llvm import native, printer
 from fusec.driver.toolchains import Toolchain, module_digest
-from fusec.ir.lanes import Kernel
+from fusec.ir.lanes.kernel import Kernel
 from fusec.support.caches import MachineCode
 from fusec.support.interrupts import uninterrupted
 

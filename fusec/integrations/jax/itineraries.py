@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fusec.errors import CompilerFault
-from fusec.ir.lanes import Kernel
+from fusec.ir.lanes.kernel import Kernel
 from fusec.passes.liveness import aligned
 from fusec.passes.plan.binding import Launch
 from fusec.runtime.arrays.base import CACHE_LINE

@@ -15,7 +15,7 @@ from numba.extending import intrinsic
 from fusec.errors import FusecIndexError, FusecTypeError, FusecValueError
 from fusec.integrations.numba.captures import Captures
 from fusec.ir.graph.picks import Picked
-from fusec.ir.lanes import Kernel
+from fusec.ir.lanes.kernel import Kernel
 from fusec.passes.liveness import WORKSPACE_ALIGNMENT
 from fusec.passes.plan.binding import Launch
 from fusec.runtime.arrays import Strided

@@ -32,11 +32,15 @@ def matrix_operands(op: Op) -> tuple[Expr, Expr] | None:
     return operands if spans_all and left - right and right - left else None
 
 
-def rounded_to_tf32(value: Expr) -> Expr:
-    """A float32 value with the 11 digits of float16. Ties go away from zero, as they do for a matrix instruction."""
+def rounded_to_tf32(value: Expr, *, clears: bool = True) -> Expr:
+    """A float32 value with the 11 digits of float16. Ties go away from zero, as they do for a matrix instruction.
+
+    Unless it `clears` the other bits, they are left for a reader that ignores them.
+    """
     bits = apply("add", bitcast(value, DType.UINT32), Const(0x1000, DType.UINT32))
-    leading = bitcast(apply("bitwise_and", bits, Const(0xFFFFE000, DType.UINT32)), DType.FLOAT32)
-    return apply("select", apply("equal", value, value), leading, value)
+    if clears:
+        bits = apply("bitwise_and", bits, Const(0xFFFFE000, DType.UINT32))
+    return apply("select", apply("equal", value, value), bitcast(bits, DType.FLOAT32), value)
 
 
 def before_tf32(value: Expr) -> Expr | None:

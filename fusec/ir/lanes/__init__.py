@@ -3,8 +3,8 @@
 A kernel runs as `blocks` independent blocks of `threads` threads; on a CPU a block is one thread.
 Expressions are those of `fusec.ir.expr`, on real dtypes, with `Load`, `Shuffle`, `Ballot`, `BitCount` and `QuickExp`.
 
-Lowering gives the *plain* form, which has no barriers, and may hold a `Fetch` or `KSteps`. Pipelining replaces those
-two statements, so the CUDA and LLVM printers and the emulator never meet them.
+Lowering gives the *plain* form, which has no barriers, and may hold the statements of `plain.py`. Those of the copy
+engine and of warpgroups are in `hopper.py`, and `kernel.py` has the Kernel around a body.
 """
 
 from __future__ import annotations
@@ -12,8 +12,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from enum import Enum
-from functools import cached_property
-from math import prod
 from typing import Any, NamedTuple, TypeGuard, TypeVar
 
 from fusec.ir.dtypes import DType
@@ -24,11 +22,6 @@ from fusec.ir.target import Atom
 
 THREAD = Var("thread", DType.INT32)
 BLOCK = Var("block", DType.INT32)
-
-WARPGROUP = 128
-"""The threads that issue a WarpgroupMma together."""
-PANEL_ROW_BYTES = (32, 64, 128)
-CHUNK_BYTES, SWIZZLED_ROWS = 16, 8
 
 
 class Space(Enum):
@@ -169,6 +162,11 @@ class Statement:
     Barriers are placed by that rule.
     """
 
+    @property
+    def freed(self) -> tuple[Ref, ...]:
+        """What asynchronous work has been using until this statement, which therefore counts as a read of it."""
+        return ()
+
 
 Body = tuple[Statement, ...]
 S = TypeVar("S", bound=Statement)
@@ -218,65 +216,6 @@ class Wait(Statement):
     pending: int
 
 
-class TensorMap(NamedTuple):
-    """An array in main memory, as the copy engine knows it. Its axes come fastest first, and the first has stride 1.
-
-    The address and the other strides are multiples of 16 bytes, and not negative.
-    """
-
-    name: str
-    array: Buffer
-    extents: tuple[Expr, ...]
-    strides: tuple[Expr, ...]
-    """Those of all axes but the first. Like the extents, each is a constant or a parameter."""
-    box: tuple[int, ...]
-    """The extents of what one BulkCopy moves."""
-    leading_bits: int | None = None
-    """If set, the elements are rounded to those of TF32."""
-
-    @property
-    def box_bytes(self) -> int:
-        return prod(self.box) * self.array.dtype.itemsize
-
-
-@value_class
-class BulkCopy(Statement):
-    """The copy engine fills one swizzled panel with the box at `corner`, and with zeros past the extents."""
-
-    target: Ref
-    source: TensorMap
-    corner: tuple[Expr, ...]
-
-
-@value_class
-class OpenSignals(Statement):
-    """Readies a shared buffer of uint64 for the stages of a ring: a signal of arrivals for each, then one of departures
-    for each. A barrier must follow, and nothing else may ever use that memory."""
-
-    target: Ref
-
-
-@value_class
-class Refill(Statement):
-    """If `wanted`, one thread starts the BulkCopies of the body. They land together, at an Arrival on that signal.
-
-    With `departures`, it does so once every warp has come here, and none of them waits for that.
-    """
-
-    arrivals: Ref
-    departures: Ref | None
-    wanted: Expr
-    body: tuple[BulkCopy, ...]
-
-
-@value_class
-class Arrival(Statement):
-    """Waits for a Refill, and makes it visible. `parity` is that of the signal's earlier Refills."""
-
-    arrivals: Ref
-    parity: Expr
-
-
 @value_class
 class Barrier(Statement):
     """Waits for all threads of the block, and makes what they wrote to shared memory visible."""
@@ -293,55 +232,6 @@ class Mma(Statement):
     c: Ref
     a: Ref
     b: Ref
-
-
-class Panels(NamedTuple):
-    """How a matrix lies in shared memory: in panels that are `stride` elements apart, of rows with `width` elements.
-
-    The rows run along the sum, unless the matrix `is_transposed`. They are swizzled: in the 128 bytes at address
-    128 l, chunk c has changed places with chunk c xor (l % the chunks in a row). The matrix starts at a row whose
-    address is a multiple of 8 rows.
-    """
-
-    width: int
-    stride: int
-    is_transposed: bool
-
-
-@value_class
-class WarpgroupMma(Statement):
-    """A warpgroup's matrix instruction, on so many `columns`. It stands in an MmaGroup, and ends only at its MmaWait.
-
-    An operand with Panels is the first element of a matrix in shared memory, whose bits past the atom's
-    `operand_bits` are ignored. Any other is as for an Mma.
-    """
-
-    atom: Atom
-    columns: int
-    c: Ref
-    a: Ref
-    b: Ref
-    a_panels: Panels | None
-    b_panels: Panels
-    overwrites: bool = False
-    """Whether the product replaces `c`, and is not added to it."""
-
-
-@value_class
-class MmaGroup(Statement):
-    """Issues the WarpgroupMmas of its body, in order. Until they end, nothing may change their operands, and only
-    further WarpgroupMmas may touch their sums."""
-
-    body: Body
-
-
-@value_class
-class MmaWait(Statement):
-    """Ends all but the newest `pending` MmaGroups of a warpgroup. It counts as a read of what it frees."""
-
-    pending: int
-    sums: tuple[Ref, ...] = ()
-    operands: tuple[Ref, ...] = ()
 
 
 @value_class
@@ -427,75 +317,6 @@ class Edge(Statement):
         return self.clear + self.general
 
 
-@value_class
-class Fetch(Statement):
-    """Fills tiles in shared memory from main memory, in parts that a pipeline may run at different times.
-
-    It depends on loop variables alone, and no thread needs another's part to do its own.
-    """
-
-    tiles: tuple[Buffer, ...]
-    copies: tuple[Loop, ...]
-    """Unrolled loops that each end in an asynchronous Copy."""
-    loads: Body
-    """The statements that load from main memory into registers."""
-    produce: Body
-    """The statements that finish the tiles, once the copies and the loads have arrived."""
-    subscripts: Body = ()
-    """The statements that load into registers what the addresses of the copies depend on."""
-    bulk: tuple[BulkCopy, ...] = ()
-    """If there are any, the copy engine does it all."""
-
-    @property
-    def body(self) -> Body:
-        return self.subscripts + self.copies + self.loads + self.produce + self.bulk
-
-
-@value_class
-class KSteps(Statement):
-    """A product's steps along its sum. For each `number` below `count`, `read` fills `fragments` for `multiply`.
-
-    `multiply` cannot see `number` or the variables of `read`, so a pipeline may run `read` a step ahead.
-    """
-
-    number: Var
-    count: int
-    fragments: tuple[Buffer, ...]
-    read: Body
-    multiply: Body
-
-    @property
-    def body(self) -> Body:
-        return self.read + self.multiply
-
-
-@value_class
-class Kernel:
-    parameters: tuple[Buffer | Var, ...]
-    """The parameters arrive as one packed struct, each at the start of a slot of 8 bytes. None is a half."""
-    body: Body
-    threads: int
-    resident: int
-    """How many blocks should fit on one SM."""
-    private: tuple[Buffer, ...]
-    shared: tuple[tuple[Buffer, int], ...]
-    """Each buffer with its byte offset, a multiple of 64. Buffers that are never live together may overlap."""
-    plain_body: Body = ()
-    """What `body` was before pipelining, if there was any. It is kept only so that FUSEC_DUMP can show it."""
-    keeps_loops: bool = False
-    """Whether the assembler is to leave out its costliest rearrangement of loops with matrix instructions."""
-    tensor_maps: tuple[TensorMap, ...] = ()
-    """They follow the parameters, from a multiple of 64 bytes on, in 128 bytes each."""
-
-    @cached_property
-    def shared_bytes(self) -> int:
-        return max((start + buffer.length * buffer.dtype.itemsize for buffer, start in self.shared), default=0)
-
-    @property
-    def uses_matrix_units(self) -> bool:
-        return any(isinstance(statement, Mma | WarpgroupMma) for statement in statements(self.body))
-
-
 def accumulate(total: Ref, reducer: str, term: Expr) -> Store:
     return Store(total, accumulated(reducer, Load(total), term))
 
@@ -518,10 +339,6 @@ def when(condition: Expr, body: Body) -> Loop:
     return counted_loop(Var("once", DType.INT32), 0, cast(condition, DType.INT32), body)
 
 
-def has_warpgroups(body: Body) -> bool:
-    return any(isinstance(statement, MmaGroup) for statement in statements(body))
-
-
 def statements(body: Body) -> Iterator[Statement]:
     """Every statement, parents first."""
     for statement in body:
@@ -532,8 +349,8 @@ def statements(body: Body) -> Iterator[Statement]:
 def references(body: Body) -> Iterator[tuple[Ref, bool]]:
     """Every Ref, and whether it is written."""
     for statement in statements(body):
-        if isinstance(statement, MmaWait):
-            yield from ((ref, False) for ref in statement.sums + statement.operands)
+        for ref in statement.freed:
+            yield ref, False
         for name, part in vars(statement).items():
             if isinstance(part, Ref):
                 yield part, name in ("target", "c")

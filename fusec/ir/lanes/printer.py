@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from fusec.errors import CompilerFault
 from fusec.ir import lanes
 from fusec.ir.expr import TRUE, Expr
-from fusec.ir.lanes import Body, Buffer, Kernel, Pace
+from fusec.ir.lanes import Body, Buffer, Pace, hopper, plain
+from fusec.ir.lanes.kernel import Kernel
 
 
 def show(kernel: Kernel) -> str:
@@ -35,13 +36,13 @@ def headline(statement: lanes.Statement) -> str:
         case lanes.Copy(target, source, width, mask, asynchronous, wanted):
             text = f"{'async ' * asynchronous}copy {width} to {target} from {source}{_condition(mask)}"
             return text if wanted == TRUE else f"{text}, only{_condition(wanted)}"
-        case lanes.BulkCopy(target, source, corner):
+        case hopper.BulkCopy(target, source, corner):
             return f"bulk copy to {target} from {source.name}[{', '.join(map(str, corner))}]"
-        case lanes.OpenSignals(target):
+        case hopper.OpenSignals(target):
             return f"open the signals {target.buffer.name}"
-        case lanes.Refill(arrivals, departures, wanted):
+        case hopper.Refill(arrivals, departures, wanted):
             return f"refill {arrivals}{f' after {departures}' if departures else ''}{_condition(wanted)}:"
-        case lanes.Arrival(arrivals, parity):
+        case hopper.Arrival(arrivals, parity):
             return f"wait for {arrivals}, of parity {parity}"
         case lanes.Commit():
             return "commit"
@@ -49,12 +50,12 @@ def headline(statement: lanes.Statement) -> str:
             return f"wait until {pending} pending"
         case lanes.Barrier(publishes):
             return "publish, and barrier" if publishes else "barrier"
-        case lanes.WarpgroupMma(atom, columns, c, a, b, a_panels, b_panels, overwrites):
+        case hopper.WarpgroupMma(atom, columns, c, a, b, a_panels, b_panels, overwrites):
             operands = f"{a}{_lying(a_panels)}, {b}{_lying(b_panels)}"
             return f"{c} {'=' if overwrites else '+='} {atom.name}({operands}) on {columns} columns"
-        case lanes.MmaGroup():
+        case hopper.MmaGroup():
             return "group of products:"
-        case lanes.MmaWait(pending):
+        case hopper.MmaWait(pending):
             return f"wait until {pending} groups of products are pending"
         case lanes.Mma(atom, c, a, b):
             return f"{c} += {atom.name}({a}, {b})"
@@ -67,9 +68,9 @@ def headline(statement: lanes.Statement) -> str:
         case lanes.Loop(var, start, stop, _, pace, polls):
             manner = "" if pace is Pace.SERIAL else f", {pace.value}"
             return f"for {var} in {start}..{stop}{manner}{', polling' if polls else ''}:"
-        case lanes.Fetch(tiles):
+        case plain.Fetch(tiles):
             return f"fetch {', '.join(tile.name for tile in tiles)}:"
-        case lanes.KSteps(number, count, fragments):
+        case plain.KSteps(number, count, fragments):
             return f"k-steps {number} in 0..{count}, through {', '.join(each.name for each in fragments)}:"
         case lanes.Edge(is_clear):
             return f"clear of edges if {is_clear}:"
@@ -88,9 +89,9 @@ def _lines(body: Body, indent: str) -> Iterator[str]:
 
 def _parts(statement: lanes.Statement) -> Body:
     match statement:
-        case lanes.Fetch(_, copies, loads, produce, subscripts, ()):
+        case plain.Fetch(_, copies, loads, produce, subscripts, ()):
             parts: dict[str, Body] = {"locate": subscripts, "copy": copies, "load": loads, "produce": produce}
-        case lanes.KSteps(_, _, _, read, multiply):
+        case plain.KSteps(_, _, _, read, multiply):
             parts = {"read": read, "multiply": multiply}
         case lanes.Edge(_, clear, general):
             parts = {"clear": clear, "general": general}
@@ -99,12 +100,12 @@ def _parts(statement: lanes.Statement) -> Body:
     return tuple(lanes.Scope(label, body) for label, body in parts.items() if body)
 
 
-def _tensor_map(each: lanes.TensorMap) -> str:
+def _tensor_map(each: hopper.TensorMap) -> str:
     extents, strides, box = (", ".join(map(str, part)) for part in (each.extents, each.strides, each.box))
     return f"{each.name}: {each.array.name}[{extents}] with strides (1, {strides}), in boxes of ({box})"
 
 
-def _lying(panels: lanes.Panels | None) -> str:
+def _lying(panels: hopper.Panels | None) -> str:
     return f"{' transposed' * panels.is_transposed} in panels of {panels.width}" if panels else ""
 
 

@@ -9,7 +9,8 @@ from fusec.errors import CompilerFault
 from fusec.ir import lanes
 from fusec.ir.dtypes import DType
 from fusec.ir.expr import TRUE, Apply, Const, Expr, Var, walk
-from fusec.ir.lanes import BLOCK, THREAD, Body, Buffer, Kernel, Pace, Ref, Space
+from fusec.ir.lanes import BLOCK, THREAD, Body, Buffer, Pace, Ref, Space, hopper, plain
+from fusec.ir.lanes.kernel import Kernel
 from fusec.ir.lanes.printer import headline
 from fusec.ir.operators import ADDRESSING, ARITHMETIC, BITWISE, FLOATING, OPERATORS, PREDICATES
 
@@ -95,7 +96,7 @@ def _check_statement(statement: lanes.Statement, scope: _Scope) -> None:
         "a vector loop holds only Lets and Stores",
     )
     _require(
-        not scope.in_group or isinstance(statement, lanes.Let | lanes.Loop | lanes.WarpgroupMma),
+        not scope.in_group or isinstance(statement, lanes.Let | lanes.Loop | hopper.WarpgroupMma),
         "a group holds only Lets, loops and products",
     )
     match statement:
@@ -109,25 +110,25 @@ def _check_statement(statement: lanes.Statement, scope: _Scope) -> None:
             _check_expr(mask, scope, DType.BOOL)
         case lanes.Copy():
             _check_copy(statement, scope)
-        case lanes.BulkCopy():
+        case hopper.BulkCopy():
             _check_bulk_copy(statement, scope)
-        case lanes.OpenSignals(signal):
+        case hopper.OpenSignals(signal):
             _check_signal(signal, scope)
-        case lanes.Refill(arrivals, departures, wanted, body):
+        case hopper.Refill(arrivals, departures, wanted, body):
             for signal in filter(None, (arrivals, departures)):
                 _check_signal(signal, scope)
             _check_expr(wanted, scope, DType.BOOL)
             _check_body(body, scope)
-        case lanes.Arrival(signal, parity):
+        case hopper.Arrival(signal, parity):
             _check_signal(signal, scope)
             _check_expr(parity, scope, DType.INT32)
-        case lanes.Wait(pending) | lanes.MmaWait(pending):
+        case lanes.Wait(pending) | hopper.MmaWait(pending):
             _require(pending >= 0, "a negative count")
         case lanes.Mma():
             _check_mma(statement, (None, None), scope)
-        case lanes.WarpgroupMma():
+        case hopper.WarpgroupMma():
             _check_warpgroup_mma(statement, scope)
-        case lanes.MmaGroup(body):
+        case hopper.MmaGroup(body):
             _check_body(body, replace(scope, in_group=True))
         case lanes.MatrixLoad():
             _check_matrix_load(statement, scope)
@@ -143,9 +144,9 @@ def _check_statement(statement: lanes.Statement, scope: _Scope) -> None:
             _check_expr(is_clear, scope, DType.BOOL)
             _check_body(clear, scope)
             _check_body(general, scope)
-        case lanes.Fetch():
+        case plain.Fetch():
             _check_fetch(statement, scope)
-        case lanes.KSteps():
+        case plain.KSteps():
             _check_k_steps(statement, scope)
         case lanes.Scope(_, body):
             _check_body(body, scope)
@@ -183,7 +184,7 @@ def _check_branch(branch: lanes.Branch, scope: _Scope) -> None:
         _require(is_own and not is_joint, "the threads of a branch cannot work together")
 
 
-def _check_fetch(fetch: lanes.Fetch, scope: _Scope) -> None:
+def _check_fetch(fetch: plain.Fetch, scope: _Scope) -> None:
     for loop in fetch.copies:
         last = loop.body[-1]
         is_copy = loop.pace is Pace.UNROLLED and isinstance(last, lanes.Copy) and last.asynchronous
@@ -198,7 +199,7 @@ def _check_fetch(fetch: lanes.Fetch, scope: _Scope) -> None:
     )
 
 
-def _check_k_steps(steps: lanes.KSteps, scope: _Scope) -> None:
+def _check_k_steps(steps: plain.KSteps, scope: _Scope) -> None:
     _check_new_name(steps.number, scope)
     _require(steps.count >= 1 and steps.number.dtype is DType.INT32, "it must count at least one step, in an int32")
     _check_body(steps.read, replace(scope, variables={**scope.variables, steps.number.name: steps.number}))
@@ -224,13 +225,13 @@ def _check_copy(copy: lanes.Copy, scope: _Scope) -> None:
         _require((source.space, target.space) == (Space.GLOBAL, Space.SHARED), "it must go from main to shared memory")
 
 
-def _check_bulk_copy(copy: lanes.BulkCopy, scope: _Scope) -> None:
+def _check_bulk_copy(copy: hopper.BulkCopy, scope: _Scope) -> None:
     target, (name, array, extents, strides, box, _) = copy.target.buffer, copy.source
     _check_ref(copy.target, scope)
     _require(target.space is Space.SHARED and target.dtype is array.dtype, "it must fill a shared tile as it is")
     _require(array in scope.buffers and array not in scope.written, "{} is not a buffer that is only read", array.name)
     _require(len(copy.corner) == len(extents) == len(strides) + 1 == len(box), "{} has other axes", name)
-    _require(box[0] * array.dtype.itemsize in lanes.PANEL_ROW_BYTES, "no panel has such rows")
+    _require(box[0] * array.dtype.itemsize in hopper.PANEL_ROW_BYTES, "no panel has such rows")
     for each in extents + strides:
         _require(isinstance(each, Const) or each in scope.kernel.parameters, "{} is not known at the launch", each)
     for each in copy.corner:
@@ -242,7 +243,7 @@ def _check_signal(signal: Ref, scope: _Scope) -> None:
     _require(signal.buffer.space is Space.SHARED and signal.buffer.dtype is DType.UINT64, "{} is no signal", signal)
 
 
-def _check_mma(mma: lanes.Mma | lanes.WarpgroupMma, panels: tuple[lanes.Panels | None, ...], scope: _Scope) -> None:
+def _check_mma(mma: lanes.Mma | hopper.WarpgroupMma, panels: tuple[hopper.Panels | None, ...], scope: _Scope) -> None:
     atom, sizes = mma.atom, dict(mma.atom.digits)
     _require(scope.kernel.threads % math.prod(sizes[digit] for digit in atom.c.lanes) == 0, "it needs whole warps")
     for ref, dtype, lying in zip((mma.c, mma.a, mma.b), (atom.dtype, atom.operands, atom.operands), (None, *panels)):
@@ -252,12 +253,12 @@ def _check_mma(mma: lanes.Mma | lanes.WarpgroupMma, panels: tuple[lanes.Panels |
         _require(ref.buffer.dtype is dtype, "{} is not {}", ref.buffer.name, dtype)
 
 
-def _check_warpgroup_mma(mma: lanes.WarpgroupMma, scope: _Scope) -> None:
+def _check_warpgroup_mma(mma: hopper.WarpgroupMma, scope: _Scope) -> None:
     _check_mma(mma, (mma.a_panels, mma.b_panels), scope)
     _require(scope.in_group, "it must stand in a group")
     _require(mma.columns in range(8, mma.atom.most_columns + 1, 8), "it cannot take {} columns", mma.columns)
     for panels in filter(None, (mma.a_panels, mma.b_panels)):
-        _require(panels.width * mma.atom.operands.itemsize in lanes.PANEL_ROW_BYTES, "no panel has such rows")
+        _require(panels.width * mma.atom.operands.itemsize in hopper.PANEL_ROW_BYTES, "no panel has such rows")
         _require(not panels.is_transposed or mma.atom.operands.is_half, "only halves can be transposed")
 
 

@@ -8,7 +8,8 @@ from fusec.ir import integers as ints
 from fusec.ir.dtypes import DType
 from fusec.ir.expr import Var
 from fusec.ir.graph.inversions import TableShape
-from fusec.ir.lanes import Buffer, Kernel, Space, counted_loop
+from fusec.ir.lanes import Buffer, Space, counted_loop
+from fusec.ir.lanes.kernel import Kernel
 from fusec.passes.liveness import Pointer
 from fusec.passes.lower.inversion import (
     KEYS,

@@ -5,7 +5,8 @@ from __future__ import annotations
 from fusec.ir.dtypes import DType
 from fusec.ir.expr import Apply, Expr, walk
 from fusec.ir.integers import ceil_div
-from fusec.ir.lanes import Body, Mma, MmaGroup, is_serial_loop, statements
+from fusec.ir.lanes import Body, Mma, is_serial_loop, statements
+from fusec.ir.lanes.hopper import MmaGroup
 from fusec.ir.layout import Layout
 from fusec.ir.operators import COSTLY
 from fusec.ir.target.gpu import GpuTarget

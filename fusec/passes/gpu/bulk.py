@@ -8,7 +8,9 @@ from fusec.ir import integers as ints
 from fusec.ir.dtypes import DType
 from fusec.ir.expr import cast
 from fusec.ir.graph import Index, Read
-from fusec.ir.lanes import CHUNK_BYTES, Buffer, BulkCopy, Fetch, Ref, TensorMap
+from fusec.ir.lanes import Buffer, Ref
+from fusec.ir.lanes.hopper import CHUNK_BYTES, BulkCopy, TensorMap
+from fusec.ir.lanes.plain import Fetch
 from fusec.ir.nest import Map, Tile
 from fusec.passes.facts import Facts
 from fusec.passes.gpu.swizzles import Swizzle

@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from fusec.ir.dtypes import DType
 from fusec.ir.graph import Index
-from fusec.ir.lanes import WARPGROUP, QuickExp
+from fusec.ir.lanes import QuickExp
+from fusec.ir.lanes.hopper import WARPGROUP
 from fusec.ir.layout import Layout, count
 from fusec.ir.nest import Access, Cases, Contract, CrossRead, Map, Reduce, Step, Tile
 from fusec.ir.operators import FLOATING

@@ -24,7 +24,6 @@ from fusec.ir.lanes import (
     BitCount,
     Body,
     Buffer,
-    Kernel,
     Let,
     Pace,
     Scope,
@@ -33,6 +32,7 @@ from fusec.ir.lanes import (
     Statement,
     counted_loop,
 )
+from fusec.ir.lanes.kernel import Kernel
 from fusec.passes.liveness import Pointer, aligned
 from fusec.passes.lower.inversion import (
     KEYS,

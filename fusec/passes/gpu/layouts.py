@@ -11,7 +11,7 @@ from typing import NamedTuple
 from fusec.ir.expr import Apply, Const, Expr, transform
 from fusec.ir.graph import Gather, Index, accesses
 from fusec.ir.integers import ceil_div
-from fusec.ir.lanes import WARPGROUP
+from fusec.ir.lanes.hopper import WARPGROUP
 from fusec.ir.layout import Digit, Layout, count
 from fusec.ir.nest import Access, Cases, Contract, Loop, Map, Nest, Operation, Reduce, Tile, TileRead, Update
 from fusec.ir.target.gpu import GpuTarget

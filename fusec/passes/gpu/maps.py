@@ -14,7 +14,6 @@ from fusec.ir.lanes import (
     Body,
     Branch,
     Edge,
-    Fetch,
     Load,
     Loop,
     Pace,
@@ -25,6 +24,7 @@ from fusec.ir.lanes import (
     counted_loop,
     when,
 )
+from fusec.ir.lanes.plain import Fetch
 from fusec.ir.layout import Digits, Layout, count
 from fusec.ir.nest import Access, Cases, Map, Reduce, Tile, TileRead, is_repair
 from fusec.ir.operators import COSTLY

@@ -9,6 +9,7 @@ from fusec.ir import integers as ints
 from fusec.ir.dtypes import DType
 from fusec.ir.expr import Const, Expr, apply, bitcast, cast
 from fusec.ir.graph import Gather, Read, indices_in
+from fusec.ir.graph.products import rounded_to_tf32
 from fusec.ir.lanes import Body, Buffer, Copy, Load, MatrixLoad, Pace, Ref, Scope, Space, Statement, Store
 from fusec.ir.layout import Layout, count
 from fusec.ir.nest import Access, CrossRead, Map, Reduce, Tile, TileRead
@@ -110,8 +111,8 @@ class Mover:
             stores.append(Store(self.address.slot(self.in_registers[target], layout), value))
         if target in self.in_shared:
             place = self.owned(target, layout)
-            bits = self.layouts.leading_bits(target)
-            stores.append(Store(place.source, _ready_to_cut(value, bits) if bits else value, place.mask))
+            staged = rounded_to_tf32(value, clears=False) if self.layouts.leading_bits(target) else value
+            stores.append(Store(place.source, staged, place.mask))
         return self.lanewise(layout, (*prelude, *stores))
 
     def _store_in_memory(self, target: Access, layout: Layout, prelude: Body, value: Expr) -> Body:
@@ -143,10 +144,3 @@ class Mover:
         if placed.swizzle:
             return Ref(buffer, placed.swizzle.offset(read.subscripts, layout, self.address))
         return self.address.in_shared(buffer, placed.strides, read.subscripts, layout)
-
-
-def _ready_to_cut(value: Expr, leading_bits: int) -> Expr:
-    """Adds half of the last place, so that dropping the other bits rounds to nearest."""
-    word = value.dtype.unsigned
-    nudged = apply("add", bitcast(value, word), Const(1 << 8 * word.itemsize - leading_bits - 1, word))
-    return apply("select", apply("equal", value, value), bitcast(nudged, value.dtype), value)

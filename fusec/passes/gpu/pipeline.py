@@ -10,8 +10,6 @@ from fusec.ir.lanes import (
     Body,
     Buffer,
     Commit,
-    Fetch,
-    KSteps,
     Loop,
     Pace,
     Scope,
@@ -21,6 +19,7 @@ from fusec.ir.lanes import (
     has_computed_stop,
     statements,
 )
+from fusec.ir.lanes.plain import Fetch, KSteps
 from fusec.passes.gpu.rings import BulkRing, Ring, ThreadRing
 
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from math import log2, sqrt
+from math import sqrt
 
 from fusec.ir.graph import Index
-from fusec.ir.integers import ceil_div
+from fusec.ir.integers import ceil_div, nearest_power_of_two
 from fusec.ir.nest import Nest
 from fusec.ir.nest.tile_scheduler import Raster
 from fusec.passes.gpu.layouts import Layouts
@@ -24,11 +24,11 @@ def raster_for(nest: Nest, layouts: Layouts, running: int) -> Raster:
     across, down = nest.grid[:2]
     if across in uneven:  # the longest blocks of several rows start first
         columns = ceil_div(layouts.facts.likely(across), nest.tiles[across])
-        return Raster(_power_of_two(_WAVES_A_BAND * running / columns), backwards)
+        return Raster(nearest_power_of_two(_WAVES_A_BAND * running / columns), backwards)
     # Warpgroups multiply faster than main memory can follow, unless the running blocks cover a square.
     reads = [layouts.facts.order(read) for fetch in layouts.outline.fetches for read in fetch.loads]
     if layouts.warpgroups and all({index in order for order in reads} == {False, True} for index in (across, down)):
-        return Raster(_power_of_two(sqrt(running * nest.tiles[across] / nest.tiles[down])), backwards)
+        return Raster(nearest_power_of_two(sqrt(running * nest.tiles[across] / nest.tiles[down])), backwards)
     return Raster(backwards=backwards)
 
 
@@ -39,7 +39,3 @@ def _window_ends(layouts: Layouts) -> tuple[set[Index], set[Index]]:
     ends = [{window[end] for window in windows} for end in (0, 1)]
     of_starts, of_stops = ({index for each in loops if each.target in tiles for index in each.summed} for tiles in ends)
     return of_stops, of_starts
-
-
-def _power_of_two(number: float) -> int:
-    return 1 << max(0, round(log2(number)))

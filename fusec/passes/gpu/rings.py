@@ -11,21 +11,14 @@ from fusec.ir import integers as ints
 from fusec.ir.dtypes import DType
 from fusec.ir.expr import Const, Expr, Var, cast
 from fusec.ir.lanes import (
-    Arrival,
     Barrier,
     Body,
     Buffer,
     Commit,
     Copy,
-    Fetch,
-    KSteps,
     Let,
     Loop,
-    MmaGroup,
-    MmaWait,
-    OpenSignals,
     Ref,
-    Refill,
     S,
     Scope,
     Space,
@@ -35,6 +28,8 @@ from fusec.ir.lanes import (
     redirect,
     references,
 )
+from fusec.ir.lanes.hopper import Arrival, MmaGroup, MmaWait, OpenSignals, Refill
+from fusec.ir.lanes.plain import Fetch, KSteps
 from fusec.passes.gpu.cursors import Counter, Cursor
 from fusec.passes.gpu.waits import carry_last_wait
 

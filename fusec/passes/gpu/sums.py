@@ -16,7 +16,6 @@ from fusec.ir.lanes import (
     Body,
     Buffer,
     Edge,
-    KSteps,
     Load,
     Mma,
     Pace,
@@ -29,6 +28,7 @@ from fusec.ir.lanes import (
     accumulate,
     counted_loop,
 )
+from fusec.ir.lanes.plain import KSteps
 from fusec.ir.layout import Digit, Layout, count
 from fusec.ir.nest import Reduce, Step, Tile, TileRead, Update
 from fusec.passes.gpu import maps

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from fusec.ir import integers as ints
 from fusec.ir.expr import Expr
 from fusec.ir.graph import Index
-from fusec.ir.lanes import CHUNK_BYTES, PANEL_ROW_BYTES, SWIZZLED_ROWS
+from fusec.ir.lanes.hopper import CHUNK_BYTES, PANEL_ROW_BYTES, SWIZZLED_ROWS
 from fusec.ir.layout import Digit, Layout
 from fusec.ir.nest import Tile
 from fusec.passes.lower.addressing import Addressing

@@ -7,18 +7,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from fusec.ir.lanes import (
-    Body,
-    Edge,
-    MmaGroup,
-    MmaWait,
-    Space,
-    Statement,
-    WarpgroupMma,
-    is_serial_loop,
-    references,
-    statements,
-)
+from fusec.ir.lanes import Body, Edge, Space, Statement, is_serial_loop, references, statements
+from fusec.ir.lanes.hopper import MmaGroup, MmaWait, WarpgroupMma
 
 
 def postpone_waits(body: Body) -> Body:

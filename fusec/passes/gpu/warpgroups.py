@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from fusec.ir import integers as ints
 from fusec.ir.dtypes import DType
 from fusec.ir.expr import Var
-from fusec.ir.lanes import Buffer, MmaGroup, MmaWait, Pace, Panels, Ref, Scope, Statement, WarpgroupMma, counted_loop
+from fusec.ir.lanes import Buffer, Pace, Ref, Scope, Statement, counted_loop
+from fusec.ir.lanes.hopper import MmaGroup, MmaWait, Panels, WarpgroupMma
 from fusec.ir.layout import count
 from fusec.ir.nest import Contract, TileRead
 from fusec.passes.gpu.covering import Covering

@@ -16,8 +16,6 @@ from fusec.ir.graph import Index
 from fusec.ir.lanes import (
     Body,
     Buffer,
-    BulkCopy,
-    Kernel,
     Load,
     Loop,
     Ref,
@@ -29,6 +27,8 @@ from fusec.ir.lanes import (
     references,
     statements,
 )
+from fusec.ir.lanes.hopper import BulkCopy
+from fusec.ir.lanes.kernel import Kernel
 from fusec.ir.lanes.verifier import verify
 from fusec.ir.nest import Fold, Nest, Operation, Step, Tile
 from fusec.ir.verification import verified

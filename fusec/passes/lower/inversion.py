@@ -11,7 +11,8 @@ from fusec.ir.dtypes import DType
 from fusec.ir.expr import TRUE, Expr, Var, cast
 from fusec.ir.graph.inversions import TableShape
 from fusec.ir.integers import Int
-from fusec.ir.lanes import BLOCK, THREAD, Body, Buffer, Kernel, Let, Load, Ref, Space, Store, references
+from fusec.ir.lanes import BLOCK, THREAD, Body, Buffer, Let, Load, Ref, Space, Store, references
+from fusec.ir.lanes.kernel import Kernel
 from fusec.passes.liveness import Pointer, aligned
 
 KEYS = Buffer("keys", DType.INT64, Space.GLOBAL)

@@ -5,20 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
-from fusec.ir.lanes import (
-    PANEL_ROW_BYTES,
-    SWIZZLED_ROWS,
-    Barrier,
-    Body,
-    Buffer,
-    Loop,
-    OpenSignals,
-    Space,
-    Statement,
-    has_computed_stop,
-    has_warpgroups,
-    references,
-)
+from fusec.ir.lanes import Barrier, Body, Buffer, Loop, Space, Statement, has_computed_stop, references
+from fusec.ir.lanes.hopper import PANEL_ROW_BYTES, SWIZZLED_ROWS, OpenSignals, has_warpgroups
 from fusec.passes.liveness import Life, aligned, lay_out
 
 _ALIGNMENT = 128

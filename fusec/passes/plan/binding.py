@@ -12,7 +12,7 @@ from typing import NamedTuple
 from fusec.ir.expr import Var
 from fusec.ir.graph import Extents, Graph, Index, Read, Size, Tensor, bytes_of, indices_in
 from fusec.ir.integers import ceil_div, reciprocal
-from fusec.ir.lanes import Kernel
+from fusec.ir.lanes.kernel import Kernel
 from fusec.passes.facts import Facts
 from fusec.passes.liveness import WORKSPACE_ALIGNMENT, Life, Pointer, lay_out
 from fusec.passes.lower.addressing import AddressOf, ExtentOf, MultiplierOf, Parameter, ShiftOf, StrideOf

@@ -9,7 +9,7 @@ from math import prod
 
 from fusec.ir.graph import Index, Size, Tensor, usual_extents
 from fusec.ir.integers import ceil_div
-from fusec.ir.lanes import Kernel
+from fusec.ir.lanes.kernel import Kernel
 from fusec.ir.nest import Contract, Nest, Reduce, Schedule, operations
 from fusec.ir.nodes import value_class
 from fusec.ir.target import Target

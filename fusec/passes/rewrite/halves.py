@@ -26,13 +26,12 @@ _MOST_STEPS_TO_ROUNDING = 4
 
 def half_einsums(graph: Graph) -> dict[str, DType]:
     """The results of a front end's sums of three or more halves, each with their dtype, if they end as halves too."""
-    found = {}
+    found, definitions = {}, {op.out: op for op in graph.ops}
     for op in [op for op in graph.ops if op.summed and op.reducer == "add" and op.out.dtype is DType.FLOAT32]:
         factors = [each for each in factors_of(op.body) if indices_in(each)]
         # An operand that the program itself has widened is the result of a step.
         own = [unwidened(each).dtype for each in factors if unwidened(each).dtype.is_half]
         if len(factors) > 2 and len(own) > 1:
-            definitions = {each.out: each for each in graph.ops}
             dtypes = {_narrowest(each, definitions) for each in factors}
             if dtypes == {own[0]} and _is_rounded_soon(op.out, own[0], graph, _MOST_STEPS_TO_ROUNDING):
                 found[op.out.name] = own[0]

@@ -10,7 +10,7 @@ from fusec.codegen.llvm import native
 from fusec.codegen.targets import named_target
 from fusec.driver.toolchains import Toolchain
 from fusec.driver.toolchains.llvm import LlvmToolchain
-from fusec.ir.lanes import Kernel
+from fusec.ir.lanes.kernel import Kernel
 from fusec.passes.plan.binding import Launch, LibraryCall
 from fusec.passes.plan.choices import LibraryExclusion
 from fusec.passes.plan.library_routes import Routed

@@ -14,7 +14,7 @@ from fusec.codegen.targets import CUDA_TARGETS, GpuFigures, cuda_target, device_
 from fusec.driver.toolchains import Toolchain
 from fusec.driver.toolchains.cuda import CudaToolchain
 from fusec.errors import DeviceError, FusecValueError
-from fusec.ir.lanes import Kernel
+from fusec.ir.lanes.kernel import Kernel
 from fusec.ir.target import Target
 from fusec.passes.plan.binding import Launch, LibraryCall
 from fusec.passes.plan.choices import LibraryExclusion

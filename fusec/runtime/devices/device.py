@@ -13,7 +13,7 @@ from fusec.support.scripts import Script
 
 if TYPE_CHECKING:
     from fusec.driver.toolchains import Toolchain
-    from fusec.ir.lanes import Kernel
+    from fusec.ir.lanes.kernel import Kernel
     from fusec.passes.plan.binding import Launch, LibraryCall
     from fusec.passes.plan.choices import LibraryExclusion
     from fusec.passes.plan.library_routes import Routed

@@ -5,7 +5,8 @@ from __future__ import annotations
 from fusec.driver.kernels import machine_codes
 from fusec.ir.dtypes import DType
 from fusec.ir.expr import Const, Var, apply
-from fusec.ir.lanes import Buffer, Kernel, Let, Load, Ref, Space, Store
+from fusec.ir.lanes import Buffer, Let, Load, Ref, Space, Store
+from fusec.ir.lanes.kernel import Kernel
 from fusec.passes.liveness import Pointer
 from fusec.passes.plan.binding import Launch
 from fusec.runtime.devices.device import Device

@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 
 from fusec.ir.dtypes import DType
 from fusec.ir.expr import Var
-from fusec.ir.lanes import Buffer, Kernel
+from fusec.ir.integers import ceil_div
+from fusec.ir.lanes import Buffer
+from fusec.ir.lanes.kernel import Kernel
 from fusec.passes.plan.binding import Launch
 from fusec.runtime.devices.tensor_maps import ADDRESS_BYTES, MAP_ALIGNMENT, MAP_BYTES, after_the_address
 from fusec.support.caches import BoundedCache
@@ -51,15 +53,18 @@ def gpu_packing(
         rest = after_the_address(each, values, device_id)
         text += f", {emitted[kernel.parameters.index(each.array)]}, {script.name(rest)}"
     maps = f"q{MAP_BYTES - ADDRESS_BYTES}s" * len(kernel.tensor_maps)
-    return Struct(f"{whole.format}{-whole.size % MAP_ALIGNMENT}x{maps}"), text
+    return Struct(f"{whole.format}{_start_of_maps(kernel) - whole.size}x{maps}"), text
 
 
 def address_slots(kernel: Kernel) -> set[int]:
     """The numbers of the slots of 8 bytes that hold addresses."""
-    end = ADDRESS_BYTES * len(kernel.parameters)
-    maps = [end + -end % MAP_ALIGNMENT + MAP_BYTES * number for number in range(len(kernel.tensor_maps))]
+    maps = [_start_of_maps(kernel) + MAP_BYTES * number for number in range(len(kernel.tensor_maps))]
     pointers = {slot for slot, each in enumerate(kernel.parameters) if isinstance(each, Buffer)}
     return pointers | {start // ADDRESS_BYTES for start in maps}
+
+
+def _start_of_maps(kernel: Kernel) -> int:
+    return ceil_div(ADDRESS_BYTES * len(kernel.parameters), MAP_ALIGNMENT) * MAP_ALIGNMENT
 
 
 def _packing(kernel: Kernel, launch: Launch) -> _Packing:

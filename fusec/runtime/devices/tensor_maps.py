@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from fusec.errors import DeviceError
 from fusec.ir.expr import Const, Expr
-from fusec.ir.lanes import CHUNK_BYTES, TensorMap
+from fusec.ir.lanes.hopper import CHUNK_BYTES, TensorMap
 from fusec.runtime.devices import cuda_driver
 
 MAP_BYTES, MAP_ALIGNMENT, ADDRESS_BYTES = 128, 64, 8
