@@ -1,4 +1,4 @@
-"""Large graphs: lattices, circuits beside a peer, unrolled loops, a memory limit, and shards on two ranks."""
+"""Large graphs: lattices, circuits beside a peer, unrolled loops, a memory limit, a host operand, and shards."""
 
 import argparse
 import os
@@ -18,6 +18,7 @@ import fusec
 from benchmarks.cold import from_cold
 from benchmarks.lattices import circuit, lattice, random_graph
 from fusec.benchmarking.timing import Contender, alternating_us
+from fusec.benchmarking.workloads import exchange
 
 NETWORK = "abcdef,bgheij,magfik,lchdjm->kl"
 GRIDS = ((2, 100), (5, 40), (8, 25), (10, 20))
@@ -128,6 +129,44 @@ def limited(xp):
             )
 
 
+def streamed(xp):
+    """The exchange chain over a host operand of eight times the memory limit. It needs a GPU."""
+    if xp is np:
+        return
+    random = np.random.default_rng(0)
+    for count, size, occupied in ((6144, 208, 46), (160, 1274, 400)):
+        pageable, b = np.empty((count, size, size)), xp.asarray(random.random((size, occupied)))
+        pageable[...] = random.random((size, size))
+        pageable[:, 0, 0] = np.arange(count)
+        pinned = import_module("cupyx").empty_pinned(pageable.shape)
+        pinned[...] = pageable
+        on_card, chain = xp.asarray(pinned), fusec.fuse(partial(exchange, np.einsum))
+        plan = chain.with_options(device="cuda", memory_limit=pageable.nbytes // 8).plan(pageable, b)
+        compute = partial(chain.plan(on_card, b), on_card, b)
+        runs = {"compute": compute}
+        for name, host in (("pageable", pageable), ("pinned", pinned)):
+            xp.testing.assert_allclose(plan(host, b), compute(), rtol=1e-10)
+            runs |= {f"{name} copy": partial(on_card.set, host), f"{name} call": partial(plan, host, b)}
+        times = {name: least_ms(xp, run) for name, run in runs.items()}
+        floor = max(times["pinned copy"], times["compute"])
+        print(
+            f"exchange over {pageable.shape}, {pageable.nbytes / 2**30:.1f} GiB in {plan.slices} slices:",
+            *(f"{name} {time:.1f} ms," for name, time in times.items()),
+            f"the calls take {times['pageable call'] / floor:.2f} and {times['pinned call'] / floor:.2f} times",
+            "the larger of the pinned copy and the compute",
+        )
+
+
+def least_ms(xp, run):
+    times = []
+    for _ in range(3):
+        start = time.perf_counter()
+        run()
+        xp.cuda.runtime.deviceSynchronize()
+        times.append(time.perf_counter() - start)
+    return 1e3 * min(times)
+
+
 def ranks(xp):
     """Always on the CPU, with one thread a rank."""
     folders = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
@@ -136,7 +175,7 @@ def ranks(xp):
 
 
 def main():
-    parts = {part.__name__: part for part in (large, hard, unrolled, limited, ranks)}
+    parts = {part.__name__: part for part in (large, hard, unrolled, limited, streamed, ranks)}
     parser = argparse.ArgumentParser("python -m benchmarks.networks", description=__doc__)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="default: cpu")
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts), help="default: all")

@@ -78,6 +78,8 @@ class Function(Caller):
             raise FusecValueError(f"{self._name or 'the function'} computes no array, so there is nothing to tune")
         described = list(map(describe, arguments))
         traced, order = dispatcher.trace(described, outs), dispatcher.order_for(described)
+        placed = launcher.argument_map.arguments[: len(described)]  # the candidates stream what the call streams
+        described = placed if launcher.argument_map.is_streamed else described
         trials = Trials(traced, arguments, described, lambda each: signature(each)[1], library, options, order)
         programs, report = tuning.tune([(trials, 1)] if launcher.routine.artifact else benches_of(trials), settings)
         for call, program in product(list(dispatcher.calls.values()), programs):

@@ -104,7 +104,8 @@ def required_fit(nearest: Callable[[Room], Fit[Bound]], room: Room) -> Fit[Bound
         f"this call needs {fit.needed_bytes + room.held:,} bytes of workspace, {room.free.bytes:,} are free,"
         f" and no slicing meets the default limit within {_MOST_WORK} times the arithmetic:"
         f" memory_limit={limit} would work{', once that much is free' if limit > room.free.bytes else ''},"
-        f" at {ratio:,.1f} times the arithmetic in {other.bound.slices:,} slice{'s' * (other.bound.slices > 1)}"
+        f" at {ratio:,.1f} times the arithmetic in {other.bound.slices:,} slice{'s' * (other.bound.slices > 1)}",
+        limit,
     )
 
 

@@ -12,6 +12,7 @@ from fusec.errors import FusecValueError
 
 _DEFAULT_FRACTION = 0.8
 SURELY_FREE = 64 << 20
+"""Asking what is free takes as long as binding a call, so by default this much is taken to be free."""
 
 
 class MemoryLimit(NamedTuple):
@@ -21,7 +22,16 @@ class MemoryLimit(NamedTuple):
     fraction: float = 1
 
 
-class NotEnoughMemory(FusecValueError, MemoryError):
+class OverLimit(FusecValueError):
+    """No plan meets the memory limit."""
+
+    def __init__(self, message: str, least_bytes: int = 0) -> None:
+        super().__init__(message)
+        self.least_bytes = least_bytes
+        """The limit that the message names."""
+
+
+class NotEnoughMemory(OverLimit, MemoryError):
     """No plan that the default limit allows fits in what is free."""
 
 
@@ -90,7 +100,8 @@ class Room:
     def require(self, needed: int) -> None:
         """Raises if the user has given a limit, and the bytes do not meet it."""
         if not (self.is_default or self.admits(needed)):
-            raise FusecValueError(
+            raise OverLimit(
                 f"no slicing of this chain meets memory_limit: the least that works is {needed + self.held} bytes,"
-                f" and the limit is {self.bytes + self.held}"
+                f" and the limit is {self.bytes + self.held}",
+                needed + self.held,
             )

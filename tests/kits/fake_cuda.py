@@ -50,6 +50,8 @@ ATTRIBUTES = {
 MEMORY_BYTES = 1 << 32
 # The work that is stalled, by stream.
 queues = defaultdict(deque)
+# The streams that are always stalled.
+lazy = set()
 
 
 def queue_of(stream):
@@ -58,7 +60,7 @@ def queue_of(stream):
 
 def submit(stream, work):
     queue = queue_of(stream)
-    queue.append(work) if queue else work()
+    queue.append(work) if queue or int(stream) in lazy else work()
 
 
 def drain(stream, up_to=None):
@@ -74,6 +76,11 @@ def stall(*_):
 
 
 class Event:
+    stream = mark = 0
+
+    def synchronize(self):
+        return drain(self.stream, self.mark)
+
     def record(self, stream):
         self.stream, self.mark = stream, lambda: None
         submit(stream, self.mark)
@@ -85,15 +92,30 @@ class Event:
 
 def wait_for(stream, event, flags=0):
     if event.query() != (OK,):
-        queue_of(stream).append(lambda: drain(event.stream, event.mark))
+        queue_of(stream).append(partial(drain, event.stream, event.mark))
     return (OK,)
 
 
 def copy_to_device(target, source, size, stream):
-    """A large source is taken to be pinned, and is read only when its turn comes."""
-    data = ctypes.string_at(source, size) if size <= 64 << 10 else source
+    """A source that is pinned or large is read only when its turn comes."""
+    assert_allocated(target, size)
+    data = source if is_pinned(source) or size > 64 << 10 else ctypes.string_at(source, size)
     submit(stream, lambda: ctypes.memmove(target, data, size))
     return (OK,)
+
+
+def assert_allocated(address, size):
+    start, card = max(key for key in list(allocations) if key[0] <= address)
+    assert address + size <= start + allocations[start, card].size
+
+
+def is_pinned(address):
+    return any(0 <= address - each.ctypes.data < each.size for each in pinned)
+
+
+def memory_type(attribute, address):
+    assert attribute.name == "CU_POINTER_ATTRIBUTE_MEMORY_TYPE"
+    return (OK, 1) if is_pinned(address) else (Status.CUDA_ERROR_INVALID_VALUE, None)
 
 
 def copy_from_device(target, source, size, stream):
@@ -102,11 +124,22 @@ def copy_from_device(target, source, size, stream):
 
 
 def allocate_pinned(size, flags):
-    """The current GPU reaches it at the host's address."""
-    assert flags == real_driver.CU_MEMHOSTALLOC_DEVICEMAP
+    """If it is mapped, the current GPU reaches it at the host's address."""
     pinned.append(memory := np.full(size, 0xFF, np.uint8))
-    allocations[memory.ctypes.data, state.contexts[-1] - 100] = memory
+    if flags == real_driver.CU_MEMHOSTALLOC_DEVICEMAP:
+        allocations[memory.ctypes.data, state.contexts[-1] - 100] = memory
     return OK, memory.ctypes.data
+
+
+def empty_pinned(shape, dtype=float):
+    allocate_pinned(int(np.prod(shape)) * np.dtype(dtype).itemsize, 0)
+    return pinned[-1].view(dtype).reshape(shape)
+
+
+def create_stream(flags):
+    """The driver's own streams are for copies, which are never done before something waits for them."""
+    lazy.add(stream := Stream().ptr)
+    return OK, stream
 
 
 def drain_all():
@@ -433,22 +466,27 @@ def pytest_configure():
         CUresult=Status,
         CUstreamCaptureMode=real_driver.CUstreamCaptureMode,
         cuThreadExchangeStreamCaptureMode=exchange_capture_mode,
-        cuStreamCreate=in_context(lambda flags: (OK, Stream().ptr)),
+        cuStreamCreate=in_context(create_stream),
         cuStreamDestroy=lambda stream: (OK,),
         cuStreamIsCapturing=lambda stream: (
             OK if state.contexts[-1] else Status.CUDA_ERROR_INVALID_CONTEXT,
             stream in captures,
         ),
+        cuStreamQuery=lambda stream: (Status.CUDA_ERROR_NOT_READY if queue_of(stream) else OK,),
         cuStreamSynchronize=in_context(drain),
         cuStreamWaitEvent=in_context(wait_for),
         cuEventCreate=in_context(lambda flags: (OK, Event())),
         cuEventRecord=in_context(Event.record),
+        cuEventSynchronize=in_context(Event.synchronize),
         cuEventQuery=Event.query,
         cuEventDestroy=lambda event: (OK,),
         cuCtxSynchronize=in_context(drain_all),
         CU_MEMHOSTALLOC_DEVICEMAP=real_driver.CU_MEMHOSTALLOC_DEVICEMAP,
         cuMemHostAlloc=in_context(allocate_pinned),
         cuMemHostGetDevicePointer=in_context(lambda address, flags: (OK, address)),
+        CUpointer_attribute=real_driver.CUpointer_attribute,
+        CUmemorytype=real_driver.CUmemorytype,
+        cuPointerGetAttribute=in_context(memory_type),
         cuMemcpyHtoDAsync=in_context(copy_to_device),
         cuMemcpyDtoHAsync=in_context(copy_from_device),
     )
@@ -456,22 +494,25 @@ def pytest_configure():
         getDevice=lambda: state.device_id,
         getDeviceCount=lambda: 2,
         deviceSynchronize=drain_all,
+        memGetInfo=lambda: (MEMORY_BYTES, MEMORY_BYTES),
         pointerGetAttributes=pointer_attributes,
     )
     namespace = SimpleNamespace(
         runtime=runtime, alloc=alloc, Device=Device, Stream=Stream, get_current_stream=lambda card=-1: state.stream
     )
     namespace.MemoryPointer = MemoryPointer.into
+    namespace.get_allocator = lambda: alloc
+    namespace.MemoryPool = namespace.MemoryAsyncPool = type("MemoryPool", (), {})
     namespace.Memory = type("Memory", (), {})  # an unpooled block, which `alloc` never gives
     namespace.UnownedMemory = lambda ptr, size, owner, device_id: SimpleNamespace(ptr=ptr, device_id=device_id)
     special = sys.modules["cupyx.scipy.special"] = SimpleNamespace(**ufuncs(scipy.special))
-    sys.modules["cupyx"] = SimpleNamespace(scipy=SimpleNamespace(special=special))
+    sys.modules["cupyx"] = SimpleNamespace(scipy=SimpleNamespace(special=special), empty_pinned=empty_pinned)
     sys.modules["cupy"] = SimpleNamespace(
         __version__="14.0.0",
         **ufuncs(np),
         copyto=partial(on_stream, np.copyto),
         ElementwiseKernel=elementwise_kernel,
-        get_default_memory_pool=lambda: SimpleNamespace(free_all_blocks=lambda: None),
+        get_default_memory_pool=lambda: SimpleNamespace(free_all_blocks=lambda: None, get_limit=lambda: 0),
         ndarray=ndarray,
         empty=ndarray,
         asarray=asarray,

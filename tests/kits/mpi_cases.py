@@ -288,13 +288,24 @@ def host_arrays_go_to_this_ranks_card(device):
         assert_same(device.get(got), AO * W @ AO.T)
 
 
+def host_arrays_are_streamed(device):
+    if device.name == "cuda":
+        a, b, options = whole(96, 24), whole(24, 16), {"comm": COMM, "device": "cuda", "memory_limit": 10_000}
+        assert_same(fusec.einsum("gi,ij->gj", a, b, out=np.ones((96, 16)), **options), a @ b)
+        own = a if RANK == 0 else a[: RANK - 1]
+        out = np.ones((len(own), 16))
+        assert_same(fusec.einsum("gi,ij->gj", own, b, beta=2.0, out=out, sharded="g", **options), own @ b + 2)
+        total = fusec.einsum("gi->i", own, out=np.ones(24), sharded="g", **options)
+        assert_same(total, COMM.allreduce(own.sum(0)))
+
+
 CASES = (
     *(all_ranks_share_one_plan, any_dtype_and_too_few_slices, ranks_that_find_different_paths_take_one),
     *(shards_of_any_length, sharded_functions_programs_and_gradients, a_mistake_on_one_rank_raises_on_all),
     *(counts_and_gradients_span_the_shards, the_least_limit_serves_all_rounds, ranks_that_are_out_of_step_raise),
     *(numbers_that_differ_raise, numbers_in_functions_that_differ_raise, an_interrupt_on_one_rank_raises_on_all),
     *(a_subscript_out_of_range_on_one_rank_raises_on_all, large_graphs_and_sections_on_uneven_shards),
-    *(ranks_divide_only_what_they_share, host_arrays_go_to_this_ranks_card),
+    *(ranks_divide_only_what_they_share, host_arrays_go_to_this_ranks_card, host_arrays_are_streamed),
 )
 
 if __name__ == "__main__":

@@ -37,7 +37,7 @@ def torch():
 def test_against_a_fake_driver():
     pytest.importorskip("cuda.bindings")
     selection = "-q -p tests.kits.fake_cuda -m gpu -k 'not (torch or jax or numba or worker or fill_needs)'"
-    others = "tests/runtime/test_foreign.py", "tests/runtime/tiers/test_gpus.py"
+    others = "tests/runtime/test_foreign.py", "tests/runtime/test_streaming.py", "tests/runtime/tiers/test_gpus.py"
     report = run_python("-m", "pytest", __file__, *others, PYTEST_ADDOPTS=selection)
     assert "passed" in report and "skipped" not in report
 
@@ -78,7 +78,7 @@ def test_running_out_of_memory_raises_and_the_next_call_works(card):
         with pytest.raises(MemoryError):
             fusec.einsum("i,j->ij", long, long)
         with pytest.raises(MemoryError):
-            fusec.einsum("ij->", np.broadcast_to(1.0, (1 << 19, 1 << 19)), device="cuda")
+            fusec.fuse(lambda a: a.max(), device="cuda")(np.broadcast_to(1.0, (1 << 19, 1 << 19)))
         assert_same(card.get(fusec.einsum(PRODUCT, a, card.put(B))), A @ B)
 
 

@@ -422,6 +422,8 @@ class View(NamedTuple):
     """Whether the bytes of an element are in the opposite of the machine's order."""
     over: str = ""
     """The name of the input in whose memory an output lies, if `overwritable` allows that."""
+    is_on_host: bool = False
+    """Whether a GPU's graph streams the array from the host. No kernel is planned for such a view."""
 
 
 @value_class

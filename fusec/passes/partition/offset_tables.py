@@ -163,7 +163,7 @@ def _by_stride(access: Read, whole: Graph) -> list[Index]:
 
 
 def _is_regular(tensor: Tensor, whole: Graph) -> bool:
-    (strides, alignment, swapped, _), itemsize = whole.views[tensor.name], tensor.dtype.itemsize
+    (strides, alignment, swapped, *_), itemsize = whole.views[tensor.name], tensor.dtype.itemsize
     span = sum(abs(stride) * extent for stride, extent in zip(strides, whole.shape(tensor))) // itemsize
     is_aligned = not alignment % tensor.dtype.real.itemsize and not any(stride % itemsize for stride in strides)
     return is_aligned and not swapped and _is_narrow(tensor, span)

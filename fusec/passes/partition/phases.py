@@ -25,8 +25,12 @@ class Phases(NamedTuple):
     """For each tensor of `each`, the loops over whose pieces it still has to be added up."""
 
 
-def phases_of(graph: Graph, loops: Mapping[Size, str], late: Collection[str] = ()) -> Phases:
-    """The phases of a canonical graph. `loops` names the loop that cuts each size. Only `after` reads `late` inputs.
+def phases_of(
+    graph: Graph, loops: Mapping[Size, str], late: Collection[str] = (), updated: Collection[str] = ()
+) -> Phases:
+    """The phases of a canonical graph. `loops` names the loop that cuts each size.
+
+    Only `after` reads `late` inputs. One that is `updated` may also be read where a slice makes a piece of an output.
 
     An unfinished sum goes on through whatever is linear in it, until no loop is left to do more work. A named one goes
     on only through additions, and only to its one reader: a factor stays on its side of the sum, and a value is one.
@@ -42,7 +46,10 @@ def phases_of(graph: Graph, loops: Mapping[Size, str], late: Collection[str] = (
         named = holds_named.intersection(op.operands)
         if named and (_scales(op.body, named) or any(readers[tensor] > 1 for tensor in named)):
             summed = None
-        if summed is None or any(operand.name in finished for operand in op.operands):
+        unready = {operand.name for operand in op.operands} & finished
+        if unready and own == all_loops and op.out in graph.outputs and not (summed or op.summed):
+            unready.difference_update(updated)
+        if summed is None or unready:
             phases.after.append(op)
             finished.add(op.out.name)
         elif own or summed:

@@ -16,6 +16,7 @@ from fusec.ir.graph import Graph, Op, Tensor, bytes_of
 from fusec.passes.liveness import Pointer, held_bytes, lives_of
 from fusec.passes.partition.axis_orders import AxisOrders
 from fusec.passes.partition.cutting import Part, cut, dense_view, results_of
+from fusec.passes.partition.host_arrays import host_arrays
 from fusec.passes.partition.sequence import Step, with_least_memory
 from fusec.passes.partition.slice_grid import Tiles
 
@@ -38,13 +39,15 @@ class Division:
         self._graph, self.largest_whole = graph, largest_whole
         self.sections: list[list[Op]] = []
         self.is_bulky: list[bool] = []
-        """For each section, whether it is held together by large temporaries."""
+        """For each section, whether it is held together by large temporaries, or streams large host arrays."""
         for step in with_least_memory(_steps(graph, largest_whole), graph):
-            if len(step) == 1 and self.sections and not self.is_bulky[-1]:
+            streamed = [bytes_of(each, graph.extents) for each in host_arrays(graph, step)]
+            is_bulky = len(step) > 1 or max(streamed, default=0) > largest_whole
+            if not is_bulky and self.sections and not self.is_bulky[-1]:
                 self.sections[-1] += step
             else:
                 self.sections.append(list(step))
-                self.is_bulky.append(len(step) > 1)
+                self.is_bulky.append(is_bulky)
         self._results = results_of(self.sections, graph.outputs)
         self._passed = [each for own in self._results for each in own if each not in graph.outputs]
         self.temporaries = {each.name: bytes_of(each, graph.extents) for each in self._passed}
@@ -61,7 +64,8 @@ class Division:
 
 def divisions(graph: Graph) -> list[Division]:
     """The divisions into several sections, by ever smaller temporaries. They do not depend on any limit."""
-    sizes = sorted({bytes_of(op.out, graph.extents) for op in graph.ops if op.out not in graph.outputs}, reverse=True)
+    tensors = [op.out for op in graph.ops if op.out not in graph.outputs] + host_arrays(graph, graph.ops)
+    sizes = sorted({bytes_of(each, graph.extents) for each in tensors}, reverse=True)
     found: dict[object, Division] = {}
     before = sizes[0] if sizes else 0
     for size in [*sizes[1:], 0] if sizes else ():

@@ -37,9 +37,14 @@ class LoopParts:
     def before(self) -> Part:
         return cut(self.whole, self._phases.before, self._hoisted, self._origins)
 
-    def clearing(self, runs_all: bool) -> Part:
-        """The part that sets the totals to 0. If all slices run, it skips those of which each writes its own piece."""
+    def cleared(self, runs_all: bool, is_on_host: bool) -> list[Tensor]:
+        """The totals that start at 0. If all slices run, those do not of which each slice writes its own piece."""
         totals = self._added if runs_all else self.totals
+        return [each for each in totals if self.whole.views[each.name].is_on_host == is_on_host]
+
+    def clearing(self, runs_all: bool) -> Part:
+        """The part that sets totals to 0, but for those that are streamed."""
+        totals = self.cleared(runs_all, is_on_host=False)
         ops = [Op(op.out, op.free, cast(_zero(op.out), op.out.dtype)) for op in self._phases.each if op.out in totals]
         return cut(self.whole, ops, totals, {})
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import count
+from itertools import count, pairwise
 from math import log, prod
 from typing import NamedTuple
 
@@ -15,6 +15,7 @@ from fusec.ir.integers import ceil_div
 from fusec.ir.target import Target
 from fusec.passes.liveness import Life, aligned, peak_bytes
 from fusec.passes.partition.cutting import needed_later
+from fusec.passes.partition.host_arrays import buffer_count, copy_us, host_arrays, piece_key
 from fusec.passes.partition.phases import Phases, obstacles, phases_of
 from fusec.passes.partition.slice_grid import Grid, Tiles
 from fusec.passes.rewrite.canonical import canonicalize, renamed_sizes
@@ -38,14 +39,23 @@ class Slicing(NamedTuple):
     tiles: Tiles
     slices: int
     peak_bytes: int
-    """The most that the temporaries take at once, if none were fused."""
+    """The most that the temporaries and the host arrays' buffers take at once, if nothing were fused."""
     microseconds: float
     bulk: float
     """A measure that falls whenever any large temporary shrinks, which the peak does not."""
     bulky: list[Tensor]
-    """The temporaries, largest first."""
+    """The temporaries and the host arrays, largest first."""
     is_too_fine: bool
     """Whether there are very many slices, each with more launches than work."""
+
+
+class _Streaming(NamedTuple):
+    """What the arrays on the host cost."""
+
+    piece_bytes: dict[Tensor, int]
+    buffer_bytes: list[int]
+    """Those of all buffers before, within and after the loop."""
+    microseconds: float
 
 
 class Slicer:
@@ -54,7 +64,10 @@ class Slicer:
     Each read of an input becomes an input of its own, since an array that is given twice may be sliced in two ways.
     """
 
-    def __init__(self, ordered: Graph, target: Target, late: Collection[str] = (), workers: int = 1) -> None:
+    def __init__(
+        self, ordered: Graph, target: Target, late: Collection[str] = (), workers: int = 1, is_shared: bool = False
+    ) -> None:
+        """A `late` input on the host is updated piece by piece, unless the slices are shared among ranks."""
         separate, self.origins = _with_separate_reads(without_tables(ordered))
         self.graph = graph = canonicalize(separate)
         self._sizes = dict(renamed_sizes(separate, graph))
@@ -62,6 +75,8 @@ class Slicer:
         self._estimates: dict[tuple[tuple[Size, int], ...], Slicing] = {}
         self._target, self._workers, self._fixed = target, workers, obstacles(graph)
         self._late = {name for name, origin in self.origins.items() if origin in late}
+        self._is_streamed = bool(host_arrays(graph, graph.ops))
+        self._updated = {name for name in self._late if graph.views[name].is_on_host and not is_shared}
         self._fastest = {
             tensor: min(zip(map(abs, graph.views[tensor.name].strides), tensor.shape))[1]
             for tensor in graph.arrays
@@ -79,7 +94,10 @@ class Slicer:
         return total
 
     def phases(self, tiles: Tiles) -> Phases:
-        return phases_of(self.graph, {size: size for size in tiles}, self._late)
+        return phases_of(self.graph, {size: size for size in tiles}, self._late, self._updated)
+
+    def updates_in_pieces(self, tiles: Tiles) -> bool:
+        return any(operand.name in self._updated for op in self.phases(tiles).each for operand in op.operands)
 
     def ever_finer(self, given: Collection[Size] = ()) -> Iterator[Slicing]:
         """Slicings that each need less memory than the last. All slice the `given` sizes of the ordered graph."""
@@ -139,9 +157,25 @@ class Slicer:
             for op in self.graph.ops
             if op.out not in self.graph.outputs
         }
+        streaming = self._streaming(phases, tiles) if self._is_streamed else _Streaming({}, [], 0)
+        peak = _peak(phases, totals, sizes, streaming.buffer_bytes)
+        sizes |= streaming.piece_bytes
         bulk, bulky = float(sum(size**2 for size in sizes.values())), sorted(sizes, key=lambda each: -sizes[each])
         is_too_fine = slices > _MOST_TINY_SLICES and work < launches
-        return Slicing(tiles, slices, _peak(phases, totals, sizes), time, bulk, bulky, is_too_fine)
+        return Slicing(tiles, slices, peak, time + streaming.microseconds, bulk, bulky, is_too_fine)
+
+    def _streaming(self, phases: Phases, tiles: Tiles) -> _Streaming:
+        graph, pieces, buffers, time = self.graph, dict[Tensor, int](), list[int](), 0.0
+        for ops, own in ((phases.before, {}), (phases.each, tiles), (phases.after, {})):
+            arrays = {piece_key(self.origins.get(at.name, at.name), at, own): at for at in host_arrays(graph, ops)}
+            buffers.append(0)
+            for each in arrays.values():
+                size = aligned(bytes_of(each, {**graph.extents, **own}))
+                pieces[each] = max(size, pieces.get(each, 0))
+                buffers[-1] += size * buffer_count(each, own)
+                is_added_to = each in graph.outputs and not own.keys() <= set(each.shape)
+                time += copy_us(each, graph, own) * (1 + is_added_to) / (self._workers if own else 1)
+        return _Streaming(pieces, buffers, time)
 
     def _smaller(self, start: Slicing, spared: Collection[Size] = ()) -> Slicing | None:
         """Halves an axis of the largest temporaries that can shrink, at the least loss of time for the memory freed."""
@@ -193,12 +227,16 @@ def _loss(start: Slicing, finer: Slicing) -> float:
     return log(finer.microseconds / start.microseconds) + _LEAST_LOSS
 
 
-def _peak(phases: Phases, totals: Collection[Tensor], sizes: Mapping[Tensor, int]) -> int:
-    """The most bytes that are live at once. Whatever enters or leaves the loop is kept all through it."""
+def _peak(phases: Phases, totals: Collection[Tensor], sizes: Mapping[Tensor, int], staged: Sequence[int]) -> int:
+    """The most bytes that are live at once. Whatever enters or leaves the loop is kept all through it.
+
+    So are the bytes that each phase has `staged`.
+    """
     ops = [*phases.before, *phases.each, *phases.after]
     loop = range(len(phases.before), len(phases.before) + len(phases.each))
     last = {operand: step for step, op in enumerate(ops) for operand in (op.out, *op.operands)}
-    lives = []
+    bounds = pairwise([0, loop.start, loop.stop, len(ops)])
+    lives = [Life("", size, start, stop - 1) for size, (start, stop) in zip(staged, bounds)]
     for first, op in enumerate(ops):
         end = loop[-1] if last[op.out] in loop and first not in loop else last[op.out]
         lives.append(Life(op.out.name, sizes.get(op.out, 0), loop[0] if op.out in totals else first, end))

@@ -26,7 +26,15 @@ Run = Callable[[Sequence[Any], Sequence[Any]], Any]
 """A bound call. It takes the values that `signature` gives, and the arguments themselves, and gives the results."""
 
 CACHE_LINE = 64
-"""Asking what is free takes as long as binding a call, so by default this much is taken to be free."""
+
+
+class Origin(NamedTuple):
+    """How the host array lies that an upload stands for."""
+
+    strides: tuple[int, ...]
+    alignment: int
+    is_shared: bool
+    """Whether it is an out that may overlap another of the call's arrays."""
 
 
 class Strided(NamedTuple):
@@ -46,6 +54,8 @@ class Strided(NamedTuple):
     """Whether the call is given a ForeignArray for it, in place of an address."""
     seal: int = 0
     """What a signature says of the array's Seal. It is 0 unless there is one."""
+    origin: Origin | None = None
+    """None unless the call is given an Upload for it."""
 
     @staticmethod
     def dense(library: Library, dtype: DType, shape: tuple[int, ...], order: str) -> Strided:

@@ -1,82 +1,80 @@
-"""Host arrays in a call on a GPU: each is copied just before its first use, while earlier kernels run."""
+"""Host arrays in a call on a GPU. Each is copied whole just before its first use, unless the call streams it."""
 
 from __future__ import annotations
 
-import threading
-import weakref
-from typing import Any
+from math import gcd
 
 import numpy as np
 
-from fusec.runtime.arrays.base import Library, Strided
+from fusec.runtime.arrays.base import Library, Origin, Strided
 from fusec.runtime.arrays.foreign import ForeignArray
 from fusec.runtime.devices import cuda_driver, streams
+from fusec.runtime.devices.copiers import copier_on
 
 # The driver takes this much of pageable memory along with the command, and does not make the host wait.
 _SMALL_BYTES = 64 << 10
-_NON_BLOCKING = 1
+# No array lies here or beyond.
+_FIRST_MADE_UP_ADDRESS = 1 << 60
 
 
 class Upload(ForeignArray):
-    """A host array's copy on a GPU. Its memory is allocated at once, so that a shortage shows before anything runs."""
+    """Stands for a host array's dense copy on a GPU. Its address is made up until a bound call has placed it."""
 
-    def __init__(self, host: Strided, source: object, library: Library, name: str) -> None:
+    def __init__(
+        self, host: Strided, source: object, library: Library, name: str, others: list[Upload], is_out: bool
+    ) -> None:
+        """`others` are the call's earlier uploads."""
         assert library.device_id is not None
-        self._device, self._stream = library.device_id, library.stream()
+        self._library, self._device, self._stream = library, library.device_id, library.stream()
         streams.refuse_capture(self._device, self._stream, f"{name} is on the host")
-        self.host, self._source, self._has_arrived = host.as_numpy(), source, not host.nbytes
-        order = "F" if self.host.flags.fnc else "C"
-        allocate, address_of = library.workspace_allocator(host.nbytes)
-        memory = library.on_device(allocate)
-        dense = Strided.dense(library, host.dtype, host.shape, order)
-        super().__init__(dense._replace(address=address_of(memory), swapped=host.swapped, pending=host.pending), memory)
-        if host.nbytes > _SMALL_BYTES:
+        self.host, self._is_placed, self._is_due = host.as_numpy(), False, False
+        self._memory: object = None
+        self._is_fortran = self.host.flags.fnc
+        dense = Strided.dense(library, host.dtype, host.shape, "F" if self._is_fortran else "C")
+        address = others[-1].address + 16 * (others[-1].host.nbytes // 16 + 1) if others else _FIRST_MADE_UP_ADDRESS
+        is_shared = is_out and any(np.may_share_memory(self.host, each.host) for each in others)
+        origin = Origin(host.strides, gcd(host.address, host.dtype.itemsize), is_shared)
+        super().__init__(
+            dense._replace(address=address, swapped=host.swapped, pending=host.pending, origin=origin), source
+        )
+
+    def stay_on_host(self) -> None:
+        self.address, self._is_placed = self.host.ctypes.data, True
+
+    def allocate(self) -> None:
+        """A call does so before anything runs, so that a shortage shows in time."""
+        if self._is_placed:
+            return
+        allocate, address_of = self._library.workspace_allocator(self.host.nbytes)
+        self._memory = allocate()
+        self.address, self._is_placed, self._is_due = address_of(self._memory), True, bool(self.host.size)
+        if self.host.nbytes > _SMALL_BYTES:
             # Kernels that are already queued may still use memory that the pool has taken back.
-            self._copy_stream = _copy_streams.on(self._device)
-            streams.order(self._device, self._stream, self._copy_stream.handle)
+            self._vacated = streams.Event(self._device)
+            with cuda_driver.on_device(self._device):
+                self._vacated.record(self._stream)
 
     def arrive(self) -> None:
-        if self._has_arrived:
+        if not self._is_due:
             return
-        size, order = self.strided.nbytes, self.strided.order
-        is_small = size <= _SMALL_BYTES
-        # A small array is copied because it may be pinned, and the GPU would then read it after the call.
-        dense = np.array(self.host, order=order, copy=is_small or None)  # type: ignore[call-overload]
-        stream = self._stream if is_small else self._copy_stream.handle
         with cuda_driver.on_device(self._device):
-            cuda_driver.call("cuMemcpyHtoDAsync", self.address, dense.ctypes.data, size, stream)
-            if not is_small:  # afterwards kernels may start on any stream, and the user may change the array
-                cuda_driver.call("cuStreamSynchronize", stream)
-        self._has_arrived = True
+            if self.host.nbytes <= _SMALL_BYTES:
+                # It is copied because it may be pinned, and the GPU would then read it after the call.
+                dense = np.array(self._in_c_order, order="C")
+                cuda_driver.call("cuMemcpyHtoDAsync", self.address, dense.ctypes.data, dense.nbytes, self._stream)
+            else:
+                with copier_on(self._device) as copier:
+                    self._vacated.hold_back(copier.upward)
+                    copier.upload(self.address, self._in_c_order)
+        self._is_due = False
 
     def copy_back(self) -> None:
-        """Waits for the call's kernels, and copies the array back to the host."""
-        if not self.host.size:
-            return
-        is_dense = self.host.flags.forc
-        dense = self.host if is_dense else np.empty(self.host.shape, self.host.dtype)
-        cuda_driver.copy("DtoH", self._device, dense.ctypes.data, self.address, dense.nbytes, self._stream)
-        if not is_dense:
-            self.host[...] = dense
+        """Waits for the call's kernels, and copies the array back to the host. A streamed one is there already."""
+        if self._memory is not None:
+            with cuda_driver.on_device(self._device), copier_on(self._device) as copier:
+                streams.order(self._device, self._stream, copier.downward)
+                copier.download(self._in_c_order, self.address)
 
-
-class _CopyStream:
-    def __init__(self, device_id: int) -> None:
-        with cuda_driver.on_device(device_id):
-            self.handle = int(cuda_driver.call("cuStreamCreate", _NON_BLOCKING))
-        weakref.finalize(self, cuda_driver.bindings().cuStreamDestroy, self.handle).atexit = False  # type: ignore[misc]
-
-
-class _CopyStreams(threading.local):
-    """Each thread has its own streams for copies, so that its uploads never wait for another thread's kernels."""
-
-    def __init__(self) -> None:
-        self._by_device: dict[int, Any] = {}
-
-    def on(self, device_id: int) -> _CopyStream:
-        if device_id not in self._by_device:
-            self._by_device[device_id] = _CopyStream(device_id)
-        return self._by_device[device_id]
-
-
-_copy_streams = _CopyStreams()
+    @property
+    def _in_c_order(self) -> np.ndarray:
+        return self.host.T if self._is_fortran else self.host

@@ -1,8 +1,9 @@
-"""Order between CUDA streams, and between a stream and the life of host objects. Nothing here makes the host wait."""
+"""Order between CUDA streams, and between a stream and the life of host objects."""
 
 from __future__ import annotations
 
 import threading
+import weakref
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,11 +14,36 @@ from fusec.runtime.devices import cuda_driver
 
 LEGACY = 1
 """The default stream, as the protocols spell it. The CUDA driver also takes 0."""
-_WITHOUT_TIMING = 2
+_NON_BLOCKING, _WITHOUT_TIMING = 1, 2
 
 _held: deque[tuple[Any, object]] = deque()
 _holding = threading.Lock()
 _captured: set[object] = set()
+
+
+class Event:
+    """A place in a stream's work, which `record` moves. Its methods need the GPU's context to be current."""
+
+    def __init__(self, device_id: int) -> None:
+        with cuda_driver.on_device(device_id):
+            self._handle = cuda_driver.call("cuEventCreate", _WITHOUT_TIMING)
+        weakref.finalize(self, cuda_driver.bindings().cuEventDestroy, self._handle).atexit = False  # type: ignore[misc]
+
+    def record(self, stream: int) -> None:
+        cuda_driver.call("cuEventRecord", self._handle, stream)
+
+    def hold_back(self, stream: int) -> None:
+        """Later work on the stream waits for the place that the event has now."""
+        cuda_driver.call("cuStreamWaitEvent", stream, self._handle, 0)
+
+    def synchronize(self) -> None:
+        cuda_driver.call("cuEventSynchronize", self._handle)
+
+
+def new_stream(device_id: int) -> int:
+    """A stream that does not wait for the default one."""
+    with cuda_driver.on_device(device_id):
+        return int(cuda_driver.call("cuStreamCreate", _NON_BLOCKING))
 
 
 def order(device_id: int, first: int, then: int) -> None:

@@ -69,9 +69,10 @@ def settle(arguments: Sequence[Any], outs: Sequence[Any], device: str | None) ->
     uploads: dict[object, Upload] = {}
     for at, array in arrays.items():
         if array.library.device_id is None:
-            key = array if at < len(arguments) else at  # an operand that is given twice travels once
+            is_out = at >= len(arguments)
+            key = at if is_out else array  # an operand that is given twice travels once
             if key not in uploads:
-                uploads[key] = Upload(array, settled[at], library, names[at])
+                uploads[key] = Upload(array, settled[at], library, names[at], [*uploads.values()], is_out)
             settled[at] = uploads[key]
     return settled, library
 

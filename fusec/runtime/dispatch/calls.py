@@ -22,6 +22,7 @@ from fusec.runtime.dispatch.variants import Variants
 from fusec.runtime.execute.constants import placed
 from fusec.runtime.execute.forms import Form, Partition
 from fusec.runtime.execute.launchers import Launcher
+from fusec.runtime.execute.placement import uploaded_bytes
 from fusec.runtime.execute.routines import Site
 from fusec.runtime.execute.windows import assuming_alignment, assuming_nothing, emit_misalignment
 from fusec.runtime.tiers import choice
@@ -231,17 +232,18 @@ class Call:
     def _script(self, launchers: list[Launcher]) -> Script:
         """The lines of the whole call, which take its values as their parameters. It sets `workspace_bytes`."""
         (first, *copies), form = launchers, self._form
-        script = Script(first.script.parameters, first.script.objects)
+        script, arguments = Script(first.script.parameters, first.script.objects), first.argument_map.arguments
         emit_claims(form, script)
         if form.traced.stores and form.may_overlap and (overlaps := Overlaps.of(form, self._retrace)):
             again = f"{script.name(self)}._run_changed(change, {script.emit_values()}, arguments)"
             script.lines.append(f"if {overlaps.emit(script, 'change')}: return {again}")
         script.lines += first.script.lines
-        self.workspace_bytes = first.workspace_bytes
+        self.workspace_bytes = first.workspace_bytes + uploaded_bytes(arguments, first.argument_map.site)
         for copying in copies:
             script.lines.append(f"{script.name(copying.run)}({', '.join(copying.script.parameters)})")
-            held = [first.argument_map.arguments[at].nbytes for at in copying.argument_map.traced.feeds]
-            self.workspace_bytes += copying.workspace_bytes + sum(held)
+            if copying.argument_map.library.device_id == form.library.device_id:
+                held = [arguments[at].nbytes for at in copying.argument_map.traced.feeds]
+                self.workspace_bytes += copying.workspace_bytes + sum(held)
         script.lines.append(f"return {self._emit_results(script, first)}")
         return script
 

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from fusec.frontend.source import Traced
 from fusec.ir.expr import Expr, Var, apply, transform
-from fusec.ir.graph import Gather, Op, Read, Tensor
+from fusec.ir.graph import Gather, Op, Read, Tensor, View
 from fusec.ir.graph.in_place import overwritable
 from fusec.ir.graph.updates import in_single_steps
-from fusec.runtime.arrays import Strided
+from fusec.runtime.arrays import NUMPY, Strided
 from fusec.runtime.execute.checks import assuming_passed
 from fusec.runtime.execute.constants import Constant, placed
 from fusec.runtime.execute.routines import Site
@@ -34,15 +34,22 @@ class ArgumentMap:
         site: Site,
         order: str = "C",
         constants: Mapping[str, Constant] | None = None,
+        made_on_host: Collection[Tensor] = (),
     ) -> None:
-        """The `constants` are the graph's own, if they are on the device already."""
+        """The `constants` are the graph's own, if they are on the device already.
+
+        If an output that is `made_on_host` is fresh, it is a NumPy array even in a call on a GPU.
+        """
         graph, library = traced.graph, site.library
         self.site, self.library, self.traced, self.order = site, library, traced, order
         self.feeds = *traced.feeds, *traced.host_reads
         """The positions of the arguments that the call reads."""
         stored = {graph.outputs[each.output]: each for each in traced.stores}
         fresh = [each for each in graph.outputs if each not in stored]
-        self.fresh = [Strided.dense(library, each.dtype, graph.shape(each), order) for each in fresh]
+        self.fresh = [
+            Strided.dense(NUMPY if each in made_on_host else library, each.dtype, graph.shape(each), order)
+            for each in fresh
+        ]
         self.arguments = arguments = [*given, *self.fresh]
         self.given_count = len(given)
 
@@ -52,11 +59,12 @@ class ArgumentMap:
         self.arrays = {each.name: at for each, at in positions if isinstance(each, Tensor)}
         self.scalars = {each: at for each, at in fed if isinstance(each, Var)}
         self.inputs: dict[Tensor, Strided] = {each: arguments[at] for each, at in fed if isinstance(each, Tensor)}
-        views = {name: arguments[at].view for name, at in self.arrays.items()}
+        views = {name: self._view_of(arguments[at]) for name, at in self.arrays.items()}
 
         self.windows: dict[str, BoundWindow] = {}
         for each, window in bound_windows(traced, arguments).items():
-            self.windows[each.name], self.inputs[each], views[each.name] = window, window.array, window.array.view
+            self.windows[each.name], self.inputs[each] = window, window.array
+            views[each.name] = self._view_of(window.array)
 
         self.olds: dict[Tensor, list[Tensor]] = {}
         """For each stored output, the inputs that are the very same elements."""
@@ -64,9 +72,9 @@ class ArgumentMap:
             array = self.inputs[store.window] if store.window else arguments[store.position]
             self.olds[each] = [tensor for tensor, other in self.inputs.items() if other == array]
             if store.window:
-                self.windows[each.name], views[each.name] = self.windows[store.window.name], array.view
+                self.windows[each.name], views[each.name] = self.windows[store.window.name], self._view_of(array)
             if self.olds[each] and (rest := overwritable(graph, each)) in self.olds[each]:
-                views[each.name] = array.view._replace(over=rest.name)
+                views[each.name] = self._view_of(array)._replace(over=rest.name)
         self.late = [old.name for olds in self.olds.values() for old in olds]
         """The inputs that are read only after all slices."""
 
@@ -84,6 +92,7 @@ class ArgumentMap:
             self.graph = in_single_steps(self.graph, self.olds)
         if traced.checks and site.kind == "cpu":
             self.graph = assuming_passed(self.graph, traced.checks)
+        self.is_streamed = any(view.is_on_host for view in views.values())
         self._request: Request | None = None
 
     @property
@@ -92,6 +101,10 @@ class ArgumentMap:
         if self._request is None:  # on Python 3.11, a cached_property would make other threads wait for the rewrites
             self._request = self.site.request(self.graph)
         return self._request
+
+    def _view_of(self, array: Strided) -> View:
+        is_on_host = array.library.device_id is None and self.library.device_id is not None
+        return array.view._replace(is_on_host=True) if is_on_host else array.view
 
 
 def _with_pending_operators(ops: tuple[Op, ...], inputs: Mapping[Tensor, Strided]) -> tuple[Op, ...]:

@@ -17,6 +17,7 @@ from fusec.ir.expr import Var, walk
 from fusec.ir.graph import Graph, Size, Tensor, bytes_of
 from fusec.passes.liveness import Pointer
 from fusec.passes.partition.sharding import sharded_sizes
+from fusec.runtime.arrays import NUMPY
 from fusec.runtime.devices import cuda_driver
 from fusec.runtime.execute.routines import Frame, Routine, Site, Use
 from fusec.runtime.mpi.ranks import Ranks
@@ -69,7 +70,7 @@ class SameNumbers(Routine):
     def _read(self, tensor: Tensor, address: int) -> Any:
         library, size = self._site.library, tensor.dtype.itemsize
         data = np.empty(size, np.uint8)
-        if library.device_id is None:
+        if library.device_id is None or self._graph.views[tensor.name].is_on_host:
             ctypes.memmove(data.ctypes.data, address, size)
         else:
             cuda_driver.copy("DtoH", library.device_id, data.ctypes.data, address, size, library.stream())
@@ -80,6 +81,8 @@ class SameNumbers(Routine):
 
 
 def sum_over_ranks(tensor: Tensor, whole: Graph, site: Site) -> Use:
+    if whole.views[tensor.name].is_on_host:
+        site = site._replace(library=NUMPY)
     return Use(_Sum(tensor, bytes_of(tensor, whole.extents), site), {tensor.name: Pointer(tensor.name, 0)})
 
 

@@ -29,14 +29,18 @@ class Compiled(Tier):
         return Site(library, options, self._supplier, self._stand_in)
 
     def graph_as_run(self, argument_map: ArgumentMap) -> Graph:
-        return argument_map.request.graph
+        if not argument_map.is_streamed:
+            return argument_map.request.graph
+        from fusec.passes.partition.host_arrays import staged  # most programs never need it
+
+        return argument_map.site.request(staged(argument_map.graph)).graph
 
     def routine(self, argument_map: ArgumentMap, graph: Graph, site: Site, partition: Partition, room: Room) -> Routine:
         """Most graphs are one Program. The modules for the others are imported only when they are needed."""
         whole = None
         if schedule := site.options.schedule:
             schedule.require_alike(graph, site.kind)
-        if not partition.cuts and _is_plain(graph, site.options):
+        if not (partition.cuts or argument_map.is_streamed) and _is_plain(graph, site.options):
             request = argument_map.request if graph is argument_map.graph else site.request(graph)
             whole = launches_of(site, request, room.given)
             if room.admits(whole.workspace_bytes):

@@ -8,9 +8,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from fusec.ir.graph import Tensor
-from fusec.runtime.devices import cuda_driver
-
-_NON_BLOCKING = 1
+from fusec.runtime.devices import cuda_driver, streams
 
 
 class Constant:
@@ -28,9 +26,9 @@ class Constant:
 def _upload(values: np.ndarray, device_id: int, address: int) -> None:
     """On a stream of its own, the copy neither waits for the program's work nor disturbs the capture of a graph."""
     with cuda_driver.on_device(device_id):
-        stream = cuda_driver.call("cuStreamCreate", _NON_BLOCKING)
+        stream = streams.new_stream(device_id)
         try:
-            cuda_driver.copy("HtoD", device_id, address, values.ctypes.data, values.nbytes, int(stream))
+            cuda_driver.copy("HtoD", device_id, address, values.ctypes.data, values.nbytes, stream)
         finally:
             cuda_driver.call("cuStreamDestroy", stream)
 

@@ -7,16 +7,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from fusec.driver.memory import Room
+from fusec.driver.memory import OverLimit, Room
 from fusec.frontend.source import Traced
-from fusec.ir.graph import Graph, read
+from fusec.ir.graph import Graph, bytes_of, read
 from fusec.ir.graph.builder import GraphBuilder
 from fusec.ir.graph.picks import Picked, Store
 from fusec.ir.graph.updates import updates_in_place
-from fusec.runtime.arrays import Library
+from fusec.runtime.arrays import NUMPY, Library
 from fusec.runtime.execute.argument_maps import ArgumentMap
 from fusec.runtime.execute.checks import Checker, verdict_graph
 from fusec.runtime.execute.constants import Constant
+from fusec.runtime.execute.placement import left_on_host, uploaded_bytes, ways_to_place
 from fusec.runtime.execute.routines import Routine, Site
 from fusec.runtime.execute.windows import bound_windows
 from fusec.runtime.options import Options
@@ -70,6 +71,8 @@ class Partition:
     """Whether the call runs only the WANTED slices."""
     of_checks: Partition | None = None
     """The partition of the graph that checks the call's subscripts."""
+    is_streamed: bool | None = None
+    """Whether the call's host arrays stay on the host. It is None until that has been chosen."""
 
 
 class Tier(ABC):
@@ -98,14 +101,40 @@ class BoundGraph(NamedTuple):
 
 
 def bind(form: Form, tier: Tier, partition: Partition) -> list[BoundGraph]:
-    """The call's graph, and then a copy for the stores that could otherwise change what is still to be read."""
+    """The call's graph, and then copies for the stores that could otherwise change what is still to be read.
+
+    A memory limit is refused only if neither whole uploads nor streaming meets it.
+    """
+    site, graph = tier.site(form.library, form.options), form.traced.graph
+    if partition.is_streamed is not None:
+        return _bound_as_placed(form, tier, partition)
+    stored = {graph.outputs[each.output] for each in form.traced.stores}
+    result_bytes = sum([bytes_of(each, graph.extents) for each in graph.outputs if each not in stored])
+    refusals: list[OverLimit] = []
+    for is_streamed in ways_to_place(form.arguments, site, result_bytes):
+        if refusals and not is_streamed and refusals[0].least_bytes <= uploaded_bytes(form.arguments, site):
+            break
+        partition.is_streamed = is_streamed
+        try:
+            return _bound_as_placed(form, tier, partition)
+        except OverLimit as refusal:
+            refusals.append(refusal)
+            partition.cuts = partition.of_checks = partition.is_streamed = None
+    raise min(refusals, key=lambda each: each.least_bytes)
+
+
+def _bound_as_placed(form: Form, tier: Tier, partition: Partition) -> list[BoundGraph]:
     traced, arguments, library, options, order, constants, outs, _ = form
-    site = tier.site(library, options)
+    site, to_host = tier.site(library, options), list[Store]()
+    if partition.is_streamed:
+        traced, arguments = left_on_host(traced, arguments)
+        to_host = [each for each in traced.stores if arguments[each.position].library is NUMPY]
+    made_on_host = [traced.graph.outputs[each.output] for each in to_host]
     # All ranks must add up dense arrays that lie alike.
     direct = [each for each in traced.stores if not (each.is_deferred or options.comm)]
     while True:  # an output that becomes a temporary lies in another way, so the rewrites may then differ
         own = traced if len(direct) == len(traced.stores) else replace(traced, stores=tuple(direct))
-        computing = ArgumentMap(own, arguments, site, order, constants)
+        computing = ArgumentMap(own, arguments, site, order, constants, made_on_host)
         if len(direct := _in_place(computing, tier)) == len(own.stores):
             break
     if own is traced:
@@ -114,10 +143,14 @@ def bind(form: Form, tier: Tier, partition: Partition) -> list[BoundGraph]:
     if options.comm and outs:  # each rank adds the total to its own out, which must stay out of the others' slices
         is_out = range(len(arguments) - outs, len(arguments)).__contains__
         computing.late = [each.name for each in computing.inputs if is_out(computing.arrays.get(each.name, -1))]
-    copy = _copy_of(computing, [each for each in traced.stores if each not in direct])
-    copying = ArgumentMap(copy, computing.arguments, tier.site(library.native, Options(target=options.target)))
-    held_bytes = sum([computing.arguments[at].nbytes for at in copy.feeds])
-    return [_bound(computing, tier, partition, held_bytes), _bound(copying, tier, Partition())]
+    copies, held_bytes = list[ArgumentMap](), 0
+    if stores := [each for each in traced.stores if each not in direct and each not in to_host]:
+        copy = _copy_of(computing, stores)
+        copies.append(ArgumentMap(copy, computing.arguments, tier.site(library.native, Options(target=options.target))))
+        held_bytes = sum([computing.arguments[at].nbytes for at in copy.feeds])
+    if stores := [each for each in to_host if each not in direct]:
+        copies.append(ArgumentMap(_copy_of(computing, stores), computing.arguments, tier.site(NUMPY, Options())))
+    return [_bound(computing, tier, partition, held_bytes), *[_bound(each, tier, Partition()) for each in copies]]
 
 
 def _in_place(argument_map: ArgumentMap, tier: Tier) -> list[Store]:
@@ -137,9 +170,10 @@ def _in_place(argument_map: ArgumentMap, tier: Tier) -> list[Store]:
 
 
 def _bound(argument_map: ArgumentMap, tier: Tier, partition: Partition, held_bytes: int = 0) -> BoundGraph:
-    """The memory limit also covers the held bytes."""
+    """The memory limit also covers the held bytes and the uploads."""
     site = argument_map.site
-    room = site.room(sum([each.nbytes for each in argument_map.fresh]), held_bytes)
+    result_bytes = sum([each.nbytes for each in argument_map.fresh if each.library is site.library])
+    room = site.room(result_bytes, held_bytes + uploaded_bytes(argument_map.arguments, site))
     routine = tier.routine(argument_map, argument_map.graph, site, partition, room)
     checker = _checker(argument_map, tier, partition, room) if argument_map.traced.checks else None
     return BoundGraph(argument_map, routine, checker)

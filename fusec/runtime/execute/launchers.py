@@ -7,6 +7,7 @@ from functools import cached_property
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
+from fusec.runtime.arrays import NUMPY, Strided
 from fusec.runtime.devices.streams import keep_if_captured
 from fusec.runtime.execute.argument_maps import ArgumentMap
 from fusec.runtime.execute.checks import Checker
@@ -75,7 +76,10 @@ class Launcher:
         if library.device_id is not None:
             again = f"{script.name(library.on_device)}(run, *given)"
             script.lines.append(f"if {script.name(library.current_device)}() != {library.device_id}: return {again}")
-        allocators = [library.result_allocator(array) for array in argument_map.fresh]
+        for position, array in enumerate(argument_map.arguments):
+            if type(array) is Strided and array.origin:
+                script.lines.append(f"v{position}.{'stay_on_host' if array.library is NUMPY else 'allocate'}()")
+        allocators = [array.library.result_allocator(array) for array in argument_map.fresh]
         allocators += [library.workspace_allocator(self.workspace_bytes)] if self.workspace_bytes else []
         for position, (allocate, address_of) in enumerate(allocators, argument_map.given_count):
             script.lines.append(f"owner{position} = {script.name(allocate)}()")

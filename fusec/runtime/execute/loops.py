@@ -14,8 +14,7 @@ from fusec.passes.partition.cutting import Part
 from fusec.passes.partition.sections import Cuts, Division
 from fusec.passes.partition.slice_grid import Grid, Tiles
 from fusec.passes.partition.slicing import Slicer
-from fusec.passes.rewrite.canonical import canonicalize
-from fusec.runtime.execute.regions import InRegions, routine_of
+from fusec.runtime.execute.regions import Unsliced
 from fusec.runtime.execute.routines import Routine, Series, Site, Use
 from fusec.runtime.execute.slices import sliced
 
@@ -37,7 +36,9 @@ class InOneLoop:
 
     @property
     def slicer(self) -> Slicer:
-        self._slicer = self._slicer or Slicer(self.ordered, self.site.target, self.late, self.fewest_slices)
+        if not self._slicer:
+            is_shared = self.site.options.comm is not None
+            self._slicer = Slicer(self.ordered, self.site.target, self.late, self.fewest_slices, is_shared)
         return self._slicer
 
     def microseconds(self, room: Room, most_us: float) -> float:
@@ -48,15 +49,8 @@ class InOneLoop:
 
     def bound(self, tiles: Tiles, room: Room, is_partial: bool = False) -> Routine:
         if not tiles:
-            return routine_of(self.ordered, self.site.for_parts, room.given)
+            return Unsliced(self.ordered, self.site).bound(room.given)
         return sliced(self.slicer, tiles, self.site, room.given, self.twins, is_partial)
-
-    def unsliced(self, room: Room) -> Routine | None:
-        """Nothing is planned if what passes between its regions is too large already."""
-        regions = InRegions.of(canonicalize(self.ordered), self.site)
-        if regions and not room.admits(regions.least_bytes):
-            return None
-        return regions.bound(room.given) if regions else self.bound({}, room)
 
     def _search(self, room: Room) -> SlicingSearch[Routine]:
         def bind(tiles: Tiles) -> Routine:
@@ -87,7 +81,7 @@ class InSections:
         routines, tiles, needed = list[Routine](), list[Tiles](), 0
         for (_, loop), held in zip(self._sections, self._division.held_bytes):
             own = room.without(held)
-            loop.whole = loop.unsliced(own)
+            loop.whole = Unsliced(loop.ordered, loop.site).within(own)
             if loop.whole and own.admits(loop.whole.workspace_bytes):
                 fit = Fit(loop.whole, None, loop.whole.workspace_bytes)
             else:

@@ -17,9 +17,8 @@ from fusec.passes.rewrite import ordered, ordered_views, paths
 from fusec.passes.rewrite.canonical import canonicalize
 from fusec.passes.rewrite.strategies import Strategy, strategy_for
 from fusec.runtime.execute.collectives import SameNumbers
-from fusec.runtime.execute.launches import launches_of
 from fusec.runtime.execute.loops import InOneLoop, InSections
-from fusec.runtime.execute.regions import InRegions
+from fusec.runtime.execute.regions import Unsliced
 from fusec.runtime.execute.routines import Routine, Site
 
 # A path that is made for slices leaves room for so many of its largest intermediates.
@@ -98,13 +97,9 @@ class Partitioner:
         return max(self.site.options.min_slices, self.workers)
 
     def _whole(self, room: Room) -> Routine | None:
-        """The graph without slices. Nothing is planned if what passes between its regions is too large already."""
-        site, graph = self.site, self.graph
-        if regions := InRegions.of(canonicalize(self.ordered), site):
-            return regions.bound(room.given) if room.admits(regions.least_bytes) else None
-        if callable(site.options.optimize):  # a request holds the user's path, and not the user's function
-            site, graph = site._replace(options=replace(site.options, optimize=None)), canonicalize(self.ordered)
-        return launches_of(site, site.request(graph), room.given)
+        """A request can hold the user's path, but not the user's function."""
+        as_written = None if callable(self.site.options.optimize) else self.graph
+        return Unsliced(self.ordered, self.site, as_written).within(room)
 
     def _loop(self, graph: Graph) -> InOneLoop:
         return InOneLoop(graph, self.site, self.late, self.twins, self._fewest_slices)

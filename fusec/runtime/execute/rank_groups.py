@@ -28,8 +28,7 @@ from fusec.support.caches import digest
 def require_alike(
     partitioner: Partitioner, order: str | None, ranks: Ranks, constants: Mapping[Tensor, np.ndarray] | None = None
 ) -> str:
-    """The first step of binding a call together. Gives a digest of what all ranks have in common."""
-    ranks.count_sharers(partitioner.site.library.device_id)
+    """Gives a digest of what all ranks have in common."""
     return require_same_graph(partitioner.graph, constants or {}, partitioner.site, order)
 
 

@@ -1,15 +1,15 @@
-"""A large graph, region by region."""
+"""A graph without slices: one Program, or if it is large, one for each region."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 from functools import lru_cache, partial
-from sys import maxsize
 
 import numpy as np
 
 from fusec.driver.artifacts import Artifact
 from fusec.driver.build import build, build_side_by_side
+from fusec.driver.memory import Room
 from fusec.driver.requests import Request
 from fusec.driver.toolchains import Toolchain
 from fusec.ir.expr import Expr
@@ -17,6 +17,7 @@ from fusec.ir.graph import Graph, bytes_of
 from fusec.passes.facts import Extent
 from fusec.passes.liveness import Pointer, held_bytes, lives_of, peak_bytes
 from fusec.passes.partition.cutting import Part
+from fusec.passes.partition.host_arrays import staged
 from fusec.passes.partition.large_graphs import Pieces, is_large, pieces_of
 from fusec.passes.partition.offset_tables import Form, Tabulation, tabulated
 from fusec.passes.plan.choices import Policy
@@ -25,20 +26,36 @@ from fusec.runtime.devices import streams
 from fusec.runtime.execute.constants import Constant
 from fusec.runtime.execute.launches import Launches, launches_of
 from fusec.runtime.execute.routines import Frame, Routine, Series, Site, Use
+from fusec.runtime.execute.staging import Staged, Staging
 from fusec.support.wording import counted
 
 _TABLES = "tables"
 _TYPICAL_SPAN, _LONGEST_SPAN = 1 << 14, 1 << 30
 
 
-def routine_of(ordered: Graph, site: Site, room: int = maxsize) -> Routine:
-    """Binds a graph whose products are pairwise: as one Program, or if it is large, region by region."""
-    graph = canonicalize(ordered)  # the rewrites would make the names again that they gave it
-    regions = InRegions.of(graph, site)
-    return regions.bound(room) if regions else launches_of(site, site.request(graph), room)
+class Unsliced:
+    """A graph whose products are pairwise, to be bound as one Program, or if it is large, region by region."""
+
+    def __init__(self, ordered: Graph, site: Site, as_written: Graph | None = None) -> None:
+        """One Program is asked for `as_written` if that is given, so that its path can still be tuned."""
+        self._graph, self._site = canonicalize(ordered), site  # the rewrites would make their names again
+        self._staging, graph = Staging(self._graph, site, {}, {}), staged(self._graph)
+        pieces = pieces_of(graph, site.target) if is_large(graph) else None
+        self._regions = _InRegions(pieces, site) if pieces and len(pieces.steps) > 1 else None
+        self._program = (graph, site.for_parts) if self._staging or not as_written else (as_written, site)
+
+    def bound(self, room: int) -> Routine:
+        (graph, site), room = self._program, room - self._staging.bytes
+        routine = self._regions.bound(room) if self._regions else launches_of(site, site.request(graph), room)
+        return Staged(self._staging, self._graph, routine) if self._staging else routine
+
+    def within(self, room: Room) -> Routine | None:
+        """Nothing is planned if its host arrays and what passes between its regions are too large already."""
+        least_bytes = self._staging.bytes + (self._regions.least_bytes if self._regions else 0)
+        return None if least_bytes and not room.admits(least_bytes) else self.bound(room.given)
 
 
-class InRegions:
+class _InRegions:
     """A large graph that has been cut, and for which nothing has been planned yet."""
 
     def __init__(self, pieces: Pieces, site: Site) -> None:
@@ -50,12 +67,6 @@ class InRegions:
         self._held = held_bytes(lives, len(self._steps))
         self.least_bytes = peak_bytes([life._replace(last=life.last - 1) for life in lives])
         """The most that is alive between two steps. No workspace is less."""
-
-    @staticmethod
-    def of(canonical: Graph, site: Site) -> InRegions | None:
-        """None if the graph is one region."""
-        pieces = pieces_of(canonical, site.target) if is_large(canonical) else None
-        return InRegions(pieces, site) if pieces and len(pieces.steps) > 1 else None
 
     def bound(self, room: int) -> Routine:
         site, uses = self._site, list[Use]()

@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from fusec.ir.graph import Graph, Size
+from fusec.errors import FusecValueError
+from fusec.ir.graph import Size
 from fusec.passes.liveness import Pointer
 from fusec.passes.partition.axis_orders import AxisOrders
 from fusec.passes.partition.cutting import Part
+from fusec.passes.partition.host_arrays import staged
 from fusec.passes.partition.slice_grid import Tiles
 from fusec.passes.partition.slice_loop import LoopParts
 from fusec.passes.partition.slicing import Slicer
 from fusec.runtime.execute.collectives import sum_over_ranks
 from fusec.runtime.execute.progress import counting
-from fusec.runtime.execute.regions import routine_of
+from fusec.runtime.execute.regions import Unsliced
 from fusec.runtime.execute.routines import WANTED, Frame, Routine, Series, Site, Use
+from fusec.runtime.execute.staging import ClearedOnHost, Staging
 from fusec.support.scripts import Script
 
 
@@ -32,15 +35,21 @@ def sliced(slicer: Slicer, tiles: Tiles, site: Site, room: int, twins: Mapping[s
     ranks, origins = site.options.comm, {name: twins.get(origin, origin) for name, origin in slicer.origins.items()}
     orders = None if ranks else AxisOrders(slicer.graph, site.target)  # the ranks' totals must lie alike
     parts = LoopParts(slicer.graph, slicer.phases(tiles), tiles, origins, orders)
-    routine = partial(routine_of, site=site.for_parts, room=room - sum(parts.temporaries.values()))
+    room, runs_all = room - sum(parts.temporaries.values()), not (is_partial or ranks)
+    if is_partial and slicer.updates_in_pieces(tiles):
+        raise FusecValueError("this plan updates a host array slice by slice, so it runs only as a whole")
 
     def uses(part: Part) -> list[Use]:
-        return [Use(routine(part.graph), part.sources)] if part.graph.ops else []
+        return [Use(Unsliced(part.graph, site).bound(room), part.sources)] if part.graph.ops else []
 
-    loop = _Loop(parts, routine, site, is_partial)
+    loop = _Loop(parts, site, room, is_partial)
+    cleared_on_host = [
+        Use(ClearedOnHost(each, parts.whole), {each.name: Pointer(each.name, 0)})
+        for each in parts.cleared(runs_all, is_on_host=True)
+    ]
     titled = {
         "before the slices": uses(parts.before()),
-        "to clear the totals": uses(parts.clearing(runs_all=not (is_partial or ranks))),
+        "to clear the totals": uses(parts.clearing(runs_all)) + cleared_on_host,
         "in each slice": [Use(loop, {name: Pointer(name, 0) for name in loop.names})],
         "over the ranks": [sum_over_ranks(total, parts.whole, site) for total in parts.totals if ranks],
         "after the slices": uses(parts.after()),
@@ -55,15 +64,19 @@ def sliced(slicer: Slicer, tiles: Tiles, site: Site, room: int, twins: Mapping[s
 class _Loop(Routine):
     """The loop over slices. It has a routine for each kind of slice, and those differ only in their extents."""
 
-    def __init__(self, parts: LoopParts, routine: Callable[[Graph], Routine], site: Site, is_partial: bool) -> None:
+    def __init__(self, parts: LoopParts, site: Site, room: int, is_partial: bool) -> None:
         self._grid, self._flags, self._site, self._is_partial = parts.grid, parts.flags, site, is_partial
         slices = {kind: parts.one_slice(kind) for kind in self._grid.kinds()}
-        self._routines = {kind: routine(part.graph) for kind, part in slices.items()}
-        self._part = slices[self._grid.usual]
+        self._part, self._graphs = slices[self._grid.usual], {kind: part.graph for kind, part in slices.items()}
+        sources = {own: source.tensor_name for own, source in self._part.sources.items()}
+        self._staging = staging = Staging(self._part.graph, site, self._grid.tiles, sources)
+        self._routines = {
+            kind: Unsliced(staged(graph), site).bound(room - staging.bytes) for kind, graph in self._graphs.items()
+        }
         self._shapes = {each.name: each.shape for each in self._part.graph.arrays}
         self.names = list(dict.fromkeys(name for name, _ in self._part.sources.values() if name not in self._flags))
         self.slices = self._grid.slices
-        self.workspace_bytes = max(each.workspace_bytes for each in self._routines.values())
+        self.workspace_bytes = staging.bytes + max(each.workspace_bytes for each in self._routines.values())
 
     def emit(self, frame: Frame) -> None:
         """The loop is written into the script, in lines that Numba can compile too."""
@@ -72,7 +85,8 @@ class _Loop(Routine):
         is_plain = not (self._is_partial or options.comm or options.progress)
         numbers = f"range({script.name(self.slices)})" if is_plain else f"{script.name(self._own_numbers)}()"
         starts = {size: f"piece{number}" for number, size in enumerate(grid.tiles)}
-        with script.block(f"for slice_number in {numbers}:"):
+        in_slice = frame._replace(value_of=partial(self._value_of, script, starts, wholes))
+        with self._staging.around_slices(frame), script.block(f"for slice_number in {numbers}:"):
             for size, tile in grid.tiles.items():
                 step, pieces, length = map(script.name, (grid.steps[size], grid.pieces[size], tile))
                 script.lines.append(f"{starts[size]} = slice_number // {step} % {pieces} * {length}")
@@ -83,10 +97,10 @@ class _Loop(Routine):
                     if size in grid.short_starts
                 ]
                 with script.block(f"if {' and '.join(tests) or True}:"):
-                    routine.emit(frame._replace(value_of=partial(self._value_of, script, starts, wholes)))
+                    self._staging.emit_slice(in_slice, self._graphs[kind], routine)
 
     def contents(self) -> Sequence[object]:
-        return self._routines[self._grid.usual].contents()
+        return [*self._staging.contents(), *self._routines[self._grid.usual].contents()]
 
     def parts(self) -> Iterable[tuple[Routine, int]]:
         """All slices count, whichever rank runs them."""

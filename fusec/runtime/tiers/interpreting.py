@@ -32,6 +32,8 @@ class _Interpreter(Tier):
     first_seconds = warm_seconds = 0.0
 
     def routine(self, argument_map: ArgumentMap, graph: Graph, site: Site, partition: Partition, room: Room) -> Routine:
+        if argument_map.is_streamed:
+            raise Declined("its host arrays do not fit")
         routine = interpret(graph, site)
         if not room.admits(routine.workspace_bytes):
             raise Declined("its workspace does not fit")
