@@ -59,16 +59,20 @@ class GpuSpace(ScheduleSpace[GpuSchedule]):
         return (1,) if self.atoms == [NO_ATOM] else _STAGES
 
     def raster(self, nest: Nest, schedule: GpuSchedule) -> Raster:
-        estimate = self.cost(schedule)
-        assert isinstance(estimate, GpuEstimate)
+        estimate = self._final_estimate(schedule)
         occupancy = estimate.occupancy
         resident = blocks_to_ask_for(schedule.threads, occupancy.resident, occupancy.register_bytes, self.target)
         return raster_for(nest, estimate.layouts, resident * self.target.processors)
 
     def lower(self, nest: Nest, schedule: GpuSchedule, facts: Facts) -> Lowered:
-        estimate = self.cost(schedule)
+        occupancy = self._final_estimate(schedule).occupancy
+        return lower_kernel(nest, schedule, facts, self.target, occupancy, self.surplus_bytes)
+
+    def _final_estimate(self, schedule: GpuSchedule) -> GpuEstimate:
+        """It is kept, because both the raster and the lowering need it."""
+        estimate = self.memo.recall(schedule, self.cost, schedule)
         assert isinstance(estimate, GpuEstimate)
-        return lower_kernel(nest, schedule, facts, self.target, estimate.occupancy, self.surplus_bytes)
+        return estimate
 
     def _estimate(self, nest: Nest, schedule: GpuSchedule) -> GpuEstimate:
         return GpuEstimate(nest, schedule, self.facts, self.target, self.memo, self.surplus_bytes)
