@@ -24,6 +24,16 @@ class Script:
         self.objects.append(value)
         return f"k{len(self.objects) - 1}"
 
+    def split(self, text: str) -> tuple[str, Any]:
+        """An expression as what only a run can tell, which may be nothing, and the objects that are added to it."""
+        rest, _, last = text.rpartition(" + ")
+        if not (last[:1] == "k" and last[1:].isdecimal()):
+            return text, 0
+        if not rest:
+            return "", self.objects[int(last[1:])]
+        variable, known = self.split(rest)
+        return variable, known + self.objects[int(last[1:])]
+
     @contextmanager
     def block(self, heading: str) -> Iterator[None]:
         """The lines that are added meanwhile become the body of a loop or a branch."""

@@ -10,8 +10,9 @@ import pytest
 jax = pytest.importorskip("jax")
 pytest.importorskip("cuda.bindings")
 from fusec.integrations.jax import handlers  # noqa: E402
-from fusec.integrations.jax.itineraries import CheckStep, Itinerary, KernelStep, Word  # noqa: E402
+from fusec.integrations.jax.itineraries import Itinerary  # noqa: E402
 from fusec.runtime.devices import cuda  # noqa: E402
+from fusec.runtime.devices.itineraries import CheckStep, KernelStep, Word  # noqa: E402
 
 STREAM, OPERAND, RESULT, WORKSPACE = 0x51, 0x1000, 0x2000, 0x3010
 STEPS = (

@@ -9,6 +9,7 @@ a missing wait gives a wrong result. Freed memory is used again on its stream, a
 import ctypes
 import sys
 import threading
+import traceback
 import weakref
 from collections import defaultdict, deque
 from contextlib import contextmanager
@@ -131,6 +132,12 @@ def allocate_pinned(size, flags):
     return OK, memory.ctypes.data
 
 
+def allocate_unpooled(size):
+    memory = alloc(size)
+    unpooled[memory.ptr] = memory
+    return OK, memory.ptr
+
+
 def empty_pinned(shape, dtype=float):
     allocate_pinned(int(np.prod(shape)) * np.dtype(dtype).itemsize, 0)
     return pinned[-1].view(dtype).reshape(shape)
@@ -191,7 +198,7 @@ class ThreadState(threading.local):
 
 state = ThreadState()
 allocations = weakref.WeakValueDictionary()
-kernels, captures, pools, pinned = {}, {}, defaultdict(list), []
+kernels, functions, captures, unpooled, pools, pinned = {}, {}, {}, {}, defaultdict(list), []
 
 
 def context_of(card):
@@ -402,6 +409,25 @@ def launch_kernel(config, function, parameters, extra):
     return (OK,)
 
 
+@ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_size_t] * 4)
+def launch_natively(config, function, parameters, extra):
+    try:
+        return int(launch_kernel(real_driver.CUlaunchConfig(_ptr=config), functions[function], parameters, extra)[0])
+    except Exception:  # ctypes would drop it
+        traceback.print_exc()
+        return int(Status.CUDA_ERROR_UNKNOWN)
+
+
+def address_of_function(name, version, flags):
+    return OK, ctypes.cast({b"cuLaunchKernelEx": launch_natively}[name], ctypes.c_void_p).value
+
+
+class Function(SimpleNamespace):
+    def __int__(self):
+        functions[id(self)] = self
+        return id(self)
+
+
 def encode_tensor_map(dtype, rank, address, *others):
     """The emulator reads the kernel's own parameters instead."""
     words = (ctypes.c_uint64 * 16)(address)
@@ -416,7 +442,7 @@ def exchange_capture_mode(mode):
 def load_module(image):
     if captures and state.capture_mode.name != "CU_STREAM_CAPTURE_MODE_RELAXED":
         return (Status.CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED,)
-    return OK, SimpleNamespace(kernel=kernels[image], context=state.contexts[-1], shared_limit=48 << 10)
+    return OK, Function(kernel=kernels[image], context=state.contexts[-1], shared_limit=48 << 10)
 
 
 def set_attribute(function, attribute, value):
@@ -461,6 +487,7 @@ def pytest_configure():
         cuFuncSetAttribute=set_attribute,
         CUlaunchConfig=real_driver.CUlaunchConfig,
         cuLaunchKernelEx=launch_kernel,
+        cuGetProcAddress=address_of_function,
         cuTensorMapEncodeTiled=in_context(encode_tensor_map),
         **{name: value for name, value in vars(real_driver).items() if name.startswith(("CUtensorMap", "cuuint"))},
         CUresult=Status,
@@ -482,6 +509,8 @@ def pytest_configure():
         cuEventDestroy=lambda event: (OK,),
         cuCtxSynchronize=in_context(drain_all),
         CU_MEMHOSTALLOC_DEVICEMAP=real_driver.CU_MEMHOSTALLOC_DEVICEMAP,
+        cuMemAlloc=in_context(allocate_unpooled),
+        cuMemFree=lambda address: (OK, unpooled.pop(address)),
         cuMemHostAlloc=in_context(allocate_pinned),
         cuMemHostGetDevicePointer=in_context(lambda address, flags: (OK, address)),
         CUpointer_attribute=real_driver.CUpointer_attribute,

@@ -37,7 +37,12 @@ def torch():
 def test_against_a_fake_driver():
     pytest.importorskip("cuda.bindings")
     selection = "-q -p tests.kits.fake_cuda -m gpu -k 'not (torch or jax or numba or worker or fill_needs)'"
-    others = "tests/runtime/test_foreign.py", "tests/runtime/test_streaming.py", "tests/runtime/tiers/test_gpus.py"
+    others = (
+        "tests/runtime/test_foreign.py",
+        "tests/runtime/test_streaming.py",
+        "tests/runtime/test_launch_runs.py",
+        "tests/runtime/tiers/test_gpus.py",
+    )
     report = run_python("-m", "pytest", __file__, *others, PYTEST_ADDOPTS=selection)
     assert "passed" in report and "skipped" not in report
 

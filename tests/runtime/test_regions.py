@@ -28,6 +28,11 @@ def layers(count, x, w):
     return x
 
 
+def choices_of(plan):
+    """On a GPU, two schedules may have the same source, and differ in their launches alone."""
+    return [each.artifact.plan_choices for each, _ in own_programs(plan._launchers[0].routine)]
+
+
 @pytest.fixture
 def short_regions(monkeypatch):
     """Regions of two sums, which are quick to plan."""
@@ -116,11 +121,10 @@ def test_a_plan_of_parts_can_be_tuned_and_given(device, short_regions, monkeypat
         patch.setenv("FUSEC_CACHE_DIR", str(tmp_path))
         tuned = function.tune(*placed, population=2, generations=1, seconds=600, progress=False)
         assert tuned.tuning.microseconds < 1000 and function.plan(*placed).kernels == tuned.kernels
-        # On a GPU, two schedules may differ in their launches alone.
-        assert tuned.kernels != untuned.kernels or device.name == "cuda"
+        assert choices_of(tuned) != choices_of(untuned)
     records.forget_records()
     given = function.with_options(schedule=tuned).plan(*placed)
-    assert given.kernels == tuned.kernels
+    assert choices_of(given) == choices_of(tuned) and given.kernels == tuned.kernels
     np.testing.assert_allclose(device.get(given(*placed)), layers(count, x, W), atol=1e-12)
     with pytest.raises(ValueError, match="schedule= is a plan for"):
         function.with_options(schedule=tuned)(placed[0][0], placed[1])

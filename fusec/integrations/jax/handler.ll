@@ -1,4 +1,4 @@
-; A handler of XLA's foreign function interface, which makes the launches that its table lists. It never takes the GIL.
+; A handler of XLA's foreign function interface, which walks an itinerary on XLA's buffers. It never takes the GIL.
 ;
 ; These types mirror the beginnings of those in xla/ffi/api/c_api.h. Each starts with its size and its extensions.
 %Buffers = type { i64, ptr, i64, ptr, ptr }                  ; count, kinds, buffers
@@ -11,19 +11,10 @@
 %Extension = type { i64, i32, ptr, ptr }                     ; size, kind, next, metadata
 %Metadata = type { i64, %Version, i32 }                      ; size, version, traits
 
-; The driver's CUlaunchConfig: the grid, the block, shared bytes, stream, attributes and their count.
-%Launch = type { [3 x i32], [3 x i32], i32, ptr, ptr, i32 }
+; `fusec_walk` of runtime/devices/itineraries.ll, its table, and whether that is for a GPU.
+%Itinerary = type { ptr, ptr, i64 }
 
-; The count of steps, the most words in one, and the function that launches. On a GPU, also the one that copies to the
-; host, and the Launch that each kernel's own starts from.
-%Table = type { i64, i64, ptr, ptr, ptr }
-; A kernel, its blocks, threads and shared bytes, and the count of its words, which follow. A check has no kernel, and
-; its messages in place of the bytes.
-%Step = type { ptr, i64, i64, i64, i64 }
-; A buffer's number or -1, and what is added to its address.
-%Word = type { i64, i64 }
-
-@fusec_table = global ptr null
+@fusec_itinerary = global %Itinerary zeroinitializer
 @refusal = private constant [31 x i8] c"fusec could not start a kernel\00"
 
 define ptr @fusec_handle(ptr %frame) nounwind {
@@ -53,21 +44,30 @@ run:
 ; Gives null or an error.
 define internal ptr @run(ptr %frame) nounwind {
 entry:
-  %start = load ptr, ptr @fusec_table
-  %table = load %Table, ptr %start
-  %count = extractvalue %Table %table, 0
-  %most_words = extractvalue %Table %table, 1
-  %launch = extractvalue %Table %table, 2
-  %copy = extractvalue %Table %table, 3
-  %parameters = alloca i64, i64 %most_words, align 16
-  %parameter_list = alloca ptr
-  store ptr %parameters, ptr %parameter_list
+  %itinerary = load %Itinerary, ptr @fusec_itinerary
+  %walk = extractvalue %Itinerary %itinerary, 0
+  %table = extractvalue %Itinerary %itinerary, 1
+  %gpu_flag = extractvalue %Itinerary %itinerary, 2
+  %operand_count_field = getelementptr %Frame, ptr %frame, i64 0, i32 5, i32 2
+  %result_count_field = getelementptr %Frame, ptr %frame, i64 0, i32 6, i32 2
+  %operand_count = load i64, ptr %operand_count_field
+  %result_count = load i64, ptr %result_count_field
+  %count = add i64 %operand_count, %result_count
+  %bases = alloca i64, i64 %count
+  %message_slot = alloca ptr
   %stream_request = alloca %StreamRequest
   store %StreamRequest { i64 32, ptr null, ptr null, ptr null }, ptr %stream_request
-  %verdict_copy = alloca i32
-  %configuration = alloca %Launch
-  %first_step = getelementptr %Table, ptr %start, i64 1
-  %is_gpu = icmp ne ptr %copy, null
+  br label %locate
+locate: ; there is always a workspace
+  %number = phi i64 [0, %entry], [%located, %locate]
+  %address = call i64 @address(ptr %frame, i64 %number)
+  %base = getelementptr i64, ptr %bases, i64 %number
+  store i64 %address, ptr %base
+  %located = add i64 %number, 1
+  %has_all = icmp eq i64 %located, %count
+  br i1 %has_all, label %choose, label %locate
+choose:
+  %is_gpu = icmp ne i64 %gpu_flag, 0
   br i1 %is_gpu, label %ask, label %begin
 ask:
   %stream_error = call ptr @ask_for_stream(ptr %frame, ptr %stream_request)
@@ -78,99 +78,17 @@ no_stream:
 begin:
   %stream_field = getelementptr %StreamRequest, ptr %stream_request, i64 0, i32 3
   %stream = load ptr, ptr %stream_field
-  br label %next
-next:
-  %done = phi i64 [0, %begin], [%more_done, %advance]
-  %place = phi ptr [%first_step, %begin], [%later, %advance]
-  %is_end = icmp eq i64 %done, %count
-  br i1 %is_end, label %end, label %prepare
-prepare:
-  %step = load %Step, ptr %place
-  %kernel = extractvalue %Step %step, 0
-  %blocks = extractvalue %Step %step, 1
-  %threads = extractvalue %Step %step, 2
-  %shared = extractvalue %Step %step, 3
-  %word_count = extractvalue %Step %step, 4
-  %words = getelementptr %Step, ptr %place, i64 1
-  call void @fill(ptr %frame, ptr %words, i64 %word_count, ptr %parameters)
-  %is_check = icmp eq ptr %kernel, null
-  br i1 %is_check, label %check, label %choose
-choose:
-  br i1 %is_gpu, label %on_gpu, label %on_cpu
-on_cpu:
-  %succeeded = call i32 %launch(ptr %kernel, ptr %parameters, i64 %blocks, i64 %threads)
-  %has_run = icmp ne i32 %succeeded, 0
-  br i1 %has_run, label %advance, label %refused
-on_gpu:
-  %grid = trunc i64 %blocks to i32
-  %block = trunc i64 %threads to i32
-  %bytes = trunc i64 %shared to i32
-  %common_address = extractvalue %Table %table, 4
-  %common = load %Launch, ptr %common_address
-  %with_grid = insertvalue %Launch %common, i32 %grid, 0, 0
-  %with_block = insertvalue %Launch %with_grid, i32 %block, 1, 0
-  %with_bytes = insertvalue %Launch %with_block, i32 %bytes, 2
-  %own = insertvalue %Launch %with_bytes, ptr %stream, 3
-  store %Launch %own, ptr %configuration
-  %status = call i32 %launch(ptr %configuration, ptr %kernel, ptr %parameter_list, ptr null)
-  %is_launched = icmp eq i32 %status, 0
-  br i1 %is_launched, label %advance, label %refused
-check:
-  %verdict_address = load ptr, ptr %parameters
-  br i1 %is_gpu, label %fetch, label %judge
-fetch: ; a copy to memory that is not pinned has ended on return
-  %copy_status = call i32 %copy(ptr %verdict_copy, ptr %verdict_address, i64 4, ptr %stream)
-  %is_copied = icmp eq i32 %copy_status, 0
-  br i1 %is_copied, label %judge, label %refused
-judge:
-  %on_host = phi ptr [%verdict_address, %check], [%verdict_copy, %fetch]
-  %verdict = load i32, ptr %on_host
-  %has_passed = icmp eq i32 %verdict, 0
-  br i1 %has_passed, label %advance, label %out_of_range
-advance:
-  %more_done = add i64 %done, 1
-  %later = getelementptr %Word, ptr %words, i64 %word_count
-  br label %next
+  %status = call i32 %walk(ptr %table, ptr %bases, ptr %stream, ptr %message_slot)
+  switch i32 %status, label %refused [i32 0, label %end  i32 -1, label %out_of_range]
 end:
   ret ptr null
 out_of_range:
-  %messages = inttoptr i64 %shared to ptr
-  %number = sub i32 %verdict, 1
-  %message_field = getelementptr ptr, ptr %messages, i32 %number
-  %message = load ptr, ptr %message_field
+  %message = load ptr, ptr %message_slot
   %range_error = call ptr @error(ptr %frame, ptr %message, i32 11)
   ret ptr %range_error
 refused:
   %internal_error = call ptr @error(ptr %frame, ptr @refusal, i32 13)
   ret ptr %internal_error
-}
-
-define internal void @fill(ptr %frame, ptr %words, i64 %count, ptr %parameters) nounwind {
-entry:
-  br label %next
-next:
-  %number = phi i64 [0, %entry], [%filled, %store]
-  %is_end = icmp eq i64 %number, %count
-  br i1 %is_end, label %end, label %read
-read:
-  %place = getelementptr %Word, ptr %words, i64 %number
-  %word = load %Word, ptr %place
-  %buffer = extractvalue %Word %word, 0
-  %value = extractvalue %Word %word, 1
-  %is_absolute = icmp slt i64 %buffer, 0
-  br i1 %is_absolute, label %store, label %locate
-locate:
-  %address = call i64 @address(ptr %frame, i64 %buffer)
-  br label %store
-store:
-  %base = phi i64 [0, %read], [%address, %locate]
-  %sum = add i64 %base, %value
-  %slot = getelementptr i64, ptr %parameters, i64 %number
-  store i64 %sum, ptr %slot
-  %filled = add i64 %number, 1
-  br label %next
-end:
-  ret void
 }
 
 ; The results are numbered after the operands. The last is the workspace, which starts on a cache line.

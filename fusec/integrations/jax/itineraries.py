@@ -14,7 +14,8 @@ from fusec.passes.liveness import aligned
 from fusec.passes.plan.binding import Launch
 from fusec.runtime.arrays.base import CACHE_LINE
 from fusec.runtime.devices.cpu import Cpu
-from fusec.runtime.devices.parameters import address_slots, gpu_packing, packing
+from fusec.runtime.devices.itineraries import CheckStep, KernelStep, Word, address_of, located, words_of
+from fusec.runtime.devices.parameters import gpu_packing, packing
 from fusec.runtime.execute.checks import VERDICT
 from fusec.runtime.execute.compiled import Compiled
 from fusec.runtime.execute.constants import Constant
@@ -22,33 +23,6 @@ from fusec.runtime.execute.forms import Form, Partition, bind
 from fusec.runtime.execute.routines import Frame
 from fusec.support.caches import MachineCode, digest
 from fusec.support.scripts import Script
-
-# The launches are made on addresses that lie far apart and above all real ones, so that each tells its buffer.
-_FIRST_ADDRESS, _SPACING = 1 << 60, 1 << 44
-
-
-class Word(NamedTuple):
-    """A parameter. It is added to the address of a buffer, unless that is None."""
-
-    buffer: int | None
-    value: int
-
-
-class KernelStep(NamedTuple):
-    image: bytes
-    blocks: int
-    threads: int
-    """On a GPU those of a block, and on a CPU those that share the blocks."""
-    shared_bytes: int
-    words: tuple[Word, ...]
-
-
-class CheckStep(NamedTuple):
-    """Ends the call with a message, unless the VERDICT is 0."""
-
-    messages: tuple[str, ...]
-    words: tuple[Word, ...]
-    """The address of the VERDICT."""
 
 
 class Itinerary(NamedTuple):
@@ -70,22 +44,16 @@ class Itinerary(NamedTuple):
         return digest(repr(self.result_bytes), *map(repr, self.steps))[:32]
 
 
-def address_of(position: int) -> int:
-    """The made-up address of the argument or result at a position."""
-    return _FIRST_ADDRESS + position * _SPACING
-
-
 def itinerary_of(form: Form) -> Itinerary:
     """Binds a graph whose arguments are dense arrays at their made-up addresses, and notes what a call launches."""
     [(argument_map, routine, checker)] = bind(form, Compiled(), Partition())
     device, steps = argument_map.site.device, list[KernelStep | CheckStep]()
     tables = [*routine.constants, *(checker.routine.constants if checker else ())]
-    located, device_id = partial(_located, tables), argument_map.library.device_id
+    locate, device_id = partial(_located, tables), argument_map.library.device_id
     pack = packing if device_id is None else partial(gpu_packing, device_id=device_id)
 
     def note(code: MachineCode, kernel: Kernel, launch: Launch, packed: bytes) -> None:
-        values, addresses = np.frombuffer(packed, np.int64).tolist(), address_slots(kernel)
-        words = [located(value) if slot in addresses else Word(None, value) for slot, value in enumerate(values)]
+        words = words_of(kernel, packed, locate)
         threads = device.threads(launch) if isinstance(device, Cpu) else kernel.threads
         steps.append(KernelStep(code.image, launch.blocks, threads, kernel.shared_bytes, tuple(words)))
 
@@ -102,13 +70,13 @@ def itinerary_of(form: Form) -> Itinerary:
     frame = Frame(script := Script(["stream"]), value_of, str(workspace), emit_launch)
     if checker:
         checker.emit_verdict(frame, str(workspace + used))
-        check = CheckStep(checker.messages, (located(workspace + used),))
+        check = CheckStep(checker.messages, (locate(workspace + used),))
         script.lines.append(f"{script.name(steps.append)}({script.name(check)})")
         used += VERDICT.dtype.itemsize
     routine.emit(frame)
     script.function("return")(0)
 
-    given, touched = argument_map.given_count, {word.buffer for step in steps for word in step.words}
+    given, touched = argument_map.given_count, {word.base for step in steps for word in step.words}
     operands = tuple([at for at in range(given) if at in touched])
     buffers = [*operands, *[~number for number in range(len(tables))], *range(given, len(argument_map.arguments) + 1)]
     numbers = {at: number for number, at in enumerate(buffers)}
@@ -119,9 +87,9 @@ def itinerary_of(form: Form) -> Itinerary:
 
 
 def _located(tables: Sequence[Constant], address: int) -> Word:
-    """Its buffer is a position, or the complement of a table's number. An offset may be negative."""
-    if (position := round((address - _FIRST_ADDRESS) / _SPACING)) >= 0:
-        return Word(position, address - address_of(position))
+    """Its base is a position, or the complement of a table's number."""
+    if (word := located(address)).base is not None:
+        return word
     for number, table in enumerate(tables):
         if 0 <= address - table.address < table.values.nbytes:
             return Word(~number, address - table.address)
@@ -129,5 +97,5 @@ def _located(tables: Sequence[Constant], address: int) -> Word:
 
 
 def _renumbered(step: KernelStep | CheckStep, numbers: dict[int, int]) -> KernelStep | CheckStep:
-    words = [word if word.buffer is None else word._replace(buffer=numbers[word.buffer]) for word in step.words]
+    words = [word if word.base is None else word._replace(base=numbers[word.base]) for word in step.words]
     return step._replace(words=tuple(words))

@@ -12,9 +12,10 @@ from jax.interpreters import mlir
 
 from fusec.integrations.jax.chains import Chain, type_of
 from fusec.integrations.jax.handlers import handler_for
-from fusec.integrations.jax.itineraries import address_of, itinerary_of
+from fusec.integrations.jax.itineraries import itinerary_of
 from fusec.runtime.arrays import Strided
 from fusec.runtime.arrays.numpy import NumPy
+from fusec.runtime.devices.itineraries import address_of
 from fusec.runtime.dispatch.aliases import without_twins
 from fusec.runtime.execute.forms import Form
 from fusec.support.forks import delaying_forks

@@ -20,6 +20,9 @@ class _Absent:
         self.toolchain: Toolchain = _cpu(machine).toolchain if isinstance(machine, int) else machine
         self.exclusions, self.emit_launch = exclusions, _refuse
 
+    def emit_run(self, *_: Any) -> None:
+        _refuse()
+
     def prepare(self, step: Routed, call: LibraryCall, may_round: bool) -> Prepared:
         """A GPU's libraries are taken to accept every call. If they do not, the call's process sends another job."""
         return self._cpu.prepare(step, call, may_round) if self._cpu else Prepared(_refuse, 0)

@@ -6,7 +6,7 @@ import ctypes
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from importlib.util import find_spec
 from typing import Any
 
@@ -21,6 +21,7 @@ from fusec.passes.plan.choices import LibraryExclusion
 from fusec.passes.plan.library_routes import CUBLAS, CUTENSOR, LIBRARIES, Routed
 from fusec.runtime.devices import cuda_driver
 from fusec.runtime.devices.parameters import gpu_packing
+from fusec.runtime.devices.pending import PendingLaunch
 from fusec.runtime.devices.vendors import Missing, Prepared, Vendor
 from fusec.runtime.devices.vendors.cublas import Cublas
 from fusec.runtime.devices.vendors.cutensor import Cutensor
@@ -67,6 +68,28 @@ class Gpu:
             f"{script.name(layout.pack_into)}(buffer, {_POINTER_BYTES}, {packed})",
             f"status, = {launch_kernel}({configuration}, {function}, address, 0)",
             f"if status: raise {script.name(cuda_driver.refusal)}('cuLaunchKernelEx', status)",
+        ]
+
+    def emit_run(self, script: Script, launches: Sequence[PendingLaunch]) -> None:
+        from fusec.runtime.devices.itineraries import Table, steps_of  # it brings LLVM
+
+        if (device := self._device) is None:
+            self.emit_launch(script, *launches[0])
+            return
+        packing = partial(gpu_packing, device_id=device.number)
+        steps, bases = steps_of(script, launches, packing, lambda kernel, _: kernel.threads)
+        script.name(common := common_configuration(device.number))  # keeps it
+        table = Table(
+            steps,
+            lambda step: int(device.function(step.image, step.shared_bytes)),
+            launch=cuda_driver.address_of("cuLaunchKernelEx"),
+            common=common.getPtr(),
+        )
+        refusal, as_result = map(script.name, (cuda_driver.refusal, cuda_driver.bindings().CUresult))
+        script.lines += [
+            f"{script.name(device.per_thread)}.parameters",  # gives a new thread its context
+            f"status = {table.emit_walk(script, bases)}",
+            f"if status: raise {refusal}('cuLaunchKernelEx', {as_result}(status))",
         ]
 
     def prepare(self, step: Routed, call: LibraryCall, may_round: bool) -> Prepared:

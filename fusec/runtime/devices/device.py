@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from fusec.passes.plan.binding import Launch, LibraryCall
     from fusec.passes.plan.choices import LibraryExclusion
     from fusec.passes.plan.library_routes import Routed
+    from fusec.runtime.devices.pending import PendingLaunch
     from fusec.runtime.devices.vendors import Prepared
 
 
@@ -35,6 +36,9 @@ class Device(Protocol):
 
     @property
     def emit_launch(self) -> LaunchEmitter: ...
+
+    def emit_run(self, script: Script, launches: Sequence[PendingLaunch], /) -> None:
+        """Adds the lines that make these launches from native code."""
 
     def prepare(self, step: Routed, call: LibraryCall, may_round: bool) -> Prepared:
         """Raises a Refusal if the library cannot take the call."""

@@ -69,7 +69,7 @@ def _start_of_maps(kernel: Kernel) -> int:
 
 def _packing(kernel: Kernel, launch: Launch) -> _Packing:
     formats, runs, start = ["="], [], 0
-    entries = zip_longest(map(_slot, kernel.parameters), launch.arguments)
+    entries = zip_longest(map(slot_format, kernel.parameters), launch.arguments)
     for is_constant, run in groupby(entries, lambda entry: isinstance(entry[1], int)):
         slots = [slot for slot, _ in run]
         formats += [f"{8 * len(slots)}s"] if is_constant else slots
@@ -78,7 +78,7 @@ def _packing(kernel: Kernel, launch: Launch) -> _Packing:
     return _Packing(kernel, Struct("".join(formats)), runs)
 
 
-def _slot(parameter: Buffer | Var) -> str:
+def slot_format(parameter: Buffer | Var) -> str:
     """Each parameter is at the start of 8 bytes."""
     dtype = DType.INT64 if isinstance(parameter, Buffer) else parameter.dtype
     return f"{_FORMATS[dtype.kind][dtype.itemsize.bit_length() - 1]}{8 - dtype.itemsize}x"

@@ -11,6 +11,7 @@ from fusec.runtime.arrays import NUMPY, Strided
 from fusec.runtime.devices.streams import keep_if_captured
 from fusec.runtime.execute.argument_maps import ArgumentMap
 from fusec.runtime.execute.checks import Checker
+from fusec.runtime.execute.launch_runs import LaunchRuns
 from fusec.runtime.execute.progress import counting
 from fusec.runtime.execute.routines import Frame, Routine
 from fusec.runtime.execute.scalars import converter
@@ -45,7 +46,8 @@ class Launcher:
 
         self._emit_preamble()
         workspace = f"v{len(arguments)}" if self.workspace_bytes else "0"
-        frame = Frame(script, self._value_of, workspace, site.emit_launch)
+        runs = LaunchRuns(site)
+        frame = Frame(script, self._value_of, workspace, runs.mark)
         if count:
             script.lines.append(f"began = {script.name(perf_counter)}()")
         if checker:
@@ -58,6 +60,7 @@ class Launcher:
             routine.emit(frame)
         if count:
             script.lines.append(f"{script.name(count)}({script.name(perf_counter)}() - began)")
+        runs.emit(script)
 
     @property
     def artifact(self) -> Artifact:

@@ -49,9 +49,6 @@ class Site(NamedTuple):
         ranks = self.options.comm
         return self.stand_in or device_for(self.library.device_id, self.options.target, ranks.cores if ranks else None)
 
-    def emit_launch(self, *arguments: Any) -> None:
-        self.device.emit_launch(*arguments)
-
     @property
     def target(self) -> Target:
         return self.device.toolchain.target
