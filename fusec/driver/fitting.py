@@ -172,5 +172,5 @@ class SlicingSearch(Generic[Bound]):
     def _bound(self, coarsest: Slicing) -> Fit[Bound]:
         slicing = self.slicer.at_least(self.fewest_slices, coarsest)
         bound = self.bind(slicing.tiles)
-        cuts = Cuts(self.slicer.ordered, (slicing.tiles,))
+        cuts = Cuts(self.slicer.ordered, (slicing.tiles,), recomputes=self.slicer.recomputes)
         return Fit(bound, cuts, max(coarsest.peak_bytes, bound.workspace_bytes), slicing.microseconds)

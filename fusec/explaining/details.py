@@ -60,7 +60,7 @@ def _slices(slices: Slices, follower: Follower) -> Iterator[str]:
     letters, extents = follower.glossary(slicer.graph).letters_by_size, slicer.graph.extents
     cuts = [f"index {letters[size]} ({extents[size]}) in pieces of {tile}" for size, tile in tiles.items()]
     yield f"{Grid(tiles, extents).slices:,} slices: {', '.join(cuts)}"
-    ratio, once = slicer.points(tiles) / slicer.points({}), len(slicer.phases(tiles).before)
+    ratio, once = slicer.points(tiles) / slicer.points({}), sum(len(each.before) for each in slicer.passes(tiles))
     yield f"slicing costs {ratio:.3g} times the arithmetic; steps that no slice changes, and that run once: {once}"
 
 

@@ -8,6 +8,7 @@ import pytest
 
 import fusec
 from benchmarks.lattices import lattice
+from fusec.runtime.execute.launches import leaves_of
 from tests.kits.runtime_kit import assert_same, whole
 
 
@@ -73,3 +74,29 @@ def test_slices_that_cost_much_get_a_path_of_their_own():
     greedy = opt_einsum.contract_path(subscripts, *operands, optimize="greedy")[1]
     assert plan.slices > 1 and plan.workspace_bytes <= 150_000 and plan.flops < greedy.opt_cost
     np.testing.assert_allclose(plan(*operands), opt_einsum.contract(subscripts, *operands))
+
+
+def rescaled(a, b):
+    v = np.tanh(a @ b)
+    return v * np.cos(v.sum()), ((v - v.mean()) * v).sum(1) / (v - v.mean() > 0).sum()
+
+
+def test_a_temporary_that_is_needed_after_its_own_sum_is_computed_again(device):
+    operands = whole(96, 5) / 4, whole(5, 80) / 4
+    function, placed = fusec.fuse(rescaled, backend="library"), list(map(device.put, operands))
+    plan = function.with_options(memory_limit=20_000).plan(*placed)
+    assert plan.workspace_bytes <= 20_000 and plan.flops <= 2 * function.plan(*placed).flops
+    for got, wanted in zip(plan(*placed), rescaled(*operands), strict=True):
+        np.testing.assert_allclose(device.get(got), wanted, atol=1e-12)
+
+
+def test_a_sum_that_is_computed_again_has_the_same_kernel():
+    def function(a, b):
+        v = a @ b
+        return v * np.cos(v.sum())
+
+    plan = fusec.fuse(function, memory_limit=20_000, backend="generated").plan(whole(96, 50), whole(50, 80))
+    products = [
+        each for each, _ in leaves_of(plan._launchers[0].routine) if len(each.request.traced.ops[0].indices) == 3
+    ]
+    assert len(products) == 2 and products[0].artifact is products[1].artifact

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from fusec.ir.expr import Apply, Expr, walk
@@ -23,6 +23,8 @@ class Phases(NamedTuple):
     """The Ops that need finished sums."""
     summed: dict[Tensor, Loops]
     """For each tensor of `each`, the loops over whose pieces it still has to be added up."""
+    kept: Sequence[Tensor] = ()
+    """The results that a later pass over the slices reads."""
 
 
 def phases_of(

@@ -30,6 +30,8 @@ class Cuts(NamedTuple):
     """There is one for each section. It is empty if that has no loop."""
     largest_whole: int | None = None
     """The bytes of the largest temporary that may pass between sections, or None if there is one section."""
+    recomputes: bool = False
+    """Whether a loop may make several passes over its slices."""
 
 
 class Division:

@@ -22,8 +22,9 @@ class LoopParts:
         self, graph: Graph, phases: Phases, tiles: Tiles, origins: Mapping[str, str], orders: AxisOrders | None
     ) -> None:
         self.grid, self._phases, self._origins = Grid(tiles, graph.extents), phases, origins
-        self._hoisted = needed_later(phases.before, phases.each + phases.after, graph.outputs)
-        self.totals = needed_later(phases.each, phases.after, graph.outputs)
+        wanted = *graph.outputs, *phases.kept
+        self._hoisted = needed_later(phases.before, phases.each + phases.after, wanted)
+        self.totals = needed_later(phases.each, phases.after, wanted)
         temporaries = [tensor for tensor in self._hoisted + self.totals if tensor not in graph.outputs]
         self.temporaries = {tensor.name: bytes_of(tensor, graph.extents) for tensor in temporaries}
         axes = {each: orders.of(each) if orders else range(len(each.shape))[::-1] for each in temporaries}
@@ -63,7 +64,8 @@ class LoopParts:
         return Part(replace(graph, views=views), sources)
 
     def after(self) -> Part:
-        rest = [tensor for tensor in self.whole.outputs if tensor not in self._hoisted + self.totals]
+        made = {op.out for op in self._phases.after}
+        rest = [tensor for tensor in self.whole.outputs if tensor in made]
         return cut(self.whole, self._phases.after, rest, self._origins)
 
     def _adding_ops(self) -> list[Op]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import count, pairwise
 from math import log, prod
 from typing import NamedTuple
@@ -17,6 +18,7 @@ from fusec.passes.liveness import Life, aligned, peak_bytes
 from fusec.passes.partition.cutting import needed_later
 from fusec.passes.partition.host_arrays import buffer_count, copy_us, host_arrays, piece_key
 from fusec.passes.partition.phases import Phases, obstacles, phases_of
+from fusec.passes.partition.recomputing import in_passes
 from fusec.passes.partition.slice_grid import Grid, Tiles
 from fusec.passes.rewrite.canonical import canonicalize, renamed_sizes
 from fusec.passes.roofline import unfused_us
@@ -65,13 +67,22 @@ class Slicer:
     """
 
     def __init__(
-        self, ordered: Graph, target: Target, late: Collection[str] = (), workers: int = 1, is_shared: bool = False
+        self,
+        ordered: Graph,
+        target: Target,
+        late: Collection[str] = (),
+        workers: int = 1,
+        is_shared: bool = False,
+        recomputes: bool = False,
     ) -> None:
-        """A `late` input on the host is updated piece by piece, unless the slices are shared among ranks."""
+        """A `late` input on the host is updated piece by piece, unless the slices are shared among ranks.
+
+        If it `recomputes`, what needs a finished sum and pieces too gets another pass over the slices.
+        """
         separate, self.origins = _with_separate_reads(without_tables(ordered))
         self.graph = graph = canonicalize(separate)
         self._sizes = dict(renamed_sizes(separate, graph))
-        self.ordered, self._effort = ordered, 0
+        self.ordered, self.recomputes, self._effort = ordered, recomputes, 0
         self._estimates: dict[tuple[tuple[Size, int], ...], Slicing] = {}
         self._target, self._workers, self._fixed = target, workers, obstacles(graph)
         self._late = {name for name, origin in self.origins.items() if origin in late}
@@ -85,19 +96,22 @@ class Slicer:
 
     def points(self, tiles: Tiles) -> int:
         """The arithmetic of all slices. What does not depend on a sliced index is done again for each of its pieces."""
-        pieces, total = Grid(tiles, self.graph.extents).pieces, 0
-        in_loop = self.phases(tiles).summed
-        for op in self.graph.ops:
-            own = {index.size for index in op.indices}
-            repeats = prod(count for size, count in pieces.items() if size not in own) if op.out in in_loop else 1
-            total += points_of(op, self.graph.extents) * repeats
+        extents = self.graph.extents
+        pieces, total = Grid(tiles, extents).pieces, 0
+        for phases in self.passes(tiles):
+            total += sum([points_of(op, extents) for op in phases.before + phases.after])
+            for op in phases.each:
+                own = {index.size for index in op.indices}
+                total += points_of(op, extents) * prod(count for size, count in pieces.items() if size not in own)
         return total
 
-    def phases(self, tiles: Tiles) -> Phases:
-        return phases_of(self.graph, {size: size for size in tiles}, self._late, self._updated)
+    def passes(self, tiles: Tiles) -> list[Phases]:
+        phases = partial(phases_of, loops={size: size for size in tiles}, late=self._late, updated=self._updated)
+        return in_passes(self.graph, phases) if self.recomputes else [phases(self.graph)]
 
     def updates_in_pieces(self, tiles: Tiles) -> bool:
-        return any(operand.name in self._updated for op in self.phases(tiles).each for operand in op.operands)
+        ops = [op for phases in self.passes(tiles) for op in phases.each]
+        return any(operand.name in self._updated for op in ops for operand in op.operands)
 
     def ever_finer(self, given: Collection[Size] = ()) -> Iterator[Slicing]:
         """Slicings that each need less memory than the last. All slice the `given` sizes of the ordered graph."""
@@ -144,25 +158,33 @@ class Slicer:
         return self._estimates[key]
 
     def _estimated(self, tiles: Tiles) -> Slicing:
-        whole, target = self.graph.extents, self._target
-        piece, phases = {**whole, **tiles}, self.phases(tiles)
-        slices = prod(ceil_div(whole[size], tile) for size, tile in tiles.items())
-        totals = needed_later(phases.each, phases.after, self.graph.outputs)
-        work = sum(unfused_us(op, piece, target, self._waste(op, tiles, piece, op.out in totals)) for op in phases.each)
-        once = sum(unfused_us(op, whole, target) + target.launch_us for op in phases.before + phases.after)
-        launches = len(phases.each) * target.launch_us
+        whole, target, outputs = self.graph.extents, self._target, self.graph.outputs
+        piece, slices = {**whole, **tiles}, prod(ceil_div(whole[size], tile) for size, tile in tiles.items())
+        work = once = launches = copies = 0.0
+        peak = carried = 0
+        sizes = {op.out: 0 for op in self.graph.ops if op.out not in outputs}
+        on_host: dict[Tensor, int] = {}
+        for phases in self.passes(tiles):
+            totals = needed_later(phases.each, phases.after, (*outputs, *phases.kept))
+            unsliced = phases.before + phases.after
+            for op in phases.each:
+                work += unfused_us(op, piece, target, self._waste(op, tiles, piece, op.out in totals))
+            once += sum(unfused_us(op, whole, target) + target.launch_us for op in unsliced)
+            launches += len(phases.each) * target.launch_us
+            for op in unsliced + phases.each:
+                if op.out not in outputs:
+                    is_whole = op.out in totals or op.out not in phases.summed
+                    sizes[op.out] = aligned(bytes_of(op.out, whole if is_whole else piece))
+            streaming = self._streaming(phases, tiles) if self._is_streamed else _Streaming({}, [], 0)
+            peak = max(peak, carried + _peak(phases, totals, sizes, streaming.buffer_bytes))
+            carried += sum([sizes[each] for each in phases.kept if each not in outputs])
+            copies += streaming.microseconds
+            on_host |= streaming.piece_bytes
         time = (once + ceil_div(slices, self._workers) * (work + launches)) * _RAGGED_COST ** self._ragged(tiles)
-        sizes = {
-            op.out: aligned(bytes_of(op.out, whole if op.out in totals or op.out not in phases.summed else piece))
-            for op in self.graph.ops
-            if op.out not in self.graph.outputs
-        }
-        streaming = self._streaming(phases, tiles) if self._is_streamed else _Streaming({}, [], 0)
-        peak = _peak(phases, totals, sizes, streaming.buffer_bytes)
-        sizes |= streaming.piece_bytes
+        sizes |= on_host
         bulk, bulky = float(sum(size**2 for size in sizes.values())), sorted(sizes, key=lambda each: -sizes[each])
         is_too_fine = slices > _MOST_TINY_SLICES and work < launches
-        return Slicing(tiles, slices, peak, time + streaming.microseconds, bulk, bulky, is_too_fine)
+        return Slicing(tiles, slices, peak, time + copies, bulk, bulky, is_too_fine)
 
     def _streaming(self, phases: Phases, tiles: Tiles) -> _Streaming:
         graph, pieces, buffers, time = self.graph, dict[Tensor, int](), list[int](), 0.0
@@ -235,6 +257,7 @@ def _peak(phases: Phases, totals: Collection[Tensor], sizes: Mapping[Tensor, int
     ops = [*phases.before, *phases.each, *phases.after]
     loop = range(len(phases.before), len(phases.before) + len(phases.each))
     last = {operand: step for step, op in enumerate(ops) for operand in (op.out, *op.operands)}
+    last |= dict.fromkeys(phases.kept, len(ops) - 1)
     bounds = pairwise([0, loop.start, loop.stop, len(ops)])
     lives = [Life("", size, start, stop - 1) for size, (start, stop) in zip(staged, bounds)]
     for first, op in enumerate(ops):

@@ -31,6 +31,7 @@ class InOneLoop:
     given: Collection[Size] = ()
     whole: Routine | None = None
     """The graph without slices, if that has been tried and does not fit."""
+    recomputes: bool = False
     held_bytes = 0
     _slicer: Slicer | None = field(default=None, init=False)
 
@@ -38,7 +39,8 @@ class InOneLoop:
     def slicer(self) -> Slicer:
         if not self._slicer:
             is_shared = self.site.options.comm is not None
-            self._slicer = Slicer(self.ordered, self.site.target, self.late, self.fewest_slices, is_shared)
+            target, workers = self.site.target, self.fewest_slices
+            self._slicer = Slicer(self.ordered, target, self.late, workers, is_shared, self.recomputes)
         return self._slicer
 
     def microseconds(self, room: Room, most_us: float) -> float:
@@ -89,7 +91,7 @@ class InSections:
             routines.append(fit.bound)
             tiles.append(fit.cuts.tiles[0] if fit.cuts else {})
             needed = max(needed, held + fit.needed_bytes)
-        cuts = Cuts(self._whole.ordered, tuple(tiles), self._division.largest_whole)
+        cuts = Cuts(self._whole.ordered, tuple(tiles), self._division.largest_whole, self._whole.recomputes)
         return Fit(self._series(routines), cuts, needed)
 
     def bound(self, tiles: Sequence[Tiles], room: Room, is_partial: bool) -> Routine:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from fusec.driver.fitting import Fit, Way, fastest_fit, required_fit
@@ -49,22 +50,25 @@ class Partitioner:
         """The whole graph if that fits, or else the cuts that come nearest to fitting.
 
         Slices that are asked for, or that ranks share, are those of one loop around the whole graph.
+        Pieces are computed again in further passes only if nothing else fits.
         """
         given = _sliced_by_tree(self.graph, self.site.options.optimize)
-        if given or self._fewest_slices > 1:
-            return replace(self._loop(self.ordered), given=given).nearest(room)
-        whole = whole or self._whole(room)
-        if whole and room.admits(whole.workspace_bytes):
-            return Fit(whole, None, whole.workspace_bytes)
-        loop, graph = replace(self._loop(self.ordered), whole=whole), canonicalize(self.ordered)
-        orders = AxisOrders(graph, self.site.target)
-        ways: list[Way[Routine]] = [InSections(loop, each, orders) for each in divisions(graph)]
-        ways.insert(len(ways) if is_large(graph) else 0, loop)
-        return fastest_fit(ways, loop, self._with_other_paths(room), room, loop.slicer.estimate({}).microseconds)
+        loop = replace(self._loop(self.ordered), given=given)
+        if not (given or self._fewest_slices > 1):
+            loop.whole = whole = whole or self._whole(room)
+            if whole and room.admits(whole.workspace_bytes):
+                return Fit(whole, None, whole.workspace_bytes)
+        fit = self._cut(loop, self._with_other_paths(room), room)
+        if room.admits(fit.needed_bytes) or not _has_shared_temporaries(self.ordered):
+            return fit
+        other = self._cut(replace(loop, recomputes=True), (), room)
+        is_nearer = not room.is_default and other.needed_bytes < fit.needed_bytes
+        return other if is_nearer or room.admits(other.needed_bytes) else fit
 
     def follow(self, cuts: Cuts, is_partial: bool = False) -> Routine:
         """Binds an earlier choice. It may be another rank's, whose arrays have other strides."""
         loop = self._loop(replace(cuts.ordered, views=ordered_views(self.graph)))
+        loop.recomputes = cuts.recomputes
         if cuts.largest_whole is None:
             return self.compared(loop.bound(cuts.tiles[0], self.room, is_partial))
         graph = canonicalize(loop.ordered)
@@ -96,6 +100,15 @@ class Partitioner:
     def _fewest_slices(self) -> int:
         return max(self.site.options.min_slices, self.workers)
 
+    def _cut(self, loop: InOneLoop, other_paths: Iterable[InOneLoop], room: Room) -> Fit[Routine]:
+        if loop.given or self._fewest_slices > 1:
+            return loop.nearest(room)
+        graph = canonicalize(self.ordered)
+        orders = AxisOrders(graph, self.site.target)
+        ways: list[Way[Routine]] = [InSections(loop, each, orders) for each in divisions(graph)]
+        ways.insert(len(ways) if is_large(graph) else 0, loop)
+        return fastest_fit(ways, loop, other_paths, room, loop.slicer.estimate({}).microseconds)
+
     def _whole(self, room: Room) -> Routine | None:
         """A request can hold the user's path, but not the user's function."""
         as_written = None if callable(self.site.options.optimize) else self.graph
@@ -112,6 +125,11 @@ class Partitioner:
             other = ordered(self.graph, self._strategy._replace(largest=largest, observe_sliced=sizes.extend))
             if sizes:
                 yield replace(self._loop(sequenced(other)), given=sizes)
+
+
+def _has_shared_temporaries(graph: Graph) -> bool:
+    readers = Counter([each for op in graph.ops for each in op.operands])
+    return any(readers[op.out] > 1 for op in graph.ops if op.out not in graph.outputs)
 
 
 def _sliced_by_tree(graph: Graph, optimize: object) -> list[Size]:

@@ -38,7 +38,7 @@ def agreed(partitioner: Partitioner, ranks: Ranks) -> tuple[Routine, Cuts]:
     partitioner.room = min(rooms, key=lambda room: room.bytes)
     routine, own, _, microseconds = partitioner.choose()
     assert own
-    own_offer = microseconds, digest(repr((own.ordered.ops, own.tiles)))
+    own_offer = microseconds, digest(repr((own.ordered.ops, own.tiles, own.recomputes)))
     offers = ranks.gather(own_offer)
     best_offer = min(offers)
     cuts = ranks.broadcast(own, offers.index(best_offer))
