@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections import defaultdict, deque
 from collections.abc import Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +10,7 @@ from dataclasses import replace
 
 from fusec.driver import index, kernels, records, rewriting, stored
 from fusec.driver.artifacts import Artifact
-from fusec.driver.planning import Neighbour, make_artifact
+from fusec.driver.planning import TURN, Neighbour, make_artifact
 from fusec.driver.requests import GivenPlan, Request
 from fusec.driver.shelves import Found, forget_shelves, shelf_for
 from fusec.driver.suitability import Suitability
@@ -50,7 +51,7 @@ def build_side_by_side(requests: Sequence[Request]) -> None:
             chains[request.facts.ops].setdefault(request.facts, request)
     if (threads := min(len(chains), allowed_cores())) > 1:
         # A fork waits for this thread, and so for the others. If those waited for the fork in turn, none would end.
-        with ThreadPoolExecutor(threads) as pool:
+        with ThreadPoolExecutor(threads, initializer=TURN.set, initargs=(threading.Lock(),)) as pool:
             list(pool.map(lambda chain: list(map(_built, chain.values())), chains.values()))
 
 

@@ -4,6 +4,8 @@ kernels have spilled registers."""
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from contextvars import ContextVar
 from math import inf
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -22,6 +24,9 @@ if TYPE_CHECKING:
 
 # A plain kernel that spills is planned again only so often, and only in a program that takes so long.
 _ATTEMPTS_WITHOUT_SPILLS, _WORTH_AN_ATTEMPT_US = 2, 20
+
+TURN: ContextVar[AbstractContextManager[object] | None] = ContextVar("turn", default=None)
+"""A lock with which threads take turns to plan. They share the GIL anyway, and the first can then compile sooner."""
 
 
 class Neighbour(NamedTuple):
@@ -51,7 +56,8 @@ def _of_best_variant(request: Request) -> Artifact:
                 yield variant, request.facts_of(variant)
 
     searches: Searches = {}
-    variant, best = fastest_program(request.facts, variants, target, policy, searches)
+    with TURN.get() or nullcontext():
+        variant, best = fastest_program(request.facts, variants, target, policy, searches)
     return _without_spills(request, variant, request.facts_of(variant), policy, best, searches)
 
 
