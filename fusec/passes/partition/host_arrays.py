@@ -1,4 +1,4 @@
-"""Arrays that a graph for a GPU leaves on the host. Each part of the graph stages what it uses of them in buffers."""
+"""Arrays that a graph for a GPU leaves on the host. Each part of the graph has buffers for what it uses of them."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def axis_order(view: View) -> list[int]:
     return sorted(range(len(view.strides)), key=lambda axis: (not view.strides[axis], abs(view.strides[axis]), -axis))
 
 
-def staged(graph: Graph) -> Graph:
+def buffered(graph: Graph) -> Graph:
     """The graph that kernels see, in which each array on the host is a dense buffer of its own."""
     on_host = [each for each in graph.arrays if graph.views[each.name].is_on_host]
     if not on_host:

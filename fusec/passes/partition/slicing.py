@@ -51,7 +51,7 @@ class Slicing(NamedTuple):
     """Whether there are very many slices, each with more launches than work."""
 
 
-class _Streaming(NamedTuple):
+class _HostCosts(NamedTuple):
     """What the arrays on the host cost."""
 
     piece_bytes: dict[Tensor, int]
@@ -175,18 +175,18 @@ class Slicer:
                 if op.out not in outputs:
                     is_whole = op.out in totals or op.out not in phases.summed
                     sizes[op.out] = aligned(bytes_of(op.out, whole if is_whole else piece))
-            streaming = self._streaming(phases, tiles) if self._is_streamed else _Streaming({}, [], 0)
-            peak = max(peak, carried + _peak(phases, totals, sizes, streaming.buffer_bytes))
+            costs = self._host_costs(phases, tiles) if self._is_streamed else _HostCosts({}, [], 0)
+            peak = max(peak, carried + _peak(phases, totals, sizes, costs.buffer_bytes))
             carried += sum([sizes[each] for each in phases.kept if each not in outputs])
-            copies += streaming.microseconds
-            on_host |= streaming.piece_bytes
+            copies += costs.microseconds
+            on_host |= costs.piece_bytes
         time = (once + ceil_div(slices, self._workers) * (work + launches)) * _RAGGED_COST ** self._ragged(tiles)
         sizes |= on_host
         bulk, bulky = float(sum(size**2 for size in sizes.values())), sorted(sizes, key=lambda each: -sizes[each])
         is_too_fine = slices > _MOST_TINY_SLICES and work < launches
         return Slicing(tiles, slices, peak, time + copies, bulk, bulky, is_too_fine)
 
-    def _streaming(self, phases: Phases, tiles: Tiles) -> _Streaming:
+    def _host_costs(self, phases: Phases, tiles: Tiles) -> _HostCosts:
         graph, pieces, buffers, time = self.graph, dict[Tensor, int](), list[int](), 0.0
         for ops, own in ((phases.before, {}), (phases.each, tiles), (phases.after, {})):
             arrays = {piece_key(self.origins.get(at.name, at.name), at, own): at for at in host_arrays(graph, ops)}
@@ -197,7 +197,7 @@ class Slicer:
                 buffers[-1] += size * buffer_count(each, own)
                 is_added_to = each in graph.outputs and not own.keys() <= set(each.shape)
                 time += copy_us(each, graph, own) * (1 + is_added_to) / (self._workers if own else 1)
-        return _Streaming(pieces, buffers, time)
+        return _HostCosts(pieces, buffers, time)
 
     def _smaller(self, start: Slicing, spared: Collection[Size] = ()) -> Slicing | None:
         """Halves an axis of the largest temporaries that can shrink, at the least loss of time for the memory freed."""
@@ -249,17 +249,17 @@ def _loss(start: Slicing, finer: Slicing) -> float:
     return log(finer.microseconds / start.microseconds) + _LEAST_LOSS
 
 
-def _peak(phases: Phases, totals: Collection[Tensor], sizes: Mapping[Tensor, int], staged: Sequence[int]) -> int:
+def _peak(phases: Phases, totals: Collection[Tensor], sizes: Mapping[Tensor, int], buffers: Sequence[int]) -> int:
     """The most bytes that are live at once. Whatever enters or leaves the loop is kept all through it.
 
-    So are the bytes that each phase has `staged`.
+    So are the bytes of each phase's `buffers` for host arrays.
     """
     ops = [*phases.before, *phases.each, *phases.after]
     loop = range(len(phases.before), len(phases.before) + len(phases.each))
     last = {operand: step for step, op in enumerate(ops) for operand in (op.out, *op.operands)}
     last |= dict.fromkeys(phases.kept, len(ops) - 1)
     bounds = pairwise([0, loop.start, loop.stop, len(ops)])
-    lives = [Life("", size, start, stop - 1) for size, (start, stop) in zip(staged, bounds)]
+    lives = [Life("", size, start, stop - 1) for size, (start, stop) in zip(buffers, bounds)]
     for first, op in enumerate(ops):
         end = loop[-1] if last[op.out] in loop and first not in loop else last[op.out]
         lives.append(Life(op.out.name, sizes.get(op.out, 0), loop[0] if op.out in totals else first, end))

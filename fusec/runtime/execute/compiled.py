@@ -31,9 +31,9 @@ class Compiled(Tier):
     def graph_as_run(self, argument_map: ArgumentMap) -> Graph:
         if not argument_map.is_streamed:
             return argument_map.request.graph
-        from fusec.passes.partition.host_arrays import staged  # most programs never need it
+        from fusec.passes.partition.host_arrays import buffered  # most programs never need it
 
-        return argument_map.site.request(staged(argument_map.graph)).graph
+        return argument_map.site.request(buffered(argument_map.graph)).graph
 
     def routine(self, argument_map: ArgumentMap, graph: Graph, site: Site, partition: Partition, room: Room) -> Routine:
         """Most graphs are one Program. The modules for the others are imported only when they are needed."""

@@ -17,7 +17,7 @@ from fusec.ir.graph import Graph, bytes_of
 from fusec.passes.facts import Extent
 from fusec.passes.liveness import Pointer, held_bytes, lives_of, peak_bytes
 from fusec.passes.partition.cutting import Part
-from fusec.passes.partition.host_arrays import staged
+from fusec.passes.partition.host_arrays import buffered
 from fusec.passes.partition.large_graphs import Pieces, is_large, pieces_of
 from fusec.passes.partition.offset_tables import Form, Tabulation, tabulated
 from fusec.passes.plan.choices import Policy
@@ -26,7 +26,7 @@ from fusec.runtime.devices import streams
 from fusec.runtime.execute.constants import Constant
 from fusec.runtime.execute.launches import Launches, launches_of
 from fusec.runtime.execute.routines import Frame, Routine, Series, Site, Use
-from fusec.runtime.execute.staging import Staged, Staging
+from fusec.runtime.execute.streaming import Streamed, Streaming
 from fusec.support.wording import counted
 
 _TABLES = "tables"
@@ -39,19 +39,19 @@ class Unsliced:
     def __init__(self, ordered: Graph, site: Site, as_written: Graph | None = None) -> None:
         """One Program is asked for `as_written` if that is given, so that its path can still be tuned."""
         self._graph, self._site = canonicalize(ordered), site  # the rewrites would make their names again
-        self._staging, graph = Staging(self._graph, site, {}, {}), staged(self._graph)
+        self._streaming, graph = Streaming(self._graph, site, {}, {}), buffered(self._graph)
         pieces = pieces_of(graph, site.target) if is_large(graph) else None
         self._regions = _InRegions(pieces, site) if pieces and len(pieces.steps) > 1 else None
-        self._program = (graph, site.for_parts) if self._staging or not as_written else (as_written, site)
+        self._program = (graph, site.for_parts) if self._streaming or not as_written else (as_written, site)
 
     def bound(self, room: int) -> Routine:
-        (graph, site), room = self._program, room - self._staging.bytes
+        (graph, site), room = self._program, room - self._streaming.bytes
         routine = self._regions.bound(room) if self._regions else launches_of(site, site.request(graph), room)
-        return Staged(self._staging, self._graph, routine) if self._staging else routine
+        return Streamed(self._streaming, self._graph, routine) if self._streaming else routine
 
     def within(self, room: Room) -> Routine | None:
         """Nothing is planned if its host arrays and what passes between its regions are too large already."""
-        least_bytes = self._staging.bytes + (self._regions.least_bytes if self._regions else 0)
+        least_bytes = self._streaming.bytes + (self._regions.least_bytes if self._regions else 0)
         return None if least_bytes and not room.admits(least_bytes) else self.bound(room.given)
 
 

@@ -11,7 +11,7 @@ from fusec.ir.graph import Graph, Size
 from fusec.passes.liveness import Pointer
 from fusec.passes.partition.axis_orders import AxisOrders
 from fusec.passes.partition.cutting import Part
-from fusec.passes.partition.host_arrays import staged
+from fusec.passes.partition.host_arrays import buffered
 from fusec.passes.partition.recomputing import repeated_sums, with_sums_apart
 from fusec.passes.partition.slice_grid import Tiles
 from fusec.passes.partition.slice_loop import LoopParts
@@ -20,7 +20,7 @@ from fusec.runtime.execute.collectives import sum_over_ranks
 from fusec.runtime.execute.progress import counting
 from fusec.runtime.execute.regions import Unsliced
 from fusec.runtime.execute.routines import WANTED, Frame, Routine, Series, Site, Use
-from fusec.runtime.execute.staging import ClearedOnHost, Staging
+from fusec.runtime.execute.streaming import ClearedOnHost, Streaming
 from fusec.support.scripts import Script
 
 
@@ -89,12 +89,12 @@ class _Loop(Routine):
         slices = {kind: parts.one_slice(kind) for kind in self._grid.kinds()}
         self._part, self._graphs = slices[self._grid.usual], {kind: part.graph for kind, part in slices.items()}
         sources = {own: source.tensor_name for own, source in self._part.sources.items()}
-        self._staging = staging = Staging(self._part.graph, site, self._grid.tiles, sources)
-        self._routines = {kind: bind(staged(graph), room - staging.bytes) for kind, graph in self._graphs.items()}
+        self._streaming = streaming = Streaming(self._part.graph, site, self._grid.tiles, sources)
+        self._routines = {kind: bind(buffered(graph), room - streaming.bytes) for kind, graph in self._graphs.items()}
         self._shapes = {each.name: each.shape for each in self._part.graph.arrays}
         self.names = list(dict.fromkeys(name for name, _ in self._part.sources.values() if name not in self._flags))
         self.slices = self._grid.slices
-        self.workspace_bytes = staging.bytes + max(each.workspace_bytes for each in self._routines.values())
+        self.workspace_bytes = streaming.bytes + max(each.workspace_bytes for each in self._routines.values())
 
     def emit(self, frame: Frame) -> None:
         """The loop is written into the script, in lines that Numba can compile too."""
@@ -104,7 +104,7 @@ class _Loop(Routine):
         numbers = f"range({script.name(self.slices)})" if is_plain else f"{script.name(self._own_numbers)}()"
         starts = {size: f"piece{number}" for number, size in enumerate(grid.tiles)}
         in_slice = frame._replace(value_of=partial(self._value_of, script, starts, wholes))
-        with self._staging.around_slices(frame), script.block(f"for slice_number in {numbers}:"):
+        with self._streaming.around_slices(frame), script.block(f"for slice_number in {numbers}:"):
             for size, tile in grid.tiles.items():
                 step, pieces, length = map(script.name, (grid.steps[size], grid.pieces[size], tile))
                 script.lines.append(f"{starts[size]} = slice_number // {step} % {pieces} * {length}")
@@ -115,10 +115,10 @@ class _Loop(Routine):
                     if size in grid.short_starts
                 ]
                 with script.block(f"if {' and '.join(tests) or True}:"):
-                    self._staging.emit_slice(in_slice, self._graphs[kind], routine)
+                    self._streaming.emit_slice(in_slice, self._graphs[kind], routine)
 
     def contents(self) -> Sequence[object]:
-        return [*self._staging.contents(), *self._routines[self._grid.usual].contents()]
+        return [*self._streaming.contents(), *self._routines[self._grid.usual].contents()]
 
     def parts(self) -> Iterable[tuple[Routine, int]]:
         """All slices count, whichever rank runs them."""

@@ -31,7 +31,7 @@ class _Passage(NamedTuple):
     is_written: bool
 
 
-class Staging:
+class Streaming:
     """The buffers of a part that runs once for each slice. It adds no line to a script if the part needs none."""
 
     def __init__(self, largest: Graph, site: Site, tiles: Tiles, sources: Mapping[str, str]) -> None:
@@ -64,15 +64,15 @@ class Staging:
             frame.script.lines.append("conveyor.finish()")
 
     def emit_slice(self, frame: Frame, graph: Graph, routine: Routine) -> None:
-        """The routine is that of the `staged` graph, and the frame has the addresses of the pieces on the host."""
+        """The routine is that of the `buffered` graph, and the frame has the addresses of the pieces on the host."""
         if not self:
             routine.emit(frame)
             return
         script, arrays = frame.script, {each.name: each for each in graph.arrays}
         layouts = [_layout(arrays[each.names[0]], graph) for each in self._passages]
         addresses = ", ".join([frame.value_of(each.names[0]) for each in self._passages])
-        script.lines.append(f"staged = conveyor.load({script.name(layouts)}, [{addresses}])")
-        buffers = {name: f"staged[{number}]" for number, each in enumerate(self._passages) for name in each.names}
+        script.lines.append(f"buffered = conveyor.load({script.name(layouts)}, [{addresses}])")
+        buffers = {name: f"buffered[{number}]" for number, each in enumerate(self._passages) for name in each.names}
 
         def value_of(name: str) -> str:
             return buffers.get(name) or frame.value_of(name)
@@ -88,19 +88,19 @@ class Staging:
             yield _Conveyor(self._passages, copier, workspace, stream)
 
 
-class Staged(Routine):
+class Streamed(Routine):
     """Runs a routine once, between the copies of its whole host arrays."""
 
-    def __init__(self, staging: Staging, graph: Graph, routine: Routine) -> None:
-        self._staging, self._graph, self._routine = staging, graph, routine
-        self.workspace_bytes = staging.bytes + routine.workspace_bytes
+    def __init__(self, streaming: Streaming, graph: Graph, routine: Routine) -> None:
+        self._streaming, self._graph, self._routine = streaming, graph, routine
+        self.workspace_bytes = streaming.bytes + routine.workspace_bytes
 
     def emit(self, frame: Frame) -> None:
-        with self._staging.around_slices(frame):
-            self._staging.emit_slice(frame, self._graph, self._routine)
+        with self._streaming.around_slices(frame):
+            self._streaming.emit_slice(frame, self._graph, self._routine)
 
     def contents(self) -> Sequence[object]:
-        return [*self._staging.contents(), *self._routine.contents()]
+        return [*self._streaming.contents(), *self._routine.contents()]
 
     def parts(self) -> Iterable[tuple[Routine, int]]:
         return [(self._routine, 1)]
@@ -118,7 +118,7 @@ class ClearedOnHost(Routine):
 
 
 class _Conveyor:
-    """One run of a Staging. A piece stays in its buffer until a slice needs another, which takes the other buffer.
+    """One run of a Streaming. A piece stays in its buffer until a slice needs another, which takes the other buffer.
 
     So a slice's pieces go up, and those of the slice before it come down, while the GPU runs the other's kernels.
     """
