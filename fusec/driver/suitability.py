@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from enum import IntEnum
 from math import log2, prod
 
-from fusec.ir.graph import Size, points_of, usual_extents
+from fusec.ir.graph import Size, usual_extents
 from fusec.ir.integers import ceil_div
 from fusec.ir.target import Target
 from fusec.passes.facts import Facts
@@ -36,7 +36,7 @@ def is_wasteful(program: Program, facts: Facts) -> bool:
     """Whether short extents would leave most of the processors idle, or on a GPU most of each tile empty."""
     planned, target = program.facts.likely_extents, program.target
     given = usual_extents({**planned, **{size: extent.bound for size, extent in facts.sizes}})
-    share = sum(points_of(op, given) for op in facts.ops) / max(1, sum(points_of(op, planned) for op in facts.ops))
+    share = program.facts.share_of_work(given)
     expected_us = fair_us = 0.0
     for step in program.kernels:
         (tiles, busy), (planned_tiles, planned_busy) = (_load(step, each, target) for each in (given, planned))

@@ -140,6 +140,15 @@ class Facts:
         """The extent that schedules are chosen for."""
         return self.likely_extents[index.size]
 
+    def share_of_work(self, extents: Mapping[Size, int]) -> float:
+        """The work at these extents, over that at the likely ones."""
+        usual = usual_extents(extents)
+        return sum([points_of(op, usual) for op in self.ops]) / self._likely_points
+
+    @cached_property
+    def _likely_points(self) -> int:
+        return max(1, sum([points_of(op, self.likely_extents) for op in self.ops]))
+
     def is_masked(self, index: Index) -> bool:
         """Whether a mask ends the sum over this index early."""
         return usual_size(index.size) in self.extents
@@ -346,22 +355,37 @@ def has_little_work(graph: Graph) -> bool:
 def facts_of(graph: Graph, target: Target, may_be_coarse: bool = True) -> Facts:
     """The facts of a canonical graph. One with little work gets coarse facts, which many calls have in common."""
     specialise = not (may_be_coarse and has_little_work(graph))
-    arrays = graph.arrays
+    arrays, extents = graph.arrays, graph.extents
+    widest = 1
+    if specialise and target.aligns_vectors and arrays:
+        widest = target.vector_bytes // min([tensor.dtype.itemsize for tensor in arrays])
+    unrolled, crowded = _notable_sizes(graph.ops)
 
-    def long_indices(op: Op) -> int:
-        return sum([graph.extents[index.size] > 2 for index in op.free + op.summed])
+    sizes = []
+    for size, extent in extents.items():
+        known = Extent(extent, extent) if size in unrolled else _classify(extent, specialise, widest)
+        sizes.append((size, Extent(known.bound) if usual_size(size) in extents and size not in unrolled else known))
+    memories, reach = [], max(extents.values(), default=0)
+    for tensor in arrays:
+        view, itemsize = graph.views[tensor.name], tensor.dtype.itemsize
+        memories.append((tensor, _describe(view, itemsize, widest)))
+        reach = max(reach, _span(graph.shape(tensor), view) // itemsize)
 
-    widest = max((target.vector_bytes // tensor.dtype.itemsize for tensor in arrays), default=1)
-    widest = widest if specialise and target.aligns_vectors else 1
-    spans = [_span(graph.shape(tensor), graph.views[tensor.name]) // tensor.dtype.itemsize for tensor in arrays]
-    sizes = [(size, _classify(extent, specialise, widest)) for size, extent in graph.extents.items()]
-    sizes = [(size, Extent(each.bound) if usual_size(size) in graph.extents else each) for size, each in sizes]
-    unrolled = {index.size for op in graph.ops if isinstance(op.body, SparseTerm) for index in op.body.indices}
-    sizes = [(size, Extent(*[graph.extents[size]] * 2) if size in unrolled else each) for size, each in sizes]
-    memories = [(tensor, _describe(graph.views[tensor.name], tensor.dtype.itemsize, widest)) for tensor in arrays]
-    is_wide = max([0, *spans, *graph.extents.values()]) > NARROW_SPAN
-    met = graph.extents if specialise and max(map(long_indices, graph.ops), default=0) > _FEW_INDICES else {}
-    return Facts(graph.ops, graph.outputs, tuple(sizes), tuple(memories), is_wide, graph.slow_sizes, met)
+    parts = graph.ops, graph.outputs, tuple(sizes), tuple(memories), reach > NARROW_SPAN, graph.slow_sizes
+    if specialise and any(sum([extents[size] > 2 for size in each]) > _FEW_INDICES for each in crowded):
+        return Facts(*parts, extents)
+    return _shared_facts(*parts)
+
+
+# Calls whose facts are one object find their kernels without comparing them.
+_shared_facts = lru_cache(maxsize=256)(Facts)
+
+
+@lru_cache(maxsize=1024)
+def _notable_sizes(ops: tuple[Op, ...]) -> tuple[set[Size], list[list[Size]]]:
+    """The sizes that a sparse term unrolls, and those of each Op that has more than a few indices."""
+    unrolled = {index.size for op in ops if isinstance(op.body, SparseTerm) for index in op.body.indices}
+    return unrolled, [[index.size for index in op.indices] for op in ops if len(op.indices) > _FEW_INDICES]
 
 
 def _span(shape: tuple[int, ...], view: View) -> int:

@@ -154,7 +154,7 @@ class _Binder(NamedTuple):
 
     def _pointer(self, tensor: Tensor, element: Sequence[int]) -> Pointer:
         tensor = self.homes.get(tensor, tensor) if self.homes else tensor
-        return Pointer(tensor.name, self._offset(tensor, element) * tensor.dtype.itemsize)
+        return Pointer(tensor.name, self._offset(tensor, element) * tensor.dtype.itemsize if any(element) else 0)
 
     def _offset(self, tensor: Tensor, element: Sequence[int]) -> int:
         tensor = self.homes.get(tensor, tensor) if self.homes else tensor

@@ -13,7 +13,7 @@ from fusec.frontend.casting import can_cast, convert
 from fusec.frontend.source import Target, Traced
 from fusec.ir.graph import Graph, Index, Op, Tensor, read
 from fusec.ir.graph.picks import Store
-from fusec.runtime.arrays import Strided
+from fusec.runtime.arrays import Library, Strided
 from fusec.runtime.arrays.foreign import BorrowedArray
 from fusec.runtime.arrays.sealed import UNCHANGEABLE
 from fusec.runtime.arrays.uploads import Upload
@@ -61,7 +61,8 @@ def emit_claims(form: Form, script: Script) -> None:
     """Adds the lines that tell each written array's library. It raises now for one that no call could write."""
     for position, target in _targets(form.traced).items():
         require_writable(array := form.arguments[position], target)
-        if not array.is_borrowed:  # `claim_replaced` has the array behind a ForeignArray
+        # `claim_replaced` has the array behind a ForeignArray.
+        if not array.is_borrowed and type(array.library).claim is not Library.claim:
             script.lines.append(f"{script.name(array.library.claim)}(arguments[{position}], {script.name(target)})")
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from fusec.driver.suitability import Suitability
-from fusec.passes.plan.binding import Launch
 from fusec.passes.plan.choices import LibraryExclusion
 from fusec.runtime.execute.compiled import Compiled
 from fusec.runtime.execute.forms import BoundGraph, Form, Partition, bind
@@ -51,5 +50,5 @@ def _attempt(form: Form, finder: Finder) -> Attempt:
 
 
 def _microseconds(launches: Launches) -> float:
-    steps = zip(launches.artifact.program.steps, launches.binding.launches)
-    return sum([launch.microseconds if isinstance(launch, Launch) else step.microseconds for step, launch in steps])
+    program = launches.artifact.program
+    return program.microseconds * program.facts.share_of_work(launches.binding.extents)
