@@ -357,9 +357,10 @@ def reduce_runs(ufunc, labels, terms, count, width, start, pieces, out):
     ufunc.at(out, keys, terms[rows])
 
 
-def elementwise_kernel(inputs, outputs, source, name, preamble=""):
+def elementwise_kernel(inputs, outputs, source, name, preamble="", reduce_dims=True):
     meanings = {
         "fusec_select": lambda condition, a, b, out: np.copyto(out, np.where(condition, a, b)),
+        "fusec_copy": lambda a, out: np.copyto(out, a),
         "fusec_arange": lambda first, step, out: np.copyto(out, first + step * np.arange(len(out))),
         "fusec_label": lambda keys, out: np.copyto(out, keys * len(keys) + np.arange(len(keys))),
         **{"fusec_take": take_rows, "fusec_put": put_rows, "fusec_merge": merge_runs},

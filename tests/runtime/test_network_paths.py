@@ -32,6 +32,17 @@ def test_a_costly_network_is_searched_once_and_leaves_the_global_generator_alone
     assert network_path(einsum_of(subscripts, operands), 64, None) == found
 
 
+def test_less_effort_makes_fewer_moves_and_still_beats_the_greedy_path(monkeypatch):
+    subscripts, operands = random_graph(30, 4, 4)
+    sweeps, anneal = [], network_paths._Search._annealed
+    monkeypatch.setattr(network_paths._Search, "_annealed", lambda *given: sweeps.append(given[2]) or anneal(*given))
+    found = network_path(einsum_of(subscripts, operands), 64, None, 1 / 4)
+    ours, greedy = (
+        opt_einsum.contract_path(subscripts, *operands, optimize=each)[1] for each in (found.path, "greedy")
+    )
+    assert ours.opt_cost < greedy.opt_cost / 2 and 0 < 30 * sum(sweeps) <= network_paths._USUAL_MOVES / 4
+
+
 def test_the_path_is_the_same_in_every_process(tmp_path):
     script = """if True:
         from tests.runtime.test_network_paths import einsum_of, lattice, network_path

@@ -40,10 +40,10 @@ class Found(NamedTuple):
 
 
 @lru_cache(maxsize=256)
-def network_path(einsum: Einsum, element_cost: int, largest: int | None) -> Found:
+def network_path(einsum: Einsum, element_cost: int, largest: int | None, effort: float = 1) -> Found:
     """A path of little cost, in which each element of an intermediate counts as so many multiply-adds.
 
-    With `largest`, it is for slices whose intermediates have at most so many elements.
+    With `largest`, it is for slices whose intermediates have at most so many elements. `effort` scales the usual moves.
     """
     from opt_einsum.path_random import ssa_path_compute_cost
     from opt_einsum.paths import ssa_greedy_optimize, ssa_to_linear
@@ -53,11 +53,11 @@ def network_path(einsum: Einsum, element_cost: int, largest: int | None) -> Foun
     greedy = tuple(map(tuple, ssa_to_linear(steps)))
     if largest is None and ssa_path_compute_cost(steps, *network)[0] < _WORTH_A_SEARCH:
         return Found(greedy)
-    key = digest("path", source_digest(), einsum.name, repr((einsum.sizes, element_cost, largest)))
-    search = _Search(einsum, element_cost)
+    key = digest("path", source_digest(), einsum.name, repr((einsum.sizes, element_cost, largest, effort)))
+    search = _Search(einsum, element_cost, int(effort * _USUAL_MOVES))
     if largest is None:
         return _kept(key, lambda: search.whole(greedy))
-    return _kept(key, lambda: search.sliced(network_path(einsum, element_cost, None).path, largest))
+    return _kept(key, lambda: search.sliced(network_path(einsum, element_cost, None, effort).path, largest))
 
 
 def _kept(key: str, search: Callable[[], Found]) -> Found:
@@ -69,13 +69,13 @@ def _kept(key: str, search: Callable[[], Found]) -> Found:
 
 
 class _Search:
-    def __init__(self, einsum: Einsum, element_cost: int) -> None:
+    def __init__(self, einsum: Einsum, element_cost: int, usual_moves: int) -> None:
         from opt_einsum import get_symbol
 
         self._labels = {get_symbol(label): label for label in range(len(einsum.sizes))}
         *inputs, output = (tuple(map(get_symbol, sorted(each))) for each in (*einsum.inputs, einsum.output))
         self._network = inputs, output, dict(zip(self._labels, einsum.sizes))
-        self._operands, self._element_cost = len(inputs), element_cost
+        self._operands, self._element_cost, self._usual_moves = len(inputs), element_cost, usual_moves
         self._objective = f"combo-{element_cost}"
 
     def whole(self, greedy: Path) -> Found:
@@ -125,7 +125,7 @@ class _Search:
 
     def _moves_for(self, tree: ContractionTree) -> int:
         cost = self._cost(tree)
-        return max(min(cost // _COST_A_MOVE, _USUAL_MOVES), min(cost // _COST_A_FURTHER_MOVE, _MOST_MOVES))
+        return max(min(cost // _COST_A_MOVE, self._usual_moves), min(cost // _COST_A_FURTHER_MOVE, _MOST_MOVES))
 
     def _found(self, tree: ContractionTree) -> Found:
         return Found(tree.get_path(), tuple(sorted(self._labels[each] for each in tree.sliced_inds)))

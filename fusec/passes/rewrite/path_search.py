@@ -34,7 +34,7 @@ def find_path(
     if strategy.memory_limit is None:
         sizes = tuple([computed(_size_class, size) for size in sizes])
     if strategy.method is None and len(inputs) > FEWEST_IN_A_NETWORK:
-        search = partial(_search_network, inputs, output, strategy.element_cost, strategy.largest)
+        search = partial(_search_network, inputs, output, strategy.element_cost, strategy.largest, strategy.effort)
         path, sliced = answered(search, sizes)
         if strategy.observe_sliced:
             strategy.observe_sliced([index.size for index, label in labels.items() if label in sliced])
@@ -63,9 +63,11 @@ def _search_network(
     output: frozenset[int],
     element_cost: int,
     largest: int | None,
+    effort: float,
     sizes: tuple[int, ...],
 ) -> Found:
-    return network_path(Einsum(inputs, output, tuple([max(1, size) for size in sizes])), element_cost, largest)
+    einsum = Einsum(inputs, output, tuple([max(1, size) for size in sizes]))
+    return network_path(einsum, element_cost, largest, effort)
 
 
 @lru_cache(maxsize=1024)

@@ -33,6 +33,8 @@ class Strategy(NamedTuple):
     """If a network is to be sliced: the most elements in an intermediate of one slice."""
     observe_sliced: Callable[[list[Size]], None] | None = None
     """A function that is told the sizes that a network's path is then made to have sliced."""
+    effort: float = 1
+    """The share of its usual time that the search for a network's path takes."""
 
     def on(self, target: Target, graph: Graph) -> Strategy:
         """The strategy with this target's balance of arithmetic and memory, for the graph's longest product."""

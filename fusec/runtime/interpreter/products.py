@@ -139,14 +139,15 @@ class Products:
         return path if sum(map(len, path)) - len(path) + 1 == count else None
 
     def _searched(self, arrays: list[Array], free: list[Axis]) -> Sequence[Sequence[int]]:
-        """The path that the compiler would take."""
+        """A path from the compiler's search."""
         from fusec.passes.rewrite.path_search import find_path
         from fusec.passes.rewrite.strategies import Strategy
 
         indices = {axis: Index(str(axis), str(axis)) for array in arrays for axis in array.strides}
         extents = {index.size: self._builder.extents[axis] for axis, index in indices.items()}
         operands = [[indices[axis] for axis in array.strides] for array in arrays]
-        return find_path(operands, [indices[axis] for axis in free], extents, self._strategy or Strategy())
+        strategy = (self._strategy or Strategy())._replace(effort=self._builder.backend.search_effort)
+        return find_path(operands, [indices[axis] for axis in free], extents, strategy)
 
     def _along(
         self,

@@ -74,6 +74,12 @@ def test_every_order_of_the_axes(run, dtype):
         check(run, subscripts, operands_for(subscripts, dtype))
 
 
+@pytest.mark.parametrize("rank", [5, 8, 11])
+def test_a_permutation_of_many_axes(run, rank):
+    letters = "abcdefghijk"[:rank]
+    assert check(run, f"{letters}->{letters[::-1]}", [whole(*(2,) * rank)]) == ["copy"]
+
+
 def test_views_that_blas_cannot_take(run):
     a, b = whole(40, 70), whole(70, 90)
     windows = np.lib.stride_tricks.sliding_window_view(whole(109), 70)

@@ -82,6 +82,8 @@ class Backend(ABC):
     """NumPy, if it can work on the same memory."""
     scales = False
     """Whether products take alpha and beta, and operands and results of half types."""
+    search_effort: float = 1
+    """The share of the compiler's time that the search for a network's path gets."""
 
     @abstractmethod
     def getter(self, view: View, is_result: bool) -> Getter:

@@ -37,6 +37,8 @@ _COMPLEX |= _named("sin cos tan sinh cosh tanh arcsin arccos arctan arcsinh arcc
 _UFUNCS = {"b": _ANY | _BITS, "i": _INTEGERS, "u": _INTEGERS, "f": _FLOATS, "c": _COMPLEX}
 
 _SELECT = cupy.ElementwiseKernel("bool condition, T a, T b", "T out", "out = condition ? a : b", "fusec_select")
+_COPY = cupy.ElementwiseKernel("T a", "T out", "out = a", "fusec_copy", reduce_dims=False)
+_PADDED_RANKS, _RANK_STEP = range(5, 25), 8
 _ARANGE = cupy.ElementwiseKernel("int64 first, int64 step", "int64 out", "out = first + i * step", "fusec_arange")
 _TAKE = cupy.ElementwiseKernel(
     "raw T table, raw int64 keys, int64 count, int64 places, int64 width",
@@ -209,4 +211,8 @@ def _reducers(reducer: str) -> list[cupy.ElementwiseKernel]:
 
 
 def _copy(source: Any, out: cupy.ndarray) -> None:
-    cupy.copyto(out, source, "unsafe")
+    """CuPy compiles a kernel for each rank, so the high ranks of a network are padded to a few."""
+    if not (out.ndim in _PADDED_RANKS and isinstance(source, cupy.ndarray) and source.dtype == out.dtype):
+        cupy.copyto(out, source, "unsafe")
+        return
+    _COPY(source, out[(None,) * (-out.ndim % _RANK_STEP)])

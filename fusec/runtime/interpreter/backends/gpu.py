@@ -30,6 +30,8 @@ class GpuBackend(Backend):
     rates = Rates(1.2e-5, 5e-13, 1e-11, 2e-11, function=2e-12, flop=2.5e-14, matrix=2e-9, tile=16, depth=1e-8)
     chunk_bytes = 512 << 20
     scales = True
+    # The whole search takes as long as a hundred calls here, and a worker makes it for the kernels anyway.
+    search_effort = 1 / 4
 
     def __init__(self, device_id: int) -> None:
         self._device_id, self._thread = device_id, _WithContext(device_id)
