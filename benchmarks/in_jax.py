@@ -1,10 +1,13 @@
 """Times cases inside `jax.jit`: a call beside the same on native arrays, and `value_and_grad` beside plain JAX.
 
 Plain JAX takes the cheapest path, at the highest precision. Every result inside `jax.jit` is checked against that of
-its peer. Times are microseconds in a back-to-back loop. On a CPU the cases are shrunk as in benchmarks.run.
+its peer. Times are microseconds in a back-to-back loop. Those of single calls leave out what a loop takes only once, to
+start and to wake the host at its end. On a CPU the cases are shrunk as in benchmarks.run.
 """
 
 import argparse
+import statistics
+import time
 from functools import partial
 
 import jax
@@ -35,6 +38,22 @@ def contender(function, *operands):
     return timing.Contender(partial(function, *operands), jax.block_until_ready)
 
 
+def marginal_us(contenders, pause_seconds, turns=5, short_seconds=0.008):
+    """What one more call adds to a loop: the median difference between loops of two lengths, in turns."""
+
+    def loop_us(each, calls):
+        time.sleep(pause_seconds)
+        return timing.burst_us(each, calls) * calls
+
+    calls = {name: max(1, round(short_seconds * 1e6 / timing.burst_us(each, 4))) for name, each in contenders.items()}
+    times = {name: [] for name in contenders}
+    for _ in range(turns):
+        for name, each in contenders.items():
+            short, long = (loop_us(each, length * calls[name]) for length in (1, 4))
+            times[name].append((long - short) / (3 * calls[name]))
+    return {name: statistics.median(each) for name, each in times.items()}
+
+
 def time_calls(case, xp):
     fused = fusec.fuse(partial(case.chain, fusec.einsum), jit="wait")
     natives = [xp.ascontiguousarray(each) for each in random_operands(case, xp)]
@@ -46,7 +65,7 @@ def time_calls(case, xp):
         "in jit": contender(one, *operands),
         "one of several": contender(several, *[operands] * CALLS_IN_ONE_JIT),
     }
-    times = timing.alternating_us(contenders, pause_seconds=0.1 if xp is np else 0.02)
+    times = marginal_us(contenders, pause_seconds=0.1 if xp is np else 0.015)
     return times | {"one of several": times["one of several"] / CALLS_IN_ONE_JIT}
 
 
