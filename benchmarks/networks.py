@@ -10,7 +10,6 @@ from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 
-import cotengra
 import numpy as np
 import opt_einsum
 
@@ -60,7 +59,23 @@ def one_lattice(library, grid):
 def hard(xp):
     for name in HARD:
         if xp is not np or name != "circuit-6":
+            for contender_name in ("fusec", "cuTensorNet") if xp is not np and find_spec("cuquantum") else ():
+                from_cold(first_result, contender_name, name)
             from_cold(one_hard_network, xp.__name__, name)
+
+
+def first_result(contender_name, name):
+    """The time of one call with the default settings, once the package has been imported."""
+    import cupy
+
+    if contender_name == "fusec":
+        contract = partial(fusec.einsum, jit="background")
+    else:
+        from cuquantum.tensornet import contract
+    subscripts, operands = HARD[name]()
+    operands, start = list(map(cupy.asarray, operands)), time.perf_counter()
+    contract(subscripts, *operands).device.synchronize()
+    print(f"{name}: {contender_name}'s first result in {time.perf_counter() - start:.2f} s", flush=True)
 
 
 def one_hard_network(library, name):
@@ -73,8 +88,11 @@ def one_hard_network(library, name):
     if xp is not np and find_spec("cuquantum"):
         functions["cuTensorNet"] = tuned_network(subscripts, operands)
     else:
+        import cotengra  # a first result is to include its import
+
         search = cotengra.HyperOptimizer(max_time=1, max_repeats=10_000, minimize="combo", parallel=False)
         tree = cotengra.einsum_tree(subscripts, *[each.shape for each in operands], optimize=search)
+        cotengra.parallel.ProcessPoolHandler.shutdown()  # its trials start a pool, which would keep this process alive
         functions["cotengra"] = lambda *arrays: tree.contract(arrays)
     xp.testing.assert_allclose(*[function(*operands) for function in functions.values()], rtol=1e-3)
     times = alternating_us({name: contender(xp, function, operands) for name, function in functions.items()})
@@ -89,7 +107,7 @@ def one_hard_network(library, name):
 def tuned_network(subscripts, operands):
     from cuquantum.tensornet import Network
 
-    network = Network(subscripts, *operands)
+    network = Network(subscripts, *operands, options={"blocking": "auto"})
     network.contract_path()
     network.autotune(iterations=5)
     return lambda *_: network.contract()
