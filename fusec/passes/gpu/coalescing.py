@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from itertools import takewhile
 from math import gcd, prod
 
 from fusec.ir.graph import Index
@@ -46,17 +47,28 @@ def coalesced(
     first = min([run[0] for run in runs], key=scattered) if len(runs) > 1 else (runs[0] if runs else others)[0]
     order = list(dict.fromkeys([first, *(index for run in runs for index in run), *others]))
     allocator = DigitAllocator(tiles)
-    vector = allocator.take({first: gcd(tiles[first], _widest_load(first, accesses, facts, target))})
+    # Elements that are gathered singly gain nothing from vectors, which would also keep them from `cp.async`.
+    is_gathered = first in (indirect := _indirect_indices(accesses, facts))
+    widest = 1 if is_gathered else _widest_load(first, accesses, facts, target)
+    vector = allocator.take({first: gcd(tiles[first], widest)})
+    crossings = [run[0] for run in runs if first in run[1:]]
+    if is_gathered:  # neighbours along any index of a subscript may be adjacent in memory, as in a packed triangle
+        crossings += [index for index in indirect if index != first]
     lanes: Digits = ()
-    if crossing := next((run[0] for run in runs if first in run[1:]), None):
-        lanes = allocator.take(
-            {index: gcd(allocator.left[index], side) for index, side in zip((first, crossing), _PATCH)}
-        )
+    if crossings:
+        patch = zip((first, crossings[0]), _PATCH)
+        lanes = allocator.take({index: gcd(allocator.left[index], side) for index, side in patch})
     for index in order:
         left, free = allocator.left[index], threads // count(lanes)
         is_even = gcd(left, free) >= min(_SHORTEST_EVEN_RUN, left)
         lanes += allocator.take({index: gcd(left, free) if is_even else ceil_div(left, ceil_div(left, free))})
     return Layout(vector, allocator.rest(order), lanes)
+
+
+def _indirect_indices(accesses: list[Access], facts: Facts) -> list[Index]:
+    """The indices that the main access's fastest subscripts are computed from."""
+    axes = facts.axes(accesses[0]) if accesses else []
+    return [axis.index for axis in takewhile(lambda axis: axis.is_indirect, axes)]
 
 
 def _widest_load(index: Index, accesses: list[Access], facts: Facts, target: GpuTarget) -> int:

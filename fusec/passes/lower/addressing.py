@@ -248,8 +248,7 @@ class Addressing:
         for axis, (at, size) in enumerate(zip(subscripts, tensor.shape)):
             stride = self.stride(tensor, tuple(int(other == axis) for other in range(len(subscripts))))
             offset = ints.binary("add", offset, ints.binary("multiply", cast(at, self.offset_type), stride))
-            is_sure = self._stays_within(access.subscripts[axis], size, inside)
-            checks.append(TRUE if is_sure else ints.all_of(ints.less(-1, at), ints.less(at, self.extent(size))))
+            checks.append(self._is_within(access.subscripts[axis], at, size, inside))
         buffer, mask = self.pointer(tensor, (0,) * len(subscripts)), ints.all_of(*checks)
         along = self.facts.contiguous_run(access)[0] if self.target.device == "cpu" else None
         if not along or [digit.index for digit in layout.vector] != [along]:
@@ -264,10 +263,13 @@ class Addressing:
             offset = ints.binary("add", start, lane)
         return Load(Ref(buffer, offset, contiguous=True), mask)
 
-    def _stays_within(self, subscript: Expr, size: Size, inside: Container[Index]) -> bool:
-        if not (isinstance(subscript, Position) and (index := subscript.at.index) and index in inside):
-            return False
-        return index.size == size or self.facts.bound(index) <= self.facts.extents[size].multiple
+    def _is_within(self, subscript: Expr, value: Expr, size: Size, inside: Container[Index]) -> Expr:
+        """A subscript that is a plain index is never negative, and is as narrow as an offset."""
+        if not (isinstance(subscript, Position) and (index := subscript.at.index)):
+            return ints.all_of(ints.less(-1, value), ints.less(value, self.extent(size)))
+        if index in inside and (index.size == size or self.facts.bound(index) <= self.facts.extents[size].multiple):
+            return TRUE
+        return ints.less(cast(value, self.offset_type), self.extent(size))
 
     def in_shared(self, buffer: Buffer, strides: Iterable[int], at: Iterable[Index | int], layout: Layout) -> Ref:
         pairs = list(zip(at, strides))
