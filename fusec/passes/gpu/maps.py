@@ -73,8 +73,16 @@ def _store_tile(operation: Map, target: Tile, expr: Expr, move: Mover) -> Statem
         store = move.lanewise(layout, (*lets, Store(address.slot(move.in_registers[target], layout), value)))
         return Scope("repair", each_vector(operation, store, move))
     if not (target.staged and target in move.in_registers):
-        store = move.store(target, layout, lets, _zeroed(operation, value, move))
-        return Scope("map", each_vector(operation, loads + store, move, ahead))
+
+        def stored(element: Expr) -> Body:
+            return each_vector(operation, loads + move.store(target, layout, lets, element), move, ahead)
+
+        zeroed = _zeroed(operation, value, move)
+        # Between a warpgroup's products, masks would be a tenth of the instructions.
+        may_branch = move.layouts.warpgroups and not operation.loads and zeroed != value
+        if may_branch and (is_clear := address.is_clear(layout, _unmasked_sums(operation, move))):
+            return Scope("map", (Edge(is_clear, stored(value), stored(zeroed)),))
+        return Scope("map", stored(zeroed))
     # Masks would cost as much as the Map itself, so only a tile that has an edge gets them, afterwards.
     body = each_vector(operation, loads + move.store(target, layout, lets, _unrounded(value)), move, ahead)
     held = address.slot(move.in_registers[target], layout)
