@@ -142,6 +142,18 @@ def test_gathered_rows_are_copied_in_vectors_ahead_of_the_matrix_units():
     assert any(isinstance(each, Mma) for each in statements(step.kernel.body))
 
 
+def test_single_elements_are_copied_ahead_too():
+    _, program = planned(
+        lambda packed, pairs, b: packed[:, pairs] @ b,
+        np.empty((512, 117_370)),
+        np.empty((484, 484), int),
+        np.empty((484, 46)),
+    )
+    (step,) = program.kernels
+    copies = [each for each in statements(step.kernel.body) if isinstance(each, Copy) and each.asynchronous]
+    assert {each.width for each in copies} == {1, 2}
+
+
 @pytest.mark.usefixtures("inverting")
 def test_scatters_with_the_same_keys_share_an_inversion():
     def two(keys, a, b):
