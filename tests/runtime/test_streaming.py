@@ -82,6 +82,20 @@ def test_pinned_memory_is_copied_from_where_it_is(card, uploads):
     assert sum(size for address, size in uploads if 0 <= address - a.ctypes.data < a.nbytes) == a.nbytes
 
 
+@pytest.mark.parametrize(("rows", "has_events"), [(64, False), (2048, True)])
+@pytest.mark.parametrize("place", [np.asfortranarray, lambda array: array.astype(">f8")[::-1]])
+def test_only_a_large_out_that_fits_goes_back_on_another_stream(card, monkeypatch, rows, has_events, place):
+    a, out, bindings = card.put(whole(rows, 8)), place(np.zeros((rows, 8))), cuda_driver.bindings()
+    copy, record, events = fusec.compile("ij->ij", device="cuda"), bindings.cuEventRecord, []
+    copy(card.put(np.ones((rows, 8))), out=out)
+    monkeypatch.setattr(bindings, "cuEventRecord", lambda *each: events.append(each) or record(*each))
+    with card.cupy.cuda.Stream(non_blocking=True):
+        delay()
+        copy(a, out=out)
+    assert bool(events) == has_events
+    assert_same(out.astype("f8"), card.get(a))
+
+
 def test_beta_updates_an_out_that_is_larger_than_the_limit(card):
     out, scale = A + 1, fusec.compile("ij->ij", device="cuda", memory_limit=LIMIT)
     scale(A, alpha=2.0, beta=3.0, out=out)

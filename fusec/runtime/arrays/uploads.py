@@ -70,7 +70,13 @@ class Upload(ForeignArray):
 
     def copy_back(self) -> None:
         """Waits for the call's kernels, and copies the array back to the host. A streamed one is there already."""
-        if self._memory is not None:
+        if self._memory is None or not self.host.size:
+            return
+        if self.host.nbytes <= _SMALL_BYTES:  # a Copier's streams and events would take longer than the copy
+            dense = np.empty(self._in_c_order.shape, self.host.dtype)
+            cuda_driver.copy("DtoH", self._device, dense.ctypes.data, self.address, dense.nbytes, self._stream)
+            np.copyto(self._in_c_order, dense)
+        else:
             with cuda_driver.on_device(self._device), copier_on(self._device) as copier:
                 streams.order(self._device, self._stream, copier.downward)
                 copier.download(self._in_c_order, self.address)
