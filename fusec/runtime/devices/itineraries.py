@@ -11,13 +11,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fusec.codegen.llvm import native
 from fusec.ir.lanes import Buffer
 from fusec.ir.lanes.kernel import Kernel
 from fusec.passes.plan.binding import Launch
 from fusec.runtime.devices.parameters import address_slots, slot_format
 from fusec.runtime.devices.pending import PendingLaunch
-from fusec.support.caches import MachineCode, digest, load_code, store_code
+from fusec.runtime.devices.resident import load_resident
 from fusec.support.interrupts import uninterrupted
 from fusec.support.scripts import Script
 
@@ -93,12 +92,7 @@ class Walkers(NamedTuple):
 def walkers() -> Walkers:
     """The addresses of the functions that walk a Table. They are never unloaded."""
     text = resources.files(__package__).joinpath("itineraries.ll").read_text(encoding="utf-8")
-    if not (code := load_code(key := digest(native.version(), text))):
-        store_code(key, code := MachineCode(native.compile(text)))
-    functions = "fusec_walk_without_gil", "fusec_walk"
-    loaded = native.load(code.image, functions, ("PyEval_SaveThread", "PyEval_RestoreThread"))
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(loaded))
-    return Walkers(*loaded.addresses)
+    return Walkers(*load_resident(text, ("fusec_walk_without_gil", "fusec_walk")))
 
 
 def address_of(base: int) -> int:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import os
 import platform
-import re
 import sys
 import threading
 from collections.abc import Callable
@@ -14,10 +13,9 @@ from importlib import resources
 from string import Template
 from typing import NamedTuple
 
-from fusec.codegen.llvm import native
 from fusec.codegen.llvm import printer as llvm
 from fusec.errors import DeviceError
-from fusec.support.caches import MachineCode, digest, load_code, store_code
+from fusec.runtime.devices.resident import load_resident
 from fusec.support.interrupts import uninterrupted
 from fusec.support.limits import MOST_THREADS
 
@@ -70,16 +68,8 @@ def source(machine: str, system: str = sys.platform) -> str:
 @cache
 @uninterrupted
 def pool() -> Pool:
-    text = source(platform.machine().lower())
-    key = digest(native.version(), text)
-    if not (code := load_code(key)):
-        store_code(key, code := MachineCode(native.compile(text)))
-    from_python = re.findall(r"^declare \S+ @(_?Py\w+)", text, re.MULTILINE)
     functions = "fusec_run", "fusec_run_without_gil", "fusec_run_outside_python", "fusec_reset"
-    loaded = native.load(code.image, functions, from_python)
-    # Its threads may still be spinning while the interpreter shuts down.
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(loaded))
-    run, run_without_gil, run_outside_python, reset = loaded.addresses
+    run, run_without_gil, run_outside_python, reset = load_resident(source(platform.machine().lower()), functions)
     _RESET(reset)(threading.main_thread().ident, DeviceError)
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=lambda: _RESET(reset)(threading.get_ident(), DeviceError))
