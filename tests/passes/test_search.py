@@ -175,3 +175,19 @@ def test_a_kernel_asks_only_for_blocks_that_leave_it_its_registers():
     # Seven blocks of two warps put four warps on one quarter of an SM, as eight do.
     assert register_limit(64, 7, target) == register_limit(64, 8, target) == 128 * 4
     assert blocks_to_ask_for(64, 7, 144 * 4, target) == 6 and blocks_to_ask_for(64, 7, 128 * 4, target) == 7
+
+
+def on_avx2(name):
+    case = BY_NAME[name]
+    operands = [np.empty([case.extents[label] for label in term], case.dtype) for term in case.operands.split(",")]
+    return fusec.fuse(partial(case.chain, fusec.einsum), target="avx2").plan(*operands)._launchers[0].artifact
+
+
+def test_a_long_chain_of_tiny_products_is_searched_until_its_short_indices_are_whole():
+    (step,) = on_avx2("mass-operator").program.kernels
+    assert len(step.looped) == 1
+
+
+def test_a_path_of_little_arithmetic_is_planned_though_its_steps_move_much():
+    last = on_avx2("tensor-product").program.kernels[-1]
+    assert last.fused and "vectors along" not in str(last.schedule)

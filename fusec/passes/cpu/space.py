@@ -30,7 +30,7 @@ _STARTS = ((32, 64), (192, 192))
 class CpuSpace(ScheduleSpace[CpuSchedule]):
     target: CpuTarget
     fuses_indices = False
-    effort = Effort(most_work=600, work_a_us=1, least_waste=1.27, early_gain=1.35, late_gain=1.05, width=1)
+    effort = Effort(most_work=1200, work_a_us=1, least_waste=1.27, early_gain=1.35, late_gain=1.05, width=1)
 
     def lower(self, nest: Nest, schedule: CpuSchedule, facts: Facts) -> Lowered:
         return lower_kernel(nest, schedule, facts, self.target)

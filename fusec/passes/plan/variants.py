@@ -19,6 +19,7 @@ _FAR, _FAR_ENOUGH_TO_COPY = 1.15, 1.5
 # Planning takes longer with each Op, so more must be at stake.
 _WORTH_AN_OP_US = 4
 _MOST_PLANNED = _MOST_PRODUCTS = 2
+_LIGHT = 1 / 5
 
 
 class _OtherPath(NamedTuple):
@@ -49,8 +50,13 @@ def worth_planning(
     # Another path for one product changes little of a long chain, and all of that is planned again.
     others = _other_paths(taken, facts, target) if len(taken) <= _MOST_PRODUCTS else []
     hopeful = [each for each in others if each.arithmetic_us < microseconds / 2]
-    paths = [each.variant for each in hopeful[:_MOST_PLANNED] if each.stepwise_us < microseconds]
-    return paths + (_repacked(graph, target) if microseconds > _FAR_ENOUGH_TO_COPY * floor else [])
+    paths = [each for each in hopeful[:_MOST_PLANNED] if each.stepwise_us < microseconds]
+    # The steps' own memory traffic vanishes if they fuse, so the path with the least arithmetic is planned too.
+    light = [each for each in hopeful if each not in paths and each.arithmetic_us < _LIGHT * microseconds]
+    paths += sorted(light, key=lambda each: each.arithmetic_us)[:1]
+    return [each.variant for each in paths] + (
+        _repacked(graph, target) if microseconds > _FAR_ENOUGH_TO_COPY * floor else []
+    )
 
 
 def all_variants(graph: Graph, taken: Mapping[Einsum, Path], facts: Facts, target: Target) -> list[Variant]:
