@@ -9,12 +9,11 @@ import fusec
 from fusec.benchmarking import workloads
 from fusec.codegen.cuda import nvrtc
 from fusec.errors import CompilerFault
-from fusec.ir.lanes import Barrier, Let, Loop, statements
-from fusec.ir.lanes.hopper import Arrival, MmaGroup, MmaWait, Refill, WarpgroupMma
+from fusec.ir.lanes import Barrier, Let, statements
+from fusec.ir.lanes.hopper import Arrival, MmaWait, Refill, WarpgroupMma
 from fusec.passes.gpu.layout_choices import LayoutChoices, Via
 from fusec.passes.rewrite import rewrite
 from tests.kits.random_programs import emulated, on_gpu, random_program
-from tests.passes.test_indexed import graph_of
 from tests.passes.test_mechanisms import as_one_kernel
 from tests.passes.test_running import outcome, softmax
 from tests.passes.test_schedules import TARGETS, check_program, runs, traced
@@ -114,34 +113,6 @@ def test_weights_stay_in_registers(launch, target, seed):
     (got,), program = outcome(attention, arrays, launch, target, seed, atom="wgmma_f16", layout=layout, **WIDE)
     assert any(each.a_panels is None for each in products_in(program))
     np.testing.assert_allclose(got, attention(*arrays), atol=0.03, err_msg=str(program))
-
-
-def lags(program):
-    """Whether some loop issues two groups of products, and then waits for the first alone."""
-    loops = [each for step in program.kernels for each in statements(step.kernel.body) if isinstance(each, Loop)]
-    kinds = [[getattr(x, "pending", "group") for x in each.body if isinstance(x, MmaGroup | MmaWait)] for each in loops]
-    return ["group", "group", 1, 0] in kinds
-
-
-@pytest.mark.parametrize(("launch", "target", "seed"), RUNS)
-def test_last_products_run_beside_the_next_step(launch, target, seed):
-    """The window leaves the tiles of rows from no step to several."""
-
-    def weighted(q, k, v):
-        distance = np.arange(len(q))[:, None] - np.arange(len(k))
-        scores = np.where((distance >= 70) & (distance < 200), (q @ k.T).astype("f4"), -np.inf)
-        return softmax(scores).astype("f2") @ v
-
-    rng = np.random.default_rng(seed)
-    arrays = [rng.normal(size=shape).astype("f2") for shape in ((300, 24), (216, 24), (216, 40))]
-    choices = WIDE | {"atom": "wgmma_f16", "layout": LayoutChoices(to_product=Via.REGISTERS), "stages": 3 + seed % 2}
-    graph = rewrite(graph_of(weighted, *arrays), device="cuda")
-    seed = next(
-        each for each in range(50 * seed, 50 * seed + 50) if lags(random_program(graph, target, each, **choices))
-    )
-    (got,), program = outcome(weighted, arrays, launch, target, seed, **choices)
-    with np.errstate(invalid="ignore"):
-        np.testing.assert_allclose(got, weighted(*arrays), atol=0.03, err_msg=str(program))
 
 
 @pytest.mark.parametrize(("launch", "target", "seed"), RUNS)

@@ -18,7 +18,7 @@ def join_edges(body: Body) -> Body:
         run = tuple(group)
         conditions = [each.is_clear for each in statements(run) if isinstance(each, Edge)]
         if may_join and len(conditions) > 1:
-            result.append(Edge(all_of(*dict.fromkeys(conditions)), one_side(run, True), one_side(run, False)))
+            result.append(Edge(all_of(*dict.fromkeys(conditions)), _one_side(run, True), _one_side(run, False)))
         else:
             result += [replace(each, body=join_edges(each.body)) if is_serial_loop(each) else each for each in run]
     return tuple(result)
@@ -29,11 +29,11 @@ def _needs_no_barrier(statement: Statement) -> bool:
     return isinstance(statement, Scope) and Space.SHARED not in spaces
 
 
-def one_side(body: Body, is_clear: bool) -> Body:
+def _one_side(body: Body, is_clear: bool) -> Body:
     result: list[Statement] = []
     for each in body:
         if isinstance(each, Edge):
-            result += one_side(each.clear if is_clear else each.general, is_clear)
+            result += _one_side(each.clear if is_clear else each.general, is_clear)
         else:
-            result.append(replace(each, body=one_side(each.body, is_clear)) if isinstance(each, Scope) else each)
+            result.append(replace(each, body=_one_side(each.body, is_clear)) if isinstance(each, Scope) else each)
     return tuple(result)

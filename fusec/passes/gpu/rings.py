@@ -27,13 +27,11 @@ from fusec.ir.lanes import (
     counted_loop,
     redirect,
     references,
-    when,
 )
 from fusec.ir.lanes.hopper import Arrival, MmaGroup, MmaWait, OpenSignals, Refill
 from fusec.ir.lanes.plain import Fetch, KSteps
 from fusec.passes.gpu.cursors import Counter, Cursor
-from fusec.passes.gpu.edges import one_side
-from fusec.passes.gpu.waits import Lagged, carry_last_wait, lag_last_group
+from fusec.passes.gpu.waits import carry_last_wait
 
 
 class Ring(ABC):
@@ -199,37 +197,9 @@ class BulkRing(Ring):
         has_wrapped = cast(ints.less(self.current.value, 1), DType.INT32)
         flip = self.parity.set(ints.binary("bitwise_xor", self.parity.value, has_wrapped))
         next_stage = Scope("next stage", (*self._turn(self.current), flip))
-        if lagged := self._lagged():
-            steps = self._lagged_steps(lagged, arrival, refill, next_stage)
-        else:
-            # If products run on, only a step's first wait proves that the stage before is no longer read.
-            steps = self._steps((arrival,), refill, MmaWait if self.last_wait else MmaGroup, next_stage)
+        # If products run on, only a step's first wait proves that the stage before is no longer read.
+        steps = self._steps((arrival,), refill, MmaWait if self.last_wait else MmaGroup, next_stage)
         return self.barrier, prologue, *self._around(steps)
-
-    def _lagged(self) -> Lagged | None:
-        """A step's last products can be issued in the next if they read only the ring and registers."""
-        trip = tuple(statement for statement in self.loops[-1].body if not isinstance(statement, Fetch))
-        if not (self.last_wait and (lagged := lag_last_group(trip))):
-            return None
-        shared = {ref.buffer for ref in lagged.last_wait.operands if ref.buffer.space is Space.SHARED}
-        return lagged if shared <= self.buffers.keys() else None
-
-    def _lagged_steps(self, lagged: Lagged, arrival: Statement, refill: Statement, next_stage: Statement) -> Body:
-        """The innermost loop, in which a step issues the last products of the step before, on the `earlier` stage.
-
-        The first step stands apart, since the assembler serialises products that only some trips issue.
-        """
-        loop, earlier = self.loops[-1], Counter(f"{self.name}_earlier", DType.INT32)
-        head, middle, tail = (
-            tuple([self._at(self.current, each) for each in part]) for part in (lagged.head, lagged.middle, lagged.tail)
-        )
-        last, last_wait = self._at(earlier, lagged.last), self._at(earlier, lagged.last_wait)
-        first_wait = self._at(self.current, lagged.first_wait)
-        end = refill, *tail, earlier.set(self.current.value), next_stage
-        first = Let(loop.var, loop.start), arrival, *head, first_wait, *one_side(middle, is_clear=False), *end
-        step = arrival, *head, last, replace(first_wait, pending=1), *middle, last_wait, *end
-        others = replace(loop, start=ints.integer(ints.add(loop.start, 1)), body=step)
-        return (when(ints.less(loop.start, loop.stop), (Scope("first step", first), others, last, last_wait)),)
 
     def _refill(self, departures: Ref | None) -> Statement:
         copies = tuple([self._at(self.filled, each) for each in self.fetch.bulk])

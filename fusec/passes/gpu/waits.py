@@ -6,9 +6,8 @@ Lowering puts a wait right after each group of products.
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import NamedTuple
 
-from fusec.ir.lanes import Body, Buffer, Edge, Space, Statement, is_serial_loop, references, statements
+from fusec.ir.lanes import Body, Edge, Space, Statement, is_serial_loop, references, statements
 from fusec.ir.lanes.hopper import MmaGroup, MmaWait, WarpgroupMma
 
 
@@ -33,34 +32,6 @@ def carry_last_wait(trip: Body) -> tuple[Body, MmaWait] | None:
     return (*moved, MmaWait(sum(isinstance(each, MmaGroup) for each in moved))), owed
 
 
-class Lagged(NamedTuple):
-    """A trip whose last products are issued in the next trip, after its first, and run beside its `middle`."""
-
-    head: Body
-    """It issues the first products."""
-    last: MmaGroup
-    first_wait: MmaWait
-    middle: Body
-    """It leaves the registers of the last products as they are."""
-    last_wait: MmaWait
-    tail: Body
-
-
-def lag_last_group(trip: Body) -> Lagged | None:
-    """Splits a trip of the form: products, work on their sums, products of that work's result."""
-    waits = [at for at, each in enumerate(trip) if isinstance(each, MmaWait)]
-    if waits[1:] != [len(trip) - 1]:
-        return None
-    head, (first_wait, *work, last, last_wait) = trip[: waits[0]], trip[waits[0] :]
-    assert isinstance(first_wait, MmaWait) and isinstance(last_wait, MmaWait)
-    if not isinstance(last, MmaGroup) or any(isinstance(each, MmaGroup) for each in work):
-        return None
-    count = next((at for at, each in enumerate(work) if _clashes(each, last_wait)), len(work))
-    if not count or any(_clashes(each, last_wait) for each in head):
-        return None
-    return Lagged(head, last, first_wait, tuple(work[:count]), last_wait, tuple(work[count:]))
-
-
 def _postponed(body: Body, owed: MmaWait | None) -> tuple[Body, MmaWait | None]:
     """Takes and gives the wait for the products that are still running."""
     moved: list[Statement] = []
@@ -80,22 +51,12 @@ def _joined(a: MmaWait, b: MmaWait) -> MmaWait:
 
 
 def _must_wait(statement: Statement, wait: MmaWait) -> bool:
-    """Products may add to the sums of running ones. The assembler may serialise products that run across a branch."""
+    """Products may add to the sums of running ones. The assembler serialises products that run across a branch."""
     inside = list(statements((statement,)))
+    busy = {ref.buffer for ref in wait.sums + wait.operands if ref.buffer.space is Space.PRIVATE}
     if isinstance(statement, MmaGroup):
-        busy = _busy(wait)
         return any(isinstance(each, WarpgroupMma) and each.overwrites and each.c.buffer in busy for each in inside)
-    return any(isinstance(each, Edge) for each in inside) or _clashes(statement, wait)
-
-
-def _clashes(statement: Statement, wait: MmaWait) -> bool:
-    """Whether the statement loops, touches the registers of these products, or may overwrite what they read."""
-    busy = _busy(wait)
-    return any(map(is_serial_loop, statements((statement,)))) or any(
+    return any(is_serial_loop(each) or isinstance(each, Edge) for each in inside) or any(
         ref.buffer in busy or (is_write and ref.buffer.space is Space.SHARED)
         for ref, is_write in references((statement,))
     )
-
-
-def _busy(wait: MmaWait) -> set[Buffer]:
-    return {ref.buffer for ref in wait.freed if ref.buffer.space is Space.PRIVATE}
