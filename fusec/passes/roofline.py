@@ -30,11 +30,14 @@ def _rate_for(dtype: DType, target: Target) -> float:
     return peak_rate([dtype.real], target) / (4 if dtype.kind == "c" else 1)
 
 
+def arithmetic_us(op: Op, extents: Mapping[Size, int], target: Target) -> float:
+    return points_of(op, extents) / _rate_for(op.out.dtype, target) / target.cycles_per_us
+
+
 def unfused_us(op: Op, extents: Mapping[Size, int], target: Target, wasted_bytes: float = 0) -> float:
     """The time of an Op as a kernel of its own, in which arithmetic and main memory do not overlap."""
     moved = sum([bytes_of(tensor, extents) for tensor in (op.out, *op.operands)]) + wasted_bytes
-    cycles = points_of(op, extents) / _rate_for(op.out.dtype, target) + moved / target.memory_rate
-    return cycles / target.cycles_per_us
+    return arithmetic_us(op, extents, target) + moved / target.memory_rate / target.cycles_per_us
 
 
 def overlapped(*cycles: float, norm: float) -> float:

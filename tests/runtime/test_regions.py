@@ -8,15 +8,19 @@ import pytest
 
 import fusec
 from benchmarks.lattices import circuit, lattice
+from fusec.codegen.targets import cuda_target
 from fusec.driver import build, records
 from fusec.ir.graph.evaluate import evaluate
 from fusec.passes.partition import light_steps, regions
+from fusec.passes.rewrite import ordered
+from fusec.passes.rewrite.strategies import Strategy
 from fusec.runtime.execute import compiled
 from fusec.runtime.execute.given_plans import own_programs
 from fusec.runtime.execute.trials import Trials
 from fusec.runtime.options import Options
 from tests.kits.random_graphs import random_case
 from tests.kits.runtime_kit import assert_same, whole
+from tests.passes.test_indexed import graph_of
 from tests.runtime.test_slicing import Given
 
 X, W = whole(8, 8) / 4, whole(8, 8, seed=1) / 4
@@ -80,6 +84,18 @@ def test_a_long_run_of_gates_takes_fewer_passes_than_gates(short_regions):
 
     plan = fusec.fuse(function).plan(np.empty((*[2] * 9, 1 << 15), "f4"), np.empty((2, 2), "f4"))
     assert len(plan.kernels) == 18
+
+
+def test_on_a_gpu_a_long_sum_with_a_small_result_is_no_light_step(monkeypatch):
+    """Through tables, one block would take all its terms. It moves too little to be planned for that reason alone."""
+    monkeypatch.setattr(light_steps, "_FEW_FORMS", 0)
+
+    def function(large, wide, small):
+        return np.tanh(large @ large), np.tanh(wide @ wide.T), np.tanh(small @ small)
+
+    graph = ordered(graph_of(function, *map(np.empty, [(8000, 8000), (20, 300_000), (20, 20)])), Strategy())
+    light = light_steps.light_products(graph, cuda_target("sm_90"))
+    assert [graph.extents[op.summed[0].size] for op in graph.ops if op.out in light] == [20]
 
 
 def test_wide_steps_get_layouts_in_which_their_indices_merge(device, short_regions, monkeypatch):

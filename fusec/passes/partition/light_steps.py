@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Hashable
 from itertools import chain
+from math import prod
 
 from fusec.ir.graph import Graph, Op, Tensor, points_of
 from fusec.ir.target import Target
 from fusec.passes.partition.offset_tables import is_plain_product
 from fusec.passes.partition.regions import is_wide
 from fusec.passes.rewrite.paths import FEWEST_IN_A_NETWORK
-from fusec.passes.roofline import unfused_us
+from fusec.passes.roofline import arithmetic_us, unfused_us
 
 _TINY_POINTS = 1 << 20
 # So many forms of product are all planned, unless they are a network of tiny ones.
@@ -24,6 +25,10 @@ _GROWTH, _ALWAYS_WORTH_US = 1.25, 100_000
 _NEGLIGIBLE = 0.01
 # A wide step reads a light one through a copy, which is too slow if that one takes this fraction of the time.
 _COPIED = 0.005
+# On a GPU, a light step's block takes its terms one after another, and does without the matrix units.
+_US_A_TERM, _SLOWER_ARITHMETIC = 0.04, 18
+# However many forms there are, none may take more than this fraction of the time through tables, or else a moment.
+_NOTICEABLE, _A_MOMENT_US = 0.02, 100
 
 
 def is_tiny(op: Op, graph: Graph) -> bool:
@@ -56,11 +61,20 @@ def light_products(graph: Graph, target: Target) -> set[Tensor]:
             light.update(op.out for op in ops)
         left, least_us = left - time, min(least_us * _GROWTH, _ALWAYS_WORTH_US)
     light.difference_update(graph.outputs)
+    if target.device == "cuda":
+        most_us = max(_NOTICEABLE * total, _A_MOMENT_US)
+        light.difference_update(op.out for op in products if _tabulated_us(op, graph, target) > most_us)
     slow = {op.out for op in products if unfused_us(op, graph.extents, target) > max(worth_us / 4, _COPIED * total)}
     for op in reversed(products):
         if is_wide(op) and op.out not in light:
             light -= slow.intersection(op.operands)
     return light
+
+
+def _tabulated_us(op: Op, graph: Graph, target: Target) -> float:
+    """A light step's least time on a GPU."""
+    terms = prod([graph.extents[index.size] for index in op.summed])
+    return max(terms * _US_A_TERM, _SLOWER_ARITHMETIC * arithmetic_us(op, graph.extents, target))
 
 
 def _among_products(graph: Graph, products: list[Op]) -> set[Tensor]:
