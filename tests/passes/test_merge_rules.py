@@ -89,9 +89,10 @@ def test_a_picked_score_has_its_own_bits(device):
     assert plan.slices == 1 and not device.get(plan(*arrays)).any()
 
 
-def test_a_cross_entropy_stores_no_scores():
+@pytest.mark.parametrize("target", ["sm_90", "avx2"])
+def test_a_cross_entropy_stores_no_scores(target):
     torch = pytest.importorskip("torch")
-    loss = fusec.fuse(lambda x, w, labels: torch.nn.functional.cross_entropy(x @ w.T, labels), target="avx2")
+    loss = fusec.fuse(lambda x, w, labels: torch.nn.functional.cross_entropy(x @ w.T, labels), target=target)
     plan = loss.plan(torch.empty(8192, 256), torch.empty(50257, 256), torch.zeros(8192, dtype=torch.int64))
     assert plan.workspace_bytes < 1 << 22
 
