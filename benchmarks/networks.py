@@ -16,7 +16,7 @@ import opt_einsum
 import fusec
 from benchmarks.cold import from_cold
 from benchmarks.lattices import circuit, lattice, random_graph
-from fusec.benchmarking.timing import Contender, alternating_us
+from fusec.benchmarking.timing import Contender, alternating_us, burst_us, on_current_stream
 from fusec.benchmarking.workloads import exchange
 
 NETWORK = "abcdef,bgheij,magfik,lchdjm->kl"
@@ -176,13 +176,7 @@ def streamed(xp):
 
 
 def least_ms(xp, run):
-    times = []
-    for _ in range(3):
-        start = time.perf_counter()
-        run()
-        xp.cuda.runtime.deviceSynchronize()
-        times.append(time.perf_counter() - start)
-    return 1e3 * min(times)
+    return min(burst_us(on_current_stream(run, xp), 1) for _ in range(3)) / 1e3
 
 
 def ranks(xp):

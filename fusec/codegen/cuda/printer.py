@@ -48,7 +48,7 @@ def source(kernel: Kernel) -> str:
         if name in words:
             words.update(re.findall(r"\w+", paragraph))
             text = paragraph + ("\n" if paragraph.startswith("using") and text.startswith("using") else "\n\n") + text
-    return KEEP_LOOPS * kernel.keeps_loops + ARCHITECTURE_SPECIFIC * kernel.has_warpgroups + text + "\n"
+    return KEEP_LOOPS * kernel.keeps_loops + ARCHITECTURE_SPECIFIC * hopper.has_warpgroups(kernel.body) + text + "\n"
 
 
 @cache

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from fusec.ir.expr import Var
 from fusec.ir.lanes import Body, Buffer, Mma, statements
-from fusec.ir.lanes.hopper import TensorMap, WarpgroupMma, has_warpgroups
+from fusec.ir.lanes.hopper import TensorMap, WarpgroupMma
 from fusec.ir.nodes import value_class
 
 
@@ -31,10 +31,6 @@ class Kernel:
     @cached_property
     def shared_bytes(self) -> int:
         return max((start + buffer.length * buffer.dtype.itemsize for buffer, start in self.shared), default=0)
-
-    @property
-    def has_warpgroups(self) -> bool:
-        return has_warpgroups(self.body)
 
     @property
     def uses_matrix_units(self) -> bool:

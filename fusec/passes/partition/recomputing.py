@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from itertools import groupby
@@ -32,8 +33,8 @@ def in_passes(graph: Graph, phases_of: Callable[[Graph], Phases]) -> list[Phases
 
 def repeated_sums(passes: Sequence[Phases]) -> set[str]:
     """The names of the sums that more than one pass takes."""
-    names = sorted([op.out.name for phases in passes for op in phases.each if op.summed])
-    return {name for name, equals in groupby(names) if len(list(equals)) > 1}
+    counts = Counter([op.out.name for phases in passes for op in phases.each if op.summed])
+    return {name for name, count in counts.items() if count > 1}
 
 
 def with_sums_apart(graph: Graph, sums: Collection[str]) -> tuple[list[Part], dict[str, int]]:

@@ -54,9 +54,8 @@ def worth_planning(
     # The steps' own memory traffic vanishes if they fuse, so the path with the least arithmetic is planned too.
     light = [each for each in hopeful if each not in paths and each.arithmetic_us < _LIGHT * microseconds]
     paths += sorted(light, key=lambda each: each.arithmetic_us)[:1]
-    return [each.variant for each in paths] + (
-        _repacked(graph, target) if microseconds > _FAR_ENOUGH_TO_COPY * floor else []
-    )
+    repacked = _repacked(graph, target) if microseconds > _FAR_ENOUGH_TO_COPY * floor else []
+    return [each.variant for each in paths] + repacked
 
 
 def all_variants(graph: Graph, taken: Mapping[Einsum, Path], facts: Facts, target: Target) -> list[Variant]:

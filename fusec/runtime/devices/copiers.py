@@ -9,6 +9,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
+from fusec.ir.integers import ceil_div
 from fusec.runtime.devices import cuda_driver, streams
 from fusec.runtime.devices.host_copies import HostCopy
 from fusec.support.limits import core_count
@@ -96,7 +97,7 @@ class Copier:
         self._turn = 0
 
     def _chunks(self, host: np.ndarray) -> Iterator[np.ndarray]:
-        size = min(max(-(-host.nbytes // self.threads), _LEAST_CHUNK_BYTES), _MOST_CHUNK_BYTES)
+        size = min(max(ceil_div(host.nbytes, self.threads), _LEAST_CHUNK_BYTES), _MOST_CHUNK_BYTES)
         return _in_chunks(host, size) if host.size else iter(())
 
     def _free_buffer(self) -> _PinnedBuffer:

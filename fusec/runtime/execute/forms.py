@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fusec.driver.memory import OverLimit, Room
 from fusec.frontend.source import Traced
-from fusec.ir.graph import Graph, bytes_of, read
+from fusec.ir.graph import Graph, read
 from fusec.ir.graph.builder import GraphBuilder
 from fusec.ir.graph.picks import Picked, Store
 from fusec.ir.graph.updates import updates_in_place
@@ -105,13 +105,10 @@ def bind(form: Form, tier: Tier, partition: Partition) -> list[BoundGraph]:
 
     A memory limit is refused only if neither whole uploads nor streaming meets it.
     """
-    site, graph = tier.site(form.library, form.options), form.traced.graph
     if partition.is_streamed is not None:
         return _bound_as_placed(form, tier, partition)
-    stored = {graph.outputs[each.output] for each in form.traced.stores}
-    result_bytes = sum([bytes_of(each, graph.extents) for each in graph.outputs if each not in stored])
-    refusals: list[OverLimit] = []
-    for is_streamed in ways_to_place(form.arguments, site, result_bytes):
+    site, refusals = tier.site(form.library, form.options), list[OverLimit]()
+    for is_streamed in ways_to_place(form.traced, form.arguments, site):
         if refusals and not is_streamed and refusals[0].least_bytes <= uploaded_bytes(form.arguments, site):
             break
         partition.is_streamed = is_streamed

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from fusec.frontend.source import Traced
+from fusec.ir.graph import bytes_of
 from fusec.runtime.arrays import NUMPY, Strided
 from fusec.runtime.execute.routines import Site
 
@@ -18,7 +19,7 @@ def uploaded_bytes(arguments: Sequence[Any], site: Site) -> int:
     return sum({each.address: each.nbytes for each in arguments if _is_upload(each)}.values())
 
 
-def ways_to_place(arguments: Sequence[Any], site: Site, result_bytes: int) -> list[bool]:
+def ways_to_place(traced: Traced, arguments: Sequence[Any], site: Site) -> list[bool]:
     """Whether to stream, for each attempt in turn.
 
     Whole uploads come first if they leave half of the room to the temporaries. Ranks have one attempt, which all share.
@@ -26,7 +27,9 @@ def ways_to_place(arguments: Sequence[Any], site: Site, result_bytes: int) -> li
     uploaded, ranks = uploaded_bytes(arguments, site), site.options.comm
     if not (uploaded or ranks):
         return [False]
-    room = site.room(result_bytes)
+    graph = traced.graph
+    stored = {graph.outputs[each.output] for each in traced.stores}
+    room = site.room(sum([bytes_of(each, graph.extents) for each in graph.outputs if each not in stored]))
     if ranks:
         ranks.count_sharers(site.library.device_id)
         return [any(ranks.gather(uploaded > 0 and not (room.is_default and room.admits(2 * uploaded))))]
