@@ -200,12 +200,20 @@ class Blocking:
             operation.domain, [each for each in accesses if not isinstance(each, TileRead)] or accesses
         )
         order.sort(key=lambda index: index not in summed)
-        vector, registers = self.vector(along, width), self.vector(crossing, width)
+        vector, registers = self.vector(along, width), self._across(crossing, width)
         if summed and not crossing:
             crowded = self._short_rows(operation.reads) - {along}
             free = [index for index in order[len(summed) :] if index not in crowded]
             registers = self._running_sums(free, vector, SUMS_IN_FLIGHT if _is_cheap(operation) else 2)
         return self._micro_kernel(operation, operation.value, Layout(vector, registers), order, crossing)
+
+    def _across(self, crossing: Index | None, width: int) -> Digits:
+        """The register block of a micro-kernel with patches. It holds a short index exactly, so no tile is padded."""
+        if crossing and self.trips[crossing] == 1:
+            extent = self.facts.extents[crossing.size]
+            if extent.is_exact and extent.bound <= 2 * width:
+                return (Digit(crossing, extent.bound, 1),)
+        return self.vector(crossing, width)
 
     def _short_rows(self, reads: list[Read]) -> set[Index | None]:
         """The indices that step by less than a page in a large array. Prefetchers lose track of such rows if several

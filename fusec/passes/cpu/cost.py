@@ -8,13 +8,13 @@ from math import prod
 from fusec.ir.dtypes import DType
 from fusec.ir.graph import Index
 from fusec.ir.integers import ceil_div
-from fusec.ir.layout import count
-from fusec.ir.nest import Contract, Map, Nest, Operation, Reduce
-from fusec.ir.operators import COSTLY
+from fusec.ir.nest import Nest
 from fusec.ir.target import Atom
 from fusec.ir.target.cpu import CpuTarget
 from fusec.passes.cpu.blocking import Blocking
-from fusec.passes.cpu.micro_kernel import MicroKernel, Reach
+from fusec.passes.cpu.instructions import Work, work_of
+from fusec.passes.cpu.micro_kernel import MicroKernel
+from fusec.passes.cpu.prefetching import lookaheads
 from fusec.passes.cpu.schedule import CpuSchedule
 from fusec.passes.cpu.stalls import Stalls
 from fusec.passes.cpu.storage import storage_of
@@ -25,8 +25,6 @@ from fusec.passes.schedule.estimate import Estimate
 from fusec.passes.schedule.memo import Memo
 from fusec.passes.tile.loop_splitting import block_count
 from fusec.passes.tile.tiling import LONGEST_SINGLE_SUM
-
-_FUNCTIONS = {"power", "remainder", "floor_divide", "fmod", *COSTLY}
 
 
 def floor_us(products: Sequence[tuple[Atom, float]], moved_bytes: int, target: CpuTarget) -> float:
@@ -55,7 +53,8 @@ class CpuEstimate(Estimate):
 
     def add_up(self, memo: Memo) -> None:
         """Adds up the cycles of all blocks, by how many of the splittable loops are around them."""
-        self._stalls = Stalls(self.blocking, self._tile_bytes)
+        work = work_of(self.blocking)
+        self._stalls = Stalls(self.blocking, self._tile_bytes, lookaheads(self.blocking, work))
         self._cycles = [self.blocks * self.costs.block] + [0.0] * len(self.splittable)
         triangle = self.blocks / prod([self.trips[index] for index in self.nest.grid])
         for operation, micro in self.blocking.micro_kernels.items():
@@ -63,7 +62,7 @@ class CpuEstimate(Estimate):
             levels = (*reversed(self.nest.grid), *[loop.index for loop in loops])
             depth = sum([loop in self.splittable for loop in loops])
             further = prod([self.reach(loop) / self.facts.likely(loop.index) for loop in loops if loop.bounds])
-            self._cycles[depth] += further * triangle * self._operation(operation, micro, levels)
+            self._cycles[depth] += further * triangle * self._operation(micro, work[operation], levels)
 
     def microseconds(self, counts: Sequence[int]) -> float:
         target = self.target
@@ -94,71 +93,11 @@ class CpuEstimate(Estimate):
         trips = [self.trips[loop.index] for loop in self.splittable]
         return prod(tiles) * prod([ceil_div(each, ways) * ways / each for each, ways in zip(trips, counts)])
 
-    def _operation(self, operation: Operation, micro: MicroKernel, levels: tuple[Index, ...]) -> float:
+    def _operation(self, micro: MicroKernel, work: Work, levels: tuple[Index, ...]) -> float:
         calls = prod([self.trips[index] for index in levels])
-        trips = passes = float(calls)
-        cycles = calls * self.costs.operation
-        for index, size, step in reversed(micro.layout.outer):
-            assert index
-            cycles += trips * self.costs.loop * (size > 1)
-            tiles, rest = divmod(self.facts.likely(index), self.nest.tiles[index])
-            trips *= (tiles * ceil_div(self.nest.tiles[index], step) + ceil_div(rest, step)) / self.trips[index]
-            passes = passes if index in micro.summed else trips
-        cycles += trips * self._trip(operation, micro)
-        if micro.summed:
-            cycles += passes * (
-                self._trip(self.nest.stores[-1], micro.epilogue) if micro.epilogue else self._end_of_pass(micro)
-            )
+        trips = calls * work.trips
         stalls = sum([self._stalls.cycles(each, part, levels, trips) for part in micro.parts for each in part.reach])
-        return overlapped(cycles, stalls, norm=self.costs.memory_overlap)
-
-    def _trip(self, operation: Operation, micro: MicroKernel) -> float:
-        """The cycles of one trip of a micro-kernel's innermost loop."""
-        layout, width = micro.layout, _width(micro)
-        lanes, vectors = count(layout.vector), count(layout.registers)
-        loads = stores = turns = 0.0
-        for access, reach in micro.reach.items():
-            indices = self.blocking.indices(access)
-            own: float = prod([digit.size for digit in layout.registers if digit.index in indices])
-            if reach is Reach.PATCH:
-                shuffles = vectors * (min(lanes, vectors).bit_length() - 1) + max(0, lanes - vectors)
-                turns, own = turns + shuffles * width * self.costs.shuffle, max(lanes / width, vectors)
-            elif reach is Reach.ELEMENTS:
-                turns += own * lanes * self.costs.element
-            if access is not micro.target:
-                loads += own * (self.costs.broadcast if reach is Reach.BROADCAST else width * self.costs.load)
-            elif not micro.summed:
-                stores += own * width * self.costs.store * (operation.elements if isinstance(operation, Map) else 1)
-        if isinstance(operation, Contract):
-            arithmetic = vectors * width * self.costs.arithmetic
-        elif operation.gathers:  # much of the arithmetic is on subscripts, which serve many elements
-            arithmetic = vectors * width * self.costs.arithmetic
-            for name, varying in operation.varying:
-                times = count(layout.along(varying).registers) * (2 * width if micro.along in varying else 0.5)
-                arithmetic += times * self._cycles_of(name)
-        else:
-            arithmetic = vectors * (width * self._arithmetic(operation))
-        waiting = self.costs.latency * bool(micro.summed)
-        return overlapped(arithmetic + turns, loads, stores, waiting, norm=self.costs.overlap) + self.costs.trip
-
-    def _end_of_pass(self, micro: MicroKernel) -> float:
-        sums = prod([digit.size for digit in micro.layout.registers if digit.index not in micro.summed])
-        if micro.along in micro.summed:
-            return sums * count(micro.layout.vector).bit_length() * self.costs.halving + 3 * self.costs.latency
-        return sums * _width(micro) * self.costs.store
-
-    def _arithmetic(self, operation: Map | Reduce) -> float:
-        return sum(map(self._cycles_of, operation.operators)) + self.costs.arithmetic * isinstance(operation, Reduce)
-
-    def _cycles_of(self, operator: str) -> float:
-        if operator in ("divide", "sqrt"):
-            return self.costs.division
-        return self.costs.function if operator in _FUNCTIONS else self.costs.arithmetic
-
-
-def _width(micro: MicroKernel) -> float:
-    """The size of a micro-kernel's vectors, in the 32 bytes that the constants are for."""
-    return max(1, count(micro.layout.vector) * micro.value.dtype.itemsize / 32)
+        return overlapped(calls * work.cycles, stalls, norm=self.costs.memory_overlap)
 
 
 def _single_terms(micro: MicroKernel) -> float:

@@ -32,9 +32,11 @@ from fusec.ir.layout import Digit, Layout, count
 from fusec.ir.nest import Cases, Contract, Map, Nest, Operation, Reduce, Step, Tile, TileRead, Update
 from fusec.ir.target.cpu import CpuTarget
 from fusec.passes.cpu.blocking import Blocking
+from fusec.passes.cpu.cursors import Cursor
+from fusec.passes.cpu.instructions import work_of
 from fusec.passes.cpu.micro_kernel import Access, MicroKernel, Reach
 from fusec.passes.cpu.polls import polling_each_tile, polling_within
-from fusec.passes.cpu.prefetching import STREAM_LEAD_BYTES, Cursor, is_streamed, lookaheads
+from fusec.passes.cpu.prefetching import STREAM_LEAD_BYTES, is_streamed, lookaheads
 from fusec.passes.cpu.schedule import CpuSchedule
 from fusec.passes.cpu.storage import storage_of
 from fusec.passes.facts import Facts
@@ -86,7 +88,7 @@ class CpuLowering:
             tile: address.allocate("tile", tile.dtype, Space.SHARED, storage.length)
             for tile, storage in self._storage.items()
         }
-        self._cursors = [Cursor(each, address, blocking) for each in lookaheads(blocking)]
+        self._cursors = [Cursor(each, address) for each in lookaheads(blocking, work_of(blocking))]
 
     def enter(self, loop: tiled.Loop | None) -> Iterator[Statement]:
         return (cursor.rewind() for cursor in self._cursors if cursor.lookahead.level is loop)
@@ -103,9 +105,8 @@ class CpuLowering:
     def run(self, operation: Operation) -> Iterator[Statement]:
         if micro := self._blocking.micro_kernels.get(operation):
             rooms = [Let(_room(index), ints.integer(self._within(index), DType.INT64)) for index in _looped(micro)]
-            passes = [digit for digit in micro.layout.outer if digit.index not in micro.summed]
             work = partial(self._map, micro) if isinstance(operation, Map) else partial(self._sum, operation, micro)
-            body = self._walk(micro, passes, frozenset(), work)
+            body = self._walk(micro, micro.passes, frozenset(), work, partial(self._bursts, operation))
             scope = Scope(type(operation).__name__.lower(), (*rooms, *body))
             yield scope if isinstance(operation, Contract) else polling_within(scope)
 
@@ -121,24 +122,40 @@ class CpuLowering:
 
     # Loops.
 
-    def _walk(self, micro: MicroKernel, digits: Sequence[Digit], known: Inside, body: Callable[[Inside], Body]) -> Body:
-        """Loops over `digits`. The innermost loop runs without masks for as long as it can, and then with them."""
+    def _bursts(self, host: Operation, loops: int) -> Body:
+        return tuple([statement for cursor in self._cursors for statement in cursor.burst(host, loops)])
+
+    def _walk(
+        self,
+        micro: MicroKernel,
+        digits: Sequence[Digit],
+        known: Inside,
+        work: Callable[[Inside], Body],
+        before: Callable[[int], Body] = lambda loops: (),
+    ) -> Body:
+        """Loops over `digits`. The innermost loop runs without masks for as long as it can, and then with them.
+
+        `before` gives what stands before so many of the loops, counted from the innermost.
+        """
+
+        def body(inside: Inside) -> Body:
+            return *before(0), *work(inside)
+
         if not digits:
             return body(known)
         (first, *others), counter = digits, self._address.counter
-        edged = [digit for digit in digits if digit.index in self._masked(micro)]
+        masked, facts = self._masked(micro), self._blocking.facts
+        edged = [digit for digit in digits if digit.index in masked and digit.step <= facts.bound(_index(digit))]
         whole: Int = self._trips(first)
         if first in edged:
             whole = ints.quotient(self._room(first), first.step)
         if fitting := [self._fits(digit) for digit in edged if digit != first]:
             whole = apply("select", ints.all_of(*fitting), *(ints.integer(each, DType.INT64) for each in (whole, 0)))
-        if any(digit.step > self._blocking.facts.bound(_index(digit)) for digit in edged):
-            whole = 0
         loops = [counted_loop(counter(first), 0, whole, body(known.union(map(_index, edged))))] if whole != 0 else []
         loops += [counted_loop(counter(first), whole, self._trips(first), body(known))] if edged else []
-        for digit in others:
-            loops = [counted_loop(counter(digit), 0, self._trips(digit), tuple(loops))]
-        return tuple(loops)
+        for inner, digit in enumerate(others, 1):
+            loops = [counted_loop(counter(digit), 0, self._trips(digit), (*before(inner), *loops))]
+        return *before(len(digits)), *loops
 
     def _masked(self, micro: MicroKernel) -> list[Index]:
         """The indices that vectors run along, where one could reach past an array or add terms that are not there."""
@@ -215,8 +232,7 @@ class CpuLowering:
             total = either(exists, accumulated(reducer, Load(own), value), Load(own))
             return (*before, *self._unrolled(layout, each_vector, (*lets, Store(own, total))))
 
-        prefetches = tuple(statement for cursor in self._cursors for statement in cursor.burst(step))
-        clear = prefetches + self._unrolled(held, (), (Store(own, identity(reducer, dtype)),))
+        clear = self._unrolled(held, (), (Store(own, identity(reducer, dtype)),))
         terms = self._walk(micro, [digit for digit in layout.outer if digit.index in micro.summed], inside, add_terms)
         if micro.epilogue:
             return (*clear, *terms, *self._map(micro.epilogue, inside, own))
@@ -278,7 +294,7 @@ class CpuLowering:
                 return _Moved(place)
             row = self._place(access, layout._replace(vector=()), inside).source
             return _Moved(place, each_vector=(Prefetch(row.shifted(STREAM_LEAD_BYTES // access.dtype.itemsize)),))
-        ours = Layout(layout.vector, layout.registers if reach is Reach.PATCH else ())
+        ours = micro.patch if reach is Reach.PATCH else Layout(layout.vector)
         theirs = Layout(ours.registers, ours.vector)
         buffer = address.allocate("patch", access.dtype, Space.PRIVATE, ours.slots)
         turned = Layout(theirs.vector, layout.vector + layout.registers[len(theirs.vector) :], (), layout.outer)

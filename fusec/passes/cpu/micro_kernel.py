@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from fusec.ir.expr import Expr
 from fusec.ir.graph import Gather, Index, Read
-from fusec.ir.layout import Layout
+from fusec.ir.layout import Digit, Layout
 from fusec.ir.nest import TileRead
 
 Access = Read | Gather | TileRead
@@ -47,6 +47,17 @@ class MicroKernel(NamedTuple):
     def crossing(self) -> Index | None:
         """The other index of its patches, if it has any."""
         return self.layout.registers[0].index if Reach.PATCH in self.reach.values() else None
+
+    @property
+    def patch(self) -> Layout:
+        """The vector and the register block that a patch has room for. Both its sides are powers of two."""
+        ((crossing, rows, _),) = self.layout.registers
+        return Layout(self.layout.vector, (Digit(crossing, 1 << (rows - 1).bit_length(), 1),))
+
+    @property
+    def passes(self) -> list[Digit]:
+        """The loops around its passes, innermost first."""
+        return [digit for digit in self.layout.outer if digit.index not in self.summed]
 
     @property
     def parts(self) -> tuple[MicroKernel, ...]:

@@ -1,29 +1,50 @@
-"""Prefetches a coming tile, a few lines before each pass of a product, or a stream as it goes."""
+"""Chooses what to prefetch: a coming tile, in bursts that are spread over a kernel's work, or a stream as it goes."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import accumulate, pairwise
 from math import ceil, prod
 from typing import NamedTuple
 
-from fusec.ir import integers as ints
-from fusec.ir.dtypes import DType
-from fusec.ir.expr import Const, Var, cast, either
-from fusec.ir.graph import Index, Read
-from fusec.ir.integers import Int, ceil_div
-from fusec.ir.lanes import Body, Let, Load, Prefetch, Ref, Space, Store, counted_loop
-from fusec.ir.layout import Layout, count
-from fusec.ir.nest import Contract, Loop, Operation, Reduce
+from fusec.ir.expr import Expr
+from fusec.ir.graph import Affine, Gather, Index, Read, substitute
+from fusec.ir.integers import ceil_div
+from fusec.ir.nest import Contract, Loop, Operation
 from fusec.passes.cpu.blocking import Blocking
+from fusec.passes.cpu.instructions import Work
 from fusec.passes.cpu.micro_kernel import Access
 from fusec.passes.facts import run_length
-from fusec.passes.lower.addressing import Addressing
 
-# A core would stall on a longer burst, as it has few buffers for lines that are on their way.
+# A core has few buffers for lines that are on their way. On a longer burst it would stall, or drop the rest.
 _LONGEST_BURST = 40
 _LONGEST_SEGMENT = 4
+# Bursts that are fewer cycles apart would slow their host down.
+_SHORTEST_GAP = 40
+# A host must take this fraction of the busiest one's time.
+_LEAST_SHARE = 0.1
+# With so many trips it matters little that the first tile is not fetched ahead.
+_MANY_TRIPS = 8
 # The lead is a page, since a core's own prefetchers stop at the end of one.
 STREAM_LEAD_BYTES = 4096
+
+_Hosts = tuple[Operation, ...]
+"""The operations among whose instructions a tile's bursts may stand."""
+
+
+class Burst(NamedTuple):
+    loops: int
+    """It stands before so many of its host's loops over passes, counted from the innermost."""
+    segments: int
+
+
+class _Site(NamedTuple):
+    """The place of a host's bursts. The figures are for one trip of a Lookahead's level."""
+
+    loops: int
+    visits: int
+    cycles: float
 
 
 class Lookahead(NamedTuple):
@@ -35,10 +56,11 @@ class Lookahead(NamedTuple):
     ahead: Index | None
     """If set, it is the next tile along this index that is fetched."""
     lines: int
-    segments: int
     rows: tuple[Index, ...]
-    bursts: Mapping[Contract, int]
-    """The number of segments that each pass of these products fetches."""
+    counts: tuple[int, ...]
+    """The number of segments in a row, and the number of rows along each of their indices."""
+    bursts: Mapping[Operation, Burst]
+    """What each of its hosts fetches at a time."""
     fraction: float
     """The fraction of all the read's bytes that come this way."""
 
@@ -52,94 +74,91 @@ def is_streamed(access: Access, blocking: Blocking) -> bool:
     return facts.size(access) > blocking.target.cache_bytes and run >= 2 * STREAM_LEAD_BYTES
 
 
-def lookaheads(blocking: Blocking) -> Iterator[Lookahead]:
-    """The tiles to prefetch. One that is wanted before any product has run comes in the trip before its own."""
-    contracts = [operation for operation in blocking.micro_kernels if isinstance(operation, Contract)]
-    facts, cache, seen = blocking.facts, blocking.target.l2_bytes, set[Read]()
-    for place, (operation, micro) in enumerate(blocking.micro_kernels.items() if contracts else ()):
+def lookaheads(blocking: Blocking, work: Mapping[Operation, Work]) -> Iterator[Lookahead]:
+    """The tiles to prefetch. Those that have the same hosts are fetched one after the other, at an even rate."""
+    if not any(isinstance(operation, Contract) for operation in work):
+        return
+    for (level, hosts), tiles in _wanted(blocking).items():
+        depth = blocking.loops[hosts[0]].index(level) + 1 if level else 0
+        sites = {host: _site(host, work[host], depth, blocking) for host in hosts}
+        yield from _spread(tiles, sites)
+
+
+def _wanted(blocking: Blocking) -> dict[tuple[Loop | None, _Hosts], list[Lookahead]]:
+    """The tiles to fetch, by their level and hosts. Each comes in the trip before its own, or else early in its own."""
+    wanted: dict[tuple[Loop | None, _Hosts], list[Lookahead]] = defaultdict(list)
+    seen: set[Expr] = set()
+    for operation, micro in blocking.micro_kernels.items():
         reads = [each for part in micro.parts for each in part.reach if isinstance(each, Read)]
-        if not (reads := [each for each in reads if facts.size(each) > cache]):
-            continue
-        loops = blocking.loops[operation]
-        inside = [each for each in contracts if blocking.loops[each][: len(loops)] == loops]
-        earlier = [each for each in inside if each in list(blocking.micro_kernels)[:place]]
-        innermost = loops[-1].index if loops else next(iter(blocking.nest.grid), None)
-        ahead = None if earlier else innermost
-        for read in reads:
-            is_worthwhile = facts.memory(read.tensor).is_contiguous
-            if inside and is_worthwhile and read not in seen and (earlier or ahead in facts.order(read)):
-                seen.add(read)
-                hosts = {each: _passes(each, len(loops), blocking) for each in earlier or inside}
-                found = _lookahead(read, loops[-1] if loops else None, ahead, hosts, blocking)
-                if prod([blocking.spans[index] for index in facts.order(read)]) * read.dtype.itemsize < cache / 2:
-                    yield found._replace(fraction=found.fraction * (1 - 1 / blocking.trips[ahead] if ahead else 1))
+        for read in [each for each in reads if _is_worth_fetching(each, blocking)]:
+            indices, loops = blocking.facts.order(read), blocking.loops[operation]
+            elements = anonymous(read, [index for index in indices if blocking.trips[index] == 1])
+            level = loops[-1] if loops else None
+            hosts = tuple([each for each in blocking.micro_kernels if blocking.loops[each][: len(loops)] == loops])
+            earlier = hosts[: hosts.index(operation)]
+            follows_a_product = any(isinstance(each, Contract) for each in earlier)
+            ahead = level.index if level else next(iter(blocking.nest.grid), None)
+            if ahead not in indices or (follows_a_product and blocking.trips[ahead] < _MANY_TRIPS):
+                ahead, hosts = None, earlier
+            if elements not in seen and (ahead or follows_a_product):
+                seen.add(elements)
+                wanted[level, hosts].append(_in_segments(read, level, ahead, blocking))
+    return wanted
 
 
-def _passes(contract: Operation, depth: int, blocking: Blocking) -> tuple[float, float]:
-    """The number of a product's passes in one trip of the loop at this depth, and the multiply-adds of each."""
-    micro, passes, work = blocking.micro_kernels[contract], 1.0, 1.0
-    for index, _, step in micro.layout.outer:
-        assert index
-        steps = ceil_div(blocking.spans[index], step)
-        passes, work = (passes, work * steps) if index in micro.summed else (passes * steps, work)
-    calls = prod([blocking.trips[loop.index] for loop in blocking.loops[contract][depth:]])
-    return passes * calls, work * count(micro.layout.registers)
+def _is_worth_fetching(read: Read, blocking: Blocking) -> bool:
+    """Whether the array is too large for the core's cache, and two of its tiles are not."""
+    facts, cache = blocking.facts, blocking.target.l2_bytes
+    if facts.size(read) <= cache or not facts.memory(read.tensor).is_contiguous:
+        return False
+    return prod([blocking.spans[index] for index in facts.order(read)]) * read.dtype.itemsize < cache / 2
 
 
-def _lookahead(
-    read: Read,
-    level: Loop | None,
-    ahead: Index | None,
-    hosts: Mapping[Contract, tuple[float, float]],
-    blocking: Blocking,
-) -> Lookahead:
+def anonymous(read: Read | Gather, indices: Sequence[Index]) -> Expr:
+    """A read with these indices named by their places, so that reads of the same elements are equal."""
+    return substitute(read, {index: Affine.of(Index(str(place), index.size)) for place, index in enumerate(indices)})
+
+
+def _in_segments(read: Read, level: Loop | None, ahead: Index | None, blocking: Blocking) -> Lookahead:
+    """A Lookahead that has no bursts yet."""
     axes, line = blocking.facts.axes(read), blocking.target.line_bytes
     run, cut = run_length(axes, blocking.spans)
     rows = tuple(dict.fromkeys(axis.index for axis in axes[axes.index(cut) + 1 :])) if cut else ()
     # One more line serves a run that is out of step with them.
     length = ceil(run * read.dtype.itemsize / line) + 1
     segments = ceil_div(length, _LONGEST_SEGMENT)
-    lines, total = ceil_div(length, segments), segments * prod([blocking.spans[index] for index in rows])
-    whole = sum([passes * work for passes, work in hosts.values()])
-    bursts = {each: min(ceil(total * work / whole), _LONGEST_BURST // lines) for each, (_, work) in hosts.items()}
-    fraction = min(1, sum([bursts[each] * passes for each, (passes, _) in hosts.items()]) / total)
-    return Lookahead(read, level, ahead, lines, segments, rows, bursts, fraction)
+    counts = (segments, *[blocking.spans[index] for index in rows])
+    fraction = 1 - 1 / blocking.trips[ahead] if ahead else 1
+    return Lookahead(read, level, ahead, ceil_div(length, segments), rows, counts, {}, fraction)
 
 
-class Cursor:
-    """Lowers a Lookahead to prefetches. It counts down the segments of a tile that are left to fetch."""
+def _site(host: Operation, work: Work, depth: int, blocking: Blocking) -> _Site:
+    """Where an operation's bursts go, and how often it gets there in one trip of the loop at this depth."""
+    counts = [ceil_div(blocking.spans[index], step) for index, _, step in blocking.micro_kernels[host].passes if index]
+    calls = prod([blocking.trips[loop.index] for loop in blocking.loops[host][depth:]])
+    loops, gap = 0, work.cycles / prod(counts)
+    while gap < _SHORTEST_GAP and loops < len(counts):
+        loops, gap = loops + 1, gap * counts[loops]
+    return _Site(loops, calls * prod(counts[loops:]), calls * work.cycles)
 
-    def __init__(self, lookahead: Lookahead, address: Addressing, blocking: Blocking) -> None:
-        self.lookahead, self._address = lookahead, address
-        self._left = Ref(address.allocate("cursor", DType.INT64, Space.PRIVATE, 1), ints.integer(0))
-        self._counts = [lookahead.segments, *(blocking.spans[index] for index in lookahead.rows)]
 
-    def rewind(self) -> Store:
-        """Starts on a new tile. After the last tile along an index there is nothing to fetch."""
-        left = ints.integer(prod(self._counts), DType.INT64)
-        if index := self.lookahead.ahead:
-            exists = ints.less(ints.add(self._address.tile_number(index), 1), self._address.tile_count(index))
-            left = either(exists, left, Const(0, DType.INT64))
-        return Store(self._left, left)
+def _spread(tiles: Sequence[Lookahead], sites: Mapping[Operation, _Site]) -> Iterator[Lookahead]:
+    """Lays the tiles' lines end to end beside the hosts' cycles. A host fetches what lies beside it."""
+    busiest = max([site.cycles for site in sites.values()])
+    sites = {host: site for host, site in sites.items() if site.cycles >= _LEAST_SHARE * busiest}
+    host_ends = _ends([site.cycles for site in sites.values()])
+    tile_ends = _ends([prod(tile.counts) * tile.lines for tile in tiles])
+    for tile, (start, end) in zip(tiles, pairwise(tile_ends)):
+        bursts, total, fetched = {}, prod(tile.counts), 0
+        for (host, site), (first, last) in zip(sites.items(), pairwise(host_ends)):
+            due = ceil(total * (min(last, end) - start) / (end - start)) - fetched
+            if due > 0 and first < end:
+                bursts[host] = Burst(site.loops, min(ceil_div(due, site.visits), _LONGEST_BURST // tile.lines))
+                fetched += bursts[host].segments * site.visits
+        yield tile._replace(bursts=bursts, fraction=tile.fraction * min(1, fetched / total))
 
-    def burst(self, operation: Contract | Reduce) -> Body:
-        """Gives the prefetches that go before one pass of the operation's micro-kernel."""
-        if not isinstance(operation, Contract) or operation not in self.lookahead.bursts:
-            return ()
-        left, segment = Load(self._left), Var("segment", DType.INT64)
-        first = ints.subtract(prod(self._counts), left)
-        length = ints.binary("minimum", left, self.lookahead.bursts[operation])
-        fetches = counted_loop(segment, first, ints.add(first, length), self._fetch(segment))
-        return fetches, Store(self._left, ints.integer(ints.subtract(left, length)))
 
-    def _fetch(self, segment: Var) -> Body:
-        address, read, lines = self._address, self.lookahead.read, self.lookahead.lines
-        along, *rows = ints.digits_of(segment, [*self._counts])
-        steps: dict[Index, Int] = dict.fromkeys(address.facts.order(read), 0)
-        steps.update(zip(self.lookahead.rows, rows))
-        if index := self.lookahead.ahead:
-            steps[index] = ints.add(steps[index], address.tiles[index])
-        row, line = address.in_memory(read, Layout(), steps), address.target.line_bytes // read.dtype.itemsize
-        start, offset = Var("start", DType.INT64), ints.add(row.offset, ints.multiply(along, lines * line))
-        hints = [Prefetch(Ref(row.buffer, ints.integer(ints.add(start, n * line)))) for n in range(lines)]
-        return Let(start, cast(ints.integer(offset), DType.INT64)), *hints
+def _ends(lengths: Sequence[float]) -> list[float]:
+    """Where pieces of these lengths start and end, as fractions of the whole."""
+    ends = [0, *accumulate(lengths)]
+    return [end / ends[-1] for end in ends]

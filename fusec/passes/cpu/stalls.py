@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from math import prod
 
 from fusec.ir.expr import Expr
-from fusec.ir.graph import Affine, Gather, Index, Read, substitute
+from fusec.ir.graph import Gather, Index, Read
 from fusec.ir.layout import Layout, count
 from fusec.ir.nest import TileRead
 from fusec.passes.cpu.blocking import Blocking
 from fusec.passes.cpu.micro_kernel import Access, MicroKernel
-from fusec.passes.cpu.prefetching import lookaheads
+from fusec.passes.cpu.prefetching import Lookahead, anonymous
 from fusec.passes.facts import run_length
 
 _FIRST_CACHE_BYTES = 32 << 10
@@ -24,13 +25,13 @@ _FILL_BUFFERS = 4
 class Stalls:
     """Prices a kernel's accesses one by one, and keeps totals of what prefetching hides and main memory brings."""
 
-    def __init__(self, blocking: Blocking, held_bytes: int) -> None:
+    def __init__(self, blocking: Blocking, held_bytes: int, lookaheads: Iterable[Lookahead]) -> None:
         self._blocking, self._facts, self._target = blocking, blocking.facts, blocking.target
         self._trips, self._held, self._costs = blocking.trips, held_bytes, blocking.target.costs
         self._reads = {
             read.tensor: read for micro in blocking.parts for read in micro.reach if not isinstance(read, TileRead)
         }
-        self._prefetched: dict[Access, float] = {each.read: each.fraction for each in lookaheads(blocking)}
+        self._prefetched: dict[Access, float] = {each.read: each.fraction for each in lookaheads}
         self._evicted = 1 - self._cached(held_bytes, _FIRST_CACHE_BYTES)
         """The fraction of the tiles that the first cache cannot hold."""
         self._further = self._prices(held_bytes)[0] - self._costs.second_byte
@@ -106,8 +107,7 @@ class Stalls:
         """If an earlier operation has read the same elements: the levels in one trip of which both do so."""
         grid = self._blocking.nest.grid[::-1]
         own = [index for index in self._facts.order(read) if index not in grid]
-        names = {index: Affine.of(Index(str(place), index.size)) for place, index in enumerate(own)}
-        keys = {(read, levels): levels, (substitute(read, names), grid): grid}
+        keys = {(read, levels): levels, (anonymous(read, own), grid): grid}
         found = next((since for key, since in keys.items() if key in self._met), None)
         self._met.update(keys)
         return found

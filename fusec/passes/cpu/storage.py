@@ -44,6 +44,10 @@ def _storage(tile: Tile, uses: list[_Use], blocking: Blocking) -> Storage:
     sizes, fastest = list(map(blocking.longest, tile.indices)), blocking.fastest_axes[tile]
     for _, micro, read in uses:
         reaches = micro.layout.reaches()
+        if (
+            micro.crossing and micro.reach[read] is Reach.PATCH
+        ):  # its vectors are whole, even where the register block is shorter
+            reaches[micro.crossing] = max(reaches[micro.crossing], micro.patch.reach(micro.crossing))
         for axis, at in enumerate(read.subscripts):
             if isinstance(at, Index) and reaches.get(at, 1) > sizes[axis]:
                 sizes[axis] = reaches[at]
