@@ -21,7 +21,6 @@ from fusec.passes.plan.kernel_or_library import Assigner
 from fusec.passes.plan.planner import assemble
 from fusec.passes.plan.scheduler import Scheduled
 from fusec.passes.plan.steps import PossibleSteps
-from fusec.passes.tile.flattening import ways_to_fuse_indices
 from fusec.passes.tile.fusion import fusions
 from fusec.passes.tile.members import Declined, Members
 from fusec.runtime.devices.device import device_for
@@ -39,9 +38,21 @@ def facts_for(graph, target, largest_exact):
         return facts_module.facts_of(graph, target)
 
 
-def random_program(graph, target, seed, fusing=0.8, joining=0.5, largest_tile=32, most_threads=128, tries=20, **fixed):
+def random_program(
+    graph,
+    target,
+    seed,
+    fusing=0.8,
+    joining=0.5,
+    largest_tile=32,
+    most_threads=128,
+    tries=20,
+    exact=(None, 0, 0, 8, 32),
+    **fixed,
+):
     """`fusing` is each tensor's chance not to be stored, and `joining` each two results' chance to share a kernel.
 
+    The largest extent that is known exactly is one of `exact`.
     The `fixed` fields are those of every schedule with products.
     """
     chooser = random.Random(seed)
@@ -50,7 +61,7 @@ def random_program(graph, target, seed, fusing=0.8, joining=0.5, largest_tile=32
         # With one block on each SM, a random schedule has all the registers, and does not spill.
         sizes = tuple(size for size in target.block_sizes if size <= most_threads)
         target = replace(target, block_sizes=sizes, blocks_per_sm=1)
-    facts = facts_for(graph, target, chooser.choice([None, 0, 0, 8, 32]))
+    facts = facts_for(graph, target, chooser.choice(exact))
     assigner = Assigner(facts, target, Policy())
     possible = PossibleSteps(assigner)
     fused = {op.out for op in graph.ops if op.out not in graph.outputs and chooser.random() <= fusing}
@@ -59,7 +70,7 @@ def random_program(graph, target, seed, fusing=0.8, joining=0.5, largest_tile=32
         if len(members.ops) == 1 and isinstance(members.ops[0].body, Inversion):
             return assigner.assign(members)
         group = fusions(members, facts)[0]
-        ways = ways_to_fuse_indices(group, facts) if assigner.scheduler.space_type.fuses_indices else []
+        ways = assigner.scheduler.ways_to_fuse_indices(group)
         space = assigner.scheduler.space(group, chooser.choice([(), *ways, *ways]))
         choice = random_choice(space, chooser, largest_tile, tries, **(fixed if group.products else {}))
         return Scheduled(space, choice, members) if choice else assigner.assign(members)

@@ -19,7 +19,6 @@ from fusec.passes.plan.races import Settled, is_faster
 from fusec.passes.plan.scheduler import Scheduler
 from fusec.passes.rewrite import rewrite
 from fusec.passes.schedule.space import ScheduleSpace
-from fusec.passes.tile.flattening import ways_to_fuse_indices
 from fusec.passes.tile.fusion import fusions
 from fusec.passes.tile.members import Members
 from fusec.support.caches import MachineCode
@@ -64,7 +63,7 @@ def test_the_memo_changes_no_estimate_and_none_is_below_the_floor(name, target):
     graph, chooser = rewrite(traced(*CHAINS[name], seed=0)[0]), random.Random(0)
     scheduler = Scheduler(facts := facts_for(graph, TARGETS[target], largest_exact=8), TARGETS[target])
     group, fitting = fusions(Members.of(graph.ops), facts)[0], 0
-    ways = ways_to_fuse_indices(group, facts)[:1] if scheduler.space_type.fuses_indices else []
+    ways = scheduler.ways_to_fuse_indices(group)[:1]
     for way in [(), *ways]:
         space = scheduler.space(group, way)
         schedule = next(space.starts())

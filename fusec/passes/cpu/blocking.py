@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from math import prod
+from math import gcd, prod
 
 from fusec.ir.expr import Apply, Expr, apply, walk
 from fusec.ir.graph import Affine, ComplexMatrix, Gather, Index, Position, Read, substitute
@@ -89,6 +89,14 @@ class Blocking:
         at = access.subscripts[self.fastest_axes[access.tile]] if access.tile in self.fastest_axes else None
         return at if isinstance(at, Index) and access.subscripts.count(at) == 1 else None
 
+    def widest(self, index: Index | None, accesses: Iterable[Access], width: int) -> int:
+        """The most lanes along an index that these accesses can load at once. In main memory, a fused index is
+        adjacent only along its first piece."""
+        if not (index and index.fused_from):
+            return width
+        is_cut = any(not isinstance(each, TileRead) and self.fastest(each) == index for each in accesses)
+        return gcd(width, self.facts.extents[index.pieces[0].size].multiple) if is_cut else width
+
     def longest(self, index: Index) -> int:
         """The most values of an index that a tile can have."""
         return min(self.nest.tiles[index], self.facts.bound(index))
@@ -112,6 +120,8 @@ class Blocking:
             if self._reach(_renamed(source, read), product.layout) is Reach.ELEMENTS:
                 return False
             if isinstance(source, Read):
+                if any(index.fused_from for index in tile.indices):  # each term would have to find its pieces
+                    return False
                 others = [index for index in product.contract.domain if index not in read.subscripts]
                 passes = prod([ceil_div(self.spans[index], product.layout.reach(index)) for index in others])
                 if passes > _FEW_PASSES or self.loops[staging] != self.loops[product.contract]:
@@ -200,20 +210,23 @@ class Blocking:
             operation.domain, [each for each in accesses if not isinstance(each, TileRead)] or accesses
         )
         order.sort(key=lambda index: index not in summed)
-        vector, registers = self.vector(along, width), self._across(crossing, width)
+        vector = self.vector(along, self.widest(along, accesses, width))
+        registers = self._across(crossing, accesses, width)
         if summed and not crossing:
             crowded = self._short_rows(operation.reads) - {along}
             free = [index for index in order[len(summed) :] if index not in crowded]
             registers = self._running_sums(free, vector, SUMS_IN_FLIGHT if _is_cheap(operation) else 2)
         return self._micro_kernel(operation, operation.value, Layout(vector, registers), order, crossing)
 
-    def _across(self, crossing: Index | None, width: int) -> Digits:
+    def _across(self, crossing: Index | None, accesses: list[Access], width: int) -> Digits:
         """The register block of a micro-kernel with patches. It holds a short index exactly, so no tile is padded."""
-        if crossing and self.trips[crossing] == 1:
-            extent = self.facts.extents[crossing.size]
-            if extent.is_exact and extent.bound <= 2 * width:
+        if crossing and not crossing.fused_from:
+            # A tile's panels may be only one vector wide.
+            is_in_tile = any(isinstance(each, TileRead) and self.fastest(each) == crossing for each in accesses)
+            extent, most = self.facts.extents[crossing.size], width if is_in_tile else 2 * width
+            if extent.is_exact and extent.bound <= min(most, self.nest.tiles[crossing]):
                 return (Digit(crossing, extent.bound, 1),)
-        return self.vector(crossing, width)
+        return self.vector(crossing, self.widest(crossing, accesses, width))
 
     def _short_rows(self, reads: list[Read]) -> set[Index | None]:
         """The indices that step by less than a page in a large array. Prefetchers lose track of such rows if several
@@ -244,15 +257,18 @@ class Blocking:
         placed = [each for each in accesses if not isinstance(each, TileRead) or each.tile in self.fastest_axes]
         runs = [(self.indices(access), self.fastest(access)) for access in placed]
         work = len(accesses) + len(operation.operators)
-        lanes = {index: count(self.vector(index, width)) for index in (None, *operation.domain)}
-        padding = {i: ceil_div(self.spans[i], side) * side / self.spans[i] if i else 1 for i, side in lanes.items()}
+        lanes = {i: count(self.vector(i, self.widest(i, accesses, width))) for i in (None, *operation.domain)}
+
+        def padding(index: Index | None, side: int) -> float:
+            return ceil_div(self.spans[index], side) * side / self.spans[index] if index else 1
 
         def instructions(way: tuple[Index, Index | None]) -> float:
             along, crossing = way
             turning = lanes[along] / lanes[crossing] + min(lanes[along], lanes[crossing]).bit_length() - 1
             crossed = [fastest for indices, fastest in runs if along in indices and fastest != along]
             each = work + sum([turning if crossing and at == crossing else 2 * lanes[along] for at in crossed])
-            return each * (padding[along] * padding[crossing]) / lanes[along]
+            rows = count(self._across(crossing, accesses, width))
+            return each * padding(along, lanes[along]) * padding(crossing, rows) / lanes[along]
 
         serial = () if isinstance(operation.target, Tile) else self.nest.serial
         ways = [
@@ -291,8 +307,9 @@ class Blocking:
     def _reach(self, access: Access, layout: Layout, crossing: Index | None = None) -> Reach:
         if not layout.vector or layout.vector[0].index not in self.indices(access):
             return Reach.BROADCAST
-        if (fastest := self.fastest(access)) == layout.vector[0].index:
-            return Reach.VECTOR
+        ((along, lanes, _),) = layout.vector
+        if (fastest := self.fastest(access)) == along:
+            return Reach.VECTOR if self.widest(along, [access], lanes) == lanes else Reach.ELEMENTS
         return Reach.PATCH if crossing and fastest == crossing and not isinstance(access, Gather) else Reach.ELEMENTS
 
     def _by_memory(self, indices: Iterable[Index], accesses: Sequence[Access]) -> list[Index]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ from fusec.errors import CompilerFault
 from fusec.ir import integers as ints
 from fusec.ir import nest as tiled
 from fusec.ir.dtypes import DType
-from fusec.ir.expr import TRUE, Expr, Var, accumulated, apply, cast, either, identity
+from fusec.ir.expr import TRUE, Const, Expr, Var, accumulated, apply, cast, either, identity
 from fusec.ir.graph import Gather, Index, Read
 from fusec.ir.integers import Int
 from fusec.ir.lanes import (
@@ -305,9 +306,13 @@ class CpuLowering:
         if reach is Reach.ELEMENTS:
             return _Moved(Load(address.slot(buffer, ours)), each_vector=copy)
         turn = Transpose(Ref(buffer, ints.integer(0)), count((ours if is_store else theirs).registers))
-        return _Moved(
-            Load(address.slot(buffer, ours)), each_register_block=(turn, *copy) if is_store else (*copy, turn)
-        )
+        own = address.slot(buffer, ours)
+        if not is_store:
+            return _Moved(Load(own), each_register_block=(*copy, turn))
+        # The rows past a short register block are cleared, since LLVM may assume anything of a value never set.
+        (rows,), clear = ours.registers, address.loops(ours.vector, (Store(own, Const(0, access.dtype)),), Pace.VECTOR)
+        spare = counted_loop(address.counter(rows), count(layout.registers), rows.size, clear, Pace.UNROLLED)
+        return _Moved(Load(own), each_register_block=(spare, turn, *copy))
 
     def _place(self, access: Access, layout: Layout, inside: Inside, is_store: bool = False) -> Load:
         """The element of an access, with its mask.
@@ -325,7 +330,8 @@ class CpuLowering:
             if index not in along and (not is_store or set(along) & set(edged)):
                 steps[index] = ints.binary("minimum", steps[index], ints.subtract(self._room(Digit(index, 1, 1)), 1))
         mask = self._exists(layout, [index for index in edged if is_store or index in along])
-        return Load(address.in_memory(access, layout, steps), mask)
+        place = address.in_memory(access, layout, steps)
+        return Load(replace(place, contiguous=self._blocking.fastest(access) in along), mask)
 
     def _exists(self, layout: Layout, indices: Sequence[Index]) -> Expr:
         ragged = [index for index in indices if self._is_ragged(layout, index)]

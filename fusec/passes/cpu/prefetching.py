@@ -111,6 +111,8 @@ def _is_worth_fetching(read: Read, blocking: Blocking) -> bool:
     facts, cache = blocking.facts, blocking.target.l2_bytes
     if facts.size(read) <= cache or not facts.memory(read.tensor).is_contiguous:
         return False
+    if any(index.fused_from for index in facts.order(read)):  # its rows are not those of any one index
+        return False
     return prod([blocking.spans[index] for index in facts.order(read)]) * read.dtype.itemsize < cache / 2
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from operator import contains
@@ -10,7 +10,7 @@ from operator import contains
 from fusec.ir.graph import Index, Op, accesses, indices_in
 from fusec.ir.integers import ceil_div
 from fusec.ir.nest import Nest, Schedule
-from fusec.ir.target import Atom
+from fusec.ir.target import Atom, Target
 from fusec.ir.target.cpu import CpuTarget
 from fusec.passes.cpu.cost import CpuEstimate, floor_us
 from fusec.passes.cpu.lowering import lower_kernel
@@ -18,6 +18,7 @@ from fusec.passes.cpu.schedule import CpuSchedule
 from fusec.passes.facts import Facts
 from fusec.passes.lower import Lowered
 from fusec.passes.schedule.space import Effort, Move, Moves, ScheduleSpace, sizes_for
+from fusec.passes.tile.fusion import Group
 
 # Most tile sizes are multiples of the register blocks' sides.
 _TILE_SIZES = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024, 2048, 4096, 16384)
@@ -29,8 +30,13 @@ _STARTS = ((32, 64), (192, 192))
 
 class CpuSpace(ScheduleSpace[CpuSchedule]):
     target: CpuTarget
-    fuses_indices = False
     effort = Effort(most_work=1200, work_a_us=1, least_waste=1.27, early_gain=1.35, late_gain=1.05, width=1)
+
+    @staticmethod
+    def fusible_indices(group: Group, facts: Facts, target: Target) -> Collection[Index]:
+        """Only short powers of two, whose pieces of an address take a shift and a mask."""
+        extents = {index: facts.extents[index.size] for op in group.products for index in op.indices}
+        return {index for index, extent in extents.items() if extent.is_exact and extent.bound in (2, 4, 8, 16, 32)}
 
     def lower(self, nest: Nest, schedule: CpuSchedule, facts: Facts) -> Lowered:
         return lower_kernel(nest, schedule, facts, self.target)

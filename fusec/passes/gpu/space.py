@@ -39,7 +39,6 @@ _STAGES = (2, 3, 4)
 
 class GpuSpace(ScheduleSpace[GpuSchedule]):
     target: GpuTarget
-    fuses_indices = True
     effort = Effort(most_work=1200, work_a_us=300, least_waste=1, early_gain=2.2, late_gain=1.25, width=1.1)
 
     @cached_property

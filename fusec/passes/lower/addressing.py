@@ -222,6 +222,7 @@ class Addressing:
     def in_memory(self, read: Read, layout: Layout, steps: Mapping[Index, Int] | None = None) -> Ref:
         """An element in main memory. `steps`, if given, stand in for the layout's own."""
         buffer = self.pointer(read.tensor, tuple(at.offset for at in read.subscripts))
+        steps = steps or {index: self.steps(layout, index) for index in self.facts.order(read)}
         strides = {}
         decoded = []
         for index in reversed(self.facts.order(read)):
@@ -229,12 +230,12 @@ class Addressing:
             if len(pieces := index.pieces) == 1:
                 strides[index] = self.stride(read.tensor, factors)
                 continue
-            position = ints.add(self.start(layout, index), self.steps(layout, index))
+            position = ints.add(self.start(layout, index), steps[index])
             for piece, digit in zip(pieces, self.digits(position, [(piece.size, 1) for piece in pieces])):
                 if any(own := tuple(n * (size == piece.size) for n, size in zip(factors, read.tensor.shape))):
                     decoded.append((digit, self.stride(read.tensor, own)))
         parts = [(self.start(layout, index), stride) for index, stride in strides.items()]
-        parts += [(steps[i] if steps else self.steps(layout, i), stride) for i, stride in strides.items()]
+        parts += [(steps[index], stride) for index, stride in strides.items()]
         offset = ints.add(*(ints.multiply(part, stride) for part, stride in decoded + parts))
         is_contiguous = any(strides.get(digit.index) == 1 for digit in layout.vector if digit.index)
         return Ref(buffer, ints.integer(offset), is_contiguous)

@@ -70,13 +70,18 @@ class Scheduler:
 
     def adopt(self, group: Group, schedule: Schedule, may_split: bool) -> tuple[ScheduleSpace, Choice] | None:
         """Fits a schedule that was made for another group, or for other extents, to this group."""
-        indices = [index for index, _ in schedule.tiles] if self.space_type.fuses_indices else []
-        space = self.space(group, fused_like(indices, group, self.facts), may_split)
+        fused_indices = fused_like([index for index, _ in schedule.tiles], group, self._fusible(group), self.facts)
+        space = self.space(group, fused_indices, may_split)
         return (space, choice) if (choice := space.adopt(schedule)) else None
 
+    def ways_to_fuse_indices(self, group: Group) -> list[tuple[Index, ...]]:
+        return ways_to_fuse_indices(group, self._fusible(group), self.facts)
+
+    def _fusible(self, group: Group) -> Collection[Index]:
+        return self.space_type.fusible_indices(group, self.facts, self.target)
+
     def new_search(self, group: Group, plain: ScheduleSpace) -> Search:
-        ways = ways_to_fuse_indices(group, self.facts) if self.space_type.fuses_indices else []
-        return Search([plain, *(self.space(group, each, plain.may_split) for each in ways)])
+        return Search([plain, *(self.space(group, each, plain.may_split) for each in self.ways_to_fuse_indices(group))])
 
     def search_for(self, group: Group, plain: ScheduleSpace) -> Search:
         """Groups of one form, such as the layers of a network, share a search."""

@@ -19,7 +19,6 @@ from fusec.passes.plan.races import time_of
 from fusec.passes.plan.scheduler import Scheduled
 from fusec.passes.plan.search import Search
 from fusec.passes.rewrite.paths import PLAIN, Variant
-from fusec.passes.tile.flattening import ways_to_fuse_indices
 from fusec.passes.tile.fusion import fusions
 from fusec.passes.tile.members import Declined
 
@@ -107,11 +106,11 @@ class Breeder:
 
     def _reflattened(self, parent: PlanChoices, _: PlanChoices) -> PlanChoices:
         name, step = self._some_step(parent)
-        if not isinstance(step, Scheduled) or not step.space.fuses_indices:
+        if not isinstance(step, Scheduled):
             return parent
         grouping = self._grouping(parent.variant)
         group = self._random.choice(fusions(step.members, grouping.facts))
-        fused_indices = self._random.choice([(), *ways_to_fuse_indices(group, grouping.facts)])
+        fused_indices = self._random.choice([(), *grouping.assigner.scheduler.ways_to_fuse_indices(group)])
         space = grouping.assigner.scheduler.space(
             group, [each for each in fused_indices if self._random.random() < 0.8]
         )

@@ -95,8 +95,6 @@ class Effort(NamedTuple):
 class ScheduleSpace(ABC, Generic[S]):
     """Each device has a subclass, for its own type of Schedule."""
 
-    fuses_indices: ClassVar[bool]
-    """Whether the device's kernels can treat several indices as one."""
     effort: ClassVar[Effort]
 
     def __init__(
@@ -115,6 +113,11 @@ class ScheduleSpace(ABC, Generic[S]):
         self._floors: dict[str | None, float] = {}
         self._operations: dict[Hashable, Operation] = {}
         self._choices: dict[S, Choice] = {}
+
+    @staticmethod
+    def fusible_indices(group: Group, facts: Facts, target: Target) -> Collection[Index]:
+        """The indices that the device's kernels may take as pieces of a fused index."""
+        return {index for op in group.ops for index in op.indices}
 
     def evaluate(self, schedule: S) -> Choice:
         """Prices a schedule, with the best way to split its outer loops."""

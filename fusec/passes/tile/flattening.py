@@ -6,7 +6,7 @@ Three indices of extent 11 would each be padded to an atom's size; their fused i
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import replace
 from math import prod
 
@@ -39,7 +39,7 @@ def flatten(group: Group, fused: Sequence[Index], facts: Facts) -> Group:
     return replace(group, ops=tuple(ops), results=results, symmetry=symmetry, unfused=group.ops)
 
 
-def ways_to_fuse_indices(group: Group, facts: Facts) -> list[tuple[Index, ...]]:
+def ways_to_fuse_indices(group: Group, fusible: Collection[Index], facts: Facts) -> list[tuple[Index, ...]]:
     """Up to two sets of fused indices that are worth a search.
 
     The first fuses whole classes, in the order that suits the operands. The second takes its order from the largest
@@ -61,18 +61,18 @@ def ways_to_fuse_indices(group: Group, facts: Facts) -> list[tuple[Index, ...]]:
         by_size = {index.size: index for index in ranked if index not in spared}
         return _if_fusible([by_size[size] for size in orders.setdefault(frozenset(by_size), list(by_size))], facts)
 
-    ways, classes = [], _classes(group)
+    ways, classes = [], _classes(group, fusible)
     for readers, sparing in (([*operands, *group.results], False), (arrays, True)):
         orders.clear()
         ways.append(tuple(index for members in classes for index in fused_class(members, readers, sparing)))
     return list(filter(None, dict.fromkeys(ways)))
 
 
-def fused_like(indices: Sequence[Index], group: Group, facts: Facts) -> list[Index]:
+def fused_like(indices: Sequence[Index], group: Group, fusible: Collection[Index], facts: Facts) -> list[Index]:
     """The fused indices that the group allows, and whose pieces have the same names as those of one of `indices`."""
     wanted = [[piece.name for piece in index.fused_from] for index in indices if index.fused_from]
     found = []
-    for members in _classes(group) if wanted else ():
+    for members in _classes(group, fusible) if wanted else ():
         by_name = {index.name: index for index in members}
         for names in wanted:
             if by_name.keys() >= set(names):
@@ -90,8 +90,8 @@ def _fast_indices(read: Access, facts: Facts) -> set[Index]:
     return {index for at, index in enumerate(order) if prod(map(facts.bound, order[:at])) * itemsize < _FAST_BYTES}
 
 
-def _classes(group: Group) -> list[list[Index]]:
-    """The sets of indices that play the same part in every Op.
+def _classes(group: Group, fusible: Collection[Index]) -> list[list[Index]]:
+    """The sets of `fusible` indices that play the same part in every Op.
 
     The pieces of a fused index are told apart by their sizes, so each must span its axes, and no size may come twice.
     """
@@ -105,6 +105,6 @@ def _classes(group: Group) -> list[list[Index]]:
                 pinned.update(index for index, _ in at.terms if at.index is None or index.size != size)
     parts = [part for op in group.ops for part in (op.free, op.summed, *map(indices_in, matrix_operands(op) or ()))]
     classes: dict[Hashable, dict[str, Index]] = defaultdict(dict)
-    for index in (index for part in parts for index in part if index not in pinned):
+    for index in (index for part in parts for index in part if index in fusible and index not in pinned):
         classes[tuple(index in part for part in parts)].setdefault(index.size, index)
     return [list(members.values()) for members in classes.values() if len(members) > 1]
