@@ -29,6 +29,7 @@ import fusec
 from benchmarks.calibration_cases import SUITES, cases_of
 from fusec.benchmarking import timing
 from fusec.benchmarking.arrays import module_for, release_memory
+from fusec.codegen.targets import named_target
 from fusec.driver import records
 from fusec.passes.plan.choices import Policy
 from fusec.passes.plan.grouping import Grouping
@@ -41,8 +42,9 @@ from fusec.runtime.execute import trials
 from fusec.runtime.execute.argument_maps import ArgumentMap
 from fusec.runtime.execute.routines import Site
 
-STORED = Path(__file__).with_name("timings.jsonl.gz")
-_SEEDED_SUITES = ("unseen", "pairs")
+STORED = {"cuda": Path(__file__).with_name("timings.jsonl.gz"), "cpu": Path(__file__).with_name("cpu_timings.jsonl.gz")}
+_SEEDED_SUITES = ("unseen", "pairs", "gates")
+_CPU_ROUNDS = 7
 # How strongly a fit holds each constant to its present value.
 _INERTIA = 0.3
 # A plan counts as chosen in proportion to its estimated speed to this power, which makes the choice smooth.
@@ -53,10 +55,10 @@ def fused(case, **options):
     return fusec.fuse(case.function, backend="generated", **options)
 
 
-def tune_case(job, device, lock, **settings):
+def tune_case(job, device, target, lock, **settings):
     """One row of the file. Processes compile side by side, and hold `lock` while they use the device."""
-    xp, case, times = module_for(device), cases_of(job["suite"], job["seed"])[job["name"]], defaultdict(list)
-    row = job | {"extents": case.extents}
+    xp, case, times = module_for(device), cases_of(job["suite"], job["seed"], device)[job["name"]], defaultdict(list)
+    row, launchers = job | {"extents": case.extents}, {}
     if device == "cuda":
         row["gpu"] = xp.cuda.runtime.getDeviceProperties(0)["name"].decode()
 
@@ -79,14 +81,24 @@ def tune_case(job, device, lock, **settings):
                 else:
                     us = super().microseconds(launcher)
             times[launcher.artifact.plan_choices].append(us)
+            launchers[launcher.artifact.plan_choices] = launcher
             return us
+
+        def race(self, candidates):
+            """A shared CPU's speed drifts by more than its plans differ, so they are all timed again in turns."""
+            if device == "cuda":
+                return super().race(candidates)
+            with lock:
+                rounds = [[self._burst(each, 2) for each in launchers.values()] for _ in range(_CPU_ROUNDS)]
+            times.update(zip(launchers, without_drift(np.array(rounds)).T.tolist()))
+            return [statistics.median(times[each.artifact.plan_choices]) for each in candidates]
 
     try:
         with lock:
             operands = case.operands(device)
             release_memory(xp)
         with mock.patch.object(trials, "Trials", LoggingTrials):
-            report = fused(case).tune(*operands, progress=False, **settings).tuning
+            report = fused(case, target=target).tune(*operands, progress=False, **settings).tuning
     except Exception as error:  # one case must not end a long run
         return row | {"error": repr(error)}
     finally:
@@ -99,6 +111,12 @@ def tune_case(job, device, lock, **settings):
     return row | report._asdict() | {"format": records.FORMAT, "plans": plans}
 
 
+def without_drift(rounds):
+    """Each round's times, brought to the speed of the fastest round."""
+    speeds = np.median(rounds / np.median(rounds, axis=0), axis=1, keepdims=True)
+    return rounds / speeds * speeds.min()
+
+
 def measure(arguments):
     """The cases are shuffled, so that a run which ends at its deadline has a fair sample of them."""
     deadline = time.monotonic() + arguments.deadline
@@ -106,12 +124,13 @@ def measure(arguments):
         {"suite": suite, "seed": seed, "name": name}
         for suite in arguments.suites
         for seed in (arguments.seed if suite in _SEEDED_SUITES else [0])
-        for name in cases_of(suite, seed)
+        for name in cases_of(suite, seed, arguments.device)
         if not arguments.cases or name in arguments.cases
     ]
     random.Random(0).shuffle(jobs)
     settings = {
-        name: getattr(arguments, name) for name in ("device", "seconds", "population", "generations", "threads")
+        name: getattr(arguments, name)
+        for name in ("device", "target", "seconds", "population", "generations", "threads")
     }
     context, speeds = multiprocessing.get_context("spawn"), []
     with context.Manager() as manager, context.Pool(arguments.jobs) as pool, suppress(multiprocessing.TimeoutError):
@@ -135,12 +154,13 @@ def measure(arguments):
 def read_rows(arguments):
     with gzip.open(arguments.file, "rt") as file:
         rows = [row for row in map(json.loads, file) if row["suite"] in arguments.suites]
+    rows = [row for row in rows if arguments.target in (None, row["target"])]
     return [row for row in rows if not arguments.cases or row["name"] in arguments.cases]
 
 
 def request_of(row):
     """The case of a row, traced on arrays that are never touched."""
-    case = cases_of(row["suite"], row["seed"])[row["name"]]
+    case = cases_of(row["suite"], row["seed"], named_target(row["target"]).device)[row["name"]]
     if case.extents != row["extents"]:
         raise ValueError(f"the case {row['name']} has changed since it was measured")
     function = fused(case, target=row["target"])
@@ -249,12 +269,13 @@ def fit(arguments):
 def main(argv=None):
     parser = argparse.ArgumentParser("python -m benchmarks.calibrate", description=__doc__)
     parser.add_argument("command", choices=["measure", "check", "fit"])
-    parser.add_argument("file", type=Path, nargs="?", default=STORED, help="default: the timings in the repository")
+    parser.add_argument("file", type=Path, nargs="?", help="default: the device's timings in the repository")
     parser.add_argument("--suites", nargs="+", choices=SUITES, default=list(SUITES))
     parser.add_argument("--seed", nargs="+", type=int, default=[1], help="default: 1; the reported figures use 0")
     parser.add_argument("--cases", nargs="+", metavar="NAME", help="default: all")
     parser.add_argument("--constants", nargs="+", metavar="NAME", help="those to fit; default: all")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="default: cuda")
+    parser.add_argument("--target", help="to measure for, or to read the cases of; default: this device's, or all")
     parser.add_argument("--jobs", type=int, default=1, help="processes that tune at once; default: 1")
     parser.add_argument(
         "--deadline", type=int, default=10**6, help="seconds after which to keep what has been measured"
@@ -262,6 +283,7 @@ def main(argv=None):
     for name, default in {"seconds": 60, "population": 12, "generations": 2, "threads": 2}.items():
         parser.add_argument(f"--{name}", type=int, default=default, help=f"of each tuning; default: {default}")
     arguments = parser.parse_args(argv)
+    arguments.file = arguments.file or STORED[arguments.device]
     return {"measure": measure, "check": check, "fit": fit}[arguments.command](arguments)
 
 

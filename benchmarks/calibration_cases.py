@@ -1,7 +1,10 @@
 """The cases whose timings the cost model is fitted to: the suites of einsums, and PyTorch functions of halves."""
 
+import random
 from collections.abc import Callable
 from functools import cache, partial
+from math import prod
+from string import ascii_letters
 from typing import NamedTuple
 
 import numpy as np
@@ -9,8 +12,12 @@ import numpy as np
 import fusec
 from fusec.benchmarking import suites
 from fusec.benchmarking.arrays import module_for, random_operands
+from fusec.benchmarking.paths import shrunk
+from fusec.benchmarking.workloads import Case, one_einsum
 
-SUITES = (*suites.SUITES, "warpgroups")
+SUITES = (*suites.SUITES, "gates", "warpgroups")
+# A CPU's cases are shorter than in the benchmark, so that many can be measured, but most still exceed its caches.
+_CPU_LIMITS = {"most_flops": 3e9, "most_bytes": 200e6}
 
 
 class CalibrationCase(NamedTuple):
@@ -23,10 +30,31 @@ class CalibrationCase(NamedTuple):
 
 
 @cache
-def cases_of(suite, seed):
-    return (
-        _of_halves() if suite == "warpgroups" else {case.name: _of_einsums(case) for case in suites.SUITES[suite](seed)}
-    )
+def cases_of(suite, seed, device="cuda"):
+    if suite == "warpgroups":
+        return _of_halves()
+    cases = _gates(seed) if suite == "gates" else suites.SUITES[suite](seed)
+    if device == "cpu":
+        cases = [shrunk(case, **_CPU_LIMITS) for case in cases if case.dtype != "float16"]
+    return {case.name: _of_einsums(case) for case in cases}
+
+
+def _gates(seed, count=16):
+    """Steps of tensor networks: a large tensor and a small one, whose many axes are short powers of two."""
+    chooser = random.Random(seed)
+    for number in range(count):
+        points = largest = 0
+        while not (2e7 < points < 1e9 and largest <= 1 << 22):
+            letters, sizes = iter(ascii_letters), chooser.choice([[2], [4], [8], [2, 4, 8], [2, 4, 8, 16, 32]])
+            rows, columns, summed = ([next(letters) for _ in range(chooser.randint(1, most))] for most in (14, 6, 6))
+            extents = {label: chooser.choice(sizes) for label in rows + columns + summed}
+            terms = [chooser.sample(each, len(each)) for each in (rows + summed, columns + summed, rows + columns)]
+            points, largest = prod(extents.values()), max(prod(map(extents.get, term)) for term in terms)
+        left, right, result = map("".join, terms)
+        dtype = chooser.choice(["float32", "float64", "complex64", "complex128"])
+        yield Case(
+            f"gate-{number}", partial(one_einsum, f"{left},{right}->{result}"), dtype, f"{left},{right}", extents
+        )
 
 
 def untouched_operands(case):

@@ -35,6 +35,7 @@ from fusec.passes.schedule.memo import Memo
 _FEW_PASSES = 2
 _PAGE_BYTES = 4096
 _LONG_PASS = 32  # terms
+_PACKED_VECTORS = 4  # in each trip of a loop that packs
 # A larger expression is not worth unrolling over a register block.
 _CHEAP_NODES = 10
 _CHEAP_OPERATORS = {"add", "subtract", "multiply", "negative", "maximum", "minimum", "cast"}
@@ -216,6 +217,9 @@ class Blocking:
             crowded = self._short_rows(operation.reads) - {along}
             free = [index for index in order[len(summed) :] if index not in crowded]
             registers = self._running_sums(free, vector, SUMS_IN_FLIGHT if _is_cheap(operation) else 2)
+        elif along and not crossing and _is_packing(operation):
+            is_whole = self.spans[along] % (_PACKED_VECTORS * count(vector)) == 0
+            registers = _digits([along], [_PACKED_VECTORS if is_whole else 1], vector)
         return self._micro_kernel(operation, operation.value, Layout(vector, registers), order, crossing)
 
     def _across(self, crossing: Index | None, accesses: list[Access], width: int) -> Digits:
@@ -368,6 +372,11 @@ def _is_cheap(operation: Map | Reduce) -> bool:
         operators = {node.operator for node in nodes if isinstance(node, Apply)} - {"select"}
         return len(nodes) <= _CHEAP_NODES and operators <= _CHEAP_OPERATORS
     return len(operation.nodes) <= _CHEAP_NODES and set(operation.operators) <= _CHEAP_OPERATORS
+
+
+def _is_packing(operation: Map | Reduce) -> bool:
+    """Whether it fills a tile with so little arithmetic that its loop and its addresses would take most of the time."""
+    return isinstance(operation.target, Tile) and not operation.gathers and _is_cheap(operation)
 
 
 def _as_access(target: Tile | Read | Gather) -> Access:

@@ -23,7 +23,7 @@ _LONGEST_SEGMENT = 4
 # Bursts that are fewer cycles apart would slow their host down.
 _SHORTEST_GAP = 40
 # A host must take this fraction of the busiest one's time.
-_LEAST_SHARE = 0.1
+_LEAST_SHARE = 0.3
 # With so many trips it matters little that the first tile is not fetched ahead.
 _MANY_TRIPS = 8
 # The lead is a page, since a core's own prefetchers stop at the end of one.
