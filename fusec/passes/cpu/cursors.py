@@ -31,9 +31,9 @@ class Cursor:
             left = either(exists, left, Const(0, DType.INT64))
         return Store(self._left, left)
 
-    def burst(self, host: Operation, loops: int) -> Body:
+    def burst(self, issuer: Operation, loops: int) -> Body:
         """Gives the prefetches that go before so many of an operation's loops over passes."""
-        if not (burst := self.lookahead.bursts.get(host)) or burst.loops != loops:
+        if not (burst := self.lookahead.bursts.get(issuer)) or burst.loops != loops:
             return ()
         left, segment = Load(self._left), Var("segment", DType.INT64)
         first = ints.subtract(prod(self.lookahead.counts), left)

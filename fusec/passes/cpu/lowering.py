@@ -123,8 +123,8 @@ class CpuLowering:
 
     # Loops.
 
-    def _bursts(self, host: Operation, loops: int) -> Body:
-        return tuple([statement for cursor in self._cursors for statement in cursor.burst(host, loops)])
+    def _bursts(self, issuer: Operation, loops: int) -> Body:
+        return tuple([statement for cursor in self._cursors for statement in cursor.burst(issuer, loops)])
 
     def _walk(
         self,

@@ -20,27 +20,27 @@ from fusec.passes.facts import run_length
 # A core has few buffers for lines that are on their way. On a longer burst it would stall, or drop the rest.
 _LONGEST_BURST = 40
 _LONGEST_SEGMENT = 4
-# Bursts that are fewer cycles apart would slow their host down.
+# Bursts that are fewer cycles apart would slow their issuer down.
 _SHORTEST_GAP = 40
-# A host must take this fraction of the busiest one's time.
+# An issuer must take this fraction of the busiest one's time.
 _LEAST_SHARE = 0.3
 # With so many trips it matters little that the first tile is not fetched ahead.
 _MANY_TRIPS = 8
 # The lead is a page, since a core's own prefetchers stop at the end of one.
 STREAM_LEAD_BYTES = 4096
 
-_Hosts = tuple[Operation, ...]
+_Issuers = tuple[Operation, ...]
 """The operations among whose instructions a tile's bursts may stand."""
 
 
 class Burst(NamedTuple):
     loops: int
-    """It stands before so many of its host's loops over passes, counted from the innermost."""
+    """It stands before so many of its issuer's loops over passes, counted from the innermost."""
     segments: int
 
 
 class _Site(NamedTuple):
-    """The place of a host's bursts. The figures are for one trip of a Lookahead's level."""
+    """The place of an issuer's bursts. The figures are for one trip of a Lookahead's level."""
 
     loops: int
     visits: int
@@ -60,7 +60,7 @@ class Lookahead(NamedTuple):
     counts: tuple[int, ...]
     """The number of segments in a row, and the number of rows along each of their indices."""
     bursts: Mapping[Operation, Burst]
-    """What each of its hosts fetches at a time."""
+    """What each of its issuers fetches at a time."""
     fraction: float
     """The fraction of all the read's bytes that come this way."""
 
@@ -75,18 +75,18 @@ def is_streamed(access: Access, blocking: Blocking) -> bool:
 
 
 def lookaheads(blocking: Blocking, work: Mapping[Operation, Work]) -> Iterator[Lookahead]:
-    """The tiles to prefetch. Those that have the same hosts are fetched one after the other, at an even rate."""
+    """The tiles to prefetch. Those that have the same issuers are fetched one after the other, at an even rate."""
     if not any(isinstance(operation, Contract) for operation in work):
         return
-    for (level, hosts), tiles in _wanted(blocking).items():
-        depth = blocking.loops[hosts[0]].index(level) + 1 if level else 0
-        sites = {host: _site(host, work[host], depth, blocking) for host in hosts}
+    for (level, issuers), tiles in _wanted(blocking).items():
+        depth = blocking.loops[issuers[0]].index(level) + 1 if level else 0
+        sites = {issuer: _site(issuer, work[issuer], depth, blocking) for issuer in issuers}
         yield from _spread(tiles, sites)
 
 
-def _wanted(blocking: Blocking) -> dict[tuple[Loop | None, _Hosts], list[Lookahead]]:
-    """The tiles to fetch, by their level and hosts. Each comes in the trip before its own, or else early in its own."""
-    wanted: dict[tuple[Loop | None, _Hosts], list[Lookahead]] = defaultdict(list)
+def _wanted(blocking: Blocking) -> dict[tuple[Loop | None, _Issuers], list[Lookahead]]:
+    """The tiles to fetch, by level and issuers. Each comes in the trip before its own, or else early in its own."""
+    wanted: dict[tuple[Loop | None, _Issuers], list[Lookahead]] = defaultdict(list)
     seen: set[Expr] = set()
     for operation, micro in blocking.micro_kernels.items():
         reads = [each for part in micro.parts for each in part.reach if isinstance(each, Read)]
@@ -94,15 +94,15 @@ def _wanted(blocking: Blocking) -> dict[tuple[Loop | None, _Hosts], list[Lookahe
             indices, loops = blocking.facts.order(read), blocking.loops[operation]
             elements = anonymous(read, [index for index in indices if blocking.trips[index] == 1])
             level = loops[-1] if loops else None
-            hosts = tuple([each for each in blocking.micro_kernels if blocking.loops[each][: len(loops)] == loops])
-            earlier = hosts[: hosts.index(operation)]
+            issuers = tuple([each for each in blocking.micro_kernels if blocking.loops[each][: len(loops)] == loops])
+            earlier = issuers[: issuers.index(operation)]
             follows_a_product = any(isinstance(each, Contract) for each in earlier)
             ahead = level.index if level else next(iter(blocking.nest.grid), None)
             if ahead not in indices or (follows_a_product and blocking.trips[ahead] < _MANY_TRIPS):
-                ahead, hosts = None, earlier
+                ahead, issuers = None, earlier
             if elements not in seen and (ahead or follows_a_product):
                 seen.add(elements)
-                wanted[level, hosts].append(_in_segments(read, level, ahead, blocking))
+                wanted[level, issuers].append(_in_segments(read, level, ahead, blocking))
     return wanted
 
 
@@ -134,10 +134,12 @@ def _in_segments(read: Read, level: Loop | None, ahead: Index | None, blocking: 
     return Lookahead(read, level, ahead, ceil_div(length, segments), rows, counts, {}, fraction)
 
 
-def _site(host: Operation, work: Work, depth: int, blocking: Blocking) -> _Site:
+def _site(issuer: Operation, work: Work, depth: int, blocking: Blocking) -> _Site:
     """Where an operation's bursts go, and how often it gets there in one trip of the loop at this depth."""
-    counts = [ceil_div(blocking.spans[index], step) for index, _, step in blocking.micro_kernels[host].passes if index]
-    calls = prod([blocking.trips[loop.index] for loop in blocking.loops[host][depth:]])
+    counts = [
+        ceil_div(blocking.spans[index], step) for index, _, step in blocking.micro_kernels[issuer].passes if index
+    ]
+    calls = prod([blocking.trips[loop.index] for loop in blocking.loops[issuer][depth:]])
     loops, gap = 0, work.cycles / prod(counts)
     while gap < _SHORTEST_GAP and loops < len(counts):
         loops, gap = loops + 1, gap * counts[loops]
@@ -145,18 +147,18 @@ def _site(host: Operation, work: Work, depth: int, blocking: Blocking) -> _Site:
 
 
 def _spread(tiles: Sequence[Lookahead], sites: Mapping[Operation, _Site]) -> Iterator[Lookahead]:
-    """Lays the tiles' lines end to end beside the hosts' cycles. A host fetches what lies beside it."""
+    """Lays the tiles' lines end to end beside the issuers' cycles. An issuer fetches what lies beside it."""
     busiest = max([site.cycles for site in sites.values()])
-    sites = {host: site for host, site in sites.items() if site.cycles >= _LEAST_SHARE * busiest}
-    host_ends = _ends([site.cycles for site in sites.values()])
+    sites = {issuer: site for issuer, site in sites.items() if site.cycles >= _LEAST_SHARE * busiest}
+    issuer_ends = _ends([site.cycles for site in sites.values()])
     tile_ends = _ends([prod(tile.counts) * tile.lines for tile in tiles])
     for tile, (start, end) in zip(tiles, pairwise(tile_ends)):
         bursts, total, fetched = {}, prod(tile.counts), 0
-        for (host, site), (first, last) in zip(sites.items(), pairwise(host_ends)):
+        for (issuer, site), (first, last) in zip(sites.items(), pairwise(issuer_ends)):
             due = ceil(total * (min(last, end) - start) / (end - start)) - fetched
             if due > 0 and first < end:
-                bursts[host] = Burst(site.loops, min(ceil_div(due, site.visits), _LONGEST_BURST // tile.lines))
-                fetched += bursts[host].segments * site.visits
+                bursts[issuer] = Burst(site.loops, min(ceil_div(due, site.visits), _LONGEST_BURST // tile.lines))
+                fetched += bursts[issuer].segments * site.visits
         yield tile._replace(bursts=bursts, fraction=tile.fraction * min(1, fetched / total))
 
 
