@@ -72,7 +72,7 @@ def measure(case, names, device):
         except Exception as error:
             failures[name] = f"{type(error).__name__}: {error}"
         else:
-            contenders[name] = timing.Contender(call, lambda _: device == "cuda" and torch.cuda.synchronize())
+            contenders[name] = timing.of_pytorch(call, is_on_gpu=device == "cuda")
     return timing.alternating_us(contenders), failures
 
 

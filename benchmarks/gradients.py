@@ -63,7 +63,7 @@ def measure(case, peers, device):
         except Exception as error:
             failures[name] = f"{type(error).__name__}: {error}"
         else:
-            contenders[name] = timing.Contender(call, lambda _: device == "cuda" and torch.cuda.synchronize())
+            contenders[name] = timing.of_pytorch(call, is_on_gpu=device == "cuda")
             first_seconds[name] = time.perf_counter() - start
     return timing.alternating_us(contenders), first_seconds, failures
 

@@ -22,12 +22,14 @@ def benchmark(
     peers: Sequence[str] | None = None,
     tolerance: float | None = None,
     progress: bool = True,
+    rotate: bool = False,
 ) -> Report:
     """Checks and times a call beside the installed `peers`, and beside the floor that this machine's rates set.
 
     `function` is a Function, a Plan, or text for `fusec.compile`. `tolerance` bounds the norm of a result's error over
-    its own; by default it suits the dtype. Print the Report, or call its `save` or `plot`.
+    its own; by default it suits the dtype. With `rotate`, the calls take turns on copies of the arrays, so that none
+    finds them in a cache. Print the Report, or call its `save` or `plot`.
     """
     from fusec.benchmarking.calls import measure_call  # most programs never need it
 
-    return measure_call(function, arguments, peers, tolerance, progress)
+    return measure_call(function, arguments, peers, tolerance, progress, rotate)

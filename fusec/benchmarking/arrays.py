@@ -31,6 +31,20 @@ def is_tensor(array: Array) -> bool:
     return isinstance(array, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
+def is_array(value: Any) -> bool:
+    """An array of rank 0 counts as a number."""
+    return bool(getattr(value, "ndim", 0))
+
+
+def is_dense(array: Array) -> bool:
+    """Whether it fills its memory, in some order of its axes."""
+    strides = array.stride() if is_tensor(array) else array.strides
+    slowest_first = sorted(range(array.ndim), key=lambda axis: -strides[axis])
+    if is_tensor(array):
+        return array.permute(slowest_first).is_contiguous()
+    return array.transpose(slowest_first).flags.c_contiguous and min(strides, default=0) >= 0
+
+
 def cast(array: Array, dtype: str) -> Array:
     return array.to(getattr(sys.modules["torch"], dtype)) if is_tensor(array) else array.astype(dtype, copy=False)
 
@@ -47,10 +61,8 @@ def exportable(xp: ModuleType, array: Array) -> Array:
     if is_tensor(array) and dtype_name(array) == "bfloat16":
         return array.detach()
     array = seen_by(xp, array) if is_tensor(array) else xp.asarray(array)
-    slowest_first = sorted(range(array.ndim), key=lambda axis: -array.strides[axis])
-    is_dense = array.transpose(slowest_first).flags.c_contiguous and min(array.strides, default=0) >= 0
     is_plain = xp is not np or (array.flags.writeable and array.flags.aligned and array.dtype.isnative)
-    return array if is_dense and is_plain else array.astype(array.dtype.newbyteorder("="), order="K")
+    return array if is_dense(array) and is_plain else array.astype(array.dtype.newbyteorder("="), order="K")
 
 
 def as_tuple(results: Any) -> tuple[Array, ...]:

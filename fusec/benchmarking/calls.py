@@ -19,6 +19,7 @@ from fusec.benchmarking.measuring import measure, new_report
 from fusec.benchmarking.peers import chosen_peers
 from fusec.benchmarking.reports import Report
 from fusec.benchmarking.results import Row
+from fusec.benchmarking.rotation import copies, copy_count, in_turns
 from fusec.benchmarking.tasks import TOLERANCES, PeerChain, Task
 from fusec.benchmarking.transcripts import Transcript
 from fusec.errors import DeviceError, FusecTypeError, FusecValueError
@@ -32,7 +33,12 @@ from fusec.runtime.dispatch.arguments import describe
 
 
 def measure_call(
-    function: Any, args: tuple[Any, ...], peers: Sequence[str] | None, tolerance: float | None, progress: bool
+    function: Any,
+    args: tuple[Any, ...],
+    peers: Sequence[str] | None,
+    tolerance: float | None,
+    progress: bool,
+    rotate: bool,
 ) -> Report:
     if not isinstance(function, str | Function | Plan):
         kind = type(function).__name__
@@ -52,12 +58,16 @@ def measure_call(
         if "torch" in sys.modules:
             stack.enter_context(sys.modules["torch"].no_grad())
         report = new_report(device)
-        for _ in measure(report, [partial(task_of_call, name, function, args, tolerance)], names, progress=progress):
+        for _ in measure(
+            report, [partial(task_of_call, name, function, args, tolerance, rotate)], names, progress=progress
+        ):
             pass
     return report
 
 
-def task_of_call(name: str, caller: Function | Plan, args: Sequence[Any], tolerance: float | None = None) -> Task:
+def task_of_call(
+    name: str, caller: Function | Plan, args: Sequence[Any], tolerance: float | None = None, rotate: bool = False
+) -> Task:
     if tolerance is not None and not (isinstance(tolerance, Real) and tolerance >= 0):
         raise FusecValueError(f"tolerance must be a number that is not negative, not {tolerance!r}")
     dispatcher, arguments = caller._dispatcher, caller.source.arguments(tuple(args), {})
@@ -78,6 +88,12 @@ def task_of_call(name: str, caller: Function | Plan, args: Sequence[Any], tolera
     moved += sum(prod(graph.shape(result)) * result.dtype.itemsize for result in graph.outputs)
     dtype = promote(*([each.dtype for each in distinct] or [result.dtype for result in graph.outputs]))
     row = Row(name, dtype.label, bytes=moved, shapes=[list(described[at].shape) for at in arrays])
+    if rotate and not all(any(each is given for given in args) for each in distinct.values()):
+        raise FusecValueError(
+            "only arrays that are arguments can be rotated, and not those that are captured or nested"
+        )
+    row.copies = copy_count(args) if rotate else None
+    count = row.copies or 1
 
     exported = {each: exportable(xp, array) for each, array in distinct.items()}
     given = [exported[described[at]] if at in arrays else each for at, each in enumerate(arguments)]
@@ -96,7 +112,8 @@ def task_of_call(name: str, caller: Function | Plan, args: Sequence[Any], tolera
             value if each in feeds else xp.asarray(value) for each, value in inputs.items() if type(each) is Tensor
         ]
         operands += map(xp.asarray, transcript.constants)
-        steps = PeerChain(transcript.chain, transcript.paths, operands, xp, transcript.half and transcript.half.label)
+        half = transcript.half and transcript.half.label
+        steps = PeerChain(transcript.chain, transcript.paths, operands, xp, half, count)
         expected = steps.in_double_precision
         row.einsums, row.flops = [each.rstrip() for each in transcript.paths], transcript.flops
     if is_rounded := dispatcher.options.precision == "tf32":
@@ -106,7 +123,7 @@ def task_of_call(name: str, caller: Function | Plan, args: Sequence[Any], tolera
     return Task(
         row,
         xp,
-        partial(caller, *args),
+        in_turns(caller, copies(args, count)),
         partial(caller.plan, *args) if isinstance(caller, Function) else lambda: caller,
         steps,
         expected,

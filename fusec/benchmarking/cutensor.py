@@ -20,33 +20,38 @@ _TYPES = {
     "complex64": (CudaDataType.CUDA_C_32F, cutensor.ComputeDesc.COMPUTE_32F, "complex64"),
     "complex128": (CudaDataType.CUDA_C_64F, cutensor.ComputeDesc.COMPUTE_64F, "complex128"),
 }
-_handle = cache(cutensor.create)
+
+
+@cache
+def _handle(has_jit: bool) -> int:
+    """A handle caches plans, so those with compiled kernels have their own."""
+    return cutensor.create()
 
 
 class PlannedStep:
     """An einsum of up to three CuPy arrays. It is planned at the first call; later operands must lie as those did."""
 
-    def __init__(self, subscripts: str) -> None:
+    def __init__(self, subscripts: str, has_jit: bool = False) -> None:
         inputs, self._result = subscripts.split("->")
-        self._inputs, self._plan = inputs.split(","), None
+        self._inputs, self._has_jit, self._plan = inputs.split(","), has_jit, None
 
     def __call__(self, *operands: cupy.ndarray) -> cupy.ndarray:
         if self._plan is None:
             self._make_plan(operands)
         out = cupy.empty(self._shape, operands[0].dtype)
         sources, target = [operand.data.ptr for operand in operands], out.data.ptr
-        self._run(*self._before, *sources, self._beta, target, target, *self._after)
+        self._run(*self._before, *sources, self._beta, target, target, *self._after, cupy.cuda.get_current_stream().ptr)
         return out
 
     def _make_plan(self, operands: Sequence[cupy.ndarray]) -> None:
-        handle, dtype = _handle(), operands[0].dtype
+        handle, dtype = _handle(self._has_jit), operands[0].dtype
         if dtype.name not in _TYPES:
             raise Skipped(f"it has no {dtype.name}")
         _, arithmetic, scalar = _TYPES[dtype.name]
         extents = {label: n for labels, x in zip(self._inputs, operands) for label, n in zip(labels, x.shape)}
         self._shape = tuple(extents[label] for label in self._result)
-        sources = [part for pair in zip(operands, self._inputs) for part in _describe(*pair)]
-        target = _describe(cupy.empty(self._shape, dtype), self._result)
+        sources = [part for pair in zip(operands, self._inputs) for part in _describe(handle, *pair)]
+        target = _describe(handle, cupy.empty(self._shape, dtype), self._result)
         if len(operands) == 2:
             self._run = cutensor.contract
             operation = cutensor.create_contraction(handle, *sources, *target, *target[:2], arithmetic())
@@ -56,7 +61,8 @@ class PlannedStep:
         else:
             self._run, add = cutensor.reduce, cutensor.Operator.OP_ADD
             operation = cutensor.create_reduction(handle, *sources, *target, *target[:2], add, arithmetic())
-        preference = cutensor.create_plan_preference(handle, cutensor.Algo.DEFAULT, cutensor.JitMode.NONE)
+        jit_mode = cutensor.JitMode.DEFAULT if self._has_jit else cutensor.JitMode.NONE
+        preference = cutensor.create_plan_preference(handle, cutensor.Algo.DEFAULT, jit_mode)
         size = cutensor.estimate_workspace_size(
             handle, operation, preference, cutensor.WorksizePreference.WORKSPACE_DEFAULT
         )
@@ -65,14 +71,12 @@ class PlannedStep:
         self._workspace, self._scalars = cupy.cuda.alloc(size), np.array([1, 0], scalar)
         alpha = self._scalars.ctypes.data
         self._before, self._beta = (handle, self._plan, alpha), alpha + self._scalars.itemsize
-        self._after = self._workspace.ptr, size, cupy.cuda.get_current_stream().ptr
+        self._after = self._workspace.ptr, size
 
 
-def _describe(array: cupy.ndarray, labels: str) -> tuple[int, list[int], int]:
+def _describe(handle: int, array: cupy.ndarray, labels: str) -> tuple[int, list[int], int]:
     """The descriptor, modes and operator that cuTENSOR takes for each tensor."""
     strides = [stride // array.itemsize for stride in array.strides]
     data_type, alignment = _TYPES[array.dtype.name][0], math.gcd(array.data.ptr, 256)
-    descriptor = cutensor.create_tensor_descriptor(
-        _handle(), array.ndim, list(array.shape), strides, data_type, alignment
-    )
+    descriptor = cutensor.create_tensor_descriptor(handle, array.ndim, list(array.shape), strides, data_type, alignment)
     return descriptor, [ord(label) for label in labels], cutensor.Operator.OP_IDENTITY

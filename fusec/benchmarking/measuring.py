@@ -31,7 +31,7 @@ from fusec.runtime.tiers.waiting import waiting
 from fusec.support.limits import core_count
 
 _PACES: dict[str, dict[str, Any]] = {"numpy": {}, "cupy": {"burst_seconds": 0.008, "pause_seconds": 0.012}}
-
+_CAPTURED_CALLS = 5
 
 Announce = Callable[[str], None]
 """Tells the progress bar which phase of a task begins."""
@@ -67,7 +67,7 @@ class Race:
     def _first_call(self, name: str) -> tuple[timing.Contender, tuple[Array, ...]]:
         task, row, compiled = self._task, self._row, cache_info().compiled
         if name == "fusec":
-            start, contender = time.perf_counter(), timing.on_current_stream(task.call, task.xp)
+            start, contender = time.perf_counter(), timing.on_current_stream(task.call, task.xp, task.device_us)
         elif isinstance(task.steps, str):
             raise Skipped(task.steps)
         elif isinstance(task.steps, Mapping):
@@ -109,10 +109,25 @@ class Race:
         with np.errstate(all="ignore"):
             row.call_us = self._call_times()
         if task.xp is not np and (ours := self._contenders.get("fusec")):
-            row.device_us, row.host_us = task.device_us(ours.call), timing.host_us(ours, bursts=3)
+            row.device_us, row.host_us = self._device_us(ours), timing.host_us(ours, bursts=3)
+        self._time_peers_on_the_device()
         self._contenders.clear()
         release_memory(task.xp)  # for the processes that are timed next
         return row
+
+    def _device_us(self, contender: timing.Contender) -> float:
+        """A graph holds a call on each copy of the operands."""
+        assert contender.device_us
+        return contender.device_us(contender.call, max(_CAPTURED_CALLS, self._row.copies or 1))
+
+    def _time_peers_on_the_device(self) -> None:
+        for name, contender in self._contenders.items():
+            if contender.device_us and name != "fusec":
+                release_memory(self._task.xp)
+                try:
+                    self._row.peer_device_us[name] = self._device_us(contender)
+                except Exception as error:
+                    self._row.notes.append(f"{name} could not be captured: {type(error).__name__}: {error}"[:200])
 
     def _call_times(self) -> dict[str, float]:
         """Times the contenders. If one fails, as it can since a loop needs more memory, the rest start again."""

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from importlib.util import find_spec
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,10 +17,15 @@ import numpy as np
 from fusec.benchmarking.arrays import dtype_name
 from fusec.benchmarking.dialects import Skipped, function_of
 from fusec.benchmarking.paths import PathStep, along_paths, stepwise
+from fusec.benchmarking.results import TUNED_PEERS
+from fusec.benchmarking.rotation import copies, in_turns
 from fusec.benchmarking.tasks import PeerChain
-from fusec.benchmarking.timing import Contender, on_current_stream
+from fusec.benchmarking.timing import Contender, device_us, of_pytorch, on_current_stream
 from fusec.benchmarking.workloads import Array, Einsum
 from fusec.errors import FusecValueError
+
+# PyTorch's own graphs would copy the operands in each call. The device time shows what a graph gains.
+AUTOTUNE = "max-autotune-no-cudagraphs"
 
 
 def _bound(steps: PeerChain, library: ModuleType, einsum: Einsum) -> Callable[..., Any]:
@@ -42,31 +47,43 @@ def _widened(steps: PeerChain, library: ModuleType, einsum: Einsum) -> Callable[
     return function
 
 
-def _own_operands(steps: PeerChain) -> list[Array]:
+def _call(function: Callable[..., Any], steps: PeerChain, taken: Callable[[Array], Any]) -> Callable[[], Any]:
+    """A call on each copy of the operands in turn. `taken` gives an array as the peer's library sees it."""
+    return in_turns(function, [[*map(taken, operands)] for operands in copies(steps.operands, steps.copies)])
+
+
+def _own_call(function: Callable[..., Any], steps: PeerChain) -> Callable[[], Any]:
     if not all(isinstance(operand, steps.xp.ndarray) for operand in steps.operands):
         raise Skipped("it cannot take PyTorch's bfloat16")
-    return steps.operands
+    return _call(function, steps, steps.xp.asarray)
 
 
 def _einsum(steps: PeerChain) -> Contender:
-    """The peer that is NumPy's or CuPy's own einsum."""
+    """The peer that is NumPy's or CuPy's own einsum. CuPy lets no call of cuBLAS be captured."""
     function = _widened(steps, steps.xp, along_paths(steps.xp, steps.paths))
-    return on_current_stream(partial(function, *_own_operands(steps)), steps.xp)
+    return on_current_stream(_own_call(function, steps), steps.xp)
 
 
-def _torch(steps: PeerChain, compiled: bool = False) -> Contender:
+def _torch(steps: PeerChain, mode: str | None = None) -> Contender:
+    """Eager PyTorch, or `torch.compile` in a mode."""
     import torch
 
     bound = _widened(steps, torch, stepwise(steps.paths, lambda subscripts: partial(torch.einsum, subscripts)))
-    tensors = [torch.from_dlpack(operand) for operand in steps.operands]
 
     def function(*arrays: Array) -> Any:
         return bound(*arrays)
 
-    if compiled:
-        torch.compiler.reset()  # after a few cases it would stop compiling `function`
-    call = partial(torch.compile(function, dynamic=False) if compiled else bound, *tensors)
-    return Contender(call) if steps.xp is np else Contender(call, lambda result: torch.cuda.synchronize())
+    call = _call(compiled_by_pytorch(function, mode) if mode else bound, steps, torch.from_dlpack)
+    return of_pytorch(call, is_on_gpu=steps.xp is not np)
+
+
+def compiled_by_pytorch(function: Callable[..., Any], mode: str) -> Callable[..., Any]:
+    """PyTorch stops compiling a code object after a few cases, so each case gets a copy of its own."""
+    import torch
+
+    code, defaults = function.__code__.replace(), function.__defaults__
+    copy = FunctionType(code, function.__globals__, argdefs=defaults, closure=function.__closure__)
+    return torch.compile(copy, dynamic=False, mode=mode)
 
 
 def _jax(steps: PeerChain) -> Contender:
@@ -75,8 +92,8 @@ def _jax(steps: PeerChain) -> Contender:
 
     jax.config.update("jax_enable_x64", True)
     einsum = stepwise(steps.paths, lambda subscripts: partial(jax.numpy.einsum, subscripts, precision="highest"))
-    arrays = [jax.numpy.from_dlpack(operand) for operand in steps.operands]
-    return Contender(partial(jax.jit(_bound(steps, jax.numpy, einsum)), *arrays), jax.block_until_ready)
+    function = jax.jit(_bound(steps, jax.numpy, einsum))
+    return Contender(_call(function, steps, jax.numpy.from_dlpack), jax.block_until_ready)
 
 
 @contextmanager
@@ -102,15 +119,15 @@ def _tblis(steps: PeerChain) -> Contender:
     if steps.half:
         raise Skipped(f"it has no {steps.half}")
     einsum = stepwise(steps.paths, lambda subscripts: partial(pytblis.einsum, subscripts))
-    return Contender(partial(_bound(steps, np, einsum), *_own_operands(steps)))
+    return Contender(_own_call(_bound(steps, np, einsum), steps))
 
 
-def _cutensor(steps: PeerChain) -> Contender:
+def _cutensor(steps: PeerChain, has_jit: bool = False) -> Contender:
     from fusec.benchmarking.cutensor import PlannedStep
 
     _require_einsums(steps)
-    function = _bound(steps, steps.xp, stepwise(steps.paths, PlannedStep))
-    return on_current_stream(partial(function, *_own_operands(steps)), steps.xp)
+    function = _bound(steps, steps.xp, stepwise(steps.paths, partial(PlannedStep, has_jit=has_jit)))
+    return on_current_stream(_own_call(function, steps), steps.xp, device_us)
 
 
 def _cutensor_ternary(steps: PeerChain) -> Contender:
@@ -141,11 +158,13 @@ PEERS = {
     "numpy": Peer(_einsum, "numpy", ("cpu",)),
     "cupy": Peer(_einsum, "cupy", ("cuda",)),
     "torch": Peer(_torch, "torch"),
-    "torch.compile": Peer(partial(_torch, compiled=True), "torch"),
+    "torch.compile": Peer(partial(_torch, mode="default"), "torch"),
+    "torch.autotune": Peer(partial(_torch, mode=AUTOTUNE), "torch"),
     "jax": Peer(_jax, "jax"),
     "tblis": Peer(_tblis, "pytblis", ("cpu",)),
     "cutensor": Peer(_cutensor, "nvmath", ("cuda",)),
     "ternary": Peer(_cutensor_ternary, "nvmath", ("cuda",)),
+    "cutensor.jit": Peer(partial(_cutensor, has_jit=True), "nvmath", ("cuda",)),
 }
 
 
@@ -157,10 +176,11 @@ def absent_peers(device: str) -> dict[str, str]:
 
 
 def chosen_peers(names: Sequence[str] | None, device: str) -> list[str]:
-    """Checks the names of the peers that the user chose. By default, all that are installed are chosen."""
+    """Checks the names of the peers that the user chose. The default is all that are installed and do not tune."""
     absent = absent_peers(device)
     available = [name for name, peer in PEERS.items() if device in peer.devices and name not in absent]
-    chosen = available if names is None else [names] if isinstance(names, str) else list(dict.fromkeys(names))
+    usual = [name for name in available if name not in TUNED_PEERS]
+    chosen = usual if names is None else [names] if isinstance(names, str) else list(dict.fromkeys(names))
     for name in chosen:
         if name not in available:
             cause = f"needs the package {absent[name]}" if name in absent else f"is not one for {device}"

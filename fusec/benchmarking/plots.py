@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fusec.benchmarking.results import Results, Row
+from fusec.benchmarking.results import Results, Row, title_of
 from fusec.errors import DeviceError, FusecValueError
 
 _OURS, _SLOWER, _THEIRS = "#1f6fb2", "#c8553d", "#8c8c8c"
@@ -54,11 +54,14 @@ def _speedup(report: Results, figure: Any) -> None:
     axes, places, values = figure.subplots(), range(len(ratios)), np.array([ratio for _, ratio in ratios])
     axes.barh(places, values - 1, left=1, height=0.7, color=np.where(values < 1, _SLOWER, _OURS))
     for place, (row, ratio) in enumerate(ratios):
-        text, offset = f"{ratio:.2f} over {row.best_peer}", {"xytext": (4, 0), "textcoords": "offset points"}
+        text, offset = (
+            f"{ratio:.2f} over {title_of(row.best_peer or '')}",
+            {"xytext": (4, 0), "textcoords": "offset points"},
+        )
         axes.annotate(text, (max(ratio, 1), place), va="center", fontsize=8, **offset)
     low, high = min(values.min(), 1), max(values.max(), 2)
     margin = (high / low) ** 0.03
-    axes.set(xscale="log", xlim=(low / margin, high * margin**10), ylim=(len(ratios) - 0.4, -0.6))
+    axes.set(xscale="log", xlim=(low / margin, high * margin**14), ylim=(len(ratios) - 0.4, -0.6))
     _plain_ticks(axes.xaxis, (1, 1.5, 2, 3, 5, 7) if high / low < 30 else (1, 3))
     axes.set_yticks(places, [_short(row.name) for row, _ in ratios])
     axes.tick_params(axis="y", length=0)

@@ -22,7 +22,7 @@ _DERIVED = ("speedup", "floor_us", "floor_share", "flops_per_s", "bytes_per_s")
 _REQUIRED = ("name", "dtype")
 # The fields that hold one amount. No benchmark gives one outside these bounds, and within them no ratio overflows.
 _AMOUNTS = (
-    *("flops", "bytes", "plan_flops", "workspace_bytes", "kernels", "library_calls", "compiled"),
+    *("flops", "bytes", "plan_flops", "workspace_bytes", "kernels", "library_calls", "compiled", "copies"),
     *("device_us", "host_us", "peak_flops_per_s", "peak_bytes_per_s"),
 )
 _LEAST_FIGURE, _GREATEST_FIGURE = 1e-9, 1e24
@@ -75,6 +75,7 @@ def _row_from_json(case: dict[str, Any], place: str) -> Row:
     figures = {name: getattr(row, name) for name in _AMOUNTS if getattr(row, name)}
     figures |= {f"first_call_s[{name!r}]": time for name, time in row.first_call_s.items() if time}
     figures |= {f"call_us[{name!r}]": time for name, time in row.call_us.items()}
+    figures |= {f"peer_device_us[{name!r}]": time for name, time in row.peer_device_us.items()}
     for name, figure in figures.items():
         if not _LEAST_FIGURE <= figure <= _GREATEST_FIGURE:
             raise ValueError(f"{place}.{name} must be between {_LEAST_FIGURE:g} and {_GREATEST_FIGURE:g}")

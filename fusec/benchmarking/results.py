@@ -3,10 +3,29 @@
 from __future__ import annotations
 
 import statistics
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 SPECIALIST = "specialist"
 """The contender that is a hand-tuned call for just one case. It is no peer."""
+TUNED_PEERS = ("torch.autotune", "cutensor.jit")
+"""These peers take up to minutes to search or compile for each case, so they run only if they are named."""
+_TITLES = {
+    "numpy": "NumPy",
+    "cupy": "CuPy",
+    "torch": "PyTorch",
+    "torch.autotune": "torch.compile (max-autotune)",
+    "jax": "JAX",
+    "tblis": "TBLIS",
+    "cutensor": "cuTENSOR",
+    "ternary": "cuTENSOR (ternary)",
+    "cutensor.jit": "cuTENSOR (JIT)",
+}
+
+
+def title_of(peer: str) -> str:
+    """A peer as prose and legends name it."""
+    return _TITLES.get(peer, peer)
 
 
 @dataclass
@@ -32,7 +51,11 @@ class Row:
     skipped: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     device_us: float | None = None
+    peer_device_us: dict[str, float] = field(default_factory=dict)
+    """The device times of the other contenders that can be captured."""
     host_us: float | None = None
+    copies: int | None = None
+    """If the operands were rotated, the calls took turns on so many copies of them."""
     kernels: int | None = None
     library_calls: int | None = None
     compiled: int | None = None
@@ -50,8 +73,13 @@ class Row:
     @property
     def speedup(self) -> float | None:
         """The best peer's time divided by fusec's."""
-        peer = self.best_peer
-        return self.call_us[peer] / self.call_us["fusec"] if peer and "fusec" in self.call_us else None
+        return self.speedup_over(self.call_us)
+
+    def speedup_over(self, peers: Collection[str]) -> float | None:
+        return _speedup(self.call_us.get("fusec"), self.call_us, peers)
+
+    def device_speedup_over(self, peers: Collection[str]) -> float | None:
+        return _speedup(self.device_us, self.peer_device_us, peers)
 
     @property
     def least_flops(self) -> int:
@@ -80,6 +108,11 @@ class Row:
         """The amount divided by fusec's time, which is the device time on a GPU and the call's time on a CPU."""
         microseconds = self.device_us or self.call_us.get("fusec")
         return amount * 1e6 / microseconds if microseconds else None
+
+
+def _speedup(ours: float | None, times: Mapping[str, float], peers: Collection[str]) -> float | None:
+    theirs = [time for name, time in times.items() if name in peers and name not in ("fusec", SPECIALIST)]
+    return min(theirs) / ours if theirs and ours else None
 
 
 @dataclass(repr=False)

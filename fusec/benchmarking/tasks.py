@@ -13,6 +13,7 @@ from fusec.benchmarking import timing
 from fusec.benchmarking.arrays import dtype_name, module_for, random_operands, seen_by
 from fusec.benchmarking.paths import Paths, along_paths, survey
 from fusec.benchmarking.results import Row
+from fusec.benchmarking.rotation import copies, copy_count, in_turns
 from fusec.benchmarking.workloads import Array, Case, Chain, one_einsum
 
 # Each bounds the norm of the error over the norm of the result. A product in TF32 would miss the one for float32.
@@ -38,6 +39,8 @@ class PeerChain(NamedTuple):
     """The operands' library, which is NumPy on the host and CuPy on a GPU."""
     half: str | None
     """The half type of the operands and results, if they have one."""
+    copies: int = 1
+    """The calls take turns on so many copies of the operands."""
 
     def in_double_precision(self) -> Any:
         operands = [seen_by(self.xp, operand) for operand in self.operands]
@@ -57,22 +60,24 @@ class Task:
     expected: Callable[[], Any]
     result_dtypes: list[str]
     tolerance: float
-    device_us: Callable[[Callable[[], Any]], float] = timing.device_us
+    device_us: timing.DeviceTimer = timing.device_us
     mistakes: tuple[type[Exception], ...] = ()
     """What fusec's call raises for a fault of the caller's. These are passed on, and not reported as failures."""
 
 
-def task_of_case(case: Case, device: str) -> Task:
+def task_of_case(case: Case, device: str, rotate: bool = False) -> Task:
     xp, cost, chain = module_for(device), survey(case), case.chain
     operands = random_operands(case, xp)
     half = "float16" if case.dtype == "float16" else None
-    steps = PeerChain(lambda xp, dtypes: chain, cost.paths, operands, xp, half)
+    count = copy_count(operands) if rotate else 1
+    steps = PeerChain(lambda xp, dtypes: chain, cost.paths, operands, xp, half, count)
     if isinstance(chain, partial) and chain.func is one_einsum and len(operands) == 2:
         function: Function = compile(*chain.args)
-        call = partial(contract, *chain.args, *operands)
+        call = in_turns(partial(contract, *chain.args), copies(operands, count))
     else:
         function = fuse(lambda *arrays: chain(einsum, *arrays))
-        call = partial(function, *operands)
+        call = in_turns(function, copies(operands, count))
     row = Row(case.name, case.dtype, list(cost.paths), case.extents, case.layouts, cost.flops, cost.least_bytes)
+    row.copies = count if rotate else None
     plan = partial(function.plan, *operands)
     return Task(row, xp, call, plan, steps, steps.in_double_precision, [case.dtype], TOLERANCES[case.dtype])

@@ -6,11 +6,16 @@ from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any, NamedTuple
 
+DeviceTimer = Callable[[Callable[[], Any], int], float]
+"""It takes a call, and how many times to capture it."""
+
 
 class Contender(NamedTuple):
     call: Callable[[], Any]
     wait: Callable[[Any], Any] = lambda result: None
     """Returns once a result, and all work before it, is finished."""
+    device_us: DeviceTimer | None = None
+    """Times the call in a CUDA graph, if it can be captured in one."""
 
 
 class BurstError(Exception):
@@ -21,14 +26,22 @@ class BurstError(Exception):
         self.name = name
 
 
-def on_current_stream(call: Callable[[], Any], xp: ModuleType) -> Contender:
+def on_current_stream(call: Callable[[], Any], xp: ModuleType, device_us: DeviceTimer | None = None) -> Contender:
     """The contender for a call on NumPy's arrays, or on the GPU that is current for CuPy."""
-    return Contender(call) if xp.__name__ == "numpy" else Contender(call, lambda result: xp.cuda.Device().synchronize())
+    if xp.__name__ == "numpy":
+        return Contender(call)
+    return Contender(call, lambda result: xp.cuda.Device().synchronize(), device_us)
+
+
+def of_pytorch(call: Callable[[], Any], is_on_gpu: bool) -> Contender:
+    import torch
+
+    return Contender(call, lambda result: torch.cuda.synchronize(), torch_device_us) if is_on_gpu else Contender(call)
 
 
 def burst_us(contender: Contender, calls: int) -> float:
     """Times a call in a back-to-back loop."""
-    call, wait = contender
+    call, wait, _ = contender
     wait(call())
     start = time.perf_counter()
     for _ in range(calls - 1):
@@ -63,7 +76,7 @@ def alternating_us(
 
 def host_us(contender: Contender, calls: int = 30, bursts: int = 9) -> float:
     """The time that a warm call keeps the host busy. Bursts are too short to fill the GPU's queue."""
-    call, wait = contender
+    call, wait, _ = contender
     times = []
     for _ in range(bursts):
         wait(call())
@@ -106,7 +119,9 @@ def torch_device_us(call: Callable[[], Any], calls: int = 5, replays: int = 7) -
     import torch
 
     torch.cuda.synchronize()
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=torch.cuda.Stream()):
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        call()  # cuBLAS makes a workspace for each stream, which it cannot do during the capture
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=stream):
         for _ in range(calls):
             call()
     times = []

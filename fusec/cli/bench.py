@@ -14,6 +14,7 @@ from fusec.benchmarking.measuring import measure, new_report
 from fusec.benchmarking.paths import shrunk
 from fusec.benchmarking.peers import PEERS, chosen_peers
 from fusec.benchmarking.reports import Report
+from fusec.benchmarking.results import TUNED_PEERS
 from fusec.benchmarking.suites import SUITES
 from fusec.benchmarking.tables import Overview
 from fusec.benchmarking.tasks import Task, task_of_case
@@ -39,7 +40,14 @@ def add_bench(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--sweep", type=_sweep, metavar="i,j=32,64,128", help="one case for each extent, which all these indices take")
     add("--tolerance", type=float, metavar="ERROR", help="of a result's relative error; default: by the dtype")
-    add("--peers", nargs="*", choices=PEERS, metavar="PEER", help=f"of {', '.join(PEERS)}; default: all installed")
+    add(
+        "--peers",
+        nargs="*",
+        choices=PEERS,
+        metavar="PEER",
+        help=f"of {', '.join(PEERS)}; default: all that are installed but {' and '.join(TUNED_PEERS)}",
+    )
+    add("--rotate", action="store_true", help="take turns on copies of the operands, so that none stays in a cache")
     add("--jobs", type=extent, default=1, metavar="N", help="processes that prepare cases at once; default: 1")
     suites = parser.add_argument_group("without a CHAIN")
     _add_selection(suites.add_argument, f"of {', '.join(_SUITES)}; default: standard")
@@ -125,11 +133,11 @@ def _chain_tasks(arguments: Namespace, device: str) -> list[Callable[[], Task]]:
             replace(problem, name="=".join([*indices, str(n)]), sizes=problem.sizes | dict.fromkeys(indices, n))
             for n in extents
         ]
-    return [partial(_task_of_problem, each, device, arguments.tolerance) for each in problems]
+    return [partial(_task_of_problem, each, device, arguments.tolerance, arguments.rotate) for each in problems]
 
 
-def _task_of_problem(problem: Problem, device: str, tolerance: float | None) -> Task:
-    task = task_of_call(problem.name, problem.function(), problem.random_arguments(device), tolerance)
+def _task_of_problem(problem: Problem, device: str, tolerance: float | None, rotate: bool) -> Task:
+    task = task_of_call(problem.name, problem.function(), problem.random_arguments(device), tolerance, rotate)
     task.row.extents = problem.sizes
     return task
 
@@ -139,10 +147,13 @@ def _suite_tasks(arguments: Namespace, device: str) -> list[Callable[[], Task]]:
     suites = dict.fromkeys(arguments.suites or ["standard"])
     makers = [(name, make, suite) for suite in suites for name, make in _makers(suite, seed, device).items()]
     names = _matching([name for name, _, _ in makers], arguments.cases)
-    return [partial(_task_of_suite, make, suite, seed) for name, make, suite in makers if name in names]
+    return [
+        partial(_task_of_suite, make, suite, seed, arguments.rotate) for name, make, suite in makers if name in names
+    ]
 
 
-def _makers(suite: str, seed: int, device: str) -> dict[str, Callable[[], Task]]:
+def _makers(suite: str, seed: int, device: str) -> dict[str, Callable[[bool], Task]]:
+    """Each takes whether to rotate the operands."""
     if suite in SUITES:
         return {case.name: partial(_task_of_case, case, device) for case in SUITES[suite](seed)}
     if not find_spec("torch"):
@@ -153,12 +164,12 @@ def _makers(suite: str, seed: int, device: str) -> dict[str, Callable[[], Task]]
     return {name: partial(task_of_function, name, device) for name in FUNCTIONS}
 
 
-def _task_of_case(case: Case, device: str) -> Task:
-    return task_of_case(shrunk(case) if device == "cpu" else case, device)
+def _task_of_case(case: Case, device: str, rotate: bool) -> Task:
+    return task_of_case(shrunk(case) if device == "cpu" else case, device, rotate)
 
 
-def _task_of_suite(make: Callable[[], Task], suite: str, seed: int) -> Task:
-    task = make()
+def _task_of_suite(make: Callable[[bool], Task], suite: str, seed: int, rotate: bool) -> Task:
+    task = make(rotate)
     task.row.suite, task.row.seed = suite, seed
     return task
 

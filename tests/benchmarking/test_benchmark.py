@@ -15,7 +15,7 @@ from fusec.benchmarking.dialects import Skipped
 from fusec.benchmarking.measuring import Race
 from fusec.benchmarking.paths import along_paths
 from fusec.benchmarking.reports import Report
-from fusec.benchmarking.results import Row
+from fusec.benchmarking.results import Row, title_of
 from fusec.benchmarking.timing import Contender
 from fusec.benchmarking.transcripts import Transcript
 from fusec.ir.dtypes import DType
@@ -97,7 +97,7 @@ def test_every_way_in_gets_a_full_report(kind, device):
     assert row.floor_us == pytest.approx(row.bytes / 10e3)
     assert report.speedup == pytest.approx(row.call_us[peer] / row.call_us["fusec"])
     assert (row.device_us is not None) == (device.name == "cuda")
-    assert f"Speed-up over the best peer, {peer}" in str(report)
+    assert f"Speed-up over the best peer, {title_of(peer)}" in str(report)
 
 
 def test_tensors_are_timed_without_their_gradients(device):
@@ -125,7 +125,7 @@ def test_a_chain_that_peers_cannot_spell_says_so_and_is_still_checked():
 
 def test_a_peer_that_is_not_installed_is_named(monkeypatch):
     monkeypatch.setattr(peers, "find_spec", lambda package: package == "numpy")
-    assert "Skipped torch, torch.compile: the package torch is not" in str(fusec.benchmark("ij->i", A))
+    assert "Skipped torch, torch.compile, torch.autotune: the package torch is not" in str(fusec.benchmark("ij->i", A))
     with pytest.raises(ValueError, match="needs the package pytblis"):
         fusec.benchmark("ij->i", A, peers=["tblis"])
 
@@ -226,6 +226,7 @@ def test_plots_show_names_as_they_are(kind, tmp_path):
     with rc_context({"svg.fonttype": "none"}):
         example_report().plot(path := tmp_path / "plot.svg", kind)
     assert "$fast$ &lt;b&gt;" in path.read_text()
+    assert ("4.00 over JAX" in path.read_text()) == (kind == "speedup")
 
 
 def test_a_plan_shows_as_escaped_html(monkeypatch):

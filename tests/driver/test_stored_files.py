@@ -43,7 +43,9 @@ def plan_density():
 
 def test_the_released_report_opens_whole(tmp_path):
     Report.load(RELEASED / "report.json").save(tmp_path / "again.json")
-    assert json.loads((tmp_path / "again.json").read_bytes()) == json.loads(REPORT)
+    expected = json.loads(REPORT)
+    expected["cases"][0] |= {"peer_device_us": {}, "copies": None}  # a report may lack these
+    assert json.loads((tmp_path / "again.json").read_bytes()) == expected
 
 
 def test_a_report_of_format_1_opens_whole(tmp_path):
@@ -52,7 +54,7 @@ def test_a_report_of_format_1_opens_whole(tmp_path):
     (old,), (new,) = (json.loads(each.read_bytes())["cases"] for each in (path, tmp_path / "again.json"))
     del old["floor_us"]  # it was at nominal rates, and is now derived from measured ones
     assert {name: new[name] for name in old} == old
-    assert "Speed-up over the best peer, torch: 2.00" in str(report)
+    assert "Speed-up over the best peer, PyTorch: 2.00" in str(report)
 
 
 def test_the_released_record_opens_whole(record):
