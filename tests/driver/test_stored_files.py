@@ -44,7 +44,7 @@ def plan_density():
 def test_the_released_report_opens_whole(tmp_path):
     Report.load(RELEASED / "report.json").save(tmp_path / "again.json")
     expected = json.loads(REPORT)
-    expected["cases"][0] |= {"peer_device_us": {}, "copies": None}  # a report may lack these
+    expected["cases"][0]["peer_device_us"] = {}  # a report may lack it
     assert json.loads((tmp_path / "again.json").read_bytes()) == expected
 
 
