@@ -19,7 +19,6 @@ from fusec.passes.plan.scheduler import Scheduled
 from fusec.passes.rewrite import rewrite
 from fusec.passes.rewrite.paths import Variant
 from fusec.passes.schedule.memo import Memo
-from fusec.passes.tile.flattening import ways_to_fuse_indices
 from fusec.passes.tile.fusion import fusions
 from fusec.passes.tile.members import Members
 from tests.kits.random_programs import emulated, facts_for, on_cpu, on_gpu, random_program
@@ -39,7 +38,7 @@ def as_one_kernel(graph, target, tile=32, way=None, persistent=False, **choices)
         target = replace(target, blocks_per_sm=1)  # so that no kernel spills
     facts = facts_for(graph, target, largest_exact=8)
     assigner, group = Assigner(facts, target, Policy()), fusions(Members.of(graph.ops), facts)[0]
-    space = assigner.scheduler.space(group, () if way is None else ways_to_fuse_indices(group, facts)[way])
+    space = assigner.scheduler.space(group, () if way is None else assigner.scheduler.ways_to_fuse_indices(group)[way])
     tiles = tuple((index, max([n for n in menu if n <= tile] or menu)) for index, menu in space.menus.items())
     schedule = replace(next(space.starts()), tiles=tiles)
     if target.device == "cuda":
