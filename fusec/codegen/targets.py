@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from fusec.errors import FusecValueError
 from fusec.ir.dtypes import DType
 from fusec.ir.target import Atom, Fragment, Target
-from fusec.ir.target.cpu import CpuCosts, CpuTarget
+from fusec.ir.target.cpu import AVX512_COSTS, CpuCosts, CpuTarget
 from fusec.ir.target.gpu import GpuCosts, GpuTarget
 
 _ARITHMETIC_TYPES = [dtype for dtype in DType if dtype.kind != "c" and not dtype.is_half]
@@ -148,9 +148,14 @@ _CALIBRATED: dict[str, dict[str, Any]] = {
     "sm_90": {"cycles_per_us": 1950, "memory_rate": 1550, "cache_bytes": 32 << 20}
 }
 
-# The number of vector registers, their bytes, and the KiB in a typical core's second cache.
-_CPU_REGISTERS = {"avx512": (32, 64, 1024), "avx2": (16, 32, 512), "neon": (32, 16, 1024), "sse2": (16, 16, 256)}
-# BLAS reaches this fraction of two multiply-adds a cycle on vectors of up to 32 bytes.
+_CPUS = {
+    # the number of vector registers, their bytes, the KiB in a typical core's second cache, and the model's constants
+    "avx512": (32, 64, 1024, AVX512_COSTS),
+    "avx2": (16, 32, 512, CpuCosts()),
+    "neon": (32, 16, 1024, CpuCosts()),
+    "sse2": (16, 16, 256, CpuCosts()),
+}
+# BLAS reaches this fraction of two vector multiply-adds a cycle.
 _BLAS_FRACTION, _BLAS_TYPES = 0.86, (DType.FLOAT32, DType.FLOAT64)
 
 
@@ -224,10 +229,11 @@ def _cuda_atoms(architecture: _Architecture, device: GpuFigures) -> tuple[tuple[
 
 
 def cpu_target(name: str, cores: int) -> CpuTarget:
-    if name not in _CPU_REGISTERS:
-        known = f"the CPU targets are {', '.join(_CPU_REGISTERS)}, and a GPU target is a name such as sm_90"
+    if name not in _CPUS:
+        known = f"the CPU targets are {', '.join(_CPUS)}, and a GPU target is a name such as sm_90"
         raise FusecValueError(f"unknown target {name!r}: {known}")
-    registers, vector_bytes, cache = _CPU_REGISTERS[name]
+    registers, vector_bytes, cache, costs = _CPUS[name]
+    blas_bytes = _BLAS_FRACTION * 2 * vector_bytes / costs.width(vector_bytes)
     return CpuTarget(
         name=name,
         processors=cores,
@@ -235,15 +241,13 @@ def cpu_target(name: str, cores: int) -> CpuTarget:
         vector_registers=registers,
         l2_bytes=cache << 10,
         atoms=tuple(_vector_fma(dtype, vector_bytes) for dtype in _ARITHMETIC_TYPES),
-        library_rates=tuple(
-            (dtype, _BLAS_FRACTION * min(2 * vector_bytes, 64) / dtype.itemsize) for dtype in _BLAS_TYPES
-        ),
+        library_rates=tuple((dtype, blas_bytes / dtype.itemsize) for dtype in _BLAS_TYPES),
         cycles_per_us=3000,
         memory_rate=4 * min(cores, 8),
         cache_bytes=16 << 20,
         line_bytes=64,
         launch_us=2.0,
-        costs=CpuCosts(),
+        costs=costs,
     )
 
 

@@ -130,6 +130,22 @@ def test_a_stream_fetches_ahead_only_from_an_array_that_is_too_large_for_the_cac
     assert prefetches(whole(1001, 3001)) and not prefetches(whole(101, 3001))
 
 
+@pytest.mark.parametrize("row", [8, 16])
+def test_a_stream_that_is_read_in_patches_fetches_each_of_its_lines_ahead(row):
+    x = whole(3 * 2**20 // row, row)
+    step, plan = step_of("ij->ji", x, target="avx512")
+    assert_same(plan(x), x.T)
+    loops = innermost_loops(native.assembly(plan.kernels[0].source, PROCESSORS["avx512"][0]))
+    assert max(sum("prefetch" in line for line in body) for body in loops) == row
+
+
+def test_small_products_fill_the_widest_vectors():
+    shapes = (1223, 19, 19, 19), (25, 19), (25, 19), (25, 19)
+    _, plan = step_of("mxyz,ix,jy,kz->mijk", *[np.empty(each, np.float32) for each in shapes], target="avx512")
+    assembly = "".join(native.assembly(each.source, PROCESSORS["avx512"][0]) for each in plan.kernels)
+    assert re.search(r"vfmadd\w+ps\s.*%zmm", assembly) and not re.search(r"vfmadd\w+ps\s.*%[xy]mm", assembly)
+
+
 @pytest.mark.parametrize("shape", [(64, 256, 56, 56), (40, 301, 75, 45)])
 @pytest.mark.parametrize("target", ["avx2", "avx512"])
 def test_a_large_sum_over_short_rows_reads_them_in_order(target, shape):

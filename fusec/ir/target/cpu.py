@@ -9,7 +9,7 @@ from fusec.ir.target import Target
 
 @value_class
 class CpuCosts:
-    """The free constants of the cost model, which were set by hand."""
+    """The free constants of the cost model. The defaults were set by hand on AVX2."""
 
     # The cycles for each vector of 32 bytes.
     arithmetic: float = 0.5
@@ -22,6 +22,10 @@ class CpuCosts:
     # The cycles for each instruction or loop.
     broadcast: float = 0.45
     element: float = 1
+    scattered: float = 3
+    """A vector that lies across an array takes `element` for each lane that it loads, and this for each that it stores."""
+    piece: float = 2
+    """Each piece of a fused index adds this to an address."""
     latency: float = 4
     trip: float = 0.3
     loop: float = 5
@@ -46,6 +50,10 @@ class CpuCosts:
     """The operating system clears each page of a large new array."""
 
     # Factors.
+    widening: float = 1.05
+    """An instruction on 64 bytes takes this many times one on 32."""
+    peak_memory: float = 1
+    """Together the cores can draw this many times the target's `memory_rate`."""
     written: float = 0.7
     """A stored byte takes this many times a loaded one's time."""
     crowding: float = 1
@@ -61,6 +69,44 @@ class CpuCosts:
     straggling: float = 0.3
     """At the end, the other cores wait for this fraction of one block's time."""
 
+    def width(self, vector_bytes: int) -> float:
+        """The time of an instruction on such vectors, over that on 32 bytes."""
+        return self.widening if vector_bytes > 32 else 1
+
+
+AVX512_COSTS = CpuCosts(
+    load=0.3,
+    store=0.9,
+    shuffle=1.4,
+    broadcast=0.22,
+    element=0.8,
+    scattered=2.7,
+    piece=3.5,
+    latency=2,
+    trip=0.2,
+    loop=3.5,
+    operation=35,
+    halving=0.5,
+    second_byte=0.0062,
+    last_byte=0.03,
+    memory_byte=0.11,
+    second_run=1.3,
+    last_run=3.8,
+    memory_run=10,
+    unforeseen_byte=0.046,
+    ramp_bytes=25000,
+    fresh_byte=0.085,
+    peak_memory=2,
+    written=0.51,
+    crowding=1.6,
+    conflicts=1.7,
+    prefetched=0.48,
+    overlap=2,
+    memory_overlap=1.4,
+    prefetch_overlap=3.3,
+)
+"""These were fitted to `benchmarks/cpu_timings.jsonl.gz`."""
+
 
 @value_class
 class CpuTarget(Target):
@@ -75,6 +121,10 @@ class CpuTarget(Target):
     def lanes(self, dtype: DType) -> int:
         """The elements in one vector. Those narrower than 4 bytes get no more lanes."""
         return self.vector_bytes // max(dtype.itemsize, 4)
+
+    @property
+    def peak_memory_rate(self) -> float:
+        return self.memory_rate * self.costs.peak_memory
 
     @property
     def tile_bytes(self) -> int:

@@ -34,6 +34,8 @@ from fusec.passes.schedule.memo import Memo
 # An operand that no more passes than this read is not worth packing.
 _FEW_PASSES = 2
 _PAGE_BYTES = 4096
+# More runs of main memory at once than this bring no more lines.
+FILL_BUFFERS = 4
 _LONG_PASS = 32  # terms
 _PACKED_VECTORS = 4  # in each trip of a loop that packs
 # A larger expression is not worth unrolling over a register block.
@@ -216,7 +218,10 @@ class Blocking:
         if summed and not crossing:
             crowded = self._short_rows(operation.reads) - {along}
             free = [index for index in order[len(summed) :] if index not in crowded]
-            registers = self._running_sums(free, vector, SUMS_IN_FLIGHT if _is_cheap(operation) else 2)
+            totals = SUMS_IN_FLIGHT if _is_cheap(operation) else 2
+            if free and along in summed and any(self.facts.size(x) > self.target.cache_bytes for x in operation.reads):
+                totals = min(totals, FILL_BUFFERS)  # each total takes a row of its own
+            registers = self._running_sums(free, vector, totals)
         elif along and not crossing and _is_packing(operation):
             is_whole = self.spans[along] % (_PACKED_VECTORS * count(vector)) == 0
             registers = _digits([along], [_PACKED_VECTORS if is_whole else 1], vector)

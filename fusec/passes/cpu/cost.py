@@ -30,10 +30,11 @@ from fusec.passes.tile.tiling import LONGEST_SINGLE_SUM
 def floor_us(products: Sequence[tuple[Atom, float]], moved_bytes: int, target: CpuTarget) -> float:
     """The time of a kernel that wastes nothing, with so many multiply-adds for each atom."""
     costs = target.costs
-    arithmetic = sum(points * atom.dtype.itemsize / 32 * costs.arithmetic for atom, points in products)
+    vectors = sum(points * atom.dtype.itemsize for atom, points in products) / max(32, target.vector_bytes)
+    arithmetic = vectors * costs.arithmetic * costs.width(target.vector_bytes)
     each_byte = costs.memory_byte if moved_bytes > target.cache_bytes else costs.second_byte
     cycles = overlapped(arithmetic, moved_bytes * each_byte, norm=costs.memory_overlap)
-    memory = moved_bytes / target.memory_rate if moved_bytes > target.cache_bytes else 0
+    memory = moved_bytes / target.peak_memory_rate if moved_bytes > target.cache_bytes else 0
     on_all_cores = overlapped(cycles / target.processors, memory, norm=costs.overlap) + costs.waking
     return target.launch_us + min(cycles, on_all_cores) / target.cycles_per_us
 
@@ -73,7 +74,7 @@ class CpuEstimate(Estimate):
         rounds = (ceil_div(blocks, cores) + blocks / cores) / 2
         busy = max(longest, cycles / blocks * rounds) + self.costs.straggling * longest * (1 - 1 / cores)
         # Cores that only just keep up with main memory fall short of its rate.
-        memory = self._stalls.missed_bytes / target.memory_rate
+        memory = self._stalls.missed_bytes / target.peak_memory_rate
         on_all_cores = overlapped(busy, memory, norm=self.costs.overlap) + self.costs.waking
         time = min(cycles, on_all_cores) / target.cycles_per_us + target.launch_us
         if counts:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from fusec.ir.integers import ceil_div
 from fusec.ir.layout import count
-from fusec.ir.nest import Contract, Map, Operation, Reduce
+from fusec.ir.nest import Contract, Map, Operation, Reduce, TileRead
 from fusec.ir.operators import COSTLY
 from fusec.ir.target.cpu import CpuCosts
 from fusec.passes.cpu.blocking import Blocking
@@ -48,7 +48,8 @@ def _work(operation: Operation, micro: MicroKernel, blocking: Blocking) -> Work:
 
 def _trip(operation: Operation, micro: MicroKernel, blocking: Blocking) -> float:
     """The cycles of one trip of a micro-kernel's innermost loop."""
-    layout, width, costs = micro.layout, _width(micro), blocking.target.costs
+    layout, costs = micro.layout, blocking.target.costs
+    width = _width(micro, costs)
     lanes, vectors = count(layout.vector), count(layout.registers)
     loads = stores = turns = 0.0
     for access, reach in micro.reach.items():
@@ -59,7 +60,9 @@ def _trip(operation: Operation, micro: MicroKernel, blocking: Blocking) -> float
             shuffles = (rows + vectors) / 2 * (min(lanes, rows).bit_length() - 1) + max(0, lanes - rows)
             turns, own = turns + shuffles * width * costs.shuffle, max(lanes / width, vectors)
         elif reach is Reach.ELEMENTS:
-            turns += own * lanes * costs.element
+            turns += own * lanes * (costs.scattered if access is micro.target else costs.element)
+        if not isinstance(access, TileRead):
+            turns += costs.piece * sum([len(index.pieces) for index in indices if index.fused_from])
         if access is not micro.target:
             loads += own * (costs.broadcast if reach is Reach.BROADCAST else width * costs.load)
         elif not micro.summed:
@@ -82,7 +85,7 @@ def _end_of_pass(micro: MicroKernel, costs: CpuCosts) -> float:
     sums = prod([digit.size for digit in micro.layout.registers if digit.index not in micro.summed])
     if micro.along in micro.summed:
         return sums * count(micro.layout.vector).bit_length() * costs.halving + 3 * costs.latency
-    return sums * _width(micro) * costs.store
+    return sums * _width(micro, costs) * costs.store
 
 
 def _cycles_of(operator: str, costs: CpuCosts) -> float:
@@ -91,6 +94,5 @@ def _cycles_of(operator: str, costs: CpuCosts) -> float:
     return costs.function if operator in _FUNCTIONS else costs.arithmetic
 
 
-def _width(micro: MicroKernel) -> float:
-    """The size of a micro-kernel's vectors, in the 32 bytes that the constants are for."""
-    return max(1, count(micro.layout.vector) * micro.value.dtype.itemsize / 32)
+def _width(micro: MicroKernel, costs: CpuCosts) -> float:
+    return costs.width(count(micro.layout.vector) * micro.value.dtype.itemsize)

@@ -291,10 +291,7 @@ class CpuLowering:
         layout, address, reach = micro.layout, self._address, micro.reach[access]
         if reach in (Reach.VECTOR, Reach.BROADCAST):
             place = self._place(access, layout, inside, is_store)
-            if is_store or reach is Reach.BROADCAST or not is_streamed(access, self._blocking):
-                return _Moved(place)
-            row = self._place(access, layout._replace(vector=()), inside).source
-            return _Moved(place, each_vector=(Prefetch(row.shifted(STREAM_LEAD_BYTES // access.dtype.itemsize)),))
+            return _Moved(place, () if is_store or reach is Reach.BROADCAST else self._hint(access, layout, inside))
         ours = micro.patch if reach is Reach.PATCH else Layout(layout.vector)
         theirs = Layout(ours.registers, ours.vector)
         buffer = address.allocate("patch", access.dtype, Space.PRIVATE, ours.slots)
@@ -308,11 +305,20 @@ class CpuLowering:
         turn = Transpose(Ref(buffer, ints.integer(0)), count((ours if is_store else theirs).registers))
         own = address.slot(buffer, ours)
         if not is_store:
-            return _Moved(Load(own), each_register_block=(*copy, turn))
+            hints = address.loops(theirs.registers, hint) if (hint := self._hint(access, turned, inside)) else ()
+            return _Moved(Load(own), each_register_block=(*hints, *copy, turn))
         # The rows past a short register block are cleared, since LLVM may assume anything of a value never set.
         (rows,), clear = ours.registers, address.loops(ours.vector, (Store(own, Const(0, access.dtype)),), Pace.VECTOR)
         spare = counted_loop(address.counter(rows), count(layout.registers), rows.size, clear, Pace.UNROLLED)
         return _Moved(Load(own), each_register_block=(spare, turn, *copy))
+
+    def _hint(self, access: Access, layout: Layout, inside: Inside) -> Body:
+        """The prefetches that go with each vector of a stream. A patch's vectors may be longer than a line."""
+        if not is_streamed(access, self._blocking):
+            return ()
+        row = self._place(access, layout._replace(vector=()), inside).source
+        lead, line = (each // access.dtype.itemsize for each in (STREAM_LEAD_BYTES, self._address.target.line_bytes))
+        return tuple([Prefetch(row.shifted(lead + start)) for start in range(0, count(layout.vector), line)])
 
     def _place(self, access: Access, layout: Layout, inside: Inside, is_store: bool = False) -> Load:
         """The element of an access, with its mask.

@@ -9,7 +9,7 @@ from fusec.ir.expr import Expr
 from fusec.ir.graph import Gather, Index, Read
 from fusec.ir.layout import Layout, count
 from fusec.ir.nest import TileRead
-from fusec.passes.cpu.blocking import Blocking
+from fusec.passes.cpu.blocking import FILL_BUFFERS, Blocking
 from fusec.passes.cpu.micro_kernel import Access, MicroKernel
 from fusec.passes.cpu.prefetching import Lookahead, anonymous
 from fusec.passes.facts import run_length
@@ -18,8 +18,6 @@ _FIRST_CACHE_BYTES = 32 << 10
 # A core's prefetchers follow this many runs of memory at once.
 _STREAMS = 12
 _SHORT_ROW_BYTES = 1024
-# More runs at once than this bring no more lines.
-_FILL_BUFFERS = 4
 
 
 class Stalls:
@@ -140,7 +138,7 @@ class Stalls:
         if not self._facts.memory(read.tensor).is_contiguous:
             return itemsize, 1
         if any(axis.is_indirect for axis in axes):  # subscripts are seldom so random that no line serves twice
-            return max(run_length(axes, spans)[0] * itemsize, self._target.line_bytes / 2), _FILL_BUFFERS
+            return max(run_length(axes, spans)[0] * itemsize, self._target.line_bytes / 2), FILL_BUFFERS
         inner = Layout(micro.layout.vector, micro.layout.registers)
         counts = {index: min(inner.reach(index), spans[index]) for index in self._facts.order(read)}
         # Rows that are taken by turns are separate runs, though one may follow the other in memory.
@@ -161,7 +159,7 @@ class Stalls:
                 streams = open_runs if run > before else streams
         # What a short run leaves of its lines is still cached when the rest of the tile wants it.
         least = min(run_length(axes, spans)[0] * itemsize, self._target.line_bytes)
-        return max(run * itemsize, least), min(streams, _FILL_BUFFERS)
+        return max(run * itemsize, least), min(streams, FILL_BUFFERS)
 
     def _cached(self, size: float, room: float) -> float:
         """The fraction of data of this size that stays in a cache."""

@@ -121,13 +121,13 @@ def _with_common_parts(expr: Expr, operation: Map, common: list[Statement], move
 
     The compiler would compute them again behind the mask of each store.
     """
+    if not isinstance(expr, Apply):
+        return expr
     layout, nodes = move.layouts.of[operation], list(walk(expr))
     indices = tuple(dict.fromkeys([index for node in nodes if isinstance(node, TileRead) for index in node.indices]))
-    is_costly = isinstance(expr, Apply) and expr.operator in COSTLY
     is_on_chip = indices and not any(isinstance(node, Access | Position) for node in nodes)
-    if not (is_costly and is_on_chip and (own := layout.along(indices)).slots < layout.slots):
-        parts = [_with_common_parts(each, operation, common, move) for each in expr.children]
-        return expr.with_children(tuple(parts)) if isinstance(expr, Apply) else expr
+    if not (expr.operator in COSTLY and is_on_chip and (own := layout.along(indices)).slots < layout.slots):
+        return expr.with_children(tuple([_with_common_parts(each, operation, common, move) for each in expr.children]))
     place = move.address.slot(move.address.allocate("common", expr.dtype, Space.PRIVATE, own.slots), own)
     _, lets, value = evaluate(operation, move, expr)
     common += move.address.each_slot(own, (*lets, Store(place, value)))
