@@ -130,13 +130,13 @@ def test_a_stream_fetches_ahead_only_from_an_array_that_is_too_large_for_the_cac
     assert prefetches(whole(1001, 3001)) and not prefetches(whole(101, 3001))
 
 
-@pytest.mark.parametrize("row", [8, 16])
-def test_a_stream_that_is_read_in_patches_fetches_each_of_its_lines_ahead(row):
+@pytest.mark.parametrize("row, lines", [(8, 8), (12, 16)])
+def test_a_stream_that_is_read_in_patches_fetches_each_of_its_lines_ahead(row, lines):
     x = whole(3 * 2**20 // row, row)
-    step, plan = step_of("ij->ji", x, target="avx512")
+    _, plan = step_of("ij->ji", x, target="avx512")
     assert_same(plan(x), x.T)
     loops = innermost_loops(native.assembly(plan.kernels[0].source, PROCESSORS["avx512"][0]))
-    assert max(sum("prefetch" in line for line in body) for body in loops) == row
+    assert max(sum("prefetch" in line for line in body) for body in loops) == lines
 
 
 def test_small_products_fill_the_widest_vectors():

@@ -23,7 +23,7 @@ class CpuCosts:
     broadcast: float = 0.45
     element: float = 1
     scattered: float = 3
-    """A vector that lies across an array takes `element` for each lane that it loads, and this for each that it stores."""
+    """A vector that lies across an array takes `element` for each lane of a load, and this for each of a store."""
     piece: float = 2
     """Each piece of a fused index adds this to an address."""
     latency: float = 4
