@@ -105,7 +105,7 @@ AVX512_COSTS = CpuCosts(
     memory_overlap=1.4,
     prefetch_overlap=3.3,
 )
-"""These were fitted to `benchmarks/cpu_timings.jsonl.gz`."""
+"""Most of these were fitted to `benchmarks/cpu_timings.jsonl.gz`."""
 
 
 @value_class
