@@ -1,5 +1,6 @@
 import ctypes
 import functools
+import gc
 import os
 from contextlib import nullcontext
 
@@ -67,6 +68,13 @@ def has_gpu():
         return cupy.cuda.runtime.getDeviceCount() > 0
     except (ImportError, RuntimeError):
         return False
+
+
+def pytest_collection_finish():
+    """The tests and their libraries are millions of objects, which each full collection would visit."""
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 def pytest_runtest_setup(item):
