@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -152,6 +153,16 @@ def test_a_large_sum_over_short_rows_reads_them_in_order(target, shape):
     step, _ = step_of("nchw->nh", np.empty(shape, np.float32), target=target)
     tiles = {index.size: tile for index, tile in step.schedule.tiles}
     assert tiles["n1"] == 1 and tiles["n2"] >= shape[2]
+
+
+@pytest.mark.parametrize("target", ["avx2", "avx512"])
+def test_a_large_sum_reads_at_most_four_rows_at_once(target):
+    step, plan = step_of("nchw->nh", np.empty((64, 256, 56, 56), np.float32), target=target)
+    program = plan._launchers[0].artifact.program
+    tiles = {index: 16 if index.size == "n0" else tile for index, tile in step.schedule.tiles}
+    blocking = Blocking(replace(step.nest, tiles=tiles), step.schedule, program.facts, program.target, Memo())
+    (micro,) = [each for each in blocking.micro_kernels.values() if each.summed]
+    assert [digit.size for digit in micro.layout.registers if digit.index.size == "n0"] == [4]
 
 
 def test_a_long_float32_sum_keeps_its_later_terms():
