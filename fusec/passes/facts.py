@@ -39,6 +39,8 @@ from fusec.ir.target import Target
 LARGEST_EXACT = 32
 # With fewer multiply-adds than this, a graph does not repay a compilation for its own extents or alignment.
 _WORTH_SPECIALISING = 1 << 20
+WORTH_FITTING = 1 << 29
+"""With this many multiply-adds, a GPU's tiles are fitted to the extents, though its kernels then serve fewer."""
 # With more indices in one Op, the slack of their size classes multiplies, and spoils estimates made on bounds.
 _FEW_INDICES = 3
 # The most elements that 32-bit offsets may span. It leaves room for the masked elements past a tensor's end.
@@ -348,13 +350,19 @@ def split_index(result: Tensor, loop: int) -> Index:
 
 
 def has_little_work(graph: Graph) -> bool:
+    return _points(graph) < _WORTH_SPECIALISING
+
+
+def _points(graph: Graph) -> int:
     extents = usual_extents(graph.extents)
-    return sum([points_of(op, extents) for op in graph.ops]) < _WORTH_SPECIALISING
+    return sum([points_of(op, extents) for op in graph.ops])
 
 
 def facts_of(graph: Graph, target: Target, may_be_coarse: bool = True) -> Facts:
     """The facts of a canonical graph. One with little work gets coarse facts, which many calls have in common."""
-    specialise = not (may_be_coarse and has_little_work(graph))
+    points = _points(graph)
+    specialise = points >= _WORTH_SPECIALISING or not may_be_coarse
+    is_fitted = points >= WORTH_FITTING and target.device == "cuda"  # a CPU's kernel stops at a tile's edge
     arrays, extents = graph.arrays, graph.extents
     widest = 1
     if specialise and target.aligns_vectors and arrays:
@@ -363,7 +371,7 @@ def facts_of(graph: Graph, target: Target, may_be_coarse: bool = True) -> Facts:
 
     sizes = []
     for size, extent in extents.items():
-        known = Extent(extent, extent) if size in unrolled else _classify(extent, specialise, widest)
+        known = Extent(extent, extent) if size in unrolled else _classify(extent, specialise, is_fitted, widest)
         sizes.append((size, Extent(known.bound) if usual_size(size) in extents and size not in unrolled else known))
     memories, reach = [], max(extents.values(), default=0)
     for tensor in arrays:
@@ -393,7 +401,7 @@ def _span(shape: tuple[int, ...], view: View) -> int:
 
 
 @lru_cache(maxsize=1024)
-def _classify(extent: int, specialise: bool, widest: int) -> Extent:
+def _classify(extent: int, specialise: bool, is_fitted: bool, widest: int) -> Extent:
     if not specialise:
         return Extent(2 if extent <= 2 else 4 ** ceil_div((extent - 1).bit_length(), 2))
     if 0 < extent <= LARGEST_EXACT:
@@ -401,6 +409,8 @@ def _classify(extent: int, specialise: bool, widest: int) -> Extent:
     # Classes are fine while an extent is only a few tiles, since one more tile then matters. Later, an octave has four.
     quarter = 1 << ((extent - 1).bit_length() - 3) if extent > 128 else 8
     grain = min(quarter, 64) if extent <= 1024 else quarter
+    if is_fitted:  # an octave has sixteen
+        grain = max(8, quarter // 4)
     return Extent(max(1, ceil_div(extent, grain)) * grain, gcd(extent, widest))
 
 

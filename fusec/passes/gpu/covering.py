@@ -177,7 +177,17 @@ class _Cover(DigitAllocator):
         return self.digit(min(indices, key=lambda i: ceil_div(self.left[i], size) / self.left[i]), size)
 
     def _spread(self, workers: int) -> dict[Index, int]:
-        """Divides the tile among warps or threads, keeping each one's part square so that it reads least.
+        """Divides the tile among warps or threads. An odd factor leaves some idle, so halving may give each less."""
+        ways = self._divided(workers, (2, 3, 5, 7))
+        if prod(ways.values()) == workers or self.atom.most_columns:
+            return ways
+        return min(ways, self._divided(workers, (2,)), key=self._atoms_each)
+
+    def _atoms_each(self, ways: Mapping[Index, int]) -> int:
+        return prod([ceil_div(left, ways[index]) for index, left in self.left.items()])
+
+    def _divided(self, workers: int, primes: Sequence[int]) -> dict[Index, int]:
+        """Takes these factors in turn, keeping each worker's part square so that it reads least.
 
         Warpgroups divide the rows, since each instruction reads all its columns anyway.
         """
@@ -190,8 +200,8 @@ class _Cover(DigitAllocator):
             indices = [index for role in roles for index in spreadable[role] if left[index] > 1]
             if not indices:
                 break
-            even = ((index, p) for index in indices for p in (2, 3, 5, 7) if p <= workers and left[index] % p == 0)
-            index, factor = next(even, (indices[0], 2))
+            even = ((index, p) for index in indices for p in primes if p <= workers and left[index] % p == 0)
+            index, factor = next(even, (max(indices, key=left.__getitem__), 2))
             ways[index] *= factor
             left[index], workers = ceil_div(left[index], factor), workers // factor
         return ways

@@ -15,7 +15,7 @@ from fusec.ir.nest import Access, Nest, Schedule
 from fusec.ir.nest.tile_scheduler import Raster
 from fusec.ir.target import Atom
 from fusec.ir.target.gpu import GpuTarget
-from fusec.passes.facts import Facts
+from fusec.passes.facts import WORTH_FITTING, Facts
 from fusec.passes.gpu.assembler import blocks_to_ask_for
 from fusec.passes.gpu.cost import GpuEstimate, floor_us
 from fusec.passes.gpu.layout_choices import LayoutChoices, Side, Via
@@ -28,9 +28,11 @@ from fusec.passes.tile.matching import atoms_for
 from fusec.passes.tile.tiling import looped_indices
 
 _TILE_SIZES = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 512, 1024, 2048, 4096, 8192)
-# With this many multiply-adds, a tile may fit a size class exactly, though then the kernel serves fewer extents.
-_WORTH_A_SNUG_TILE = 1 << 30
-_MOST_EVEN_PARTS = 4
+# A tile that is fitted to an extent has one of these sizes. With more trips than these, little is to be gained.
+_FITTED_SIZES, _MOST_FITTED_TRIPS = range(40, 257, 8), 8
+# The ways to fit a tile: the trips to spare, and a number that is to divide its size.
+_ROUND = 32
+_FITS = ((0, 8), (0, 16), (0, _ROUND), (1, 8), (1, _ROUND))
 _CROSSING_RUN = 64
 # If a result is spread over the SMs: the most and the fewest elements of it in a block, and the terms in a thread.
 _FEW_RESULTS, _SHORTEST_RUN, _TERMS_A_THREAD = 2048, 16, 32
@@ -117,9 +119,14 @@ class GpuSpace(ScheduleSpace[GpuSchedule]):
         shallower, deeper = (Move(partial(self._restaged, step=step)) for step in (-1, 1))
         atoms = [Move(partial(replace, atom=atom)) for atom in self.atoms]
         with_threads = [pair for each in tiles for pair in ((each.doubled, more), (each.halved, fewer))]
+        fits = [
+            Move(partial(self._fitted, index=index, spared=spared, grain=grain))
+            for index in self.menus
+            for spared, grain in (_FITS if self._is_worth_fitting else ())
+        ]
         return Moves(
             [*coarse, more, fewer, *atoms, *map(Move, self.rearrangements())],
-            [shallower, deeper, *fine],
+            [shallower, deeper, *fine, *fits],
             [*pairs, *with_threads, *((each.doubled, shallower) for each in tiles)],
             [*fine_pairs, *((each.smaller, fewer) for each in tiles)],
         )
@@ -160,13 +167,27 @@ class GpuSpace(ScheduleSpace[GpuSchedule]):
 
     def _menu(self, index: Index) -> list[int]:
         extent = self.facts.extents[index.size]
-        work = max(prod(map(self.facts.bound, op.indices)) for op in self.group.ops)
-        is_snug = extent.is_exact or (extent.bound <= 256 and work >= _WORTH_A_SNUG_TILE)
-        sizes = sizes_for(extent.bound, _TILE_SIZES, is_snug)
-        may_divide = self.facts.met and not self.facts.serves_sweep and work >= _WORTH_A_SNUG_TILE
-        parts = range(1, _MOST_EVEN_PARTS + 1) if may_divide else ()
-        even = [ceil_div(self.facts.likely(index), 8 * count) * 8 for count in parts]
-        return sorted({*sizes, *(size for size in even if 32 < size <= min(256, extent.bound))})
+        is_snug = extent.is_exact or (extent.bound <= _FITTED_SIZES[-1] and self._is_worth_fitting)
+        # Many warps share a tile evenly only if it is a round number. The search may fit it more tightly later.
+        whole = ceil_div(extent.bound, _ROUND) * _ROUND if is_snug and extent.bound > 128 else extent.bound
+        return sizes_for(extent.bound if extent.is_exact else whole, _TILE_SIZES, is_snug)
+
+    @cached_property
+    def _is_worth_fitting(self) -> bool:
+        return max(prod(map(self.facts.bound, op.indices)) for op in self.group.ops) >= WORTH_FITTING
+
+    def _allows(self, index: Index, size: int) -> bool:
+        is_fitted = size in _FITTED_SIZES and size < self.facts.bound(index) + _ROUND
+        return super()._allows(index, size) or (is_fitted and self._is_worth_fitting and self._is_free(index))
+
+    def _fitted(self, schedule: GpuSchedule, index: Index, spared: int, grain: int) -> GpuSchedule:
+        """Divides an extent that a tile leaves a remainder of into even parts: as many as before, or fewer."""
+        extent, tile = self.facts.likely(index), dict(schedule.tiles)[index]
+        trips = ceil_div(extent, tile) - spared
+        if extent % tile == 0 or not 0 < trips <= _MOST_FITTED_TRIPS:
+            return schedule
+        size = ceil_div(extent, trips * grain) * grain
+        return self._with_tile(schedule, index, size) if self._allows(index, size) else schedule
 
     def _menu_in_order(self, index: Index, menu: list[int]) -> list[int]:
         """The sums stay in their registers from tile to tile, so it is enough that no tile cuts an atom's terms."""

@@ -134,7 +134,8 @@ class ScheduleSpace(ABC, Generic[S]):
             return None
         if (schedule := self._adapted(given, own)) is None:
             return None
-        tiles = tuple((index, self._nearest(index, sizes[index.name])) for index in self.menus)
+        wanted = [(index, sizes[index.name]) for index in self.menus]
+        tiles = tuple((i, size if self._allows(i, size) else self._nearest(i, size)) for i, size in wanted)
         return self._choice(self._tidied(replace(schedule, tiles=tiles)), (schedule.blocks_per_processor,))
 
     def resplit(self, schedule: S) -> Choice:
@@ -231,9 +232,20 @@ class ScheduleSpace(ABC, Generic[S]):
         if index in self.group.whole:
             return [bound]
         menu = self._menu(index)
-        if any(index in op.summed and self.group.is_in_order(op) for op in self.group.products):
+        if self._is_in_order(index):
             return self._menu_in_order(index, menu)
         return [size for size in menu if size < bound and size <= longest] if self.facts.is_masked(index) else menu
+
+    def _is_in_order(self, index: Index) -> bool:
+        return any(index in op.summed and self.group.is_in_order(op) for op in self.group.products)
+
+    def _is_free(self, index: Index) -> bool:
+        """Whether a tile of any size would give the right result."""
+        return not (index in self.group.whole or self._is_in_order(index) or self.facts.is_masked(index))
+
+    def _allows(self, index: Index, size: int) -> bool:
+        """A device may allow sizes beside the menu's, which only its own moves lead to."""
+        return size in self.menus[index]
 
     def _tidied(self, schedule: S) -> S:
         """`schedule` without the choices that have no effect, so that equal kernels have equal schedules."""
@@ -260,11 +272,15 @@ class ScheduleSpace(ABC, Generic[S]):
         return replace(schedule, tiles=tuple(tiles.items()))
 
     def _resized(self, schedule: S, index: Index, factor: float) -> S:
+        return self._with_tile(schedule, index, self._nearest(index, dict(schedule.tiles)[index] * factor))
+
+    def _with_tile(self, schedule: S, index: Index, size: int) -> S:
+        """A square tile of symmetric indices stays square."""
         tiles = dict(schedule.tiles)
+        if size == tiles[index]:
+            return schedule
         is_square = index in self.symmetric and len({tiles[each] for each in self.symmetric}) == 1
         resized = self.symmetric if is_square else (index,)
-        if (size := self._nearest(index, tiles[index] * factor)) == tiles[index]:
-            return schedule
         return replace(schedule, tiles=tuple((tiles | dict.fromkeys(resized, size)).items()))
 
     def _nearest(self, index: Index, size: float) -> int:
