@@ -182,6 +182,10 @@ template <int N, class T> __device__ inline Run<T, N> fetch_if(bool mask, const 
   return run;
 }
 
+__device__ inline void prefetch_if(bool mask, const void* from) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %1, 0; @p prefetch.global.L2 [%0];}" :: "l"(from), "r"(+mask));
+}
+
 // Where it is not wanted it does nothing. Where the mask is false, it reads no bytes and writes zeros.
 template <int N, class T> __device__ inline void copy_async(bool wanted, bool mask, T* to, const T* from) {
 #define COPY(cache) \

@@ -138,6 +138,8 @@ class _Printer:
                 return [self.store(self.element(target, names), self.expr(value, names), mask, names)]
             case lanes.Copy():
                 return [self.copy(statement, names)]
+            case lanes.Prefetch(source, mask):
+                return [f"prefetch_if({self.expr(mask, names)}, &{self.element(source, names)});"]
             case hopper.OpenSignals(Ref(signals)):
                 return [f"open_signals<{signals.length // 2}>({names[signals.name]});"]
             case hopper.Refill():

@@ -259,9 +259,10 @@ class Transpose(Statement):
 
 @value_class
 class Prefetch(Statement):
-    """A hint that a line of main memory will be wanted. It may lie outside the array."""
+    """A hint that a line of main memory will be wanted. On a CPU it may lie outside the array, and has no mask."""
 
     source: Ref
+    mask: Expr = TRUE
 
 
 class Pace(Enum):

@@ -63,8 +63,8 @@ def headline(statement: lanes.Statement) -> str:
             return f"load {matrices} {'transposed ' * transposed}matrices to {target} from {source}"
         case lanes.Transpose(target, rows):
             return f"transpose the {rows} rows of {target.buffer.name}"
-        case lanes.Prefetch(source):
-            return f"prefetch {source}"
+        case lanes.Prefetch(source, mask):
+            return f"prefetch {lanes.Load(source, mask)}"
         case lanes.Loop(var, start, stop, _, pace, polls):
             manner = "" if pace is Pace.SERIAL else f", {pace.value}"
             return f"for {var} in {start}..{stop}{manner}{', polling' if polls else ''}:"

@@ -136,8 +136,9 @@ def _check_statement(statement: lanes.Statement, scope: _Scope) -> None:
             _check_ref(target, scope)
             _require(target.buffer.space is Space.PRIVATE, "{} is not private", target.buffer.name)
             _require(target.buffer.length.bit_count() == 1 == rows.bit_count(), "the sides must be powers of two")
-        case lanes.Prefetch(source):
+        case lanes.Prefetch(source, mask):
             _check_ref(source, scope)
+            _check_expr(mask, scope, DType.BOOL)
         case lanes.Loop():
             _check_loop(statement, scope)
         case lanes.Edge(is_clear, clear, general):
@@ -179,7 +180,7 @@ def _check_branch(branch: lanes.Branch, scope: _Scope) -> None:
     _check_body(branch.body, scope)
     for each in lanes.statements(branch.body):
         nodes = [node for part in vars(each).values() if isinstance(part, Expr) for node in walk(part)]
-        is_own = isinstance(each, lanes.Let | lanes.Store | lanes.Loop | lanes.Scope)
+        is_own = isinstance(each, lanes.Let | lanes.Store | lanes.Prefetch | lanes.Loop | lanes.Scope)
         is_joint = any(isinstance(node, lanes.Shuffle | lanes.Ballot) for node in nodes)
         _require(is_own and not is_joint, "the threads of a branch cannot work together")
 

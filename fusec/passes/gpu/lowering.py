@@ -21,6 +21,7 @@ from fusec.passes.gpu.layouts import Layouts
 from fusec.passes.gpu.moves import Mover
 from fusec.passes.gpu.occupancy import Occupancy, spare_register_bytes
 from fusec.passes.gpu.pipeline import pipeline
+from fusec.passes.gpu.prefetching import hints, prefetch
 from fusec.passes.gpu.schedule import GpuSchedule
 from fusec.passes.gpu.waits import postpone_waits
 from fusec.passes.lower import Lowered, finished, lower, verified_body
@@ -61,9 +62,10 @@ class GpuLowering:
 
     def __init__(self, nest: Nest, address: Addressing, layouts: Layouts, early: Sequence[EarlyLoad]) -> None:
         self._nest, self._move, self._early = nest, Mover(address, layouts), early
+        self._hints = list(hints(layouts, early))
 
     def enter(self, loop: Loop | None) -> Iterator[Statement]:
-        yield from ()
+        yield from (prefetch(hint, self._move.address) for hint in self._hints if hint.issuer is loop)
 
     def start(self, step: Step) -> Iterator[Statement]:
         if not (isinstance(step, Contract) and warpgroups.starts_its_sums(step, self._move)):

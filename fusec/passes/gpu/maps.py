@@ -66,7 +66,7 @@ def compute(operation: Map, move: Mover, image: Map | None = None) -> Statement:
 
 
 def _store_tile(operation: Map, target: Tile, expr: Expr, move: Mover) -> Statement:
-    ahead = load_gathers(operation, move)
+    ahead = load_ahead(operation, move)
     loads, lets, value = evaluate(operation, move, expr)
     layout, address = move.layouts.of[operation], move.address
     if is_repair(operation):
@@ -136,9 +136,14 @@ def _with_common_parts(expr: Expr, operation: Map, common: list[Statement], move
     return read
 
 
-def load_gathers(operation: Map | Reduce, move: Mover) -> list[_RegisterLoop]:
-    """A Gather waits for its subscripts. So an operation that has one loads all first, and each element only once."""
-    return _load_first(operation, operation.loads if operation.gathers else (), move)
+def load_ahead(operation: Map | Reduce, move: Mover) -> list[_RegisterLoop]:
+    """Loads first, and only once, what several of a thread's elements share.
+
+    A Gather waits for its subscripts, so an operation that has one loads all first.
+    """
+    layout = move.layouts.of[operation]
+    shared = [read for read in operation.reads if layout.along(indices_in(read)).slots < layout.slots]
+    return _load_first(operation, operation.loads if operation.gathers else shared, move)
 
 
 def _load_first(operation: Map | Reduce, reads: Sequence[Access], move: Mover) -> list[_RegisterLoop]:

@@ -99,7 +99,7 @@ class ThreadRing(Ring):
 
     def nest(self) -> Body:
         if not (k_steps := self._k_steps_to_read_ahead()):
-            steps = self._steps(self._make_ready(), self._copy(0, 1), MmaGroup, self._next_stage())
+            steps = self._steps(self._make_ready(self._load()), self._copy(0, 1), MmaGroup, self._next_stage())
             return (*self._prologue(), *self._around(steps))
         step = _replacing(self.work, k_steps, tuple(self._spread(k_steps)))
         # Each run of the innermost loop reads its first k-step anew, which frees those registers between runs.
@@ -111,7 +111,7 @@ class ThreadRing(Ring):
         setup = (*self.copying.start(), *self.producing.start(), self.filled.set(zero), self.current.set(zero))
         fill = counted_loop(Var("ahead", DType.INT32), 0, self.ahead, (self._copy(0, 1),))
         # The barrier keeps an earlier run of the nest from still reading the ring.
-        return self.barrier, Scope("fill the pipeline", (*setup, *self._locate(), fill, self._load()))
+        return self.barrier, Scope("fill the pipeline", (*setup, self._load(), *self._locate(), fill))
 
     def _k_steps_to_read_ahead(self) -> KSteps | None:
         """Gives the KSteps that may read one step ahead: it alone uses the ring, and its other sources stay fixed."""
@@ -127,6 +127,8 @@ class ThreadRing(Ring):
         last = k_steps.count - 1
         # With two stages, this step's copies are awaited at its own end, so none may start late.
         parts = last if self.stages > 2 else 1
+        # A load that crossed the loop's end might be awaited there, only for its value to change registers.
+        yield self._load()
         for number in range(k_steps.count):
             if number == last:
                 yield self._next_stage()
@@ -161,12 +163,12 @@ class ThreadRing(Ring):
         subscripts = self.fetch.subscripts
         return (Scope("locate", (*self.copying.visit(clamped=True), *subscripts)),) if subscripts else ()
 
-    def _make_ready(self) -> Body:
-        """Waits for the next stage, finishes its tiles, and makes them visible to the block."""
+    def _make_ready(self, *then: Statement) -> Body:
+        """Waits for the next stage, finishes its tiles, and `then` makes them visible to the block."""
         produce = self._at(self.current, Scope("produce", (*self.producing.visit(), *self.fetch.produce)))
         move_on = Scope("next fetch", tuple(self.producing.advance()))
         land = (Wait(self.ahead - 1),) if self.fetch.copies else ()  # an older GPU has no such instruction
-        return *land, *((produce, move_on, self._load()) if self.fetch.produce else ()), self.barrier
+        return *land, *((produce, move_on, *then) if self.fetch.produce else ()), self.barrier
 
     def _load(self) -> Statement:
         return Scope("load ahead", (*self.producing.visit(clamped=True), *self.fetch.loads))

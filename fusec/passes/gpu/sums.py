@@ -69,7 +69,7 @@ def _instruction(covering: Covering, sums: Buffer, a: Ref, b: Ref, move: Mover) 
 
 def add(step: Reduce, move: Mover) -> Statement:
     layout, total = move.layouts.of[step], Load(move.address.slot(*_running_sums(step, move)))
-    ahead = maps.load_gathers(step, move)
+    ahead = maps.load_ahead(step, move)
     loads, lets, value = maps.evaluate(step, move)
     # Needless masks are left out: the compiler turns them into branches, behind which loads wait for each other.
     masked = [index for index in step.summed if step.reducer != "add" or not maps.vanishes_outside(step.value, index)]
