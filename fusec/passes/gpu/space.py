@@ -124,6 +124,10 @@ class GpuSpace(ScheduleSpace[GpuSchedule]):
             for index in self.menus
             for spared, grain in (_FITS if self._is_worth_fitting else ())
         ]
+        # If a sum is one tile, a loop around it need not fetch its other operand again. No small step leads there.
+        summed = {index for op in self.group.products for index in op.summed}
+        short = [(index, menu[-1]) for index, menu in self.menus.items() if index in summed and menu[-1] <= 128]
+        fits += [Move(partial(self._with_tile, index=index, size=size)) for index, size in short]
         return Moves(
             [*coarse, more, fewer, *atoms, *map(Move, self.rearrangements())],
             [shallower, deeper, *fine, *fits],
