@@ -144,6 +144,9 @@ class _Machine:
                 memory, places = self.memories[buffer.name], np.arange(buffer.length)[None, :]
                 origins = places.reshape(rows, -1).T.reshape(1, -1)
                 return lambda: memory.write(memory.read(origins, None), places, None)
+            case lanes.Prefetch(source, mask) if len(self.threads) > 1:  # a GPU's must lie inside its array
+                read, place = self.memories[source.buffer.name].read, self.place(source, mask, variables)
+                return lambda: read(*place())
             case lanes.Prefetch():
                 return lambda: None
             case lanes.Loop(var, _, Const(int(count)), body, Pace.VECTOR):

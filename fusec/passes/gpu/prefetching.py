@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from fusec.ir import integers as ints
 from fusec.ir.dtypes import DType
-from fusec.ir.expr import Var
+from fusec.ir.expr import Var, cast
 from fusec.ir.graph import Read
 from fusec.ir.lanes import Branch, Let, Pace, Prefetch, Scope, Statement, counted_loop
 from fusec.ir.layout import Layout, count
@@ -73,7 +73,7 @@ def prefetch(hint: Hint, address: Addressing) -> Statement:
         trips = ints.ceil_div(address.facts.likely(index), address.tiles[index])
         at_once = min(vectors, max(_FEWEST_AT_ONCE, ints.ceil_div(vectors, trips)))
         to_come = ints.subtract(address.tile_count(index), ints.add(address.tile_number(index), 1))
-        start = ints.integer(ints.multiply(ints.binary("minimum", to_come, vectors), at_once), DType.INT32)
+        start = cast(ints.integer(ints.multiply(ints.binary("minimum", to_come, vectors), at_once)), DType.INT32)
     inside = address.in_bounds(first, address.facts.order(hint.read))
     mask = ints.all_of(ints.less(number, vectors), address.owns(first), inside)
     each = Let(number, ints.integer(ints.add(start, step))), *address.decode(number, first.registers)
