@@ -33,6 +33,7 @@ def updated(einsum, a, b, c):
 @pytest.mark.parametrize("choices", [{}, {"persistent": True, "blocks_per_processor": 1}], ids=["grid", "persistent"])
 def test_what_follows_a_product_is_prefetched_once_and_wholly(launch, target, depth, choices, reads, monkeypatch):
     monkeypatch.setattr("fusec.passes.gpu.prefetching._LEAST_BYTES", 0)
+    monkeypatch.setattr("fusec.passes.gpu.space.MOST_MEMORY_SHARE", 1)
     monkeypatch.setattr("fusec.passes.gpu.lowering.early_loads", lambda *_: [])
     extents = {"i": 45, "j": 37, "k": depth}
     step, _ = run_as_one_kernel(updated, "float64", "ik,kj,ij", extents, launch, target, **choices)

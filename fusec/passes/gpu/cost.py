@@ -71,6 +71,10 @@ class GpuEstimate(Estimate):
             cycles, launches = cycles + moved / target.memory_rate + target.latency, 2
         return launches * target.launch_us + cycles / target.cycles_per_us
 
+    def memory_share(self, counts: Sequence[int]) -> float:
+        """The fraction of the kernel's time for which main memory is busy."""
+        return self.memory_cycles / self.target.cycles_per_us / self.microseconds(counts)
+
     def _cycles(self, block: Demand, blocks: int) -> float:
         """The cycles of all blocks. The last wave is priced apart, as it may be too thin to keep main memory busy."""
         resident, norm = self.occupancy.resident, self.costs.memory_overlap

@@ -21,7 +21,7 @@ from fusec.passes.gpu.layouts import Layouts
 from fusec.passes.gpu.moves import Mover
 from fusec.passes.gpu.occupancy import Occupancy, spare_register_bytes
 from fusec.passes.gpu.pipeline import pipeline
-from fusec.passes.gpu.prefetching import hints, prefetch
+from fusec.passes.gpu.prefetching import Hint, hints, prefetch
 from fusec.passes.gpu.schedule import GpuSchedule
 from fusec.passes.gpu.waits import postpone_waits
 from fusec.passes.lower import Lowered, finished, lower, verified_body
@@ -34,7 +34,13 @@ _MOST_HIDDEN_BYTES = 128
 
 
 def lower_kernel(
-    nest: Nest, schedule: GpuSchedule, facts: Facts, target: GpuTarget, occupancy: Occupancy, surplus_bytes: int
+    nest: Nest,
+    schedule: GpuSchedule,
+    facts: Facts,
+    target: GpuTarget,
+    occupancy: Occupancy,
+    surplus_bytes: int,
+    may_prefetch: bool,
 ) -> Lowered:
     """Lays out, lowers, pipelines and synchronises a kernel. `surplus_bytes` is not 0 if one like it has spilled."""
     resident = blocks_to_ask_for(schedule.threads, occupancy.resident, occupancy.register_bytes, target)
@@ -42,7 +48,8 @@ def lower_kernel(
     layouts = Layouts(nest, schedule, facts, target, Memo())
     spare_bytes = [each - surplus_bytes for each in spare_register_bytes(layouts, occupancy.resident)]
     early = early_loads(nest, layouts, spare_bytes)
-    plain = lower(nest, address, GpuLowering(nest, address, layouts, early))
+    wanted = list(hints(layouts, early)) if may_prefetch else []
+    plain = lower(nest, address, GpuLowering(nest, address, layouts, early, wanted))
     barrier = Barrier(publishes=bool(layouts.warpgroups))
     body, rings = pipeline(postpone_waits(join_edges(plain)), schedule.stages, barrier)
     offsets = allocate(verified_body(body, address, after="pipelining"))
@@ -60,9 +67,10 @@ def lower_kernel(
 class GpuLowering:
     """Hands each operation to `maps`, `sums` or `warpgroups`, after the early loads that are due."""
 
-    def __init__(self, nest: Nest, address: Addressing, layouts: Layouts, early: Sequence[EarlyLoad]) -> None:
-        self._nest, self._move, self._early = nest, Mover(address, layouts), early
-        self._hints = list(hints(layouts, early))
+    def __init__(
+        self, nest: Nest, address: Addressing, layouts: Layouts, early: Sequence[EarlyLoad], hints: Sequence[Hint]
+    ) -> None:
+        self._nest, self._move, self._early, self._hints = nest, Mover(address, layouts), early, hints
 
     def enter(self, loop: Loop | None) -> Iterator[Statement]:
         yield from (prefetch(hint, self._move.address) for hint in self._hints if hint.issuer is loop)

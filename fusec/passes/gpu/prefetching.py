@@ -21,7 +21,10 @@ from fusec.passes.gpu.early_loads import EarlyLoad
 from fusec.passes.gpu.layouts import Layouts
 from fusec.passes.lower.addressing import Addressing
 
-_LEAST_BYTES = 1 << 20
+# A smaller array is likely to be cached already.
+_LEAST_BYTES = 8 << 20
+MOST_MEMORY_SHARE = 0.85
+"""A kernel that keeps main memory busy for more of its time only loses by prefetches."""
 # A thread asks for at least so many vectors in a trip, so that none comes long before its use.
 _FEWEST_AT_ONCE = 4
 

@@ -20,6 +20,7 @@ from fusec.passes.gpu.assembler import blocks_to_ask_for
 from fusec.passes.gpu.cost import GpuEstimate, floor_us
 from fusec.passes.gpu.layout_choices import LayoutChoices, Side, Via
 from fusec.passes.gpu.lowering import lower_kernel
+from fusec.passes.gpu.prefetching import MOST_MEMORY_SHARE
 from fusec.passes.gpu.rasters import raster_for
 from fusec.passes.gpu.schedule import NO_ATOM, GpuSchedule
 from fusec.passes.lower import Lowered
@@ -66,8 +67,10 @@ class GpuSpace(ScheduleSpace[GpuSchedule]):
         return raster_for(nest, estimate.layouts, resident * self.target.processors)
 
     def lower(self, nest: Nest, schedule: GpuSchedule, facts: Facts) -> Lowered:
-        occupancy = self._final_estimate(schedule).occupancy
-        return lower_kernel(nest, schedule, facts, self.target, occupancy, self.surplus_bytes)
+        estimate = self._final_estimate(schedule)
+        estimate.add_up(self.memo)
+        may_prefetch = estimate.memory_share(estimate.splits(schedule.blocks_per_processor)) < MOST_MEMORY_SHARE
+        return lower_kernel(nest, schedule, facts, self.target, estimate.occupancy, self.surplus_bytes, may_prefetch)
 
     def _final_estimate(self, schedule: GpuSchedule) -> GpuEstimate:
         """It is kept, because both the raster and the lowering need it."""
