@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from fusec.support.scripts import Script
-
 _Answer = TypeVar("_Answer")
+_Function = Callable[[Any, Any], Any]
 
 
 class NeedsNumber(Exception):
@@ -16,56 +15,73 @@ class NeedsNumber(Exception):
 
 
 class Tape:
-    """The arithmetic and the comparisons, in order, as lines of a function."""
+    """The arithmetic and the comparisons, in order, as steps on a list of values that starts with the given numbers.
 
-    def __init__(self, count: int) -> None:
-        self.script = Script([f"n{number}" for number in range(count)])
-        self._lines: dict[str, str] = {}
+    A step is a function, the places of its two operands, and the place of its result. That of a question keeps the
+    answer. To compile the steps would take as long as a hundred replays.
+    """
 
-    def emit(self, value: Any) -> str:
-        if isinstance(value, StandIn):
-            return value.name
-        return repr(value) if type(value) is int else self.script.name(value)
+    def __init__(self, numbers: Sequence[Any]) -> None:
+        self._values = list(numbers)
+        self._integers: dict[int, int] = {}
+        self._places: dict[tuple[_Function, int, int], int] = {}
+        self._steps: list[tuple[_Function, int, int, int, bool]] = []
 
-    def computed(self, text: str) -> str:
-        if text not in self._lines:
-            self._lines[text] = f"m{len(self._lines)}"
-            self.script.lines.append(f"{self._lines[text]} = {text}")
-        return self._lines[text]
+    def place_of(self, value: Any) -> int:
+        if type(value) is StandIn:
+            return value.place
+        if type(value) is not int:
+            return self._added(value)
+        if value not in self._integers:
+            self._integers[value] = self._added(value)
+        return self._integers[value]
 
-    def asked(self, text: str, answer: bool) -> bool:
-        if text not in self._lines:
-            self._lines[text] = ""
-            self.script.lines.append(f"if {'not ' * answer}({text}): return")
-        return answer
+    def applied(self, function: _Function, left: Any, right: Any) -> Any:
+        """`function(left, right)`, as a stand-in unless it is a bool."""
+        step = function, self.place_of(left), self.place_of(right)
+        if (place := self._places.get(step)) is None:
+            result = function(self._values[step[1]], self._values[step[2]])
+            place = self._places[step] = self._added(result)
+            self._steps.append((*step, place, type(result) is bool))
+        result = self._values[place]
+        return result if type(result) is bool else StandIn(result, place, self)
+
+    def replayed(self, numbers: Sequence[Any]) -> list[Any] | None:
+        """The values that follow from other numbers, or None if a question gets another answer."""
+        values = self._values.copy()
+        values[: len(numbers)] = numbers
+        for function, left, right, place, is_question in self._steps:
+            if not is_question:
+                values[place] = function(values[left], values[right])
+            elif function(values[left], values[right]) != values[place]:
+                return None
+        return values
+
+    def _added(self, value: Any) -> int:
+        self._values.append(value)
+        return len(self._values) - 1
 
 
-def _binary(sign: str, compute: Callable[[Any, Any], Any], is_swapped: bool = False) -> Callable[[StandIn, Any], Any]:
+def _binary(function: _Function, is_swapped: bool = False) -> Callable[[StandIn, Any], Any]:
     def method(own: StandIn, other: Any) -> Any:
-        if not isinstance(other, StandIn | int):
-            return NotImplemented if sign == "==" and not isinstance(other, float) else own.refuse()
-        operands = (other, own) if is_swapped else (own, other)
-        result = compute(*[each.value if isinstance(each, StandIn) else each for each in operands])
-        text = f" {sign} ".join(map(own.tape.emit, operands))
-        return own.tape.asked(text, result) if type(result) is bool else own.derived(result, text)
+        if not isinstance(other, (StandIn, int)):
+            return NotImplemented if function is operator.eq and not isinstance(other, float) else own.refuse()
+        return own.tape.applied(function, other, own) if is_swapped else own.tape.applied(function, own, other)
 
     return method
 
 
 class StandIn:
-    def __init__(self, value: Any, name: str, tape: Tape) -> None:
-        self.value, self.name, self.tape = value, name, tape
-
-    def derived(self, value: Any, text: str) -> StandIn:
-        return StandIn(value, self.tape.computed(text), self.tape)
+    def __init__(self, value: Any, place: int, tape: Tape) -> None:
+        self.value, self.place, self.tape = value, place, tape
 
     @property
     def real(self) -> StandIn:
-        return self.derived(self.value.real, f"{self.name}.real")
+        return self.tape.applied(getattr, self, "real")
 
     @property
     def imag(self) -> StandIn:
-        return self.derived(self.value.imag, f"{self.name}.imag")
+        return self.tape.applied(getattr, self, "imag")
 
     def refuse(self, *_: Any) -> Any:
         raise NeedsNumber
@@ -78,18 +94,18 @@ class StandIn:
         return self != 0
 
     def __abs__(self) -> StandIn:
-        return self.derived(abs(self.value), f"abs({self.name})")
+        return self.tape.applied(operator.call, abs, self)
 
     def __neg__(self) -> StandIn:
         return self * -1
 
-    __add__ = __radd__ = _binary("+", operator.add)
-    __mul__ = __rmul__ = _binary("*", operator.mul)
-    __sub__, __rsub__ = _binary("-", operator.sub), _binary("-", operator.sub, True)
-    __floordiv__, __rfloordiv__ = _binary("//", operator.floordiv), _binary("//", operator.floordiv, True)
-    __mod__, __rmod__ = _binary("%", operator.mod), _binary("%", operator.mod, True)
-    __eq__, __lt__, __le__ = _binary("==", operator.eq), _binary("<", operator.lt), _binary("<=", operator.le)
-    __gt__, __ge__ = _binary(">", operator.gt), _binary(">=", operator.ge)
+    __add__ = __radd__ = _binary(operator.add)
+    __mul__ = __rmul__ = _binary(operator.mul)
+    __sub__, __rsub__ = _binary(operator.sub), _binary(operator.sub, True)
+    __floordiv__, __rfloordiv__ = _binary(operator.floordiv), _binary(operator.floordiv, True)
+    __mod__, __rmod__ = _binary(operator.mod), _binary(operator.mod, True)
+    __eq__, __lt__, __le__ = _binary(operator.eq), _binary(operator.lt), _binary(operator.le)
+    __gt__, __ge__ = _binary(operator.gt), _binary(operator.ge)
     __index__ = __float__ = __complex__ = __truediv__ = __rtruediv__ = __getattr__ = refuse
 
 
@@ -97,7 +113,7 @@ def computed(function: Callable[[int], int], number: Any) -> Any:
     """`function(number)`. A tape notes only the call, and not the questions that the function asks."""
     if not isinstance(number, StandIn):
         return function(number)
-    return number.derived(function(number.value), f"{number.tape.emit(function)}({number.name})")
+    return number.tape.applied(operator.call, function, number)
 
 
 def answered(function: Callable[[tuple[int, ...]], _Answer], numbers: tuple[Any, ...]) -> _Answer:
@@ -105,6 +121,13 @@ def answered(function: Callable[[tuple[int, ...]], _Answer], numbers: tuple[Any,
     tape = next((each.tape for each in numbers if isinstance(each, StandIn)), None)
     if tape is None:
         return function(numbers)
-    answer = function(tuple([each.value if isinstance(each, StandIn) else each for each in numbers]))
-    tape.asked(f"{tape.emit(function)}(({', '.join(map(tape.emit, numbers))},)) == {tape.emit(answer)}", True)
-    return answer
+    gathered: Any = ()
+    for number in numbers:
+        gathered = tape.applied(_appended, gathered, number)
+    answer = tape.applied(operator.call, function, gathered)
+    tape.applied(operator.eq, answer, answer.value)
+    return answer.value
+
+
+def _appended(numbers: tuple[int, ...], number: int) -> tuple[int, ...]:
+    return (*numbers, number)

@@ -35,13 +35,15 @@ Transformation = Callable[[Graph, bool], Transformed[Remark]]
 class _Template(NamedTuple, Generic[Remark]):
     graph: Graph
     remark: Remark
-    numbers: Callable[..., list[Any] | None]
-    """Maps a graph's numbers to those of the result. It gives None if a question would get another answer."""
+    tape: Tape
+    places: list[int]
+    """Those of the result's numbers among the tape's values."""
 
     def filled(self, given: list[Any]) -> Transformed[Remark] | None:
-        if (numbers := self.numbers(*given)) is None:
+        if (values := self.tape.replayed(given)) is None:
             return None
-        return Transformed(_with_numbers(self.graph, rest := iter(numbers)), self.remark, [*rest])
+        rest = map(values.__getitem__, self.places)
+        return Transformed(_with_numbers(self.graph, rest), self.remark, [*rest])
 
 
 @dataclass
@@ -86,14 +88,14 @@ class Templates(Generic[Remark]):
 
 def _template(transform: Transformation[Remark], graph: Graph) -> _Template[Remark]:
     values = _numbers_of(graph)
-    tape = Tape(len(values))
-    stand_ins = [StandIn(value, name, tape) for value, name in zip(values, tape.script.parameters)]
+    tape = Tape(values)
+    stand_ins = [StandIn(value, place, tape) for place, value in enumerate(values)]
     result, remark, numbers = transform(_with_numbers(graph, iter(stand_ins)), True)
     if any(isinstance(each, StandIn) for op in result.ops for node in walk(op.body) for each in _numbers_in(node)):
         raise NeedsNumber
-    emitted = ", ".join(map(tape.emit, [*_numbers_of(result), *numbers]))
+    places = [tape.place_of(each) for each in (*_numbers_of(result), *numbers)]
     like = interned(_with_numbers(result, repeat(0)))
-    return _Template(like, remark, tape.script.function(f"return [{emitted}]"))
+    return _Template(like, remark, tape, places)
 
 
 def _numbers_in(node: Expr) -> Iterator[Any]:

@@ -28,9 +28,10 @@ def merge_axes(graph: Graph) -> Graph:
 def _adjacent_axes(tensor: Tensor, graph: Graph) -> Iterator[Pair]:
     strides = graph.views[tensor.name].strides
     for inner, (stride, size) in enumerate(zip(strides, tensor.shape)):
+        span = stride * graph.extents[size]
         for outer, outer_stride in enumerate(strides):
             # Broadcast axes are adjacent in any order, and must not form a ring.
-            if outer_stride == stride * graph.extents[size] and (stride or outer + 1 == inner) and outer != inner:
+            if outer != inner and outer_stride == span and (stride or outer + 1 == inner):
                 yield (tensor.name, outer), (tensor.name, inner)
 
 
