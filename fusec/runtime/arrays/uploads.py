@@ -8,13 +8,11 @@ import numpy as np
 
 from fusec.runtime.arrays.base import Library, Origin, Strided
 from fusec.runtime.arrays.foreign import ForeignArray
-from fusec.runtime.devices import cuda_driver, streams
+from fusec.runtime.devices import FIRST_MADE_UP_ADDRESS, cuda_driver, streams
 from fusec.runtime.devices.copiers import copier_on
 
 # The driver takes this much of pageable memory along with the command, and does not make the host wait.
 _SMALL_BYTES = 64 << 10
-# No array lies here or beyond.
-_FIRST_MADE_UP_ADDRESS = 1 << 60
 
 
 class Upload(ForeignArray):
@@ -31,7 +29,7 @@ class Upload(ForeignArray):
         self._memory: object = None
         self._is_fortran = self.host.flags.fnc
         dense = Strided.dense(library, host.dtype, host.shape, "F" if self._is_fortran else "C")
-        address = others[-1].address + 16 * (others[-1].host.nbytes // 16 + 1) if others else _FIRST_MADE_UP_ADDRESS
+        address = others[-1].address + 16 * (others[-1].host.nbytes // 16 + 1) if others else FIRST_MADE_UP_ADDRESS
         is_shared = is_out and any(np.may_share_memory(self.host, each.host) for each in others)
         origin = Origin(host.strides, gcd(host.address, host.dtype.itemsize), is_shared)
         super().__init__(
@@ -50,9 +48,8 @@ class Upload(ForeignArray):
         self.address, self._is_placed, self._is_due = address_of(self._memory), True, bool(self.host.size)
         if self.host.nbytes > _SMALL_BYTES:
             # Kernels that are already queued may still use memory that the pool has taken back.
-            self._vacated = streams.Event(self._device)
             with cuda_driver.on_device(self._device):
-                self._vacated.record(self._stream)
+                self._vacated = streams.event_on(self._stream)
 
     def arrive(self) -> None:
         if not self._is_due:

@@ -23,10 +23,10 @@ _LEAST_CHUNK_BYTES, _MOST_CHUNK_BYTES = 1 << 20, 8 << 20
 class _PinnedBuffer:
     """One chunk passes through it at a time."""
 
-    def __init__(self, device_id: int) -> None:
+    def __init__(self) -> None:
         self.address = int(cuda_driver.call("cuMemHostAlloc", _MOST_CHUNK_BYTES, 0))
         self._bytes = memoryview((ctypes.c_uint8 * _MOST_CHUNK_BYTES).from_address(self.address))
-        self.crossed = streams.Event(device_id)
+        self.crossed = streams.Event()
         """It follows the buffer's last copy to or from the GPU."""
         self.host_copy: HostCopy | None = None
 
@@ -104,7 +104,7 @@ class Copier:
         """Half of the ring can be with the host's threads while the other half is with the GPU."""
         place, self._turn = self._turn, (self._turn + 1) % (2 * self.threads)
         if place == len(self._ring):
-            self._ring.append(_PinnedBuffer(self.device_id))
+            self._ring.append(_PinnedBuffer())
         buffer = self._ring[place]
         buffer.crossed.synchronize()
         buffer.finish_host_copy()

@@ -14,6 +14,7 @@ import numpy as np
 from fusec.ir.lanes import Buffer
 from fusec.ir.lanes.kernel import Kernel
 from fusec.passes.plan.binding import Launch
+from fusec.runtime.devices import FIRST_MADE_UP_ADDRESS
 from fusec.runtime.devices.parameters import address_slots, slot_format
 from fusec.runtime.devices.pending import PendingLaunch
 from fusec.runtime.devices.resident import load_resident
@@ -21,7 +22,7 @@ from fusec.support.interrupts import uninterrupted
 from fusec.support.scripts import Script
 
 # Parameters are packed with addresses that lie far apart and above all real ones, so that each tells its base.
-_FIRST_ADDRESS, _SPACING = 1 << 60, 1 << 44
+_SPACING = 1 << 44
 _ABSOLUTE = -1
 # After a function of this kind, ctypes raises the exception that it has set.
 _WALK = ctypes.PYFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)
@@ -97,12 +98,12 @@ def walkers() -> Walkers:
 
 def address_of(base: int) -> int:
     """The made-up address that stands for a base."""
-    return _FIRST_ADDRESS + base * _SPACING
+    return FIRST_MADE_UP_ADDRESS + base * _SPACING
 
 
 def located(address: int) -> Word:
     """A made-up address as its base and an offset, which may be negative. A real one has no base."""
-    base = round((address - _FIRST_ADDRESS) / _SPACING)
+    base = round((address - FIRST_MADE_UP_ADDRESS) / _SPACING)
     return Word(base, address - address_of(base)) if base >= 0 else Word(None, address)
 
 

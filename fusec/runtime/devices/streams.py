@@ -7,7 +7,6 @@ import weakref
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from fusec.errors import FusecValueError
 from fusec.runtime.devices import cuda_driver
@@ -16,18 +15,22 @@ LEGACY = 1
 """The default stream, as the protocols spell it. The CUDA driver also takes 0."""
 _NON_BLOCKING, _WITHOUT_TIMING = 1, 2
 
-_held: deque[tuple[Any, object]] = deque()
+_held: deque[tuple[Event, object]] = deque()
 _holding = threading.Lock()
 _captured: set[object] = set()
 
 
 class Event:
-    """A place in a stream's work, which `record` moves. Its methods need the GPU's context to be current."""
+    """A place in a stream's work, which `record` moves. It is made and used while the GPU's context is current."""
 
-    def __init__(self, device_id: int) -> None:
-        with cuda_driver.on_device(device_id):
-            self._handle = cuda_driver.call("cuEventCreate", _WITHOUT_TIMING)
+    def __init__(self) -> None:
+        self._handle = cuda_driver.call("cuEventCreate", _WITHOUT_TIMING)
         weakref.finalize(self, cuda_driver.bindings().cuEventDestroy, self._handle).atexit = False  # type: ignore[misc]
+
+    @property
+    def is_pending(self) -> bool:
+        driver = cuda_driver.bindings()
+        return bool(driver.cuEventQuery(self._handle)[0] == driver.CUresult.CUDA_ERROR_NOT_READY)
 
     def record(self, stream: int) -> None:
         cuda_driver.call("cuEventRecord", self._handle, stream)
@@ -40,6 +43,13 @@ class Event:
         cuda_driver.call("cuEventSynchronize", self._handle)
 
 
+def event_on(stream: int) -> Event:
+    """An Event that follows the work that the stream has been given so far."""
+    event = Event()
+    event.record(stream)
+    return event
+
+
 def new_stream(device_id: int) -> int:
     """A stream that does not wait for the default one."""
     with cuda_driver.on_device(device_id):
@@ -50,22 +60,16 @@ def order(device_id: int, first: int, then: int) -> None:
     """Later work on `then` waits for the work that `first` has been given so far."""
     if (first or LEGACY) != (then or LEGACY):
         with cuda_driver.on_device(device_id):
-            event = _event_on(first)
-            try:
-                cuda_driver.call("cuStreamWaitEvent", then, event, 0)
-            finally:
-                cuda_driver.call("cuEventDestroy", event)
+            event_on(first).hold_back(then)
 
 
 def hold(device_id: int, stream: int, owner: object) -> None:
     """Keeps `owner` alive until a later `hold` finds that the stream has done the work it has been given so far."""
     done = []  # they die outside the lock, since their destructors may do anything
     with cuda_driver.on_device(device_id), _holding:
-        pending = cuda_driver.bindings().CUresult.CUDA_ERROR_NOT_READY
-        while _held and cuda_driver.bindings().cuEventQuery(_held[0][0])[0] != pending:
+        while _held and not _held[0][0].is_pending:
             done.append(_held.popleft())
-            cuda_driver.call("cuEventDestroy", done[-1][0])
-        _held.append((_event_on(stream), owner))
+        _held.append((event_on(stream), owner))
 
 
 def is_capturing(device_id: int, stream: int) -> bool:
@@ -99,9 +103,3 @@ def keep_if_captured(device_id: int, owner: object, stream: int) -> None:
 def refuse_capture(device_id: int, stream: int, reason: str) -> None:
     if is_capturing(device_id, stream):
         raise FusecValueError(f"a CUDA graph can capture only CuPy and PyTorch arrays on the GPU, but {reason}")
-
-
-def _event_on(stream: int) -> Any:
-    event = cuda_driver.call("cuEventCreate", _WITHOUT_TIMING)
-    cuda_driver.call("cuEventRecord", event, stream)
-    return event

@@ -129,10 +129,9 @@ class _Conveyor:
         """For each passage, the buffer that is in use comes first."""
         self._pieces: list[Strided | None] = [None] * len(passages)
         self._leaving: list[tuple[Strided, int]] = []
-        self._latest, self._earlier = streams.Event(copier.device_id), streams.Event(copier.device_id)
-        """They follow the kernels of all slices before the present one, and of all before the previous one."""
         with cuda_driver.on_device(copier.device_id):
-            self._latest.record(stream)
+            # They follow the kernels of all slices before the present one, and of all before the previous one.
+            self._latest, self._earlier = streams.event_on(stream), streams.Event()
 
     def load(self, layouts: Sequence[Strided], addresses: Sequence[int]) -> list[int]:
         """Comes before a slice's kernels, and gives the addresses of their buffers."""
