@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import json
 from base64 import b64decode, b64encode
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import fields, is_dataclass, replace
 from enum import Enum
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from typing import Any
 
@@ -22,49 +22,62 @@ from fusec.support.sources import COMPILER_PACKAGES, source_digest
 
 # Only the value classes of these packages are ever built from JSON.
 _PREFIXES = tuple(f"fusec.{package}." for package in COMPILER_PACKAGES)
-_BUILDERS: dict[str, Callable[[list[Any]], Any]] = {
+_Builder = Callable[[Iterator[Any]], Any]
+_BUILDERS: dict[str, _Builder] = {
     "tuple": tuple,
     "list": list,
     "frozenset": frozenset,
-    "dict": lambda parts: dict(zip(parts[::2], parts[1::2])),
+    "dict": lambda parts: dict(zip(parts, parts)),
     "complex": lambda parts: complex(*parts),
-    "bytes": lambda parts: b64decode(parts[0]),
+    "bytes": lambda parts: b64decode(*parts),
 }
 
 
 def serialise(value: Any, known: Sequence[Any] = ()) -> bytes:
     """A table with a row for each object, after the rows of its parts. An object that is met twice has one row.
 
-    The `known` objects get no rows, and the reader supplies its own in their place.
+    A row has the name of its builder, by number, and then the numbers of its parts. Those of the plain values count
+    from -1 down. The `known` objects get no rows, and the reader supplies its own in their place.
     """
-    rows: list[list[Any]] = []
+    rows: list[tuple[int, ...]] = []
+    plain: list[Any] = []
+    names: dict[str, int] = {}
     # Each object is kept here beside its number, so that no other object can take over its id.
     numbered = {id(each): (number, each) for number, each in enumerate(known)}
+    equals: dict[object, int] = {}
 
-    def cell(value: Any) -> Any:
-        """A plain value stands for itself, and any other is a list of its number."""
+    def number_of(value: Any) -> int:
         if isinstance(value, np.generic):
             value = value.item()
         if value is None or type(value) in (bool, int, float, str):
-            return value
+            if (text := repr(value)) not in equals:  # as texts, 1 differs from True, and 0.0 from -0.0
+                plain.append(value)
+                equals[text] = -len(plain)
+            return equals[text]
         if id(value) not in numbered:
             name, parts = _taken_apart(value)
-            rows.append([name, *map(cell, parts)])
-            numbered[id(value)] = len(numbered), value
-        return [numbered[id(value)][0]]
+            row = names.setdefault(name, len(names)), *map(number_of, parts)
+            fresh = len(known) + len(rows)
+            number = equals.setdefault(row, fresh) if isinstance(value, tuple) else fresh
+            if number == fresh:
+                rows.append(row)
+            numbered[id(value)] = number, value
+        return numbered[id(value)][0]
 
-    cell(value)
-    return json.dumps([source_digest(), rows], separators=(",", ":")).encode()
+    number_of(value)
+    return json.dumps([source_digest(), [[*names], plain[::-1], rows]], separators=(",", ":")).encode()
 
 
 def deserialise(data: bytes, known: Sequence[Any] = ()) -> Any:
-    writer, rows = json.loads(data)
+    writer, table = json.loads(data)
     if writer != source_digest():
         raise FusecValueError("this request or artifact was serialised by another version of fusec")
-    objects = list(known)
-    for name, *cells in rows:
-        objects.append(_builder(name)([objects[cell[0]] if type(cell) is list else cell for cell in cells]))
-    return objects[-1]
+    names, plain, rows = table
+    builders, objects = [*map(_builder, names)], [*known, *[None] * len(rows), *plain]
+    object_at = objects.__getitem__
+    for number, row in enumerate(rows, len(known)):
+        objects[number] = builders[row[0]](map(object_at, row[1:]))
+    return objects[len(known) + len(rows) - 1]
 
 
 def _taken_apart(value: Any) -> tuple[str, list[Any]]:
@@ -91,14 +104,16 @@ def _taken_apart(value: Any) -> tuple[str, list[Any]]:
 
 
 @cache
-def _builder(name: str) -> Callable[[list[Any]], Any]:
+def _builder(name: str) -> _Builder:
     if name in _BUILDERS:
         return _BUILDERS[name]
     module, _, class_name = name.partition(":")
     kind: Any = getattr(import_module(module), class_name) if module.startswith(_PREFIXES) else object
     if not _is_value_class(kind):
         raise FusecValueError(f"{name} is not one of fusec's value classes")
-    return (lambda parts: kind[parts[0]]) if issubclass(kind, Enum) else (lambda parts: kind(*parts))
+    if issubclass(kind, tuple):
+        return partial(tuple.__new__, kind)
+    return (lambda parts: kind[next(parts)]) if issubclass(kind, Enum) else (lambda parts: kind(*parts))
 
 
 @cache

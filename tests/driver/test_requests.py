@@ -87,15 +87,22 @@ def test_a_request_keeps_its_given_plan_and_its_path():
     assert build(copy) == build(request)
 
 
+def test_equal_plain_values_of_other_types_and_signs_stay_apart():
+    value = [(1, 0.0), (True, -0.0), (1.0, "1"), (1, 0.0), {"nan": float("nan"), None: "None"}, [], [], 2j, b"1"]
+    copy = deserialise(serialise(value))
+    assert repr(copy) == repr(value)
+    assert copy[0] is copy[3] and copy[5] is not copy[6]
+
+
 def test_only_values_of_the_same_fusec_are_read():
     with pytest.raises(TypeError, match="a function cannot be serialised"):
         serialise([chain])
-    version, rows = json.loads(serialise((1, 2)))
+    version, table = json.loads(serialise((1, 2)))
     with pytest.raises(ValueError, match="another version"):
-        deserialise(json.dumps(["older", rows]).encode())
+        deserialise(json.dumps(["older", table]).encode())
     for name in ("collections:Counter", "fusec.support.caches:BoundedCache"):
         with pytest.raises(ValueError, match="not one of fusec's value classes"):
-            deserialise(json.dumps([version, [[name, 1]]]).encode())
+            deserialise(json.dumps([version, [[name], [1], [[0, -1]]]]).encode())
 
 
 def before_each_compilation(monkeypatch, action):
