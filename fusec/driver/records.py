@@ -85,7 +85,7 @@ def bounds_of(facts: Facts) -> dict[str, int]:
 
 def record_for(facts: Facts, target: str, backend: str, precision: str) -> Record | None:
     """The nearest record, as it was when this process first looked, or since then last stored one."""
-    if not (_unwritten or os.path.isdir(f"{disk_folder()}{os.sep}{_FOLDER}")):  # most users never tune
+    if not (_unwritten or os.access(f"{disk_folder()}{os.sep}{_FOLDER}", os.F_OK)):  # most users never tune
         return None
     key = facts, target, backend, precision
     try:

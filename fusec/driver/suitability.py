@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from enum import IntEnum
+from functools import lru_cache
 from math import log2, prod
 
 from fusec.ir.graph import Size, usual_extents
 from fusec.ir.integers import ceil_div
-from fusec.ir.target import Target
 from fusec.passes.facts import Facts
 from fusec.passes.plan.program import Program, Step
 
@@ -39,15 +39,21 @@ def is_wasteful(program: Program, facts: Facts) -> bool:
     share = program.facts.share_of_work(given)
     expected_us = fair_us = 0.0
     for step in program.kernels:
-        (tiles, busy), (planned_tiles, planned_busy) = (_load(step, each, target) for each in (given, planned))
+        tiles, busy = _load(step, given, target.processors)
+        planned_tiles, planned_busy = _planned_load(step, program.facts, target.processors)
         work = share if target.device == "cpu" else tiles / planned_tiles  # a CPU's kernel stops at a tile's edge
         expected_us += step.microseconds * work * planned_busy / busy
         fair_us += step.microseconds * share
     return expected_us > _FAR_SLOWER * fair_us + _A_MOMENT_US * len(program.kernels)
 
 
-def _load(step: Step, extents: Mapping[Size, int], target: Target) -> tuple[int, int]:
+@lru_cache(maxsize=1024)
+def _planned_load(step: Step, facts: Facts, processors: int) -> tuple[int, int]:
+    return _load(step, facts.likely_extents, processors)
+
+
+def _load(step: Step, extents: Mapping[Size, int], processors: int) -> tuple[int, int]:
     """A kernel's tiles, and the processors that share them. If its sums may be split, each tile can have one."""
     trips = {index: ceil_div(extents[index.size], tile) for index, tile in step.looped}
     tiles, blocks = prod(trips.values()), prod([trips[index] for index in step.unsplit.grid])
-    return tiles, min(tiles if step.schedule.blocks_per_processor else blocks, target.processors)
+    return tiles, min(tiles if step.schedule.blocks_per_processor else blocks, processors)

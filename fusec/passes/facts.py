@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import field, replace
 from functools import cached_property, lru_cache
 from itertools import count, takewhile
-from math import gcd, prod
+from math import gcd, inf, prod
 from operator import mul
 from typing import NamedTuple
 
@@ -82,6 +82,8 @@ class _Reading(NamedTuple):
     order: list[Index]
     size: int
     contiguous_run: tuple[Index | None, int]
+    read: Read | Gather
+    """It is kept alive here, because its id is the key."""
 
 
 class Memory(NamedTuple):
@@ -116,9 +118,7 @@ class Facts:
     """The axes of those temporaries that must lie in a certain way, fastest first."""
     serves_sweep: bool = False
     """Whether these facts serve a sweep, in which the extents range widely below their bounds."""
-    _reads: dict[int, tuple[_Reading, Read | Gather]] = field(
-        default_factory=dict, init=False, compare=False, repr=False
-    )
+    _reads: dict[int, _Reading] = field(default_factory=dict, init=False, compare=False, repr=False)
 
     def __hash__(self) -> int:
         return self._hash
@@ -229,33 +229,31 @@ class Facts:
 
     def axes(self, read: Read | Gather) -> list[Axis]:
         """The axes along which a read moves, fastest first."""
-        return self._about(read).axes
+        return (self._reads.get(id(read)) or self._about(read)).axes
 
     def order(self, read: Read | Gather) -> list[Index]:
         """The indices of a read, fastest first. A fused index is as fast as the first of its pieces."""
-        return self._about(read).order
+        return (self._reads.get(id(read)) or self._about(read)).order
 
     def size(self, read: Read | Gather) -> int:
         """The bytes that a read covers."""
-        return self._about(read).size
+        return (self._reads.get(id(read)) or self._about(read)).size
 
     def contiguous_run(self, read: Read | Gather) -> tuple[Index | None, int]:
         """The index along which a read has stride 1, and how many elements one aligned load may take along it."""
-        return self._about(read).contiguous_run
+        return (self._reads.get(id(read)) or self._about(read)).contiguous_run
 
     def speed(self, index: Index) -> int:
         """How much of the inputs and outputs runs quickly along an index."""
         return self._locality[index.pieces[0].size]
 
     def _about(self, read: Read | Gather) -> _Reading:
-        # Every schedule asks about the same nodes, and hashing one takes as long as answering.
-        if (known := self._reads.get(id(read))) is None:
-            axes = self._axes(read)
-            least = {axis.index: axis for axis in sorted(axes, key=lambda axis: -axis.step)}
-            order = [axis.index for axis in axes if least[axis.index] is axis]
-            size = min(prod([axis.extent for axis in axes]), self.elements(read.tensor)) * read.dtype.itemsize
-            known = self._reads[id(read)] = _Reading(axes, order, size, self._contiguous_run(read)), read
-        return known[0]
+        """Every schedule asks about the same nodes, and hashing one takes as long as answering. So ids are the keys."""
+        axes = self._axes(read)
+        least = {axis.index: axis for axis in sorted(axes, key=lambda axis: -axis.step)}
+        order = [axis.index for axis in axes if least[axis.index] is axis]
+        size = min(prod([axis.extent for axis in axes]), self.elements(read.tensor)) * read.dtype.itemsize
+        return self._reads.setdefault(id(read), _Reading(axes, order, size, self._contiguous_run(read), read))
 
     def _axes(self, read: Read | Gather) -> list[Axis]:
         axes = []
@@ -417,7 +415,8 @@ def _classify(extent: int, specialise: bool, is_fitted: bool, widest: int) -> Ex
 @lru_cache(maxsize=1024)
 def _describe(view: View, itemsize: int, widest: int) -> Memory:
     strides = [stride // itemsize for stride in view.strides]
-    order = sorted(range(len(strides)), key=lambda axis: (strides[axis] == 0, abs(strides[axis]), -axis))
+    distances = [abs(stride) or inf for stride in strides]
+    order = sorted(range(len(strides) - 1, -1, -1), key=distances.__getitem__)  # of equals, the last is the fastest
     if not order or strides[order[0]] != 1:
         return Memory(tuple(order), is_contiguous=False)
     alignment = gcd(widest, view.alignment // itemsize, *[strides[axis] for axis in order[1:]])

@@ -21,6 +21,7 @@ from fusec.ir.nodes import value_class
 Size = str
 """The name of an extent."""
 E = TypeVar("E")
+_USUAL = "_usual"
 
 
 class FusedSize(NamedTuple):
@@ -393,6 +394,10 @@ class Op:
     def indices(self) -> tuple[Index, ...]:
         return self.free + self.summed
 
+    @cached_property
+    def sizes(self) -> list[Size]:
+        return [index.size for index in self.indices]
+
     @property
     def reads(self) -> list[Read]:
         """The accesses of the body that have affine subscripts, from left to right."""
@@ -471,12 +476,16 @@ def position(index: Index) -> Position:
 
 def usual_size(size: Size) -> Size:
     """If a Graph has an extent of this name, a mask ends the sums over `size` early: usually after so many terms."""
-    return f"{size}_usual"
+    return f"{size}{_USUAL}"
 
 
 def usual_extents(extents: Mapping[Size, int]) -> Extents[int]:
     """The extents that measure a Graph's work."""
-    return Extents({size: min(extent, extents.get(usual_size(size), extent)) for size, extent in extents.items()})
+    usual = Extents(extents)
+    for size, extent in extents.items():
+        if type(size) is str and _USUAL in size and (masked := size.removesuffix(_USUAL)) in extents:
+            usual[masked] = min(extents[masked], extent)
+    return usual
 
 
 def bytes_of(tensor: Tensor, extents: Mapping[Size, int]) -> int:
@@ -487,7 +496,7 @@ def points_of(op: Op, extents: Mapping[Size, int]) -> int:
     """How many times the body of `op` is evaluated."""
     if isinstance(term := op.body, SparseTerm):
         return len(term.coefficients) * prod([extents[index.size] for index in op.free if index not in term.indices])
-    return prod([extents[index.size] for index in op.indices])
+    return prod(map(extents.__getitem__, op.sizes))
 
 
 def is_at(subscript: Affine | Index, value: int) -> Expr:

@@ -107,8 +107,8 @@ def _grid(step: Step, facts: Facts, wanted_blocks: int, *own_trips: int) -> tupl
     The splits suit the trips, but give no more partial sums than the kernel that adds those up was made for.
     """
     trips = {index: count for (index, _), count in zip(step.looped, own_trips)}
-    counts = split_counts(step.unsplit, wanted_blocks, trips.__getitem__)
     scheduler = step.nest.scheduler
+    counts = split_counts(step.unsplit, wanted_blocks, trips.__getitem__) if scheduler.splits else ()
     splits = {index: min(ways, facts.bound(index)) for index, ways in zip(scheduler.splits, counts)}
     return {index.size: ways for index, ways in splits.items()}, scheduler.blocks((trips | splits).__getitem__)
 

@@ -54,10 +54,9 @@ class Launches(Routine):
         for step, launch in self._steps:
             if isinstance(launch, FixedLaunches):
                 for kernel, each in launch.launches:
-                    arguments = [self._emit_argument(argument, frame) for argument in each.arguments]
-                    frame.emit_launch(script, code_of[id(kernel)], kernel, each, arguments)
+                    frame.emit_launch(script, code_of[id(kernel)], kernel, each, self._emit_all(each.arguments, frame))
                 continue
-            arguments = [self._emit_argument(each, frame) for each in launch.arguments]
+            arguments = self._emit_all(launch.arguments, frame)
             if isinstance(step, Routed):
                 workspace = frame.buffers.get(_FOR_LIBRARIES)
                 workspace = workspace or frame.moved(frame.workspace, aligned(self.binding.workspace_bytes))
@@ -76,9 +75,11 @@ class Launches(Routine):
     def contents(self) -> Sequence[object]:
         return [self]
 
-    def _emit_argument(self, argument: Argument, frame: Frame) -> str:
-        if isinstance(argument, int):  # the emitter of the launch takes constants from the Launch itself
-            return ""
+    def _emit_all(self, arguments: Sequence[Argument], frame: Frame) -> list[str]:
+        """The emitter of the launch takes constants from the Launch itself."""
+        return ["" if isinstance(each, int) else self._emit_argument(each, frame) for each in arguments]
+
+    def _emit_argument(self, argument: Pointer | Var, frame: Frame) -> str:
         if isinstance(argument, Pointer):
             name, offset = argument
             if name in frame.buffers:
