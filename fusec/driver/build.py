@@ -14,6 +14,7 @@ from fusec.driver.planning import TURN, Neighbour, make_artifact
 from fusec.driver.requests import GivenPlan, Request
 from fusec.driver.shelves import Found, forget_shelves, shelf_for
 from fusec.driver.suitability import Suitability
+from fusec.ir.graph import Op
 from fusec.passes.facts import Facts
 from fusec.passes.plan.choices import PlanChoices
 from fusec.passes.plan.nearby_extents import are_nearby
@@ -45,14 +46,16 @@ def build_side_by_side(requests: Sequence[Request]) -> None:
 
     Requests for one chain take turns, since each may follow its neighbours.
     """
-    chains: dict[Hashable, dict[Facts, Request]] = defaultdict(dict)
+    chains: dict[tuple[Op, ...], dict[Facts, Request]] = defaultdict(dict)
     for request in requests:
         if not request.dump:
             chains[request.facts.ops].setdefault(request.facts, request)
     if (threads := min(len(chains), allowed_cores())) > 1:
+        # The longest chain is the likeliest to be planned again, and the others fill its waits for the compiler.
+        longest_first = sorted(chains, key=len, reverse=True)
         # A fork waits for this thread, and so for the others. If those waited for the fork in turn, none would end.
         with ThreadPoolExecutor(threads, initializer=TURN.set, initargs=(threading.Lock(),)) as pool:
-            list(pool.map(lambda chain: list(map(_built, chain.values())), chains.values()))
+            list(pool.map(lambda ops: list(map(_built, chains[ops].values())), longest_first))
 
 
 def _built(request: Request) -> Artifact:

@@ -123,7 +123,9 @@ def _without_spills(
             break
         stricter = policy._replace(spilled=policy.spilled | spills)
         try:
-            program, policy, attempts = make_program(facts, request.target, stricter, searches), stricter, attempts - 1
+            with TURN.get() or nullcontext():
+                program = make_program(facts, request.target, stricter, searches)
+            policy, attempts = stricter, attempts - 1
         except NothingFits:
             if not refuses_all:
                 raise
