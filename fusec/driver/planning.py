@@ -113,7 +113,7 @@ def _without_spills(
     That gives it fewer blocks on an SM, or smaller tiles. Spills are slow, and among matrix instructions they have been
     seen to give wrong values. A plain kernel keeps its spills if no schedule has the registers.
     """
-    from fusec.passes.plan.planner import NothingFits, make_program
+    from fusec.passes.plan.planner import NothingFits, replanned
 
     attempts = _ATTEMPTS_WITHOUT_SPILLS
     while True:
@@ -124,7 +124,7 @@ def _without_spills(
         stricter = policy._replace(spilled=policy.spilled | spills)
         try:
             with TURN.get() or nullcontext():
-                program = make_program(facts, request.target, stricter, searches)
+                program = replanned(program, facts, stricter, searches)
             policy, attempts = stricter, attempts - 1
         except NothingFits:
             if not refuses_all:

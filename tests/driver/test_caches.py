@@ -11,6 +11,7 @@ from fusec.codegen.cuda import nvrtc
 from fusec.codegen.llvm import native
 from fusec.driver.build import forget_all
 from fusec.passes.plan.choices import Spill
+from fusec.passes.plan.grouping import Grouping
 from fusec.passes.plan.program import Step
 from fusec.runtime.devices.device import device_for
 from fusec.runtime.execute import routines
@@ -232,6 +233,22 @@ def test_a_matrix_unit_kernel_that_spills_is_replaced(folder, monkeypatch):
     plan = fusec.compile("ij,jk->ik", target="sm_90").plan(np.empty((1024, 256)), np.empty((256, 1024)))
     forget_all()
     assert spilled and spilled[0] not in [kernel.source for kernel in plan.kernels]
+
+
+def test_a_spill_that_costs_little_leaves_the_fusions_alone(folder, monkeypatch):
+    pytest.importorskip("cuda.bindings")
+    spills, groupings, choose = [16], [], Grouping.choose
+
+    def spill_once(source, architecture):
+        return MachineCode(b"", spill_bytes=spills.pop() if spills and "mma.sync" not in source else 0)
+
+    monkeypatch.setattr(nvrtc, "compile", spill_once)
+    monkeypatch.setattr(Grouping, "choose", lambda self: groupings.append(self) or choose(self))
+    function = fusec.fuse(lambda a, b: (a @ a @ a, b + 1), target="sm_90")
+    plan = function.plan(np.empty((4096, 4096)), np.empty(999))
+    forget_all()
+    assert plan._launchers[0].artifact.spilled and len(groupings) == 1
+    assert "is stored: " in plan.explain() and "given schedule" not in plan.explain()
 
 
 def test_a_plain_kernel_keeps_its_spills_if_no_schedule_has_the_registers(folder, monkeypatch):

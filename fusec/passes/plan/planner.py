@@ -21,7 +21,7 @@ from fusec.ir.nest.verifier import verify
 from fusec.ir.target import Target
 from fusec.ir.verification import verified
 from fusec.passes.facts import Facts, split_index
-from fusec.passes.plan.choices import Policy
+from fusec.passes.plan.choices import Beside, Policy
 from fusec.passes.plan.grouping import Grouping
 from fusec.passes.plan.inverting import Inverting
 from fusec.passes.plan.kernel_or_library import Assigned, Assigner, choices_of, results_of
@@ -36,6 +36,7 @@ from fusec.passes.tile.tiling import tile
 
 # Another variant is taken only if it wins by more than the cost model's error.
 _CLEARLY_BETTER = 0.95
+_HARDLY_SLOWER = 1.02
 
 
 class NothingFits(CompilerFault):
@@ -60,6 +61,18 @@ def _collector_paused() -> Iterator[None]:
 
 def make_program(facts: Facts, target: Target, policy: Policy, searches: Searches | None = None) -> Program:
     return fastest_program(facts, lambda _: (), target, policy, {} if searches is None else searches)[1]
+
+
+@_collector_paused()
+def replanned(program: Program, facts: Facts, policy: Policy, searches: Searches) -> Program:
+    """The program under a stricter policy. It keeps its fusions if it is then hardly slower, which spares most work."""
+    if not policy.steps:
+        grouping = Grouping(Assigner(facts, program.target, policy, searches))
+        fusions = tuple([(name, choice if isinstance(choice, Beside) else None) for name, choice in program.choices])
+        with suppress(Declined):
+            if time_of(steps := grouping.follow(fusions)) < _HARDLY_SLOWER * program.microseconds:
+                return assemble(steps, grouping.assigner, program.reasons, "")
+    return make_program(facts, program.target, policy, searches)
 
 
 @_collector_paused()
