@@ -63,7 +63,7 @@ def test_the_common_dtype_is_that_of_result_type(default):
     typed += [(each, OperandType.of_scalar(each)) for each in (True, 2, 2.5, 2j)]
     with default_dtype(default), tensors_on("cpu"):
         for (x, x_type), (y, y_type) in itertools.product(typed, repeat=2):
-            if (want := torch.result_type(x, y)) != torch.complex32:
+            if not str(want := torch.result_type(x, y)).endswith("complex32"):
                 assert rules().common([x_type, y_type]) is as_dtype(want), (x, y)
 
 

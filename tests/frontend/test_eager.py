@@ -32,7 +32,7 @@ SHAPES = [(3, 3), (2, 3, 3), (3,), (0, 3), (3, 0), (0, 0), (0,), (1, 1), ()]
 
 REFUSALS = re.compile(
     r"of complex numbers.* cannot be traced|nextafter of halves|reciprocal of \w*int\d+ cannot|complex32, which"
-    r"|does not fit uint|negative integer power|index i is both 0 and 3"
+    r"|does not fit uint|negative integer power|index i is both 0 and 3|bcomplex32 is not supported"
 )
 """The only refusals of what the library computes."""
 

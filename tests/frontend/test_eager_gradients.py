@@ -122,8 +122,8 @@ def test_functions_of_arrays(text):
 @pytest.mark.parametrize(
     ("numpy", "pytorch"),
     [
-        ("np.clip(x, 0, y)", "x.clamp(torch.zeros(()), y)"),
-        ("x.clip(None, 1) + np.sign(y)", "x.clamp(None, 1) + y.sign()"),
+        ("np.clip(x, 0, y)", "x.where(x >= 0, 0).where(x <= y, y)"),
+        ("x.clip(None, 1) + np.sign(y)", "x.where(x <= 1, 1) + y.sign()"),
         (
             "np.linalg.norm(x[:, None] - x, axis=-1) + np.linalg.norm(y * 0)",
             "(x[:, None] - x).norm(dim=-1) + (y * 0).norm()",

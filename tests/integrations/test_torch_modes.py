@@ -138,6 +138,8 @@ TRACERS = {
 @pytest.mark.parametrize("name", TRACERS)
 @pytest.mark.usefixtures("tier")
 def test_a_tracer_records_even_a_warm_call(x, name):
+    if name == "jit" and not hasattr(torch.jit, "trace"):
+        pytest.skip("this PyTorch no longer has torch.jit.trace")
     model, other = Model(x), (2 * x).requires_grad_()
     with torch.no_grad():
         for _ in range(3):

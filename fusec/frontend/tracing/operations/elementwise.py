@@ -193,7 +193,7 @@ def clip(a: Any, min: Any = None, max: Any = None) -> TracedArray:
 
 
 def _routed_clip(x: Any, clipped: TracedArray, low: Any, high: Any) -> TracedArray:
-    """The clipped values, each taken from the operand that PyTorch gives the gradient to. On a bound that is x."""
+    """The clipped values, each taken from the operand that gets the gradient. On a bound that is x."""
     if low is None:
         return where(x <= high, x, where(high < x, high, clipped))
     if high is None:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import jax
@@ -56,6 +57,18 @@ def _custom_vjp(step: Step, *operands: TracedArray) -> list[TracedArray]:
         reason = "it is differentiated, and a kernel cannot follow a rule for the backward pass"
         raise _refusal(step, reason, "call it outside the fused function, or give it a custom_jvp")
     return _values(step, operands)
+
+
+def _high_level(step: Step, *operands: TracedArray) -> list[TracedArray]:
+    """A primitive that JAX expands only when it lowers. The expansion need not have the primitive's derivatives."""
+    if order() and any(map(varies, operands)) and any(each.is_inexact for each in step.outputs):
+        raise refusal(step, "it is differentiated, and its rule for that has no jaxpr")
+    expand = partial(step.equation.primitive.to_lojax, **step.params)
+    types = [
+        jax.ShapeDtypeStruct(each.aval.shape, each.aval.dtype, weak_type=each.aval.weak_type) for each in step.inputs
+    ]
+    with derivatives(0):
+        return [*map(detach, run(flattened(jax.make_jaxpr(expand)(*types), step), operands))]
 
 
 def _custom_jvp(step: Step, *operands: TracedArray) -> list[TracedArray]:
@@ -178,4 +191,8 @@ def _calls_itself(step: Step, primal: Steps) -> bool:
     return all(each in own for each in primal.outputs if each.is_inexact)
 
 
-RULES: dict[str, Rule] = {"custom_jvp_call": _custom_jvp, "custom_vjp_call": _custom_vjp}
+RULES: dict[str, Rule] = {
+    "custom_jvp_call": _custom_jvp,
+    "custom_vjp_call": _custom_vjp,
+    "call_hi_primitive": _high_level,
+}

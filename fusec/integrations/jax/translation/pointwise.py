@@ -190,7 +190,9 @@ def _logistic(step: Step, x: TracedArray) -> TracedArray:
 
 
 def _digamma(x: TracedArray) -> TracedArray:
-    """JAX takes no notice of a zero's sign, and gives NaN there before version 0.11."""
+    """JAX takes no notice of a zero's sign before version 0.12, and gives NaN there before 0.11."""
+    if jax.__version_info__ >= (0, 12):
+        return special.digamma(x)
     at_zero = -math.inf if jax.__version_info__ >= (0, 11) else math.nan
     return mapped(lambda v, y: v.equals(0).select(at_zero, y), x, special.digamma(x))
 

@@ -20,7 +20,7 @@ from fusec.frontend.rules import rules
 from fusec.frontend.source import DIFFERENTIATING
 from fusec.frontend.tracing.operations import contractions, creation, elementwise, reductions, scans, views
 from fusec.frontend.tracing.operations.creation import astype, detach
-from fusec.frontend.tracing.operations.elementwise import on_arrays, part, promoted, where
+from fusec.frontend.tracing.operations.elementwise import on_arrays, promoted, where
 from fusec.frontend.tracing.operations.numpy import names as numpy_names
 from fusec.frontend.tracing.operations.torch import autocast
 from fusec.frontend.tracing.values import Operation, TracedArray, is_number, pinned
@@ -129,13 +129,6 @@ def sign(a: TracedArray) -> TracedArray:
 def heaviside(a: Any, values: Any) -> TracedArray:
     """PyTorch's step function, in which NaN counts as negative."""
     return where(a == 0, values, astype(a > 0, a.ir_dtype))
-
-
-def angle(a: Any) -> TracedArray:
-    """PyTorch's angle, which is 0 for -0.0."""
-    if a.ir_dtype.kind == "c":
-        return on_arrays("arctan2", part("imag", a), part("real", a))
-    return where(a < 0, math.pi, on_arrays("absolute", on_arrays("minimum", on_arrays("sign", a), 0)))
 
 
 def rounded(a: TracedArray, *, decimals: int = 0) -> TracedArray:

@@ -29,7 +29,7 @@ from fusec.frontend.tracing.operations.creation import spread
 from fusec.frontend.tracing.operations.elementwise import on_arrays
 from fusec.frontend.tracing.operations.numpy import names as numpy_names
 from fusec.frontend.tracing.operations.storing import store
-from fusec.frontend.tracing.operations.torch import autocast, functions
+from fusec.frontend.tracing.operations.torch import autocast, functions, releases
 from fusec.frontend.tracing.operations.torch import checks as torch_checks
 from fusec.frontend.tracing.operations.torch.functions import in_float32, reduction
 from fusec.frontend.tracing.recording import recording
@@ -209,7 +209,7 @@ _FORMULAS = {
     **{name: name for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh", "erf", "erfc", "erfinv", "reciprocal")},
     **{name: name for name in ("floor", "ceil", "trunc", "deg2rad", "rad2deg", "isnan", "isinf", "isfinite")},
     **{name: name for name in ("signbit", "copysign", "nextafter", "hypot", "logaddexp", "float_power")},
-    **{name: name for name in ("maximum", "minimum", "fmax", "fmin", "floor_divide", "fmod")},
+    **{name: name for name in ("maximum", "minimum", "floor_divide", "fmod")},
     **{f"logical_{name}": f"logical_{name}" for name in ("and", "or", "xor", "not")},
     **{f"bitwise_{name}": f"bitwise_{name}" for name in ("and", "or", "xor")},
     **{"bitwise_not": "invert", "bitwise_left_shift": "left_shift", "bitwise_right_shift": "right_shift"},
@@ -224,13 +224,14 @@ _ELEMENTWISE: dict[str, Operation] = {
     **{name: partial(on_arrays, formula) for name, formula in _FORMULAS.items()},
     **{"add": functions.with_alpha("add"), "sub": functions.with_alpha("subtract"), "div": functions.divide},
     **{"sign": functions.sign, "heaviside": functions.heaviside, "round": functions.rounded},
-    **{"rsqrt": in_float32(functions.rsqrt), "angle": in_float32(functions.angle), "clamp": elementwise.clip},
+    **{"rsqrt": in_float32(functions.rsqrt), "angle": in_float32(releases.angle), "clamp": releases.clamp},
+    **{name: partial(releases.extreme_of_numbers, name) for name in ("fmax", "fmin")},
     **{"masked_fill": functions.masked_fill, "conj_physical": contractions.conjugate},
     **{"pow": functions.power, "remainder": functions.remainder},
     **{"addcmul": functions.add_scaled("multiply"), "addcdiv": functions.add_scaled("divide")},
     **{"lerp": functions.lerp, "sigmoid": functions.sigmoid, "lgamma": functions.log_gamma},
-    "clamp_min": lambda a, min: elementwise.clip(a, min),
-    "clamp_max": lambda a, max: elementwise.clip(a, None, max),
+    "clamp_min": lambda a, min: releases.clamp(a, min),
+    "clamp_max": lambda a, max: releases.clamp(a, None, max),
     "relu": _activation(elementwise.relu),
     "tril": lambda a, diagonal=0: numpy_names.triangle(True, a, diagonal),
     "triu": lambda a, diagonal=0: numpy_names.triangle(False, a, diagonal),

@@ -39,7 +39,7 @@ def threshold(x: Tensor, bound: float, value: float) -> Tensor:
 
 @kernel()
 def hardtanh(x: Tensor, low: float = -1, high: float = 1) -> Tensor:
-    """Unlike a clamp, it has the slope 0 on its bounds."""
+    """It has the slope 0 on its bounds, in every release."""
     return x.masked_fill(x <= low, low).masked_fill(x >= high, high)
 
 

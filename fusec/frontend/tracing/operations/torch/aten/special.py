@@ -8,8 +8,8 @@ from functools import partial
 from typing import Any
 
 from fusec.frontend.tracing.operations import special
-from fusec.frontend.tracing.operations.elementwise import on_arrays
 from fusec.frontend.tracing.operations.torch.aten.kernels import KERNELS, Tensor, kernel, require, rounded_once
+from fusec.frontend.tracing.operations.torch.releases import bessel
 from fusec.frontend.tracing.values import is_number
 
 KERNELS |= {"special_ndtri": rounded_once(special.ndtri), "special_log_ndtr": rounded_once(special.log_ndtr)}
@@ -24,13 +24,8 @@ def mvlgamma(x: Tensor, p: int) -> Tensor:
     return sum((x - step / 2).lgamma() for step in range(p)) + p * (p - 1) * math.log(math.pi) / 4
 
 
-def _bessel(formula: str, x: Tensor) -> Tensor:
-    """PyTorch gives these no gradient."""
-    return on_arrays(formula, x).detach()
-
-
-KERNELS |= {f"special_bessel_{name}": partial(_bessel, name) for name in ("j0", "j1", "y0", "y1")}
-KERNELS |= {f"special_modified_bessel_{name}": partial(_bessel, name) for name in ("i0", "i1")}
+KERNELS |= {f"special_bessel_{name}": partial(bessel, name) for name in ("j0", "j1", "y0", "y1")}
+KERNELS |= {f"special_modified_bessel_{name}": partial(bessel, name) for name in ("i0", "i1")}
 
 
 def _chebyshev(x: Tensor, k: int, last: Tensor, before: Tensor) -> Tensor:
