@@ -37,7 +37,7 @@ def _fill(arguments: Namespace) -> int:
     names, compiled = [name for name in note_names() if load_note(name)], COUNTS.compiled
     if names:
         require_writable_folder()
-    with tqdm(total=len(names), unit="note", disable=None if names else True) as bar:
+    with tqdm(total=len(names), unit="note", disable=not names) as bar:
         fillings = fill(names, lambda left: bar.update(len(names) - left - bar.n))
         bar.update(len(names) - bar.n)
     failed = [each for each in fillings if each.fault]

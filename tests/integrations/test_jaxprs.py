@@ -115,7 +115,7 @@ def test_every_primitive_has_a_case():
     tables += [(cases.DIFFERENTIATED, [X, I]), (cases.UNDIFFERENTIATED, [X, I])]
     met = set().union(*[names_in(jax.make_jaxpr(together(table))(*arrays).jaxpr) for table, arrays in tables])
     in_tests_below = {"custom_vjp_call", "fusec_call", "pvary", "sharding_constraint", "reshard"}
-    in_some_versions = {"empty", "empty2", "log2", "one_minus_square", "stage"}
+    in_some_versions = {"call_hi_primitive", "empty", "empty2", "log2", "one_minus_square", "stage"}
     assert RULES.keys() - met - in_some_versions == in_tests_below
 
 

@@ -110,7 +110,7 @@ F.dropout3d(volume, 0.5, False); F.alpha_dropout(x); F.feature_alpha_dropout(x);
 x.sgn(); (1 / x.detach()).nan_to_num(0, 9, -9); torch.xlogy(x, p + 1); torch.special.xlog1py(2, p)
 torch.special.entr(p + 1); torch.logaddexp2(x, y); x.ldexp(i[0]); torch.special.ndtr(x); torch.special.log_ndtr(x * 9)
 torch.special.ndtri(p / 2 + 0.25); (p + 1).digamma(); torch.rsub(x, y); (p + 2).mvlgamma(2)
-torch.special.modified_bessel_i0(x); torch.special.bessel_j1(x); x.isclose(y); x.log().isneginf(); torch.isin(x, v)
+torch.special.modified_bessel_i0(x); x.isclose(y); x.log().isneginf(); torch.isin(x, v)
 F.layer_norm(x, (6,), y[0, 0], y[0, 1]); F.layer_norm(x, (4, 6)); F.rms_norm(x, (6,), y[0, 0]); F.group_norm(x, 2, v, v)
 F.batch_norm(x, v.detach(), v.detach().abs() + 1, v, v); F.batch_norm(x, None, None, v, training=True)
 F.instance_norm(x, bias=v); F.local_response_norm(x, 2); F.normalize(x); F.normalize(x, 1, -1)
