@@ -135,7 +135,8 @@ def _cutensor_ternary(steps: PeerChain) -> Contender:
     merged = {whole: _with_ternary_step(path) for whole, path in steps.paths.items()}
     if merged == steps.paths:
         raise Skipped("no einsum starts with a product of three operands")
-    return _cutensor(steps._replace(paths=merged))
+    # Some ternary contractions break a capture, and then the process's next cuTENSOR call fails too.
+    return _cutensor(steps._replace(paths=merged))._replace(device_us=None)
 
 
 def _with_ternary_step(path: list[PathStep]) -> list[PathStep]:

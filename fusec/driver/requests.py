@@ -8,7 +8,6 @@ from math import log2
 from typing import Any, NamedTuple
 
 from fusec.driver.dumps import Dump
-from fusec.driver.joining import joined
 from fusec.driver.records import Subject
 from fusec.driver.rewriting import rewritten
 from fusec.driver.toolchains import Toolchain
@@ -17,6 +16,7 @@ from fusec.ir.graph import Graph, Op
 from fusec.ir.target import Target
 from fusec.passes.facts import Facts, facts_of, has_little_work
 from fusec.passes.plan.choices import LibraryExclusion, PlanChoices, Policy
+from fusec.passes.plan.nearby_extents import covering
 from fusec.passes.rewrite.paths import PLAIN, Einsum, Path, Variant
 
 
@@ -137,7 +137,7 @@ class Request:
         return replace(self, policy=self.policy._replace(exclusions=self.policy.exclusions.union(exclusions)))
 
     def covering(self, others: Sequence[Request]) -> Request:
-        return replace(self, facts=joined(self.facts, [each.facts for each in others]), covered=tuple(others))
+        return replace(self, facts=covering(self.facts, [each.facts for each in others]), covered=tuple(others))
 
     def _rewritten(self, variant: Variant) -> tuple[Graph, Facts]:
         if variant == PLAIN:
@@ -145,5 +145,5 @@ class Request:
         if variant not in self._variants:
             graph = rewritten(self.traced, self.optimize, variant, self.target.device).graph
             facts, others = facts_of(graph, self.target), [each.facts_of(variant) for each in self.covered]
-            self._variants[variant] = graph, joined(facts, others) if others else facts
+            self._variants[variant] = graph, covering(facts, others) if others else facts
         return self._variants[variant]

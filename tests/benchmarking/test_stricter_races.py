@@ -120,7 +120,7 @@ def test_the_means_are_over_the_best_and_over_each(tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("peer", ["torch", "torch.compile", "torch.autotune", "cutensor", "ternary", "cutensor.jit"])
+@pytest.mark.parametrize("peer", ["torch", "torch.compile", "torch.autotune", "cutensor", "cutensor.jit"])
 def test_a_peer_on_a_gpu_gets_a_device_time(peer):
     cupy, _ = pytest.importorskip("cupy"), pytest.importorskip(peers.PEERS[peer].package)
     a = cupy.asarray(whole(256, 256))

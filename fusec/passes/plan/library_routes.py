@@ -28,6 +28,8 @@ class _LibraryModel(NamedTuple):
     """The fractions of the target's library rate that real and complex products reach on whole tiles."""
     memory: float
     """The fraction of main memory's rate that the library reaches."""
+    tile: int = 64
+    """The multiple to which the result's rows and columns are padded."""
     each_matrix_us: float = 0
     among_kernels: float = 1
     """The fraction of its rate that is left in a longer chain. BLAS's threads go on spinning, and slow our own."""
@@ -38,9 +40,9 @@ _LIBRARY_MODELS = {
     (CUBLAS, True): _LibraryModel(18, 1.02, 1.03, 0.92),
     (CUTENSOR, True): _LibraryModel(20, 1.02, 1.13, 0.9),
     (CUTENSOR, False): _LibraryModel(25, 0.5, 0.5, 0.25),
-    (BLAS, True): _LibraryModel(30, 1, 1, 0.5, each_matrix_us=2, among_kernels=0.8),
+    (BLAS, True): _LibraryModel(30, 1, 1, 0.5, tile=32, each_matrix_us=2, among_kernels=0.8),
 }
-_TILE = {"m": 32, "n": 32, "k": 8, "b": 1}
+_TILE_DEPTH = 8
 # The fastest GEMMs for half types need rows that are aligned to a whole vector.
 _UNALIGNED_HALVES = 0.24
 _OVERLAP = 3
@@ -116,7 +118,8 @@ def route(library: str, product: Pairwise, fused: tuple[Tensor, ...], facts: Fac
     alignment = min(facts.memory(each.read.tensor).alignment for each in product.operands) * product.dtype.itemsize
     if gemm and product.dtype.is_half and alignment < target.vector_bytes:
         rate *= _UNALIGNED_HALVES
-    products = prod(_padded(indices, _TILE[role], facts) for role, indices in roles.items())
+    tiles = {"m": model.tile, "n": model.tile, "k": _TILE_DEPTH, "b": 1}
+    products = prod(_padded(indices, tiles[role], facts) for role, indices in roles.items())
     moved = sum(facts.size(each.read) for each in product.operands) * (1 + is_complex)
     cycles = overlapped(products / rate / target.processors, moved / target.memory_rate / model.memory, norm=_OVERLAP)
     calls_us = model.call_us + model.each_matrix_us * _padded(roles["b"], 1, facts)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from math import gcd, inf
 
@@ -14,7 +14,7 @@ from fusec.passes.tile.members import Declined
 _MOST_KERNELS = 8
 # A shorter index may be one whole tile, so each of its classes is planned for itself. A longer one never is.
 _SHORTEST_MERGED, _LONGEST_WHOLE = 128, 256
-_NEARBY = 3.75
+_NEARBY, _HEADROOM = 3.75, 4
 # A new program must take less than this fraction of an old one's time: as a rule, and once the kernels are many.
 _WORTH_A_KERNEL, _WORTH_ONE_TOO_MANY = 0.96, 0.6
 
@@ -31,21 +31,43 @@ def are_nearby(one: Facts, other: Facts) -> bool:
 
 
 def widened(facts: Facts, others: Sequence[Facts]) -> Facts:
-    """Facts that admit all these. A size that has had two classes may have any length and parity from now on."""
-    varied = {size for size, extent in facts.sizes if any(other.extents[size] != extent for other in others)}
+    """Facts for a sweep's next program. A size that has had two classes may have any parity, and if long any length."""
 
-    def widest(size: str) -> Extent:
-        extents = [each.extents[size] for each in (facts, *others)]
-        bound = max(extent.bound for extent in extents)
-        is_long = size in varied and extents[0].bound > _LONGEST_WHOLE
-        return Extent(4 * bound if is_long else extents[0].bound, gcd(*(extent.multiple for extent in extents)))
+    def bound(extents: Sequence[Extent]) -> int:
+        may_grow = len(set(extents)) > 1 and extents[0].bound > _LONGEST_WHOLE
+        return _HEADROOM * max(each.bound for each in extents) if may_grow else extents[0].bound
 
+    return _with_common_alignment(facts, others, bound)
+
+
+def covering(facts: Facts, others: Sequence[Facts]) -> Facts:
+    """Facts that admit the first, and the others of the same Ops and layouts. A long size that varies may grow."""
+    alike = [each for each in others if _structure(each) == _structure(facts)]
+    if all(each == facts for each in alike):
+        return facts
+
+    def bound(extents: Sequence[Extent]) -> int:
+        highest = max(each.bound for each in extents)
+        return _HEADROOM * highest if len(set(extents)) > 1 and highest > _LONGEST_WHOLE else highest
+
+    return replace(_with_common_alignment(facts, alike, bound), is_wide=any(each.is_wide for each in (facts, *alike)))
+
+
+def _structure(facts: Facts) -> object:
+    return facts.ops, facts.outputs, [(tensor, memory[:2]) for tensor, memory in facts.arrays]
+
+
+def _with_common_alignment(facts: Facts, others: Sequence[Facts], bound: Callable[[Sequence[Extent]], int]) -> Facts:
+    """Keeps only the multiples and alignments that all have. `bound` takes a size's classes, that of `facts` first."""
+    every, sizes = (facts, *others), []
+    for size, _ in facts.sizes:
+        extents = [each.extents[size] for each in every]
+        sizes.append((size, Extent(bound(extents), gcd(*(extent.multiple for extent in extents)))))
     arrays = [
-        (tensor, memory._replace(alignment=gcd(*(each.memory(tensor).alignment for each in (facts, *others)))))
+        (tensor, memory._replace(alignment=gcd(*(each.memory(tensor).alignment for each in every))))
         for tensor, memory in facts.arrays
     ]
-    sizes = tuple((size, widest(size)) for size, _ in facts.sizes)
-    return replace(facts, sizes=sizes, arrays=tuple(arrays), met=dict(facts.likely_extents), serves_sweep=True)
+    return replace(facts, sizes=tuple(sizes), arrays=tuple(arrays), met=dict(facts.likely_extents), serves_sweep=True)
 
 
 def following(policy: Policy, programs: Sequence[Program]) -> Policy:

@@ -113,6 +113,14 @@ def test_alpha_and_beta_on_strided_views(run, subscripts, dtype, alpha, beta):
         assert len(steps) == 1
 
 
+def test_a_large_batch_of_interleaved_matrices_goes_to_cublas(run):
+    if not run.backend.scales:
+        pytest.skip("only a GPU has cuTENSOR")
+    operands = operands_for("bda,acd->bca", extents={"a": 16_000, "b": 24, "c": 16, "d": 16})
+    steps = check(run, "bda,acd->bca", operands, np.empty((24, 16, 16_000)))
+    assert "matmul" in steps and "contract" not in steps
+
+
 def test_old_values_that_are_elsewhere(run):
     """A call whose `out` overlaps an operand writes to a fresh array."""
     operands, old = operands_for("ik,kj->ij"), whole(16, 17)

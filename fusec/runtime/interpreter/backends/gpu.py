@@ -19,6 +19,8 @@ _SMALL_WORKSPACE_BYTES = 4 << 20
 _LARGEST_SIDE = 2**31 - 1
 # A plan takes cuTENSOR a while, so it must be clearly the better for a product that cuBLAS can do in one call.
 _CUTENSOR_HANDICAP = 1.3
+# Copies that give cuBLAS its matrices take up to so many further calls.
+_CALLS_OF_COPIES = 3
 
 PIECE_LENGTH = 256
 """A scatter first reduces pieces of at most so many terms, so that no row holds up the GPU."""
@@ -75,6 +77,8 @@ class GpuBackend(Backend):
         seconds = rates.call + prod(extents.values()) * rates.term(dtype) + traffic * rates.byte
         if dtype.kind not in "fc" or result.dtype is not dtype or seconds * _CUTENSOR_HANDICAP + rates.call >= rival:
             return None
+        if traffic * rates.byte > _CALLS_OF_COPIES * rates.call and _interleaves_matrices(a, b, result):
+            return None
         if min([min(view.strides, default=0) for view in views]) <= 0 or not (library := self._cutensor):
             return None
         mode = dict(zip(extents, range(len(extents)))).__getitem__
@@ -116,6 +120,13 @@ class _WithContext(threading.local):
     def __init__(self, device_id: int) -> None:
         if not int(cuda_driver.call("cuCtxGetCurrent")):
             cuda_driver.call("cuCtxSetCurrent", cuda_driver.context_of(device_id))
+
+
+def _interleaves_matrices(a: View, b: View, result: View) -> bool:
+    """Whether the result's adjacent elements are of different matrices, which slows cuTENSOR up to tenfold."""
+    left, right, kept = set(a.axes), set(b.axes), set(result.axes)
+    has_matrices = bool(left - right and right - left and (left & right) - kept)
+    return has_matrices and min(zip(result.strides, result.axes))[1] in left & right
 
 
 def _matrix(view: View) -> cublas.Matrix:
