@@ -58,14 +58,16 @@ def test_threads_on_their_own_streams_and_without_a_context():
     card = Cuda()
     plan = fused.plan(card.put(X), 1.0, True)
     operands = [(card.put(0 * X), card.put(X + number)) for number in range(3)]
+    # They outlive their work. CuPy's pool would take a new stream for a busy one whose handle it has inherited.
+    streams = [card.cupy.cuda.Stream(non_blocking=True) for _ in operands]
 
-    def work(x, late):
-        with card.cupy.cuda.Stream(non_blocking=True):
+    def work(stream, x, late):
+        with stream:
             copy_late(x, late)
             return plan(x, 1.0, True)
 
     with ThreadPoolExecutor(3) as pool:
-        results = [pool.submit(plan, operands[0][1], 1.0, True).result(), *pool.map(work, *zip(*operands))]
+        results = [pool.submit(plan, operands[0][1], 1.0, True).result(), *pool.map(work, streams, *zip(*operands))]
     for result, number in zip(results, [0, 0, 1, 2]):
         assert_same(card.get(result), shifts(X + number, 1.0, True))
 
