@@ -17,7 +17,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from fusec.errors import FusecValueError
-from fusec.frontend.modes import tensor_device_name, tensors_on
+from fusec.frontend.modes import tensors_on
 from fusec.frontend.source import OVERLAPS, SHARDS, ArrayType, Overlap, Source, Traced
 from fusec.runtime.arrays import Library, PyTorch, Strided
 from fusec.runtime.arrays.base import Run
@@ -218,12 +218,8 @@ class Dispatcher:
         """The chain's graph for arguments in which each array is a Strided."""
         types = [ArrayType(each.dtype, each.shape) if isinstance(each, Strided) else each for each in described]
         given = len(types) - (outs or 0)
-        operands, results, device = types[:given], None if outs is None else types[given:], _tensor_device(described)
-        if self.options.shards == SHARDS.get() and device == tensor_device_name():
-            traced = self.source.trace(operands, results)
-        else:
-            with self._shards_set(), tensors_on(device):
-                traced = self.source.trace(operands, results)
+        with self._shards_set(), tensors_on(_tensor_device(described)):
+            traced = self.source.trace(types[:given], None if outs is None else types[given:])
         traced = traced if outs is None else into_outs(traced, described, outs)
         # All ranks must have the same graph, and an operand that one is given twice may be two on another.
         if self.options.comm:
