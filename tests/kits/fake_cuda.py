@@ -145,7 +145,7 @@ def empty_pinned(shape, dtype=float):
 
 def create_stream(flags):
     """The driver's own streams are for copies, which are never done before something waits for them."""
-    lazy.add(stream := Stream().ptr)
+    lazy.add(stream := next(Stream.numbers))
     return OK, stream
 
 
@@ -160,10 +160,15 @@ def in_context(function):
 
 
 class Stream:
-    numbers = count(1000)
+    """A new stream takes the handle of one that has been destroyed."""
+
+    numbers, destroyed = count(1000), deque()
 
     def __init__(self, non_blocking=False, null=False):
-        self.ptr = 0 if null else next(self.numbers)
+        self.ptr = 0 if null else self.destroyed.pop() if self.destroyed else next(self.numbers)
+
+    def __del__(self):
+        self.destroyed.append(self.ptr)
 
     def __enter__(self):
         self.before, state.stream = state.stream, self

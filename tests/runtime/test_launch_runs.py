@@ -1,6 +1,7 @@
 """Long runs of launches, which are one native call. tests/runtime/test_cuda.py runs these against a fake driver too."""
 
 import ctypes
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -8,8 +9,9 @@ import pytest
 
 import fusec
 from fusec.runtime.devices import cuda_driver
+from fusec.runtime.devices.streams import order
 from tests.conftest import Cuda
-from tests.kits.runtime_kit import assert_same, copy_late, whole
+from tests.kits.runtime_kit import assert_same, copy_late, delay, whole
 
 X, STEPS = whole(6, dtype="f4"), 10
 
@@ -58,18 +60,42 @@ def test_threads_on_their_own_streams_and_without_a_context():
     card = Cuda()
     plan = fused.plan(card.put(X), 1.0, True)
     operands = [(card.put(0 * X), card.put(X + number)) for number in range(3)]
-    # They outlive their work. CuPy's pool would take a new stream for a busy one whose handle it has inherited.
-    streams = [card.cupy.cuda.Stream(non_blocking=True) for _ in operands]
 
-    def work(stream, x, late):
-        with stream:
+    def work(x, late):
+        with card.cupy.cuda.Stream(non_blocking=True):
             copy_late(x, late)
             return plan(x, 1.0, True)
 
     with ThreadPoolExecutor(3) as pool:
-        results = [pool.submit(plan, operands[0][1], 1.0, True).result(), *pool.map(work, streams, *zip(*operands))]
+        results = [pool.submit(plan, operands[0][1], 1.0, True).result(), *pool.map(work, *zip(*operands))]
     for result, number in zip(results, [0, 0, 1, 2]):
         assert_same(card.get(result), shifts(X + number, 1.0, True))
+
+
+@pytest.mark.gpu
+def test_a_stream_that_is_dropped_keeps_its_workspace_to_itself_until_its_work_is_done():
+    card = Cuda()
+    plan, operands = fused.plan(card.put(X), 1.0, True), [card.put(X + number) for number in range(6)]
+    gate, handles, streams, results = card.cupy.cuda.Stream(non_blocking=True), [], [], []
+    assert plan.workspace_bytes
+
+    def work(x):
+        with card.cupy.cuda.Stream(non_blocking=True) as stream:
+            order(0, gate.ptr, stream.ptr)  # all then start at once
+            handles.append(stream.ptr)
+            streams.append(weakref.ref(stream))
+            results.append(plan(x, 1.0, True))
+
+    with gate:
+        delay()
+    for x in operands:
+        work(x)
+    were_all_waiting = not gate.done
+    for number, result in enumerate(results):
+        assert_same(card.get(result), shifts(X + number, 1.0, True))
+    assert len(set(handles)) == len(operands) or not were_all_waiting
+    work(operands[0])
+    assert not any(stream() for stream in streams[:-1])
 
 
 @pytest.mark.gpu

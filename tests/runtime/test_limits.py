@@ -130,7 +130,7 @@ def card(monkeypatch):
     card.allocator = card.default.malloc
     runtime = SimpleNamespace(getDevice=int, memGetInfo=lambda: (card.free, 140 * GIB))
     cuda = SimpleNamespace(runtime=runtime, Device=nullcontext, MemoryPool=Pool, MemoryAsyncPool=AsyncPool)
-    cuda.get_current_stream, cuda.get_allocator = None, lambda: card.allocator
+    cuda.get_current_stream, cuda.get_allocator = lambda _: SimpleNamespace(ptr=0), lambda: card.allocator
     cuda.alloc, cuda.Memory = lambda size: SimpleNamespace(mem=card.allocator(size)), bytes
     monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(cuda=cuda, get_default_memory_pool=lambda: card.default))
     torch = SimpleNamespace(cuda=SimpleNamespace(empty_cache=card.torch.free_all_blocks))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
 from operator import attrgetter
@@ -10,7 +11,9 @@ from typing import Any
 from fusec.errors import DeviceError
 from fusec.frontend.casting import dtype_of
 from fusec.runtime.arrays.base import Allocator, Library, NativeLibrary, Strided, adapter
+from fusec.runtime.arrays.cupy_streams import StreamKeeper
 from fusec.runtime.devices.stream_pool import StreamPool
+from fusec.runtime.devices.streams import PER_THREAD
 from fusec.support.scripts import Script
 
 _ARRAY_ADDRESS, _MEMORY_ADDRESS = attrgetter("data.ptr"), attrgetter("ptr")
@@ -32,6 +35,7 @@ class CuPy(NativeLibrary):
         self._unpooled: tuple[Any, int] = None, 0
         """An allocator, and the least size for which it has been seen to call `cudaMalloc`."""
         self._pool: StreamPool | None = None
+        self._keeper = StreamKeeper(device_id)
 
     @staticmethod
     def emit_signature(script: Script, array: str, address: str) -> str:
@@ -49,7 +53,14 @@ class CuPy(NativeLibrary):
 
     def workspace_allocator(self, size: int) -> Allocator:
         allocate = self._pooled if size >= _WORTH_POOLING else self._cupy.cuda.alloc
-        return self._retrying(partial(allocate, size), size), _MEMORY_ADDRESS
+        return self._retrying(partial(self._workspace, allocate, size), size), _MEMORY_ADDRESS
+
+    def _workspace(self, allocate: Callable[[int], Any], size: int) -> Any:
+        """The default streams are never destroyed, and the life of an ExternalStream is not CuPy's to end."""
+        stream = self._current_stream(self.device_id)
+        if stream.ptr > PER_THREAD and isinstance(stream, self._cupy.cuda.Stream):
+            return self._keeper.lend(allocate(size), stream)
+        return allocate(size)
 
     def _pooled(self, size: int) -> Any:
         """Some allocators, such as GPU4PySCF's, do not pool large blocks, and freeing one waits for the whole GPU."""

@@ -11,8 +11,8 @@ from contextlib import contextmanager
 from fusec.errors import FusecValueError
 from fusec.runtime.devices import cuda_driver
 
-LEGACY = 1
-"""The default stream, as the protocols spell it. The CUDA driver also takes 0."""
+LEGACY, PER_THREAD = 1, 2
+"""The default streams, as the protocols spell them. The CUDA driver also takes 0 for the first."""
 _NON_BLOCKING, _WITHOUT_TIMING = 1, 2
 
 _held: deque[tuple[Event, object]] = deque()
@@ -81,6 +81,15 @@ def is_capturing(device_id: int, stream: int) -> bool:
         with cuda_driver.on_device(device_id):
             capture = cuda_driver.call("cuStreamIsCapturing", stream)
     return bool(int(capture))
+
+
+def is_busy(device_id: int, stream: int) -> bool:
+    """Whether the stream has work left. To ask that of a stream which is being captured would spoil its graph."""
+    driver = cuda_driver.bindings()
+    with cuda_driver.on_device(device_id), relaxed_capture():
+        return (
+            is_capturing(device_id, stream) or driver.cuStreamQuery(stream)[0] == driver.CUresult.CUDA_ERROR_NOT_READY
+        )
 
 
 @contextmanager
