@@ -2,7 +2,7 @@
 
 `measure` tunes cases, and adds the time of every candidate to a file. `check` prints the model's error on such a file,
 and its regret: how much slower its favourite plan is than the fastest. `fit` prints the constants that best predict
-the timings, to be pasted into fusec/ir/target/.
+the timings, to be pasted into fusec/ir/target/. It leaves out the suites of fixed cases, which speed is judged on.
 
 The file is gzipped JSON with one line for each case. Its plans have the fields of a tuning record, in the line's
 `format`, which is 1 if it names none.
@@ -44,6 +44,9 @@ from fusec.runtime.execute.routines import Site
 
 STORED = {"cuda": Path(__file__).with_name("timings.jsonl.gz"), "cpu": Path(__file__).with_name("cpu_timings.jsonl.gz")}
 _SEEDED_SUITES = ("unseen", "pairs", "gates")
+_FIXED_SUITES = ("standard", "odd-even", "streams")
+# Hopper's target has the memory of an H100. Timings of another GPU are priced with that one's own.
+_MEMORIES = {"NVIDIA H200": {"memory_rate": 2170, "cache_bytes": 38 << 20}}
 _CPU_ROUNDS = 7
 # How strongly a fit holds each constant to its present value.
 _INERTIA = 0.3
@@ -176,7 +179,8 @@ class PricedCase:
     def __init__(self, row):
         request = request_of(row)
         self.name, self.costs = row["name"], replace(request.target.costs)
-        target = replace(request.target, processors=row["processors"], costs=self.costs)
+        memory = _MEMORIES.get(row.get("gpu"), {})
+        target = replace(request.target, processors=row["processors"], costs=self.costs, **memory)
         self._estimates, self._plans, measured = {}, [], []
         for plan in row["plans"]:
             choices = records.choices_from_json(plan, row.get("format", 1))
@@ -249,7 +253,9 @@ def misfit(case, constants):
 def fit(arguments):
     from scipy.optimize import least_squares
 
-    cases = priced_cases(read_rows(arguments))
+    rows = read_rows(arguments)
+    cases = priced_cases([row for row in rows if row["suite"] not in _FIXED_SUITES])
+    held_out = priced_cases([row for row in rows if row["suite"] in _FIXED_SUITES])
     start = asdict(cases[0].costs)
     start = {name: start[name] for name in arguments.constants or start}
 
@@ -262,8 +268,8 @@ def fit(arguments):
 
     fitted = constants(least_squares(residuals, np.zeros(len(start)), loss="soft_l1", f_scale=0.1, max_nfev=8).x)
     print("\n".join(f"{name}: float = {value:.3g}" for name, value in fitted.items()))
-    print_accuracy({"before": cases}, start)
-    print_accuracy({"after": cases}, fitted)
+    for name, each in {"before": start, "after": fitted}.items():
+        print_accuracy({name: cases} | ({"held out": held_out} if held_out else {}), each)
 
 
 def main(argv=None):

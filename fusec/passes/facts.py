@@ -229,26 +229,28 @@ class Facts:
 
     def axes(self, read: Read | Gather) -> list[Axis]:
         """The axes along which a read moves, fastest first."""
-        return (self._reads.get(id(read)) or self._about(read)).axes
+        return self._reading(read).axes
 
     def order(self, read: Read | Gather) -> list[Index]:
         """The indices of a read, fastest first. A fused index is as fast as the first of its pieces."""
-        return (self._reads.get(id(read)) or self._about(read)).order
+        return self._reading(read).order
 
     def size(self, read: Read | Gather) -> int:
         """The bytes that a read covers."""
-        return (self._reads.get(id(read)) or self._about(read)).size
+        return self._reading(read).size
 
     def contiguous_run(self, read: Read | Gather) -> tuple[Index | None, int]:
         """The index along which a read has stride 1, and how many elements one aligned load may take along it."""
-        return (self._reads.get(id(read)) or self._about(read)).contiguous_run
+        return self._reading(read).contiguous_run
 
     def speed(self, index: Index) -> int:
         """How much of the inputs and outputs runs quickly along an index."""
         return self._locality[index.pieces[0].size]
 
-    def _about(self, read: Read | Gather) -> _Reading:
+    def _reading(self, read: Read | Gather) -> _Reading:
         """Every schedule asks about the same nodes, and hashing one takes as long as answering. So ids are the keys."""
+        if known := self._reads.get(id(read)):
+            return known
         axes = self._axes(read)
         least = {axis.index: axis for axis in sorted(axes, key=lambda axis: -axis.step)}
         order = [axis.index for axis in axes if least[axis.index] is axis]

@@ -68,9 +68,9 @@ class GpuLowering:
     """Hands each operation to `maps`, `sums` or `warpgroups`, after the early loads that are due."""
 
     def __init__(
-        self, nest: Nest, address: Addressing, layouts: Layouts, early: Sequence[EarlyLoad], hints: Sequence[Hint]
+        self, nest: Nest, address: Addressing, layouts: Layouts, early: Sequence[EarlyLoad], wanted: Sequence[Hint]
     ) -> None:
-        self._nest, self._move, self._early, self._hints = nest, Mover(address, layouts), early, hints
+        self._nest, self._move, self._early, self._hints = nest, Mover(address, layouts), early, wanted
 
     def enter(self, loop: Loop | None) -> Iterator[Statement]:
         yield from (prefetch(hint, self._move.address) for hint in self._hints if hint.issuer is loop)

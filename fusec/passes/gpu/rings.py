@@ -163,12 +163,12 @@ class ThreadRing(Ring):
         subscripts = self.fetch.subscripts
         return (Scope("locate", (*self.copying.visit(clamped=True), *subscripts)),) if subscripts else ()
 
-    def _make_ready(self, *then: Statement) -> Body:
-        """Waits for the next stage, finishes its tiles, and `then` makes them visible to the block."""
+    def _make_ready(self, *next_loads: Statement) -> Body:
+        """Waits for the next stage, finishes its tiles, starts any `next_loads`, and makes the tiles visible."""
         produce = self._at(self.current, Scope("produce", (*self.producing.visit(), *self.fetch.produce)))
         move_on = Scope("next fetch", tuple(self.producing.advance()))
         land = (Wait(self.ahead - 1),) if self.fetch.copies else ()  # an older GPU has no such instruction
-        return *land, *((produce, move_on, *then) if self.fetch.produce else ()), self.barrier
+        return *land, *((produce, move_on, *next_loads) if self.fetch.produce else ()), self.barrier
 
     def _load(self) -> Statement:
         return Scope("load ahead", (*self.producing.visit(clamped=True), *self.fetch.loads))
