@@ -103,6 +103,13 @@ def test_a_peer_that_cannot_be_captured_keeps_its_call_time(monkeypatch):
     assert row.notes == ["jax could not be captured: RuntimeError: it synchronises"]
 
 
+def test_the_ternary_peer_is_never_captured(monkeypatch):
+    """Some of its contractions break a capture, and the next call of cuTENSOR then fails too."""
+    monkeypatch.setattr(peers, "_cutensor", lambda steps: Contender(lambda: None, device_us=lambda call, calls: 1.0))
+    steps = task_of_call("chain", fusec.compile("ij,jk,lk"), (A, B, B)).steps
+    assert peers.PEERS["ternary"].prepare(steps).device_us is None
+
+
 def test_the_means_are_over_the_best_and_over_each(tmp_path):
     def row(jit_us):
         calls = {"fusec": 10.0, "jax": 80.0, "ternary": 40.0, "cutensor.jit": jit_us}

@@ -1,13 +1,17 @@
 """The driver as one function: in other processes, and in several threads at once."""
 
 import json
+import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import fusec
+from fusec.codegen.cuda import nvrtc
 from fusec.driver.build import build, forget_all
 from fusec.driver.serialising import deserialise, serialise
 from fusec.driver.toolchains.llvm import LlvmToolchain
@@ -75,6 +79,24 @@ def test_another_process_builds_a_request(target, tmp_path, monkeypatch):
         np.testing.assert_allclose(launcher.run(*values)[0], chain(A, B), rtol=1e-13)
     # The disk cache carries the same artifact to an ordinary call.
     assert [kernel.source for kernel in function.plan(A, B).kernels] == artifact.sources
+
+
+def test_another_process_takes_the_requests_own_nvrtc(tmp_path):
+    """CuPy may have loaded another one than a worker would find, and a kernel is kept under its compiler's version."""
+    pytest.importorskip("cuda.bindings")
+    toolchain, installed = request_of("ij,jk", A, B, target="sm_80").toolchain, Path(nvrtc.location())
+    for file in (installed, *installed.parent.glob("libnvrtc-builtins.so.*")):
+        shutil.copy(file, tmp_path)
+    program = """
+import sys
+from fusec.codegen.cuda import nvrtc
+from fusec.driver.serialising import deserialise
+assert deserialise(sys.argv[1].encode()).compile("__global__ void empty() {}").image
+print(nvrtc.location())
+"""
+    for library, taken in {tmp_path / installed.name: tmp_path / installed.name, tmp_path / "gone": installed}.items():
+        message = serialise(replace(toolchain, library=str(library))).decode()
+        assert Path(run_python("-c", program, message).strip()).samefile(taken)
 
 
 def test_a_request_keeps_its_given_plan_and_its_path():

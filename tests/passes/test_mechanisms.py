@@ -7,6 +7,7 @@ import pytest
 
 from fusec.benchmarking import workloads
 from fusec.ir.integers import reciprocal
+from fusec.ir.lanes import Scope, statements
 from fusec.ir.nest import Contract, operations
 from fusec.ir.nest.printer import show as show_nest
 from fusec.passes.gpu.banks import Pattern, padded_strides, passes
@@ -32,14 +33,15 @@ GPUS = [
 ALL = [*GPUS, pytest.param(on_cpu, TARGETS["avx2"], id="on_cpu")]
 
 
-def as_one_kernel(graph, target, tile=32, way=None, persistent=False, **choices):
+def as_one_kernel(graph, target, tile=32, summed_tile=None, way=None, persistent=False, **choices):
     """All Ops fused, with tiles of up to `tile`, and the indices joined in the `way` of that number."""
     if target.device == "cuda":
         target = replace(target, blocks_per_sm=1)  # so that no kernel spills
     facts = facts_for(graph, target, largest_exact=8)
     assigner, group = Assigner(facts, target, Policy()), fusions(Members.of(graph.ops), facts)[0]
     space = assigner.scheduler.space(group, () if way is None else assigner.scheduler.ways_to_fuse_indices(group)[way])
-    tiles = tuple((index, max([n for n in menu if n <= tile] or menu)) for index, menu in space.menus.items())
+    most = {index: summed_tile for op in space.group.products for index in op.summed if summed_tile}
+    tiles = tuple((i, max([n for n in menu if n <= most.get(i, tile)] or menu)) for i, menu in space.menus.items())
     schedule = replace(next(space.starts()), tiles=tiles)
     if target.device == "cuda":
         index = max(space.group.root.free, key=facts.bound) if persistent else None
@@ -180,6 +182,40 @@ def test_a_triangle_is_enough_only_for_symmetric_and_hermitian_results(
         chain, dtype, "g,ig", {"i": 41, "g": 40}, launch, target, tile=16, blocks_per_processor=blocks
     )
     assert bool(step.nest.scheduler.triangle) == is_mirrored
+
+
+def bent(einsum, w, a):
+    product = einsum("ig,jg->ij", a, a)
+    return product * product + (a[:, 0, None] + a[None, :, 0])
+
+
+def normalised(einsum, w, a):
+    product = einsum("ig,jg->ij", a, a)
+    return product - einsum("ii->", product)
+
+
+@pytest.mark.parametrize(("launch", "target"), GPUS)
+@pytest.mark.parametrize(
+    ("chain", "dtype", "extent", "choices", "is_halved"),
+    [
+        (weighted, "float64", 61, {}, True),
+        (weighted, "float64", 62, {"blocks_per_processor": 16, "threads": 128}, True),
+        (weighted, "float32", 45, {"layout": LayoutChoices(fastest=Side.ROWS)}, True),
+        (weighted, "complex128", 41, {"threads": 256}, True),
+        (weighted, "float16", 56, {}, True),
+        (bent, "float64", 40, {}, True),
+        (normalised, "float64", 40, {}, False),
+        (complex_weights, "complex128", 41, {"threads": 256}, False),
+    ],
+)
+def test_a_symmetric_tile_leaves_out_the_atoms_below_its_diagonal(
+    launch, target, chain, dtype, extent, choices, is_halved
+):
+    graph, arrays = traced(chain, dtype, "g,ig", {"i": extent, "g": 70}, seed=0)
+    program = as_one_kernel(rewritten := rewrite(graph), target, tile=64, summed_tile=16, **choices)
+    check_program(program, graph, rewritten, arrays, launch)
+    labels = {each.label for each in statements(program.kernels[0].kernel.body) if isinstance(each, Scope)}
+    assert ("cell" in labels) == ("mirror" in labels) == is_halved
 
 
 def pair_sum(einsum, b, u, v):

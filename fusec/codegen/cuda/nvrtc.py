@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import re
 import threading
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 from fusec.codegen.cuda import hazards
@@ -28,6 +30,21 @@ def version() -> str:
     """Everything besides the source and the architecture that the machine code depends on."""
     major, minor = _call("nvrtcVersion")
     return f"NVRTC {major}.{minor} build {_build()} {' '.join(_OPTIONS)}"
+
+
+def location() -> str:
+    """The file of the NVRTC that this process uses. One that an array library has loaded comes before any other."""
+    _library()  # it says what to install
+    from cuda.pathfinder import load_nvidia_dynamic_lib
+
+    return load_nvidia_dynamic_lib("nvrtc").abs_path or ""
+
+
+def prefer(path: str) -> None:
+    """Makes this file the NVRTC of a process that has none yet, if this machine has the file."""
+    if not _library.cache_info().currsize and (file := Path(path)).is_file():
+        for each in (*file.parent.glob("libnvrtc-builtins.so.*"), file):
+            ctypes.CDLL(str(each))
 
 
 def architectures() -> list[int]:
@@ -107,9 +124,7 @@ def _library() -> Any:
 
 def _build() -> int:
     """A number that tells NVRTC's builds apart. It reports no patch level, so this is the size of its library."""
-    from cuda.pathfinder import load_nvidia_dynamic_lib
-
-    return os.path.getsize(load_nvidia_dynamic_lib("nvrtc").abs_path or "")
+    return os.path.getsize(location())
 
 
 def _call(function: str, *arguments: Any) -> list[Any]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from fusec.codegen.cuda import hazards, nvrtc, printer
 from fusec.driver.toolchains import Toolchain, module_digest
@@ -17,8 +17,13 @@ from fusec.support.interrupts import uninterrupted
 class CudaToolchain(Toolchain):
     architecture: str
     """The GPU's own architecture, which may be newer than the target."""
+    library: str = field(default_factory=nvrtc.location)
+    """The file of NVRTC. A worker must take the same one, or the calls would never find its kernels."""
     suffix = ".cu"
     _is_warm = False
+
+    def __post_init__(self) -> None:
+        nvrtc.prefer(self.library)
 
     def source(self, kernel: Kernel) -> str:
         return printer.source(kernel)

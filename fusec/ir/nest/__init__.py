@@ -300,7 +300,7 @@ class Nest:
     body: Body
     tiles: Mapping[Index, int]
     symmetry: Symmetry | None = None
-    """The symmetry that a kernel with one result exploits. Its two indices have tiles of one size."""
+    """A symmetry that a kernel with one result can use. Its indices have tiles of one size, and both loops or none."""
     serial: frozenset[Index] = frozenset()
     """The indices along which the store may update an element again. No blocks or lanes may run side by side there."""
     merges: bool = False
@@ -310,11 +310,15 @@ class Nest:
     def grid(self) -> tuple[Index, ...]:
         return self.scheduler.grid
 
-    @cached_property
+    @property
     def mirror(self) -> Map | None:
-        """The store of the tile's mirror image, if there is one."""
-        if not (self.symmetry and self.scheduler.triangle):
-            return None
+        """The `image`, if the grid is a triangle."""
+        return self.image if self.scheduler.triangle else None
+
+    @cached_property
+    def image(self) -> Map:
+        """The store of a symmetric result's tile as its mirror image."""
+        assert self.symmetry
         (left, right), negated = self.symmetry
         (result,), (store,) = self.results, self.stores
         image, value = substitute(result, {left: Affine.of(right), right: Affine.of(left)}), store.value

@@ -105,17 +105,18 @@ class Demands:
 
     def contract(self, contract: Contract) -> Demand:
         covering, in_shared = self.layouts.coverings[contract], self.layouts.in_shared
-        key = covering, self.parts, in_shared.get(contract.left.tile), in_shared.get(contract.right.tile)
-        return self.memo.recall(key, self._contract, covering)
+        share = self.layouts.share(contract)
+        key = covering, share, self.parts, in_shared.get(contract.left.tile), in_shared.get(contract.right.tile)
+        return self.memo.recall(key, self._contract, covering, share)
 
-    def _contract(self, covering: Covering) -> Demand:
+    def _contract(self, covering: Covering, share: float) -> Demand:
         if covering.matrices:
             return self._warpgroups(covering, *covering.matrices)
         atom = covering.atom
         products = prod([size for _, size in atom.digits]) * (1 if atom.instruction else self.target.warp_size)
-        arithmetic = self.warps * covering.instructions * products / atom.rate
+        arithmetic = self.warps * share * covering.instructions * products / atom.rate
         loads, moved = self._operands(covering)
-        issued = covering.instructions * (self.costs.matrix if atom.instruction else 1)
+        issued = share * covering.instructions * (self.costs.matrix if atom.instruction else 1)
         demand = self.of(issued + loads, moved, arithmetic * slowness(atom, self.costs))
         # Each k-step's sums wait for the last one's. Unless k-steps are unrolled in pairs, so do their reads.
         k_steps = count(covering.k_steps)

@@ -19,6 +19,7 @@ from fusec.passes.facts import Facts
 from fusec.passes.gpu.bulk import suits_copy_engine
 from fusec.passes.gpu.coalescing import coalesced
 from fusec.passes.gpu.covering import Arrangement, Covering, cover
+from fusec.passes.gpu.diagonals import Upper, upper_of
 from fusec.passes.gpu.layout_choices import LayoutChoices, Via
 from fusec.passes.gpu.outline import Outline
 from fusec.passes.gpu.schedule import GpuSchedule
@@ -101,6 +102,7 @@ class Layouts:
             ]
         self.warpgroups = [each for each in self.coverings.values() if each.atom.most_columns]
         """The Coverings whose atoms are a warpgroup's."""
+        self.upper = self._upper(nest) if nest.symmetry else None
         self.in_shared = {}
         for tile, uses in self._uses.items():
             key = tile, self._sizes(tile.indices), (writer := self._writers[tile]), *uses
@@ -187,6 +189,14 @@ class Layouts:
         return self.memo.recall(
             self.placements[operation], teams_for, operation.value, self.of[operation], self.threads
         )
+
+    def share(self, operation: Operation) -> float:
+        """The fraction of an operation's tile that is computed."""
+        return self.upper.share if self.upper and operation is self.upper.covering.contract else 1
+
+    def _upper(self, nest: Nest) -> Upper | None:
+        stored = [each for each in self.coverings.values() if each.c == self.of[nest.stores[0]]]
+        return upper_of(nest, stored[-1]) if stored else None
 
     def _arranged(self, choices: LayoutChoices) -> Arrangement:
         """Warpgroups keep to their own rows whenever there are enough, so that no Reduce needs a barrier."""

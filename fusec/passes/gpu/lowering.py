@@ -8,7 +8,7 @@ from dataclasses import replace
 from fusec.errors import CompilerFault
 from fusec.ir.dtypes import DType
 from fusec.ir.expr import Expr
-from fusec.ir.lanes import Barrier, Load, Statement, when
+from fusec.ir.lanes import Barrier, Load, Scope, Statement, when
 from fusec.ir.layout import Layout
 from fusec.ir.nest import Contract, Loop, Nest, Operation, Reduce, Step, Tile
 from fusec.ir.target.gpu import GpuTarget
@@ -91,6 +91,8 @@ class GpuLowering:
             yield sums.add(operation, self._move)
         else:
             yield (maps.fetch if operation.is_fetch else maps.compute)(operation, self._move)
+            if self._move.layouts.upper and operation in self._nest.stores:
+                yield Scope("mirror", (maps.compute(operation, self._move, self._nest.image),))
 
     def finish(self, step: Step) -> Iterator[Statement]:
         return sums.finish(step, self._move)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from fusec.ir import integers as ints
 from fusec.ir.dtypes import DType
-from fusec.ir.expr import Apply, Const, Expr, Var, cast, either, walk
+from fusec.ir.expr import TRUE, Apply, Const, Expr, Var, apply, cast, either, walk
 from fusec.ir.graph import Index, Position, Read, indices_in
 from fusec.ir.lanes import (
     THREAD,
@@ -112,8 +112,23 @@ def _store_result(operation: Map, image: Map, move: Mover) -> Statement:
     ahead = _load_first(operation, image.loads, move)
     common: list[Statement] = []
     _, lets, value = evaluate(operation, move, _with_common_parts(image.value, operation, common, move))
-    store = move.store(image.target, move.layouts.of[operation], lets, value)
+    assert not isinstance(image.target, Tile)
+    wanted = _is_wanted(operation, image is not operation, move)
+    store = move.store_in_memory(image.target, move.layouts.of[operation], lets, value, wanted)
     return Scope("map", (*common, *each_vector(operation, store, move, ahead)))
+
+
+def _is_wanted(store: Map, is_image: bool, move: Mover) -> Expr:
+    """Where only the upper part of a tile is computed, that part is stored, and those images that lie outside it."""
+    if not (upper := move.layouts.upper):
+        return TRUE
+    layout, address = move.layouts.of[store], move.address
+    # A repeat's own steps are constants, so the assembler sees that the other sums are never read.
+    is_computed = upper.has(*[address.steps(Layout((), upper.digits), index) for index in upper.pair])
+    if not is_image:
+        return is_computed
+    row, column = (address.coordinate(layout._replace(vector=()), index) for index in upper.pair)
+    return ints.all_of(is_computed, apply("invert", upper.has(column, row)))
 
 
 def _with_common_parts(expr: Expr, operation: Map, common: list[Statement], move: Mover) -> Expr:

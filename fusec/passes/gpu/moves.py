@@ -102,10 +102,8 @@ class Mover:
         mask = ints.all_of(self.address.owns(layout), self.address.in_tile(layout, tile.indices))
         return Load(self.shared(TileRead(tile, tile.indices), layout), mask)
 
-    def store(self, target: Tile | Access, layout: Layout, prelude: Body, value: Expr) -> Body:
-        """Stores `value` wherever the target lives. `prelude` binds the variables of `value`."""
-        if not isinstance(target, Tile):
-            return self._store_in_memory(target, layout, prelude, value)
+    def store(self, target: Tile, layout: Layout, prelude: Body, value: Expr) -> Body:
+        """Stores `value` wherever the tile lives. `prelude` binds the variables of `value`."""
         stores = []
         if target in self.in_registers:
             stores.append(Store(self.address.slot(self.in_registers[target], layout), value))
@@ -115,10 +113,10 @@ class Mover:
             stores.append(Store(place.source, staged, place.mask))
         return self.lanewise(layout, (*prelude, *stores))
 
-    def _store_in_memory(self, target: Access, layout: Layout, prelude: Body, value: Expr) -> Body:
+    def store_in_memory(self, target: Access, layout: Layout, prelude: Body, value: Expr, wanted: Expr) -> Body:
         is_whole = self.layouts.moves_whole_vectors(target, layout)
         place = self.element(target, layout._replace(vector=()) if is_whole else layout)
-        mask = ints.all_of(self.address.owns(layout), place.mask)
+        mask = ints.all_of(self.address.owns(layout), place.mask, wanted)
         if not is_whole:
             return self.lanewise(layout, (*prelude, Store(place.source, value, mask)))
         vector = self.address.allocate("written", target.dtype, Space.PRIVATE, count(layout.vector))

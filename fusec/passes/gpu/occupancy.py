@@ -111,7 +111,7 @@ def _held_bytes(operation: Operation, layouts: Layouts) -> int:
     layout = layouts.in_registers[tile]
     if isinstance(operation, Reduce):
         layout = layout._replace(vector=layouts.of[operation].vector)
-    return register_bytes(layout, tile.dtype)
+    return round(register_bytes(layout, tile.dtype) * layouts.share(operation))
 
 
 def _live_register_bytes(layouts: Layouts) -> list[int]:

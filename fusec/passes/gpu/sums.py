@@ -16,6 +16,7 @@ from fusec.ir.lanes import (
     Body,
     Buffer,
     Edge,
+    Let,
     Load,
     Mma,
     Pace,
@@ -51,12 +52,21 @@ def multiply(covering: Covering, move: Mover) -> Statement:
     read_a, a = move.load_fragment(left, atom.operands)
     read_b, b = move.load_fragment(right, atom.operands)
     sums = move.in_registers[covering.contract.target]
-    products = address.loops(covering.repeats, _instruction(covering, sums, a, b, move))
+    products = _repeated(covering, _instruction(covering, sums, a, b, move), move)
     if covering.is_unrolled:
         number = Var("k_step", DType.INT32)
         reads = address.decode(number, covering.k_steps) + read_a + read_b
         return KSteps(number, count(covering.k_steps), (a.buffer, b.buffer), reads, products)
     return Scope("contract", address.loops(covering.k_steps, read_a + read_b + products, Pace.SERIAL))
+
+
+def _repeated(covering: Covering, instruction: Body, move: Mover) -> Body:
+    address, upper = move.address, move.layouts.upper
+    if not upper or upper.covering is not covering:
+        return address.loops(covering.repeats, instruction)
+    cell = address.loops(tuple([digit for digit in covering.repeats if digit not in upper.digits]), instruction)
+    counters = [*map(address.counter, upper.digits)]
+    return tuple([Scope("cell", (*map(Let, counters, map(ints.integer, at)), *cell)) for at in upper.cells])
 
 
 def _instruction(covering: Covering, sums: Buffer, a: Ref, b: Ref, move: Mover) -> Body:

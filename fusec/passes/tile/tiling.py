@@ -87,7 +87,7 @@ def nest_around(body: Body, group: Group, tiling: Tiling, facts: Facts, target: 
         arrays = [*group.results, *(read for step in steps for read in step.loads)]
         grid.sort(key=lambda index: -_reuse(index, arrays, tiles, facts, target))
     pair = group.symmetry.pair if group.symmetry and not (tiling.persistent or tiling.stages_result) else ()
-    is_square = looped.issuperset(pair) and len({tiles[index] for index in pair}) == 1
+    is_square = len({(tiles[index], index in looped) for index in pair}) == 1
     # Several blocks would store the same part of a sum that lacks an index of the grid.
     is_shared = any(not set(grid).issubset(op.free) for op in group.mergeable)
     has_loop = any(looped.intersection(op.summed) for op in group.mergeable)
