@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import fusec
+from fusec.runtime.arrays import recycling
 from fusec.runtime.dispatch.dispatcher import Dispatcher
 from fusec.support.caches import BoundedCache
 from tests.kits.runtime_kit import assert_same, whole
@@ -80,3 +81,17 @@ def test_no_array_is_kept_alive():
     arrays = [weakref.ref(each) for each in (a, copy(a), copy(a), copy(a), copy(a, out=out))]
     del a, out
     assert not any(each() is not None for each in arrays)
+
+
+def test_a_large_result_takes_the_memory_of_a_dead_one_but_not_of_one_with_a_view(monkeypatch):
+    monkeypatch.setattr(recycling, "_kept_bytes", lambda: 100 << 20)
+    monkeypatch.setattr(recycling, "_loans", [])
+    a, b, outer = whole(2048), whole(2049, seed=1), fusec.compile("i,j->ij", backend="generated")
+    corner = outer(a, b)[:3].T[:2]
+    address = outer(-a, b).ctypes.data
+    again = outer(2 * a, b)
+    assert again.ctypes.data == address != corner.ctypes.data and len(recycling._loans) == 2
+    assert_same(corner, np.outer(b[:2], a[:3]))
+    assert_same(again, np.outer(2 * a, b))
+    blocks = [weakref.ref(each.base.base.obj) for each in [outer(a, b) for _ in range(5)]]
+    assert [each() is not None for each in blocks] == [False, False, True, True, True]

@@ -13,6 +13,7 @@ from fusec.errors import FusecValueError
 from fusec.frontend.casting import dtype_of
 from fusec.frontend.source import Target
 from fusec.runtime.arrays.base import Allocator, Library, NativeLibrary, Strided
+from fusec.runtime.arrays.recycling import is_recycled, recycled_array
 from fusec.support.scripts import Script
 
 # An ndarray's address is the first field of its C struct, and `array.ctypes.data` takes eight times as long.
@@ -44,6 +45,8 @@ class NumPy(NativeLibrary):
     def allocator(self, dense: Strided) -> Allocator:
         if dense.nbytes > sys.maxsize:
             raise FusecValueError(f"a result of shape {dense.shape} is too large for any memory")
+        if is_recycled(dense.nbytes):
+            return partial(recycled_array, dense), _address_of
         return partial(np.empty, dense.shape, dense.dtype.numpy, dense.order), _address_of
 
 
