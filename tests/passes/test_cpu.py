@@ -12,7 +12,7 @@ import pytest
 import fusec
 from fusec.codegen.llvm import native
 from fusec.ir.dtypes import DType
-from fusec.ir.lanes import Buffer, Load, Prefetch, Space, Store, Transpose, statements
+from fusec.ir.lanes import Buffer, Load, Loop, Prefetch, Space, Store, Transpose, statements
 from fusec.ir.nest import Contract
 from fusec.passes.cpu.blocking import Blocking
 from fusec.passes.cpu.storage import storage_of
@@ -59,7 +59,8 @@ def test_the_passes_of_a_long_sum_go_through_its_running_sums_in_one_run(target,
     blocking = Blocking(step.nest, step.schedule, program.facts, program.target, Memo())
     ((product, micro),) = [each for each in blocking.micro_kernels.items() if isinstance(each[0], Contract)]
     pitch = max(storage_of(blocking)[product.target].strides)
-    assert (pitch - micro.layout._replace(outer=()).reach(micro.along)) * a.itemsize <= program.target.line_bytes
+    walked = micro.layout if micro.passes[0].index == micro.along else micro.layout._replace(outer=())
+    assert (pitch - walked.reach(micro.along)) * a.itemsize <= program.target.line_bytes
     assert_same(plan(a, b), a @ b)
 
 
@@ -120,6 +121,15 @@ def test_a_product_fetches_ahead_only_from_arrays_that_are_too_large_for_the_cac
         return {each.source.buffer for each in statements(step.kernel.body) if isinstance(each, Prefetch)}
 
     assert len(prefetches(1 << 18)) >= 2 and not prefetches(400)
+
+
+@pytest.mark.parametrize("terms", [64, 61])
+def test_a_long_pass_is_cut_into_strips_with_a_burst_of_prefetches_before_each(terms):
+    a, b = whole(9001, terms), whole(terms, 16, seed=1)
+    step, plan = step_of("ik,kj->ij", a, b, target="avx512")
+    strips = [each for each in statements(step.kernel.body) if isinstance(each, Loop) and "strip" in each.var.name]
+    assert any(isinstance(each, Prefetch) for strip in strips for each in statements(strip.body))
+    assert_same(plan(a, b), a @ b)
 
 
 def test_a_stream_fetches_ahead_only_from_an_array_that_is_too_large_for_the_cache():

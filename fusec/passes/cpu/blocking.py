@@ -92,6 +92,13 @@ class Blocking:
         at = access.subscripts[self.fastest_axes[access.tile]] if access.tile in self.fastest_axes else None
         return at if isinstance(at, Index) and access.subscripts.count(at) == 1 else None
 
+    def outgrows_own_cache(self, read: Read) -> bool:
+        """Whether an array is larger than a core's second cache."""
+        return self.facts.size(read) > self.target.l2_bytes
+
+    def outgrows_last_cache(self, read: Read) -> bool:
+        return self.facts.size(read) > self.target.cache_bytes
+
     def widest(self, index: Index | None, accesses: Iterable[Access], width: int) -> int:
         """The most lanes along an index that these accesses can load at once. In main memory, a fused index is
         adjacent only along its first piece."""
@@ -219,7 +226,7 @@ class Blocking:
             crowded = self._short_rows(operation.reads) - {along}
             free = [index for index in order[len(summed) :] if index not in crowded]
             totals = SUMS_IN_FLIGHT if _is_cheap(operation) else 2
-            if free and along in summed and any(self.facts.size(x) > self.target.cache_bytes for x in operation.reads):
+            if free and along in summed and any(map(self.outgrows_last_cache, operation.reads)):
                 totals = min(totals, FILL_BUFFERS)  # each total takes a row of its own
             registers = self._running_sums(free, vector, totals)
         elif along and not crossing and _is_packing(operation):
@@ -241,7 +248,7 @@ class Blocking:
         """The indices that step by less than a page in a large array. Prefetchers lose track of such rows if several
         are read by turns."""
         short: set[Index | None] = set()
-        for read in [each for each in reads if self.facts.size(each) > self.target.l2_bytes]:
+        for read in filter(self.outgrows_own_cache, reads):
             pitch = read.dtype.itemsize
             for axis in self.facts.axes(read):
                 if pitch < _PAGE_BYTES:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 from typing import NamedTuple
 
 from fusec.errors import CompilerFault
@@ -33,7 +34,7 @@ from fusec.ir.layout import Digit, Layout, count
 from fusec.ir.nest import Cases, Contract, Map, Nest, Operation, Reduce, Step, Tile, TileRead, Update
 from fusec.ir.target.cpu import CpuTarget
 from fusec.passes.cpu.blocking import Blocking
-from fusec.passes.cpu.cursors import Cursor
+from fusec.passes.cpu.cursors import Bursts, Cursor
 from fusec.passes.cpu.instructions import work_of
 from fusec.passes.cpu.micro_kernel import Access, MicroKernel, Reach
 from fusec.passes.cpu.polls import polling_each_tile, polling_within
@@ -107,7 +108,7 @@ class CpuLowering:
         if micro := self._blocking.micro_kernels.get(operation):
             rooms = [Let(_room(index), ints.integer(self._within(index), DType.INT64)) for index in _looped(micro)]
             work = partial(self._map, micro) if isinstance(operation, Map) else partial(self._sum, operation, micro)
-            body = self._walk(micro, micro.passes, frozenset(), work, partial(self._bursts, operation))
+            body = self._walk(micro, micro.passes, frozenset(), work, Bursts(self._cursors, operation))
             scope = Scope(type(operation).__name__.lower(), (*rooms, *body))
             yield scope if isinstance(operation, Contract) else polling_within(scope)
 
@@ -123,28 +124,13 @@ class CpuLowering:
 
     # Loops.
 
-    def _bursts(self, issuer: Operation, loops: int) -> Body:
-        return tuple([statement for cursor in self._cursors for statement in cursor.burst(issuer, loops)])
-
     def _walk(
-        self,
-        micro: MicroKernel,
-        digits: Sequence[Digit],
-        known: Inside,
-        work: Callable[[Inside], Body],
-        before: Callable[[int], Body] = lambda loops: (),
+        self, micro: MicroKernel, digits: Sequence[Digit], known: Inside, work: Callable[[Inside], Body], bursts: Bursts
     ) -> Body:
-        """Loops over `digits`. The innermost loop runs without masks for as long as it can, and then with them.
-
-        `before` gives what stands before so many of the loops, counted from the innermost.
-        """
-
-        def body(inside: Inside) -> Body:
-            return *before(0), *work(inside)
-
+        """Loops over `digits`. The innermost loop runs without masks for as long as it can, and then with them."""
         if not digits:
-            return body(known)
-        (first, *others), counter = digits, self._address.counter
+            return work(known)
+        first, counter = digits[0], self._address.counter
         masked, facts = self._masked(micro), self._blocking.facts
         edged = [digit for digit in digits if digit.index in masked and digit.step <= facts.bound(_index(digit))]
         whole: Int = self._trips(first)
@@ -152,11 +138,12 @@ class CpuLowering:
             whole = ints.quotient(self._room(first), first.step)
         if fitting := [self._fits(digit) for digit in edged if digit != first]:
             whole = apply("select", ints.all_of(*fitting), *(ints.integer(each, DType.INT64) for each in (whole, 0)))
-        loops = [counted_loop(counter(first), 0, whole, body(known.union(map(_index, edged))))] if whole != 0 else []
-        loops += [counted_loop(counter(first), whole, self._trips(first), body(known))] if edged else []
-        for inner, digit in enumerate(others, 1):
-            loops = [counted_loop(counter(digit), 0, self._trips(digit), (*before(inner), *loops))]
-        return *before(len(digits)), *loops
+        unmasked = known.union(map(_index, edged))
+        loops = [bursts.within(first, counter(first), whole, work(unmasked))] if whole != 0 else []
+        loops += [counted_loop(counter(first), whole, self._trips(first), work(known))] if edged else []
+        for inner, digit in pairwise(digits):
+            loops = [counted_loop(counter(digit), 0, self._trips(digit), (*bursts.before(inner), *loops))]
+        return *bursts.before(digits[-1]), *loops
 
     def _masked(self, micro: MicroKernel) -> list[Index]:
         """The indices that vectors run along, where one could reach past an array or add terms that are not there."""
@@ -234,7 +221,8 @@ class CpuLowering:
             return (*before, *self._unrolled(layout, each_vector, (*lets, Store(own, total))))
 
         clear = self._unrolled(held, (), (Store(own, identity(reducer, dtype)),))
-        terms = self._walk(micro, [digit for digit in layout.outer if digit.index in micro.summed], inside, add_terms)
+        summed = [digit for digit in layout.outer if digit.index in micro.summed]
+        terms = self._walk(micro, summed, inside, add_terms, Bursts(self._cursors, step))
         if micro.epilogue:
             return (*clear, *terms, *self._map(micro.epilogue, inside, own))
         free = held.along(self._blocking.indices(micro.target))

@@ -11,13 +11,15 @@ from typing import NamedTuple
 from fusec.ir.expr import Expr
 from fusec.ir.graph import Affine, Gather, Index, Read, substitute
 from fusec.ir.integers import ceil_div
+from fusec.ir.layout import Digit
 from fusec.ir.nest import Contract, Loop, Operation
 from fusec.passes.cpu.blocking import Blocking
 from fusec.passes.cpu.instructions import Work
 from fusec.passes.cpu.micro_kernel import Access
 from fusec.passes.facts import run_length
 
-# A core has few buffers for lines that are on their way. On a longer burst it would stall, or drop the rest.
+# A core has few buffers for lines that are on their way, and drops a prefetch that finds none. So bursts are short.
+_USUAL_BURST = 6
 _LONGEST_BURST = 40
 _LONGEST_SEGMENT = 4
 # Bursts that are fewer cycles apart would slow their issuer down.
@@ -34,17 +36,19 @@ _Issuers = tuple[Operation, ...]
 
 
 class Burst(NamedTuple):
-    loops: int
-    """It stands before so many of its issuer's loops over passes, counted from the innermost."""
-    segments: int
+    loop: Digit
+    strip: int
+    """It stands before this loop of its issuer; or if `strip` is not 0, before each run of so many of its trips."""
+    segments: float
+    """How many it fetches on average."""
 
 
 class _Site(NamedTuple):
     """The place of an issuer's bursts. The figures are for one trip of a Lookahead's level."""
 
-    loops: int
+    loop: Digit
+    strip: int
     visits: int
-    cycles: float
 
 
 class Lookahead(NamedTuple):
@@ -71,7 +75,7 @@ def is_streamed(access: Access, blocking: Blocking) -> bool:
     if not isinstance(access, Read) or any(isinstance(operation, Contract) for operation in blocking.micro_kernels):
         return False
     run = run_length(facts.axes(access), blocking.spans)[0] * access.dtype.itemsize
-    return facts.size(access) > blocking.target.cache_bytes and run >= 2 * STREAM_LEAD_BYTES
+    return blocking.outgrows_last_cache(access) and run >= 2 * STREAM_LEAD_BYTES
 
 
 def lookaheads(blocking: Blocking, work: Mapping[Operation, Work]) -> Iterator[Lookahead]:
@@ -80,8 +84,8 @@ def lookaheads(blocking: Blocking, work: Mapping[Operation, Work]) -> Iterator[L
         return
     for (level, issuers), tiles in _wanted(blocking).items():
         depth = blocking.loops[issuers[0]].index(level) + 1 if level else 0
-        sites = {issuer: _site(issuer, work[issuer], depth, blocking) for issuer in issuers}
-        yield from _spread(tiles, sites)
+        calls = {each: prod([blocking.trips[loop.index] for loop in blocking.loops[each][depth:]]) for each in issuers}
+        yield from _spread(tiles, calls, work, blocking)
 
 
 def _wanted(blocking: Blocking) -> dict[tuple[Loop | None, _Issuers], list[Lookahead]]:
@@ -109,7 +113,7 @@ def _wanted(blocking: Blocking) -> dict[tuple[Loop | None, _Issuers], list[Looka
 def _is_worth_fetching(read: Read, blocking: Blocking) -> bool:
     """Whether the array is too large for the core's cache, and two of its tiles are not."""
     facts, cache = blocking.facts, blocking.target.l2_bytes
-    if facts.size(read) <= cache or not facts.memory(read.tensor).is_contiguous:
+    if not blocking.outgrows_own_cache(read) or not facts.memory(read.tensor).is_contiguous:
         return False
     if any(index.fused_from for index in facts.order(read)):  # its rows are not those of any one index
         return False
@@ -134,32 +138,41 @@ def _in_segments(read: Read, level: Loop | None, ahead: Index | None, blocking: 
     return Lookahead(read, level, ahead, ceil_div(length, segments), rows, counts, {}, fraction)
 
 
-def _site(issuer: Operation, work: Work, depth: int, blocking: Blocking) -> _Site:
-    """Where an operation's bursts go, and how often it gets there in one trip of the loop at this depth."""
-    counts = [
-        ceil_div(blocking.spans[index], step) for index, _, step in blocking.micro_kernels[issuer].passes if index
-    ]
-    calls = prod([blocking.trips[loop.index] for loop in blocking.loops[issuer][depth:]])
-    loops, gap = 0, work.cycles / prod(counts)
-    while gap < _SHORTEST_GAP and loops < len(counts):
-        loops, gap = loops + 1, gap * counts[loops]
-    return _Site(loops, calls * prod(counts[loops:]), calls * work.cycles)
+def _site(issuer: Operation, work: Work, calls: int, gap: float, blocking: Blocking) -> _Site:
+    """Where an operation's bursts go so as to be about `gap` cycles apart, and how often it gets there."""
+    digits = blocking.micro_kernels[issuer].layout.outer
+    counts = [ceil_div(blocking.spans[index], step) for index, _, step in digits if index]
+    cycles = work.cycles / prod(counts)
+    if (strips := int(counts[0] * cycles / gap)) > 1:
+        strip = ceil_div(counts[0], strips)
+        return _Site(digits[0], strip, calls * ceil_div(counts[0], strip) * prod(counts[1:]))
+    loops = 1
+    while loops < len(counts) and cycles * prod(counts[:loops]) < _SHORTEST_GAP:
+        loops += 1
+    return _Site(digits[loops - 1], 0, calls * prod(counts[loops:]))
 
 
-def _spread(tiles: Sequence[Lookahead], sites: Mapping[Operation, _Site]) -> Iterator[Lookahead]:
+def _spread(
+    tiles: Sequence[Lookahead], calls: Mapping[Operation, int], work: Mapping[Operation, Work], blocking: Blocking
+) -> Iterator[Lookahead]:
     """Lays the tiles' lines end to end beside the issuers' cycles. An issuer fetches what lies beside it."""
-    busiest = max([site.cycles for site in sites.values()])
-    sites = {issuer: site for issuer, site in sites.items() if site.cycles >= _LEAST_SHARE * busiest}
-    issuer_ends = _ends([site.cycles for site in sites.values()])
-    tile_ends = _ends([prod(tile.counts) * tile.lines for tile in tiles])
-    for tile, (start, end) in zip(tiles, pairwise(tile_ends)):
-        bursts, total, fetched = {}, prod(tile.counts), 0
+    looping = [issuer for issuer in calls if blocking.micro_kernels[issuer].layout.outer]
+    if not (cycles := {issuer: calls[issuer] * work[issuer].cycles for issuer in looping}):
+        return
+    least = _LEAST_SHARE * max(cycles.values())
+    cycles = {issuer: each for issuer, each in cycles.items() if each >= least}
+    lines = [prod(tile.counts) * tile.lines for tile in tiles]
+    gap = max(_SHORTEST_GAP, _USUAL_BURST * sum(cycles.values()) / sum(lines))
+    sites = {issuer: _site(issuer, work[issuer], calls[issuer], gap, blocking) for issuer in cycles}
+    issuer_ends = _ends([*cycles.values()])
+    for tile, (start, end) in zip(tiles, pairwise(_ends(lines))):
+        bursts, total, fetched = {}, prod(tile.counts), 0.0
         for (issuer, site), (first, last) in zip(sites.items(), pairwise(issuer_ends)):
-            due = ceil(total * (min(last, end) - start) / (end - start)) - fetched
-            if due > 0 and first < end:
-                bursts[issuer] = Burst(site.loops, min(ceil_div(due, site.visits), _LONGEST_BURST // tile.lines))
+            due = total * (min(last, end) - start) / (end - start) - fetched
+            if due >= 1 / 2 and first < end:
+                bursts[issuer] = Burst(site.loop, site.strip, min(due / site.visits, _LONGEST_BURST / tile.lines))
                 fetched += bursts[issuer].segments * site.visits
-        yield tile._replace(bursts=bursts, fraction=tile.fraction * min(1, fetched / total))
+        yield tile._replace(bursts=bursts, fraction=tile.fraction * fetched / total)
 
 
 def _ends(lengths: Sequence[float]) -> list[float]:
