@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from fusec.codegen.llvm import native
 from fusec.codegen.llvm.instructions import Emitter, Value, constant, element_type, vector_type
 from fusec.codegen.representation import stored
 from fusec.errors import CompilerFault
@@ -74,6 +75,12 @@ def source(kernel: Kernel) -> str:
     )
 
 
+def _locality() -> int:
+    """LLVM's number for the cache that a prefetch fills. A Zen core is faster with the first, and others take the
+    second, which has more buffers for lines that are on their way."""
+    return 3 if native.host().name.startswith("znver") else 2
+
+
 class _Printer:
     def __init__(self, kernel: Kernel) -> None:
         self.code = Emitter()
@@ -114,9 +121,9 @@ class _Printer:
                 self.store(target, self.expr(expr, scope), mask, scope)
             case lanes.Transpose(target, rows):
                 self.transpose(target.buffer, rows)
-            case lanes.Prefetch(ref):  # for reading, into the second cache, as data
+            case lanes.Prefetch(ref):  # for reading, as data
                 pointer, _ = self.pointer(ref, scope)
-                self.code.call("void", "llvm.prefetch.p0", f"ptr {pointer}", "i32 0", "i32 2", "i32 1")
+                self.code.call("void", "llvm.prefetch.p0", f"ptr {pointer}", "i32 0", f"i32 {_locality()}", "i32 1")
             case lanes.Loop(var, _, Const(int(width)), body, Pace.VECTOR):
                 numbers = ", ".join(f"{element_type(var.dtype)} {lane}" for lane in range(width))
                 self.body(body, scope.inside(var, Value(f"<{numbers}>", var.dtype, width), width))
