@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import fusec
-from fusec.codegen.llvm import native
+from fusec.codegen.llvm import native, printer
 from fusec.ir.dtypes import DType
 from fusec.ir.lanes import Buffer, Load, Loop, Prefetch, Space, Store, Transpose, statements
 from fusec.ir.nest import Contract
@@ -132,6 +132,13 @@ def test_a_long_pass_is_cut_into_strips_with_a_burst_of_prefetches_before_each(t
     assert_same(plan(a, b), a @ b)
 
 
+@pytest.mark.parametrize("processor, instruction", [("znver5", "prefetcht0"), ("sapphirerapids", "prefetcht1")])
+def test_a_prefetch_fills_the_cache_that_suits_the_host(processor, instruction, monkeypatch):
+    step, _ = step_of("ij->j", np.empty((1001, 3001)))
+    monkeypatch.setattr(native, "host", lambda: native.Processor("x86_64-unknown-linux-gnu", processor))
+    assert set(re.findall(r"prefetch\w+", native.assembly(printer.source(step.kernel), native.host()))) == {instruction}
+
+
 def test_a_stream_fetches_ahead_only_from_an_array_that_is_too_large_for_the_cache():
     def prefetches(x):
         step, plan = step_of("ij->j", x)
@@ -148,6 +155,13 @@ def test_a_stream_that_is_read_in_patches_fetches_each_of_its_lines_ahead(row, l
     assert_same(plan(x), x.T)
     loops = innermost_loops(native.assembly(plan.kernels[0].source, PROCESSORS["avx512"][0]))
     assert max(sum("prefetch" in line for line in body) for body in loops) == lines
+
+
+def test_a_chain_of_short_sums_keeps_its_tiles_in_the_first_cache():
+    u, b = whole(40_001, 4, 4, 4), whole(5, 4, seed=1)
+    step, plan = step_of("ezyx,ix,jy,kz->ekji", u, b, b, b, target="avx512")
+    assert step.kernel.shared_bytes <= 32 << 10
+    assert_same(plan(u, b, b, b)[-99:], np.einsum("ezyx,ix,jy,kz->ekji", u[-99:], b, b, b))
 
 
 def test_small_products_fill_the_widest_vectors():

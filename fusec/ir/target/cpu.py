@@ -46,6 +46,8 @@ class CpuCosts:
     unforeseen_byte: float = 0.17
     ramp_bytes: float = 20000
     """A byte from main memory costs `unforeseen_byte` more, until the prefetchers are ahead after about this many."""
+    second_store_byte: float = 0.05
+    """A short pass waits this long for each byte that it stores beyond the first cache."""
     fresh_byte: float = 0.2
     """The operating system clears each page of a large new array."""
 

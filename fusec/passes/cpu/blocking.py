@@ -36,7 +36,7 @@ _FEW_PASSES = 2
 _PAGE_BYTES = 4096
 # More runs of main memory at once than this bring no more lines.
 FILL_BUFFERS = 4
-_LONG_PASS = 32  # terms
+LONG_PASS = 32  # terms
 _PACKED_VECTORS = 4  # in each trip of a loop that packs
 # A larger expression is not worth unrolling over a register block.
 _CHEAP_NODES = 10
@@ -341,7 +341,7 @@ class _Product:
     def __init__(self, contract: Contract, along: Index, blocking: Blocking) -> None:
         self.contract, self.along, facts, target = contract, along, blocking.facts, blocking.target
         # A long pass should take several elements from each line. Of equal sizes, the later index is mostly the faster.
-        is_long = prod([blocking.spans[index] for index in contract.summed]) >= _LONG_PASS
+        is_long = prod([blocking.spans[index] for index in contract.summed]) >= LONG_PASS
         domain = contract.target.indices[::-1] + contract.summed if is_long else contract.domain
         order = sorted(domain, key=lambda index: (index != along, -facts.speed(index)))
         self.roles = roles_of(order, contract.summed, contract.left.subscripts, contract.right.subscripts)

@@ -17,7 +17,7 @@ from fusec.passes.cpu.micro_kernel import MicroKernel
 from fusec.passes.cpu.prefetching import lookaheads
 from fusec.passes.cpu.schedule import CpuSchedule
 from fusec.passes.cpu.stalls import Stalls
-from fusec.passes.cpu.storage import storage_of
+from fusec.passes.cpu.storage import live_bytes, storage_of
 from fusec.passes.facts import Facts
 from fusec.passes.lower.shared_memory import aligned_bytes
 from fusec.passes.roofline import overlapped
@@ -48,14 +48,15 @@ class CpuEstimate(Estimate):
         self.blocking = blocking = Blocking(nest, schedule, facts, target, memo)
         self.work = len(blocking.micro_kernels)
         stored = storage_of(blocking).items()
-        self._tile_bytes = sum([aligned_bytes(storage.length * tile.dtype.itemsize) for tile, storage in stored])
-        self.needs["cache"] = self._tile_bytes / target.tile_bytes
+        self._tile_bytes = {tile: aligned_bytes(storage.length * tile.dtype.itemsize) for tile, storage in stored}
+        self.needs["cache"] = sum(self._tile_bytes.values()) / target.tile_bytes
         self.needs["terms"] = max(map(_single_terms, blocking.micro_kernels.values())) / LONGEST_SINGLE_SUM
 
     def add_up(self, memo: Memo) -> None:
         """Adds up the cycles of all blocks, by how many of the splittable loops are around them."""
         work = work_of(self.blocking)
-        self._stalls = Stalls(self.blocking, self._tile_bytes, lookaheads(self.blocking, work))
+        held, live = sum(self._tile_bytes.values()), live_bytes(self._tile_bytes, self.blocking)
+        self._stalls = Stalls(self.blocking, held, live, lookaheads(self.blocking, work))
         self._cycles = [self.blocks * self.costs.block] + [0.0] * len(self.splittable)
         triangle = self.blocks / prod([self.trips[index] for index in self.nest.grid])
         for operation, micro in self.blocking.micro_kernels.items():
@@ -103,5 +104,4 @@ class CpuEstimate(Estimate):
 
 def _single_terms(micro: MicroKernel) -> float:
     """The number of terms that one float32 total takes."""
-    is_single = micro.value.dtype is DType.FLOAT32
-    return prod([digit.size for digit in micro.layout.outer if digit.index in micro.summed]) if is_single else 0
+    return micro.terms if micro.value.dtype is DType.FLOAT32 else 0

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from enum import Enum
+from math import prod
 from typing import NamedTuple
 
 from fusec.ir.expr import Expr
@@ -58,6 +59,11 @@ class MicroKernel(NamedTuple):
     def passes(self) -> list[Digit]:
         """The loops around its passes, innermost first."""
         return [digit for digit in self.layout.outer if digit.index not in self.summed]
+
+    @property
+    def terms(self) -> int:
+        """The most trips that one pass takes."""
+        return prod([digit.size for digit in self.layout.outer if digit.index in self.summed])
 
     @property
     def parts(self) -> tuple[MicroKernel, ...]:

@@ -9,7 +9,7 @@ from fusec.ir.expr import Expr
 from fusec.ir.graph import Gather, Index, Read
 from fusec.ir.layout import Layout, count
 from fusec.ir.nest import TileRead
-from fusec.passes.cpu.blocking import FILL_BUFFERS, Blocking
+from fusec.passes.cpu.blocking import FILL_BUFFERS, LONG_PASS, Blocking
 from fusec.passes.cpu.micro_kernel import Access, MicroKernel
 from fusec.passes.cpu.prefetching import Lookahead, anonymous
 from fusec.passes.facts import run_length
@@ -23,7 +23,7 @@ _SHORT_ROW_BYTES = 1024
 class Stalls:
     """Prices a kernel's accesses one by one, and keeps totals of what prefetching hides and main memory brings."""
 
-    def __init__(self, blocking: Blocking, held_bytes: int, lookaheads: Iterable[Lookahead]) -> None:
+    def __init__(self, blocking: Blocking, held_bytes: int, live_bytes: int, lookaheads: Iterable[Lookahead]) -> None:
         self._blocking, self._facts, self._target = blocking, blocking.facts, blocking.target
         self._trips, self._held, self._costs = blocking.trips, held_bytes, blocking.target.costs
         self._reads = {
@@ -32,6 +32,8 @@ class Stalls:
         self._prefetched: dict[Access, float] = {each.read: each.fraction for each in lookaheads}
         self._evicted = 1 - self._cached(held_bytes, _FIRST_CACHE_BYTES)
         """The fraction of the tiles that the first cache cannot hold."""
+        self._spilled = max(0, 1 - _FIRST_CACHE_BYTES / max(1, live_bytes))
+        """The same fraction of only those tiles that are needed at once."""
         self._further = self._prices(held_bytes)[0] - self._costs.second_byte
         """The cycles that a byte of those costs beyond one from the second cache."""
         self.hidden_cycles = 0.0
@@ -57,6 +59,8 @@ class Stalls:
         size = prod([self._facts.likely(index) / self._trips[index] for index in indices]) * itemsize
         moved = calls * size * self._evicted
         further = moved * self._further
+        if read is micro.target and micro.summed and micro.terms < LONG_PASS:  # its few terms cannot hide its stores
+            further += calls * size * self._spilled * self._costs.second_store_byte
         if micro.summed and read is not micro.target:
             part = itemsize * prod([d.size for d in micro.layout.vector + micro.layout.registers if d.index in indices])
             again = trips * part

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from fusec.ir.graph import Index
@@ -10,6 +11,7 @@ from fusec.ir.integers import ceil_div
 from fusec.ir.nest import Contract, Operation, Tile, TileRead
 from fusec.passes.cpu.blocking import Blocking
 from fusec.passes.cpu.micro_kernel import MicroKernel, Reach
+from fusec.passes.liveness import Life, peak_bytes
 
 
 class Storage(NamedTuple):
@@ -30,13 +32,32 @@ class _Use(NamedTuple):
 
 
 def storage_of(blocking: Blocking) -> dict[Tile, Storage]:
+    uses = _uses(blocking).items()
+    return {tile: _storage(tile, each, blocking) if tile.indices else Storage((), 1) for tile, each in uses}
+
+
+def live_bytes(sizes: Mapping[Tile, int], blocking: Blocking) -> int:
+    """The most bytes of tiles that are needed at once. The others share their memory, and so take no more cache."""
+    loops = [blocking.loops[operation] for operation in blocking.micro_kernels]
+    steps = {operation: step for step, operation in enumerate(blocking.micro_kernels)}
+    lives = []
+    for tile, uses in _uses(blocking).items():
+        own = [steps[use.operation] for use in uses]
+        # A tile outlives each loop that has only some of its uses.
+        outlived = {loop for step in own for loop in loops[step] if any(loop not in loops[other] for other in own)}
+        own += [step for step, around in enumerate(loops) if not outlived.isdisjoint(around)]
+        lives.append(Life("", sizes[tile], min(own), max(own)))
+    return peak_bytes(lives)
+
+
+def _uses(blocking: Blocking) -> dict[Tile, list[_Use]]:
     uses: dict[Tile, list[_Use]] = defaultdict(list)
     for operation, micro in blocking.micro_kernels.items():
         for part in micro.parts:
             for access in part.reach:
                 if isinstance(access, TileRead):
                     uses[access.tile].append(_Use(operation, part, access))
-    return {tile: _storage(tile, each, blocking) if tile.indices else Storage((), 1) for tile, each in uses.items()}
+    return uses
 
 
 def _storage(tile: Tile, uses: list[_Use], blocking: Blocking) -> Storage:
