@@ -49,7 +49,7 @@ _FIXED_SUITES = ("standard", "odd-even", "streams")
 _MEMORIES = {"NVIDIA H200": {"memory_rate": 2170, "cache_bytes": 38 << 20}}
 _CPU_ROUNDS = 7
 # How strongly a fit holds each constant to its present value.
-_INERTIA = 0.3
+_INERTIA = 1.0
 # A plan counts as chosen in proportion to its estimated speed to this power, which makes the choice smooth.
 _DECISIVENESS, _CHOICE_WEIGHT = 50, 5
 

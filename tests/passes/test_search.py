@@ -190,3 +190,12 @@ def test_a_long_chain_of_tiny_products_is_searched_until_its_short_indices_are_w
 def test_a_path_of_little_arithmetic_is_planned_though_its_steps_move_much():
     last = on_avx2("tensor-product").program.kernels[-1]
     assert last.fused and "vectors along" not in str(last.schedule)
+
+
+@pytest.mark.parametrize("width", [56, 72])
+def test_a_warpgroups_search_starts_from_whole_matrices_and_from_sums_in_registers(width, monkeypatch):
+    pytest.importorskip("cuda.bindings")
+    monkeypatch.setattr(nvrtc, "compile", lambda *_: NO_CODE)
+    a, b, c = np.empty((3, 100, 1024, width), np.float16)
+    explained = fusec.fuse(lambda a, b, c: (a @ b.mT) ** 2 @ c, target="sm_90").plan(a, b, c).explain()
+    assert "wgmma" in explained and "operand in registers" in explained

@@ -17,98 +17,98 @@ class GpuCosts:
     """
 
     # Counts of instructions.
-    load: float = 6.04
-    store: float = 1.47
+    load: float = 6.63
+    store: float = 1.46
     """One access to main memory takes this many, with its address and mask."""
     gather: float = 6.04
-    decode: float = 10.4
+    decode: float = 8.38
     """Each piece of a fused index in an address takes this many."""
     function_call: float = 28.2
-    conversion: float = 5.51
+    conversion: float = 5.24
     """Converting an atom's operand as it is read takes this many."""
-    operation: float = 1.14
+    operation: float = 1.19
     """Each element of a Map or Reduce takes this many, beside its operators."""
-    matrix: float = 0.395
-    loop_step: float = 36
-    block_start: float = 11.7
-    long_code: float = 553
+    matrix: float = 0.401
+    loop_step: float = 33.2
+    block_start: float = 11.6
+    long_code: float = 708
     """A Map or Reduce of this many instructions takes twice as long for each."""
 
     # Counts of cycles.
-    shared_wait: float = 44.4
-    matrix_wait: float = 28.9
-    barrier: float = 76
-    shuffle: float = 24.6
+    shared_wait: float = 46.8
+    matrix_wait: float = 31.9
+    barrier: float = 97.8
+    shuffle: float = 23.8
     block_launch: float = 30.9
-    loaded_line: float = 0.68
-    stored_line: float = 0.454
+    loaded_line: float = 0.429
+    stored_line: float = 0.511
     """The L1 cache is busy this long for each line that an instruction touches."""
 
     # The warps that an SM needs to keep a resource busy.
-    warps_for_arithmetic: float = 4.66
-    warps_for_issue: float = 2.3
+    warps_for_arithmetic: float = 4.81
+    warps_for_issue: float = 2.46
     warps_for_shared: float = 1.77
 
     # The norms in which simultaneous things add up: 1 would be no overlap at all, and infinity a perfect one.
-    overlap: float = 1.99
+    overlap: float = 2.08
     """The norm for an SM's own resources."""
-    fetch_overlap: float = 2.96
+    fetch_overlap: float = 2.47
     """The norm for an SM's resources with the L2 cache."""
-    block_overlap: float = 1.71
+    block_overlap: float = 2.63
     """The norm for the blocks on one SM."""
-    memory_overlap: float = 3.13
+    memory_overlap: float = 2.81
     """The norm for all the SMs with main memory."""
 
     # The bytes that each separate run of memory costs beyond its own, between an SM and the L2 cache.
-    load_run: float = 72.8
-    store_run: float = 6.2
-    ragged: float = 23.2
+    load_run: float = 64.4
+    store_run: float = 6.62
+    ragged: float = 24.2
     """A store that leaves part of a sector unwritten costs this much more."""
 
     # The bytes that each separate run costs beyond its own, between the L2 cache and main memory.
-    load_page: float = 14.4
-    store_page: float = 25
+    load_page: float = 9.3
+    store_page: float = 24.6
     ragged_page: float = 121
-    load_waste: float = 7.76
-    store_waste: float = 12.3
+    load_waste: float = 9.19
+    store_waste: float = 11.9
     """A run costs this much more if its neighbours come too late to find it cached."""
-    torn: float = 145
+    torn: float = 148
     """A run costs this much more if it is evicted before its sectors are whole."""
 
     # Runs cost main memory less when their neighbours are moved at the same time.
-    togetherness: float = 0.221
-    persistent_togetherness: float = 0.132
+    togetherness: float = 0.193
+    persistent_togetherness: float = 0.131
     """A run's cost is divided by the number of such neighbours to this power. Persistent blocks drift apart."""
-    persistent_load: float = 0.273
-    persistent_store: float = 0.409
+    persistent_load: float = 0.276
+    persistent_store: float = 0.417
     """The divisor is this instead, if the neighbour is the next trip of a persistent loop."""
 
     # Factors on the rates and the latency of the GpuTarget.
-    arithmetic: float = 0.863
-    half_arithmetic: float = 0.932
-    scalar_arithmetic: float = 0.831
-    issue: float = 1.04
-    shared: float = 0.678
-    fetch: float = 0.703
-    wait: float = 0.816
-    copy_wait: float = 0.571
-    sent: float = 2.53
-    written: float = 0.981
+    arithmetic: float = 0.907
+    half_arithmetic: float = 0.907
+    scalar_arithmetic: float = 0.763
+    issue: float = 1.02
+    shared: float = 0.77
+    fetch: float = 0.725
+    wait: float = 0.824
+    copy_wait: float = 0.949
+    sent: float = 2.62
+    written: float = 0.911
     """A stored byte takes so many times a loaded one's time: `sent` to the L2 cache, `written` to main memory."""
 
     # Other factors.
-    mirror: float = 0.56
+    mirror: float = 0.553
     """Storing a tile's mirror image takes this fraction of the time of storing the tile."""
-    producing: float = 0.646
+    producing: float = 0.561
     """No product hides this fraction of the work on a staged tile that is computed and not just copied."""
-    two_stages: float = 0.231
+    two_stages: float = 0.211
     """A pipeline of only two stages leaves this fraction of the wait for a tile exposed."""
-    in_flight: float = 0.339
+    in_flight: float = 0.316
     """This fraction of the L1 cache can hold loads that are under way."""
-    straddling: float = 3.21
+    straddling: float = 3.15
     """A run that is out of step with the cache's lines costs this many times the bytes that it could waste."""
-    crowding: float = 0.904
-    open_crowding: float = 0.992
+    crowding: float = 0.651
+    open_crowding: float = 0.985
     """Data in general, and tiles that are being written, take this many times their size in the L2 cache."""
 
     # Kernels with a warpgroup's atom. These are set by hand, and checked against the same timings.

@@ -57,7 +57,9 @@ def lower_kernel(
     kernel, parameters, _ = finished(body, address, offsets, resident)
     if kernel.shared_bytes > target.shared_bytes:
         raise CompilerFault(f"a kernel was thought to fit, but needs {kernel.shared_bytes} bytes of shared memory")
-    keeps_loops = kernel.uses_matrix_units and (surplus_bytes > 0 or has_functions_among_products(body))
+    # Keeping the loops makes some kernels spill, so a small surplus is no reason for it.
+    was_rearranged = surplus_bytes >= _MOST_HIDDEN_BYTES
+    keeps_loops = kernel.uses_matrix_units and (was_rearranged or has_functions_among_products(body))
     room = max(0, register_limit(schedule.threads, resident, target) - occupancy.register_bytes)
     if kernel.uses_matrix_units and not keeps_loops:
         room = min(room, _MOST_HIDDEN_BYTES)

@@ -87,7 +87,7 @@ class GpuSpace(ScheduleSpace[GpuSchedule]):
 
         A permutation also starts from a square that passes through shared memory, and a sum with a small result from
         tiles that spread it over the SMs. Products around a running extreme, or that follow one whose sums
-        are computed again, start with each row in one warp.
+        are computed again, start with each row in one warp. So do any of a warpgroup's that follow each other.
         """
         sizes = self.target.block_sizes
         few, many = sizes[len(sizes) // 4], sizes[len(sizes) // 2]
@@ -97,18 +97,28 @@ class GpuSpace(ScheduleSpace[GpuSchedule]):
         stages = self.stages[len(self.stages) // 2]
         for atom, threads, side, depth in dict.fromkeys(kinds):
             tiles = self._starting_tiles(side, volume=threads * side / 8, depth=depth)
-            yield GpuSchedule(tuple(tiles.items()), threads=threads, atom=atom, stages=stages)
-        if (self.group.weightings or self.group.in_order) and len(self.group.products) > 1:
+            yield self._in_whole_matrices(GpuSchedule(tuple(tiles.items()), threads=threads, atom=atom, stages=stages))
+        has_rows = self.group.weightings or self.group.in_order
+        if len(self.group.products) > 1 and (has_rows or self.warpgroup_atoms):
             tiles = self._starting_tiles(128, volume=16 * many, depth=128)
             last_sum = [op for op in self.group.ops if op.summed][-1]
             tiles |= {index: self._nearest(index, tiles[index] / 2) for index in last_sum.summed}
             layout = LayoutChoices(to_product=Via.REGISTERS)
-            for atom in (fastest, *self.warpgroup_atoms):
-                yield GpuSchedule(tuple(tiles.items()), threads=many, atom=atom, stages=stages, layout=layout)
+            for atom in (fastest, *self.warpgroup_atoms) if has_rows else self.warpgroup_atoms:
+                start = GpuSchedule(tuple(tiles.items()), threads=many, atom=atom, stages=stages, layout=layout)
+                yield self._in_whole_matrices(start)
         if self.atoms == [NO_ATOM] and (tiles := self._crossing_tiles()):
             yield GpuSchedule(tuple(tiles.items()), threads=many, layout=LayoutChoices(to_store=Via.SHARED))
         if self.atoms == [NO_ATOM] and (tiles := self._spread_tiles(few)):
             yield GpuSchedule(tuple(tiles.items()), threads=few)
+
+    def _in_whole_matrices(self, schedule: GpuSchedule) -> GpuSchedule:
+        """A warpgroup's atom takes no tile that cuts its terms, and no move would mend that."""
+        for atom in [each for each in self.target.warpgroup_atoms if each.name == schedule.atom]:
+            for index in [index for op in self.group.products for index in op.summed]:
+                if self._allows(index, size := ceil_div(dict(schedule.tiles)[index], atom.depth) * atom.depth):
+                    schedule = self._with_tile(schedule, index, size)
+        return schedule
 
     def _floor_us(self, products: Sequence[tuple[Atom, float]], moved_bytes: int) -> float:
         return floor_us(
