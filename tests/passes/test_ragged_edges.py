@@ -17,10 +17,12 @@ RAGGED = [
     ("potential-512", sized(ij=498, g=4090)),
     ("potential-512", sized(ij=497, g=4091)),
     ("potential-symmetric", sized(i=301, g=1021)),
+    ("potential-symmetric", sized(i=125, g=40001)),
     ("exchange-64", sized(i=301, j=61, k=63, o=15)),
     ("tensordot", sized(n=7, a=9, b=5, c=13, h=17, w=25)),
     ("stiffness-operator", sized(e=301, xyzi=7, m=6)),
     ("gated-chain", sized(b=3, m=201, l=136, k=40, n=56)),
+    ("gated-chain", sized(b=9, m=1001, l=1000, k=72, n=56)),
     ("periodic-exchange", sized(k=3, pq=37, P=51, o=7)),
     ("reduction", sized(n=7, c=61, h=53, w=55)),
 ]

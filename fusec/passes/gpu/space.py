@@ -113,10 +113,10 @@ class GpuSpace(ScheduleSpace[GpuSchedule]):
             yield GpuSchedule(tuple(tiles.items()), threads=few)
 
     def _in_whole_matrices(self, schedule: GpuSchedule) -> GpuSchedule:
-        """A warpgroup's atom takes no tile that cuts its terms, and no move would mend that."""
+        """A warpgroup's atom takes no tile that cuts its terms or a panel's row, and no one move would mend that."""
         for atom in [each for each in self.target.warpgroup_atoms if each.name == schedule.atom]:
-            for index in [index for op in self.group.products for index in op.summed]:
-                if self._allows(index, size := ceil_div(dict(schedule.tiles)[index], atom.depth) * atom.depth):
+            for index, tile in schedule.tiles:
+                if tile > atom.depth and self._allows(index, size := ceil_div(tile, atom.depth) * atom.depth):
                     schedule = self._with_tile(schedule, index, size)
         return schedule
 
