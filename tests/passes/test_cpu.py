@@ -123,9 +123,9 @@ def test_a_product_fetches_ahead_only_from_arrays_that_are_too_large_for_the_cac
     assert len(prefetches(1 << 18)) >= 2 and not prefetches(400)
 
 
-@pytest.mark.parametrize("terms", [64, 61])
-def test_a_long_pass_is_cut_into_strips_with_a_burst_of_prefetches_before_each(terms):
-    a, b = whole(9001, terms), whole(terms, 16, seed=1)
+@pytest.mark.parametrize("dtype, terms", [("float64", 64), ("float64", 61), ("complex128", 61)])
+def test_a_long_pass_is_cut_into_strips_with_a_burst_of_prefetches_before_each(dtype, terms):
+    a, b = whole(9001, terms, dtype=dtype), whole(terms, 16, dtype=dtype, seed=1)
     step, plan = step_of("ik,kj->ij", a, b, target="avx512")
     strips = [each for each in statements(step.kernel.body) if isinstance(each, Loop) and "strip" in each.var.name]
     assert any(isinstance(each, Prefetch) for strip in strips for each in statements(strip.body))

@@ -67,7 +67,7 @@ class Bursts:
         return tuple([statement for cursor, burst in own for statement in cursor.burst(burst.segments)])
 
     def within(self, loop: Digit, counter: Var, trips: Int, body: Body) -> Statement:
-        """Makes an innermost loop, which is cut into strips if there are bursts to stand between them."""
+        """Makes a loop, which is cut into strips if there are bursts to stand between them."""
         own = [(cursor, burst) for cursor, burst in self._bursts.items() if burst.loop == loop and burst.strip]
         if not own:
             return counted_loop(counter, 0, trips, body)

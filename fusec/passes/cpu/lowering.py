@@ -142,7 +142,7 @@ class CpuLowering:
         loops = [bursts.within(first, counter(first), whole, work(unmasked))] if whole != 0 else []
         loops += [counted_loop(counter(first), whole, self._trips(first), work(known))] if edged else []
         for inner, digit in pairwise(digits):
-            loops = [counted_loop(counter(digit), 0, self._trips(digit), (*bursts.before(inner), *loops))]
+            loops = [bursts.within(digit, counter(digit), self._trips(digit), (*bursts.before(inner), *loops))]
         return *bursts.before(digits[-1]), *loops
 
     def _masked(self, micro: MicroKernel) -> list[Index]:

@@ -142,14 +142,11 @@ def _site(issuer: Operation, work: Work, calls: int, gap: float, blocking: Block
     """Where an operation's bursts go so as to be about `gap` cycles apart, and how often it gets there."""
     digits = blocking.micro_kernels[issuer].layout.outer
     counts = [ceil_div(blocking.spans[index], step) for index, _, step in digits if index]
-    cycles = work.cycles / prod(counts)
-    if (strips := int(counts[0] * cycles / gap)) > 1:
-        strip = ceil_div(counts[0], strips)
-        return _Site(digits[0], strip, calls * ceil_div(counts[0], strip) * prod(counts[1:]))
-    loops = 1
-    while loops < len(counts) and cycles * prod(counts[:loops]) < _SHORTEST_GAP:
-        loops += 1
-    return _Site(digits[loops - 1], 0, calls * prod(counts[loops:]))
+    cycles = [work.cycles / prod(counts[place + 1 :]) for place in range(len(counts))]
+    place = next((place for place, each in enumerate(cycles) if each >= _SHORTEST_GAP), len(counts) - 1)
+    strip = ceil_div(counts[place], max(1, int(cycles[place] / gap)))
+    strips = ceil_div(counts[place], strip)
+    return _Site(digits[place], strip if strips > 1 else 0, calls * strips * prod(counts[place + 1 :]))
 
 
 def _spread(
