@@ -148,6 +148,15 @@ def test_a_stream_fetches_ahead_only_from_an_array_that_is_too_large_for_the_cac
     assert prefetches(whole(1001, 3001)) and not prefetches(whole(101, 3001))
 
 
+def test_a_stream_fetches_ahead_the_lines_of_a_large_result():
+    a, b = whole(1001), whole(3001, seed=1)
+    step, plan = step_of("i,j->ij", a, b)
+    body = [*statements(step.kernel.body)]
+    (fetched,) = {each.source.buffer for each in body if isinstance(each, Prefetch)}
+    assert fetched in {each.target.buffer for each in body if isinstance(each, Store)}
+    assert_same(plan(a, b), np.outer(a, b))
+
+
 @pytest.mark.parametrize("row, lines", [(8, 8), (12, 16)])
 def test_a_stream_that_is_read_in_patches_fetches_each_of_its_lines_ahead(row, lines):
     x = whole(3 * 2**20 // row, row)

@@ -279,7 +279,9 @@ class CpuLowering:
         layout, address, reach = micro.layout, self._address, micro.reach[access]
         if reach in (Reach.VECTOR, Reach.BROADCAST):
             place = self._place(access, layout, inside, is_store)
-            return _Moved(place, () if is_store or reach is Reach.BROADCAST else self._hint(access, layout, inside))
+            # Patches store to many rows by turns, and hints at all of those slow them down.
+            is_hinted = reach is Reach.VECTOR and not (is_store and micro.crossing)
+            return _Moved(place, self._hint(access, layout, inside) if is_hinted else ())
         ours = micro.patch if reach is Reach.PATCH else Layout(layout.vector)
         theirs = Layout(ours.registers, ours.vector)
         buffer = address.allocate("patch", access.dtype, Space.PRIVATE, ours.slots)

@@ -70,7 +70,7 @@ class Lookahead(NamedTuple):
 
 
 def is_streamed(access: Access, blocking: Blocking) -> bool:
-    """Whether a kernel without products reads a large array in runs so long that a load can hint at a later one."""
+    """Whether a kernel without products goes through a large array in runs so long that it can hint at later lines."""
     facts = blocking.facts
     if not isinstance(access, Read) or any(isinstance(operation, Contract) for operation in blocking.micro_kernels):
         return False
