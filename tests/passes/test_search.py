@@ -199,3 +199,10 @@ def test_a_warpgroups_search_starts_from_whole_matrices_and_from_sums_in_registe
     a, b, c = np.empty((3, 100, 1024, width), np.float16)
     explained = fusec.fuse(lambda a, b, c: (a @ b.mT) ** 2 @ c, target="sm_90").plan(a, b, c).explain()
     assert "wgmma" in explained and "operand in registers" in explained
+
+
+def test_the_parts_of_one_array_fill_the_cache_as_separate_arrays_do(priced):
+    shape = 2048, 1024
+    parts = program_of(lambda a: a[0] * a[1] + a[2] * a[3], (4, *shape))
+    arrays = program_of(lambda a, b, c, d: a * b + c * d, *[shape] * 4)
+    assert parts.microseconds == pytest.approx(arrays.microseconds, rel=0.05)

@@ -8,7 +8,7 @@ from itertools import takewhile
 from math import ceil, prod
 from typing import NamedTuple
 
-from fusec.ir.graph import Index, Read
+from fusec.ir.graph import Index, Read, Tensor
 from fusec.ir.layout import Layout, count
 from fusec.ir.nest import Access, Loop, Map, Nest, Reduce
 from fusec.ir.target.gpu import GpuTarget
@@ -99,7 +99,7 @@ class Traffic:
 
     def memory_cycles(self) -> float:
         """The whole kernel's time in main memory. What is wanted again is cached if little was touched in between."""
-        total = sum({stream.access.tensor.name: stream.size for stream in self._streams}.values())
+        total = self.layouts.memo.recall(self.nest.body, self._touched_bytes)
         parts: dict[Hashable, dict[Loop | None, float]] = defaultdict(dict)
         for stream in self._streams:
             passes = parts[stream.part]
@@ -110,6 +110,14 @@ class Traffic:
             if later := sorted([size for loop, size in passes.items() if loop])[:-1]:
                 missed += sum(later) * eviction(self._running_bytes(total), self.target)
         return missed * eviction(total, self.target) / self.target.memory_rate
+
+    def _touched_bytes(self) -> int:
+        """Different parts of one array, such as `a[0]` and `a[1]`, each count, as far as the array has room."""
+        parts: dict[Tensor, dict[Hashable, int]] = defaultdict(dict)
+        for stream in self._streams:
+            parts[stream.access.tensor][stream.part] = stream.size
+        room = {tensor: self.facts.elements(tensor) * tensor.dtype.itemsize for tensor in parts}
+        return sum([min(sum(sizes.values()), room[tensor]) for tensor, sizes in parts.items()])
 
     def _running_bytes(self, total: float) -> float:
         """What the blocks that run together touch between one of their passes over an array and the next."""
