@@ -62,12 +62,12 @@ def test_indices_of_four_values_fill_a_products_vectors(target, lanes):
 
 def test_a_tile_is_not_padded_to_the_patches_that_fill_it():
     a, b = whole(40_000, 5, 5), whole(40_000, 5, 5, seed=1)
-    plan = fusec.compile("eik,ekj->eij", target="avx512", backend="generated").plan(a, b)
+    plan = fusec.compile("eik,ejk->eij", target="avx512", backend="generated").plan(a, b)
     blocking = blocking_of(plan)
     assert any(micro.crossing for micro in blocking.parts)
     for tile, storage in storage_of(blocking).items():
         assert storage.length < 1.3 * prod(map(blocking.longest, tile.indices))
-    assert_same(plan(a, b), a @ b)
+    assert_same(plan(a, b), a @ b.mT)
 
 
 def test_a_patch_stays_within_a_panel():
