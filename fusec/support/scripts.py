@@ -24,6 +24,12 @@ class Script:
         self.objects.append(value)
         return f"k{len(self.objects) - 1}"
 
+    def branch(self) -> Script:
+        """A script for lines that will join these later. It numbers its objects among these."""
+        other = Script(self.parameters)
+        other.objects = self.objects
+        return other
+
     def split(self, text: str) -> tuple[str, Any]:
         """An expression as what only a run can tell, which may be nothing, and the objects that are added to it."""
         rest, _, last = text.rpartition(" + ")
@@ -51,9 +57,14 @@ class Script:
         return function
 
     def function_on_globals(self, *last_lines: str) -> Callable[..., Any]:
-        """The same function with the objects as its globals, which Numba takes to be constants."""
+        """The same function with the objects as its globals, which Numba takes to be constants.
+
+        It takes more memory, but a call does not copy the objects to its frame.
+        """
         make = _compiled(0, (*self.parameters,), (*self.lines, *last_lines))
-        return FunctionType(make.__code__, {f"k{number}": each for number, each in enumerate(self.objects)})()
+        function = FunctionType(make.__code__, {f"k{number}": each for number, each in enumerate(self.objects)})()
+        function.__code__ = function.__code__.replace()  # Python notes within the code where it finds each global
+        return function
 
 
 def disable(function: Callable[..., Any]) -> None:

@@ -225,6 +225,15 @@ class NativeLibrary(Library):
         """Adds a line that sets `address`, and emits all else about the array that a bound call depends on."""
 
     @staticmethod
+    def emit_likeness(script: Script, arrays: Sequence[tuple[str, str, Any]]) -> str:
+        """Emits a quicker test that several arrays have their examples' signatures, or nothing if there is none.
+
+        Each is given as its variable, that of its address, and its example. The test may fail for arrays that are
+        alike. Where it holds, it has set the addresses, and none is 0.
+        """
+        return ""
+
+    @staticmethod
     def emit_modes(script: Script) -> str:
         """Emits the library's global settings that a bound call depends on, or nothing if there are none."""
         return ""

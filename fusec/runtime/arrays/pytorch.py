@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from typing import Any
@@ -44,6 +45,21 @@ class PyTorch(NativeLibrary):
         ]
         layout = f"{array}.device, {array}.dtype, {array}_shape, {array}_strides"
         return f"{layout}, {array}.is_conj(), {array}.is_neg(), not {address}, {is_tracked}"
+
+    @staticmethod
+    def emit_likeness(script: Script, arrays: Sequence[tuple[str, str, Any]]) -> str:
+        """PyTorch's compiler compares layouts, dtypes, devices, lazy views and `requires_grad` in native code."""
+        torch, (names, _, examples) = sys.modules["torch"], zip(*arrays)
+        if not all(each.data_ptr() for each in examples):
+            return ""
+        guards = torch._C._dynamo.guards.TensorGuards(*examples, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        tests = [f"{script.name(guards.check)}({', '.join(names)})"]
+        tests.append(f"{script.name(torch.autograd.forward_ad)}._current_level < 0")
+        if any(each.requires_grad for each in examples):
+            tests.append(f"not {script.name(torch.is_grad_enabled)}()")
+        for name, address, example in arrays:
+            tests.append(f"({address} := {name}.data_ptr()) and {address} & 15 == {example.data_ptr() & 15}")
+        return " and ".join(tests)
 
     @staticmethod
     def emit_modes(script: Script) -> str:

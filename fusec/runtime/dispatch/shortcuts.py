@@ -45,13 +45,9 @@ class Body:
         script = Script(["arguments"], self._objects)
         if tests := [f"    {line}" for probe in probes for line in probe(script)]:
             script.lines += ["try:", *tests, "except Exception: return"]
-        differs, key, values = guard(script, examples, given, owner, self._outs)
         handover = script.name(_Handover(calls))
-        script.lines += [
-            f"if {differs}: return {handover}.run({key}, {values}, arguments)",
-            f"{handover}.previous = None",
-        ]
-        shortcut = script.function(*self._lines)
+        guard(script, examples, given, (owner, self._outs), f"{handover}.run")
+        shortcut = script.function_on_globals(f"{handover}.previous = None", *self._lines)
         self._shortcuts.add(weakref.ref(shortcut, self._shortcuts.discard))
         if self._is_retired:  # another thread has swapped the launches, and may not have seen this shortcut
             disable(shortcut)

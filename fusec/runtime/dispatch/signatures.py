@@ -46,33 +46,57 @@ def _signer(kinds: tuple[type, ...]) -> Callable[..., Any]:
     return script.function(f"return (owner, outs, {script.name(kinds)}, {parts}), ({_listed('v', kinds)})")
 
 
-def guard(script: Script, examples: Sequence[Any], given: int, owner: object, outs: int | None) -> tuple[str, str, str]:
-    """Adds lines that give None unless the script's `arguments` have the types of the first `given` examples.
+def guard(script: Script, examples: Sequence[Any], given: int, head: tuple[object, int | None], other: str) -> None:
+    """Adds lines that set each `v`, and go on only if the script's `arguments` have the examples' signature.
 
-    The other examples are captured values, which stay the same. Emits three expressions: whether the signature differs
-    from the examples', the key, and the values.
+    All but the first `given` examples are captured values, which stay the same. Arguments of other types give None. For
+    any other signature, the lines give `other(key, values, arguments)`, where the key starts with `head`.
     """
     kinds = (*map(type, examples),)
     checks = [f"type(a{position}) is not {script.name(kind)}" for position, kind in enumerate(kinds[:given])]
     script.lines += [f"if len(arguments) != {given}: return", f"[{_listed('a', kinds[:given])}] = arguments"]
     script.lines.append(f"if {' or '.join(checks) or False}: return")
     script.lines += [f"a{position} = {script.name(examples[position])}" for position in range(given, len(kinds))]
-    parts, addresses = _read_arguments(script, kinds)
-    differences = [*_emit_other_parts(script, examples, parts), *_emit_other_twins(examples, addresses)]
+    reading = script.branch()
+    parts, addresses = _read_arguments(reading, kinds)
+    of_all = [*_emit_other_twins(examples, addresses)]
     if modes := _emit_modes(script, kinds):
-        differences.append(f"({modes},) != {script.name(_present_modes(kinds))}")
-    key = f"(*{script.name((owner, outs, kinds))}, {_joined(script, parts, addresses, modes)})"
-    return " or ".join(differences) or "False", key, f"({_listed('v', kinds)})"
+        of_all.append(f"({modes},) != {script.name(_present_modes(kinds))}")
+    changeable = {at: emitted for at, emitted in parts.items() if at < given or at in addresses}
+    differences = dict(_emit_other_parts(script, examples, changeable))
+    key = f"(*{script.name((*head, kinds))}, {_joined(script, parts, addresses, modes)})"
+    differs = " or ".join([*differences.values(), *of_all]) or False
+    reading.lines.append(f"if {differs}: return {other}({key}, ({_listed('v', kinds)}), arguments)")
+    if not (are_alike := _emit_native_test(script, examples, addresses)):
+        script.lines += reading.lines
+        return
+    script.lines += [f"v{at} = a{at}" for at in range(len(kinds)) if at not in addresses]
+    others = [differs for at, differs in differences.items() if at not in addresses]
+    with script.block(f"if {' or '.join([f'not ({are_alike})', *others, *of_all])}:"):
+        script.lines += reading.lines
 
 
-def _emit_other_parts(script: Script, examples: Sequence[Any], parts: dict[int, str]) -> Iterator[str]:
+def _emit_native_test(script: Script, examples: Sequence[Any], addresses: dict[int, str]) -> str:
+    """Emits a test of all arrays at once, if their library has one. Where it holds, it has set their addresses."""
+    kinds = {type(examples[at]) for at in addresses}
+    libraries = {library_of(kind) for kind in kinds}
+    if len(libraries) != 1 or not (library := libraries.pop()) or any(issubclass(kind, Sealed) for kind in kinds):
+        return ""
+    firsts: dict[int, int] = {}
+    first_of = {at: firsts.setdefault(id(examples[at]), at) for at in addresses}
+    are_alike = library.emit_likeness(script, [(f"a{at}", addresses[at], examples[at]) for at in firsts.values()])
+    repeats = [f"a{at} is a{first} and (v{at} := v{first})" for at, first in first_of.items() if at != first]
+    return are_alike and " and ".join([are_alike, *repeats])
+
+
+def _emit_other_parts(script: Script, examples: Sequence[Any], parts: dict[int, str]) -> Iterator[tuple[int, str]]:
     """Emits, for each argument, whether its part differs from its example's. A repeated operand is read only once."""
     firsts: dict[int, int] = {}
     for at, emitted in parts.items():
         expected = _own_parts(examples[at])
         first = firsts.setdefault(id(examples[at]), at)
         differs = f"({emitted},) != {script.name(expected)}"
-        yield differs if first == at else f"a{at} is not a{first} and {differs}"
+        yield at, differs if first == at else f"a{at} is not a{first} and {differs}"
 
 
 def _own_parts(example: Any) -> tuple[Any, ...]:
@@ -104,7 +128,9 @@ def _emit_other_twins(examples: Sequence[Any], addresses: dict[int, str]) -> Ite
     for at, emitted in addresses.items():
         if (first := firsts.setdefault(describe(examples[at]).address, emitted)) != emitted:
             yield f"{emitted} != {first}"
-    if len(firsts) > 1:
+    if len(firsts) == 2:  # a set takes longer
+        yield " == ".join(firsts.values())
+    elif len(firsts) > 2:
         yield f"len({{{', '.join(firsts.values())}}}) < {len(firsts)}"
 
 

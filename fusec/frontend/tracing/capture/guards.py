@@ -21,6 +21,8 @@ from fusec.support.scripts import Script
 _MAX_OUTLINES = 8192
 _UNCOMPARED = (tuple, list, dict, MethodType)
 """Only `is` can tell two equal ones of these apart."""
+_OF_EVERY_FUNCTION = ("__code__", "__defaults__", "__kwdefaults__", "__globals__")
+"""Every call reads these, and a dot is quicker than `getattr`. A user's own names never become source."""
 _Part = list[tuple[int, Callable[[Any], Any]]]
 """A part of an outline: slots, each with its reader."""
 
@@ -159,6 +161,9 @@ class Guard:
 def _emit_read(slot: int, read: Read, name: Callable[[Any], str], is_again: bool) -> str:
     if read.function is None:
         return f"given[{slot - 1}]" if slot else "v0"
+    if read.function is getattr and not is_again and len(read.operands) == 2 and type(read.operands[0]) is Slot:
+        if (attribute := read.operands[1]) in _OF_EVERY_FUNCTION:
+            return f"v{read.operands[0]}.{attribute}"
     operands = ", ".join(f"v{each}" if type(each) is Slot else name(each) for each in read.operands)
     return f"{name(once)}(outcomes, {name(read)}, {operands})" if is_again else f"{name(read.function)}({operands})"
 
