@@ -102,6 +102,8 @@ class _Architecture(NamedTuple):
     """The rows and the rate of `mma.sync`, where it is of use."""
     wgmma_rate: int = 0
     """The rate of `wgmma` on halves. Only Hopper has it."""
+    cluster_sizes: tuple[int, ...] = ()
+    """Later GPUs have clusters too, but only Hopper's have been measured."""
     costs: GpuCosts = GpuCosts()
     """An architecture that has not been calibrated takes Hopper's constants."""
 
@@ -115,7 +117,7 @@ _ARCHITECTURES = {
     86: _Architecture(128, 128, 240, 90, 256),
     87: _Architecture(192, 128, 900, 90, 1024),
     89: _Architecture(128, 128, 240, 90, 256),
-    90: _Architecture(256, 128, 1650, 98, 1250, (16, 128), wgmma_rate=2048),
+    90: _Architecture(256, 128, 1650, 98, 1250, (16, 128), wgmma_rate=2048, cluster_sizes=(2, 4, 8)),
     100: _Architecture(256, 128, 2800, 98, 1024, (16, 64)),
     103: _Architecture(256, 128, 2800, 98, 1024),
     110: _Architecture(256, 128, 2800, 98, 1024),
@@ -182,6 +184,7 @@ def device_target(name: str, device: GpuFigures) -> GpuTarget:
         processors=device.multiprocessors,
         warp_size=32,
         block_sizes=(64, 128, 256, 512),
+        cluster_sizes=architecture.cluster_sizes,
         threads_per_sm=device.threads,
         blocks_per_sm=device.blocks,
         vector_bytes=16,

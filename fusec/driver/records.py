@@ -169,6 +169,7 @@ def _choice_as_json(choice: StepChoice | None) -> dict[str, Any]:
         fields |= {"threads": choice.threads, "atom": choice.atom, "stages": choice.stages}
         fields["persistent"] = choice.persistent.name if choice.persistent else None
         fields["layout"] = {name: str(value) for name, value in choice.layout._asdict().items()}
+        fields |= {"cluster": choice.cluster} if choice.cluster > 1 else {}
     elif isinstance(choice, CpuSchedule):
         fields["vectors"] = [index.name for index in choice.vectors]
     return fields
@@ -198,6 +199,7 @@ def _choice_from_json(fields: dict[str, Any], place: str, version: int) -> StepC
         stages=_count(field("stages", int)),
         persistent=_index_named(persistent) if persistent else None,
         layout=LayoutChoices(Via(to_store), Via(to_product), Side(fastest)),
+        cluster=_count(field("cluster", int)) if "cluster" in fields else 1,
     )
 
 

@@ -194,6 +194,11 @@ class Facts:
         order = dict(self.orders).get(tensor) or sorted(axes, key=lambda a: (-self._locality[tensor.shape[a]], -a))
         return Memory(tuple(order), bool(order), self.extents[tensor.shape[order[0]]].multiple if order else 1)
 
+    @cached_property
+    def work(self) -> tuple[int, int]:
+        """The likely points of all Ops, and bytes of all inputs and outputs."""
+        return self._likely_points, sum([self.elements(tensor) * tensor.dtype.itemsize for tensor, _ in self.arrays])
+
     def with_splits(self, splits: Mapping[Index, int], partials: Mapping[Tensor, Tensor]) -> Facts:
         """The facts with a size for each loop that is split so many ways.
 

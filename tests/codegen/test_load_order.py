@@ -53,10 +53,10 @@ def test_a_thread_starts_all_its_loads_before_its_first_store(function, second):
 
 
 def test_a_row_that_fits_in_registers_is_loaded_once_for_all_its_readers():
-    def rescaled(rows):
-        centred = rows - rows.mean(axis=1, keepdims=True)
-        return centred / abs(centred).max(axis=1, keepdims=True)
+    def softmax(scores):
+        weights = np.exp(scores - scores.max(axis=1, keepdims=True))
+        return weights / weights.sum(axis=1, keepdims=True)
 
-    (listing,) = listings(rescaled, "sm_90", np.empty((16384, 1024), np.float32))
+    (listing,) = listings(softmax, "sm_90", np.empty((16384, 1024), np.float32))
     opcodes = list(map(opcode, listing))
     assert opcodes.count("LDG") == opcodes.count("STG")

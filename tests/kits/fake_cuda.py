@@ -268,12 +268,14 @@ class Exported(np.ndarray):
 
 
 class ndarray:
-    def __init__(self, shape, dtype=float, memptr=None, strides=None, order="C"):
+    def __new__(cls, shape, dtype=float, memptr=None, strides=None, order="C"):
+        self = super().__new__(cls)
         self.data = memptr or alloc(int(np.prod(shape)) * np.dtype(dtype).itemsize)
         offset = self.data.ptr - self.data.memory.ctypes.data
         self.host = np.ndarray(shape, dtype, self.data.memory, offset, strides, order)
         for name in ("shape", "dtype", "strides", "size", "itemsize", "nbytes", "ndim", "flags"):
             setattr(self, name, getattr(self.host, name))
+        return self
 
     def __array__(self, *_, **__):
         raise TypeError("Implicit conversion to a NumPy array is not allowed")

@@ -119,9 +119,12 @@ def random_choice(space, chooser, largest_tile, tries=20, **fixed):
         # The emulator takes its time over each trip.
         if choice.excess <= 1 and cost.blocks <= 64 and prod(cost.trips.values()) <= 600:
             blocks = chooser.choice([0, 3, 40])
-            return choice._replace(
-                schedule=replace(choice.schedule, blocks_per_processor=blocks if cost.splits(blocks) else 0)
-            )
+            schedule = replace(choice.schedule, blocks_per_processor=blocks if cost.splits(blocks) else 0)
+            if space.target.device == "cpu":
+                return choice._replace(schedule=schedule)
+            cluster = 1 if schedule.blocks_per_processor or not cost.for_clusters else [2, 4, 8, 1][cost.work % 4]
+            schedule = replace(schedule, cluster=cluster)
+            return choice._replace(schedule=schedule) if space.cost(schedule).needs["shared memory"] <= 1 else None
     return None
 
 

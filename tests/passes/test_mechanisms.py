@@ -10,9 +10,11 @@ from fusec.ir.integers import reciprocal
 from fusec.ir.lanes import Scope, statements
 from fusec.ir.nest import Contract, operations
 from fusec.ir.nest.printer import show as show_nest
+from fusec.passes.gpu import cost
 from fusec.passes.gpu.banks import Pattern, padded_strides, passes
 from fusec.passes.gpu.layout_choices import LayoutChoices, Side, Via
 from fusec.passes.gpu.layouts import Layouts
+from fusec.passes.plan.binding import bind
 from fusec.passes.plan.choices import Policy
 from fusec.passes.plan.kernel_or_library import Assigner
 from fusec.passes.plan.planner import assemble
@@ -23,7 +25,7 @@ from fusec.passes.schedule.memo import Memo
 from fusec.passes.tile.fusion import fusions
 from fusec.passes.tile.members import Members
 from tests.kits.random_programs import emulated, facts_for, on_cpu, on_gpu, random_program
-from tests.passes.test_schedules import TARGETS, check_program, traced
+from tests.passes.test_schedules import TARGETS, check_program, scaled_product, traced
 
 GPUS = [
     pytest.param(launch, TARGETS[name], id=f"{launch.__name__}-{name}", marks=marks)
@@ -33,7 +35,7 @@ GPUS = [
 ALL = [*GPUS, pytest.param(on_cpu, TARGETS["avx2"], id="on_cpu")]
 
 
-def as_one_kernel(graph, target, tile=32, summed_tile=None, way=None, persistent=False, **choices):
+def as_one_kernel(graph, target, tile=32, summed_tile=None, batch_tile=None, way=None, persistent=False, **choices):
     """All Ops fused, with tiles of up to `tile`, and the indices joined in the `way` of that number."""
     if target.device == "cuda":
         target = replace(target, blocks_per_sm=1)  # so that no kernel spills
@@ -41,6 +43,7 @@ def as_one_kernel(graph, target, tile=32, summed_tile=None, way=None, persistent
     assigner, group = Assigner(facts, target, Policy()), fusions(Members.of(graph.ops), facts)[0]
     space = assigner.scheduler.space(group, () if way is None else assigner.scheduler.ways_to_fuse_indices(group)[way])
     most = {index: summed_tile for op in space.group.products for index in op.summed if summed_tile}
+    most |= {group.root.free[0]: batch_tile} if batch_tile and len(group.root.free) > 2 else {}
     tiles = tuple((i, max([n for n in menu if n <= most.get(i, tile)] or menu)) for i, menu in space.menus.items())
     schedule = replace(next(space.starts()), tiles=tiles)
     if target.device == "cuda":
@@ -216,6 +219,62 @@ def test_a_symmetric_tile_leaves_out_the_atoms_below_its_diagonal(
     check_program(program, graph, rewritten, arrays, launch)
     labels = {each.label for each in statements(program.kernels[0].kernel.body) if isinstance(each, Scope)}
     assert ("cell" in labels) == ("mirror" in labels) == is_halved
+
+
+@pytest.mark.parametrize(("launch", "target"), GPUS)
+@pytest.mark.parametrize(
+    ("subscripts", "dtype", "extents", "processors", "ways"),
+    [
+        ("ig,jg->ij", "float64", {"i": 100, "g": 130}, 12, 4),
+        ("ig,jg->ij", "float32", {"i": 150, "g": 130}, 28, 5),
+        ("ig,jg->ij", "float64", {"i": 70, "g": 130}, 3, 1),
+        ("big,bjg->bij", "float64", {"b": 2, "i": 70, "g": 130}, 22, 4),
+    ],
+)
+def test_the_diagonal_of_a_triangle_leaves_out_atoms_and_gets_fewer_blocks(
+    launch, target, subscripts, dtype, extents, processors, ways, monkeypatch
+):
+    monkeypatch.setattr(cost, "_LEAST_DIAGONAL_GAIN", 0)
+    monkeypatch.setattr(cost, "_FEWEST_SPARED_TRIPS", 0)
+    graph, arrays = traced(lambda einsum, a: einsum(subscripts, a, a), dtype, subscripts.split(",")[0], extents, seed=0)
+    rewritten, target = rewrite(graph), replace(target, processors=processors)
+    blocks = 2 if ways == 1 else 1
+    program = as_one_kernel(rewritten, target, tile=64, summed_tile=16, blocks_per_processor=blocks, batch_tile=1)
+    program = program.resplit({name: replace(each, blocks_per_processor=1) for name, each in program.choices})
+    check_program(program, graph, rewritten, arrays, launch)
+    step, binding = program.kernels[0], bind(program, rewritten)
+    assert "fewer blocks on the diagonal" in show_nest(step.nest)
+    assert "cell" in {each.label for each in statements(step.kernel.body) if isinstance(each, Scope)}
+    assert binding.extents[step.nest.scheduler.splits[0].size] == ways
+    assert binding.launches[0].blocks <= processors
+
+
+def row_maxima(einsum, a, b):
+    return (a * b).max(axis=1)
+
+
+def two_sums(einsum, a, b):
+    return einsum("ig,ig->i", a, b) * a.sum(axis=1)
+
+
+@pytest.mark.parametrize(("launch", "target"), [each for each in GPUS if each.values[1].cluster_sizes])
+@pytest.mark.parametrize(
+    ("chain", "dtype", "operands", "extents", "cluster"),
+    [
+        (workloads.potential, "float64", "g,ig,jg", {"i": 34, "j": 21, "g": 150}, 2),
+        (workloads.potential, "complex64", "g,ig,jg", {"i": 9, "j": 21, "g": 70}, 8),
+        (workloads.potential_symmetric, "float64", "g,ig", {"i": 70, "g": 64}, 8),
+        (workloads.potential_symmetric, "float16", "g,ig", {"i": 30, "g": 100}, 4),
+        (workloads.density, "float64", "ig,ij,jg", {"i": 70, "j": 70, "g": 40}, 2),
+        (scaled_product, "float32", "ik,kj,ij", {"i": 20, "j": 12, "k": 200}, 4),
+        (row_maxima, "int8", "ig,ig", {"i": 5, "g": 200}, 4),
+        (two_sums, "float32", "ig,ig", {"i": 40, "g": 100}, 8),
+    ],
+)
+def test_a_cluster_finishes_a_split_sum_in_the_same_launch(launch, target, chain, dtype, operands, extents, cluster):
+    """Some of these sums have fewer trips than their clusters have blocks."""
+    _, program = run_as_one_kernel(chain, dtype, operands, extents, launch, target, summed_tile=16, cluster=cluster)
+    assert [step.kernel.cluster for step in program.kernels] == [cluster]
 
 
 def pair_sum(einsum, b, u, v):

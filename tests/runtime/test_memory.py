@@ -85,12 +85,12 @@ def test_no_array_is_kept_alive():
 
 def test_a_large_result_takes_the_memory_of_a_dead_one_but_not_of_one_with_a_view(monkeypatch):
     monkeypatch.setattr(recycling, "_kept_bytes", lambda: 100 << 20)
-    monkeypatch.setattr(recycling, "_loans", [])
+    monkeypatch.setattr(recycling, "_blocks", [])
     a, b, outer = whole(2048), whole(2049, seed=1), fusec.compile("i,j->ij", backend="generated")
     corner = outer(a, b)[:3].T[:2]
     address = outer(-a, b).ctypes.data
     again = outer(2 * a, b)
-    assert again.ctypes.data == address != corner.ctypes.data and len(recycling._loans) == 2
+    assert again.ctypes.data == address != corner.ctypes.data and len(recycling._blocks) == 2
     assert_same(corner, np.outer(b[:2], a[:3]))
     assert_same(again, np.outer(2 * a, b))
     blocks = [weakref.ref(each.base.base.obj) for each in [outer(a, b) for _ in range(5)]]

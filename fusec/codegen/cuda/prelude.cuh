@@ -162,6 +162,13 @@ template <int N, class T> __device__ inline void unpack(T* registers, Run<T, N> 
   }
 }
 
+// The same place in the shared memory of another block of the cluster.
+template <class T> __device__ inline T* in_peer(T* own, int32 rank) {
+  T* theirs;
+  asm("mapa.u64 %0, %1, %2;" : "=l"(theirs) : "l"(own), "r"(rank));
+  return theirs;
+}
+
 // The load is predicated by hand, because loads behind branches would wait for each other. It must stay after the
 // wait for earlier kernels. NVVM keeps it there because it is volatile, and ptxas because it is coherent: `.nc` would
 // promise that nothing writes the data once this kernel has started, which may be before the last one ends.

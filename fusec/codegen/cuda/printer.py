@@ -107,7 +107,8 @@ class _Printer:
         for tensor_map in kernel.tensor_maps:
             yield f"  TensorMap {_declare(tensor_map.name, names)};"
         yield "};\n"
-        yield f'extern "C" __global__ void __launch_bounds__({kernel.threads}, {kernel.resident})'
+        cluster = f" __cluster_dims__({kernel.cluster}, 1, 1)" if kernel.cluster > 1 else ""
+        yield f'extern "C" __global__ void __launch_bounds__({kernel.threads}, {kernel.resident}){cluster}'
         # The copy engine reads a tensor map where it lies.
         qualifier, binding = ("const __grid_constant__", "auto&") if kernel.tensor_maps else ("const", "auto")
         yield f"fusec_kernel({qualifier} Parameters parameters) {{"
@@ -150,6 +151,11 @@ class _Printer:
                 return ['asm volatile("cp.async.commit_group;");']
             case lanes.Wait(pending):
                 return [f'asm volatile("cp.async.wait_group {pending};" ::: "memory");']
+            case hopper.PeerCopy(target, source, width, rank):
+                there = f"in_peer(&{self.element(source, names)}, {self.expr(rank, names)})"
+                return [f"unpack(&{self.element(target, names)}, *as_run<{width}>({there}));"]
+            case hopper.ClusterBarrier():
+                return ['asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");']
             case lanes.Barrier(publishes):
                 return ['asm volatile("fence.proxy.async.shared::cta;" ::: "memory");'] * publishes + [
                     "__syncthreads();"

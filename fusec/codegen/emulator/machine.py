@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from fusec.codegen.emulator import warps
+from fusec.codegen.emulator.clusters import Cluster
 from fusec.codegen.emulator.copy_engine import Box, CopyEngine
 from fusec.codegen.emulator.memory import Memory, PrivateMemory, Races, SharedMemory, poison, uniform
 from fusec.codegen.emulator.warpgroups import Warpgroups
@@ -46,6 +47,8 @@ _IN_BRANCH = Var("in branch", DType.BOOL)
 def run(kernel: Kernel, blocks: int, arguments: Sequence[Any]) -> None:
     """Runs a kernel. An argument is a number or, for a pointer, the bytes of a whole allocation and an offset into
     them."""
+    if blocks % kernel.cluster:
+        raise CompilerFault(f"{blocks} blocks are not a whole number of clusters")
     with np.errstate(all="ignore"):
         machine = _Machine(kernel, arguments)
         for block in range(blocks):
@@ -69,6 +72,7 @@ class _Machine:
         self.scratch = self._allocate(kernel)
         self.warpgroups = Warpgroups(self.scratch[0], self.races)
         self.copy_engine = CopyEngine(self.warpgroups)
+        self.cluster = Cluster(kernel.cluster, self.scratch[0])
         variables: Variables = {
             THREAD.name: [self.threads if kernel.threads > 1 else np.int32(0)],
             BLOCK.name: self.block,
@@ -94,7 +98,9 @@ class _Machine:
         for raw in self.scratch:
             raw[:] = poison(len(raw))
         self.block[0] = np.int32(block)
+        self.cluster.begin_block()
         self.main()
+        self.cluster.end_block()
         self.races.barrier()
         if any(self.groups) or self.copy_engine.under_way:
             raise CompilerFault("the kernel ends with asynchronous copies pending")
@@ -127,6 +133,10 @@ class _Machine:
                 return lambda: self.groups.append([])
             case lanes.Wait(pending):
                 return partial(self.wait, pending)
+            case hopper.PeerCopy():
+                return self.peer_copy(statement, variables)
+            case hopper.ClusterBarrier():
+                return partial(_in_turn, [partial(self.barrier, False), self.cluster.barrier])
             case lanes.Barrier(publishes):
                 return partial(self.barrier, publishes)
             case hopper.WarpgroupMma(_, _, c, a, b):
@@ -200,6 +210,18 @@ class _Machine:
                 self.groups[-1].append((partial(write, unknown), land))
             else:
                 land()
+
+        return run_copy
+
+    def peer_copy(self, copy: hopper.PeerCopy, variables: Variables) -> Thunk:
+        target, source = self.memories[copy.target.buffer.name], self.memories[copy.source.buffer.name]
+        to, origin, rank = (self.expr(each, variables) for each in (copy.target.offset, copy.source.offset, copy.rank))
+        run, dtype = np.arange(copy.width)[None, :], source.data.dtype
+
+        def run_copy() -> None:
+            source.check_alignment(origin(), None, copy.width)
+            addresses = source.address + (origin() + run) * dtype.itemsize
+            target.write(self.cluster.read(uniform(rank()), addresses, dtype), to() + run, None)
 
         return run_copy
 

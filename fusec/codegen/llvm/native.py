@@ -28,6 +28,12 @@ class Processor(NamedTuple):
     name: str
     features: str = ""
 
+    @property
+    def prefetch_locality(self) -> int:
+        """LLVM's number for the cache that a prefetch is to fill. A Zen core is faster with the first, and others take
+        the second, which has more buffers for lines that are on their way."""
+        return 3 if self.name.startswith("znver") else 2
+
 
 class Code(NamedTuple):
     addresses: tuple[int, ...]

@@ -75,12 +75,6 @@ def source(kernel: Kernel) -> str:
     )
 
 
-def _locality() -> int:
-    """LLVM's number for the cache that a prefetch fills. A Zen core is faster with the first, and others take the
-    second, which has more buffers for lines that are on their way."""
-    return 3 if native.host().name.startswith("znver") else 2
-
-
 class _Printer:
     def __init__(self, kernel: Kernel) -> None:
         self.code = Emitter()
@@ -123,7 +117,8 @@ class _Printer:
                 self.transpose(target.buffer, rows)
             case lanes.Prefetch(ref):  # for reading, as data
                 pointer, _ = self.pointer(ref, scope)
-                self.code.call("void", "llvm.prefetch.p0", f"ptr {pointer}", "i32 0", f"i32 {_locality()}", "i32 1")
+                locality = native.host().prefetch_locality
+                self.code.call("void", "llvm.prefetch.p0", f"ptr {pointer}", "i32 0", f"i32 {locality}", "i32 1")
             case lanes.Loop(var, _, Const(int(width)), body, Pace.VECTOR):
                 numbers = ", ".join(f"{element_type(var.dtype)} {lane}" for lane in range(width))
                 self.body(body, scope.inside(var, Value(f"<{numbers}>", var.dtype, width), width))

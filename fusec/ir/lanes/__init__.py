@@ -4,7 +4,7 @@ A kernel runs as `blocks` independent blocks of `threads` threads; on a CPU a bl
 Expressions are those of `fusec.ir.expr`, on real dtypes, with `Load`, `Shuffle`, `Ballot`, `BitCount` and `QuickExp`.
 
 Lowering gives the *plain* form, which has no barriers, and may hold the statements of `plain.py`. Those of the copy
-engine and of warpgroups are in `hopper.py`, and `kernel.py` has the Kernel around a body.
+engine, of warpgroups and of clusters are in `hopper.py`, and `kernel.py` has the Kernel around a body.
 """
 
 from __future__ import annotations
@@ -22,6 +22,8 @@ from fusec.ir.target import Atom
 
 THREAD = Var("thread", DType.INT32)
 BLOCK = Var("block", DType.INT32)
+ONCE = Var("once", DType.INT32)
+"""The counter of a loop that stands for a condition."""
 
 
 class Space(Enum):
@@ -337,7 +339,7 @@ def has_computed_stop(loop: Loop) -> bool:
 
 def when(condition: Expr, body: Body) -> Loop:
     """A loop of one trip or none."""
-    return counted_loop(Var("once", DType.INT32), 0, cast(condition, DType.INT32), body)
+    return counted_loop(ONCE, 0, cast(condition, DType.INT32), body)
 
 
 def statements(body: Body) -> Iterator[Statement]:

@@ -1,4 +1,4 @@
-"""The statements of Hopper's asynchronous units: the copy engine, and the warpgroups' matrix instructions."""
+"""The statements of Hopper's own units: the copy engine, the warpgroups' matrix instructions, and clusters."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from math import prod
 from typing import NamedTuple
 
 from fusec.ir.expr import Expr
-from fusec.ir.lanes import Body, Buffer, Ref, Statement, statements
+from fusec.ir.lanes import Barrier, Body, Buffer, Ref, Statement, statements
 from fusec.ir.nodes import value_class
 from fusec.ir.target import Atom
 
@@ -126,6 +126,22 @@ class MmaWait(Statement):
     @property
     def freed(self) -> tuple[Ref, ...]:
         return self.sums + self.operands
+
+
+@value_class
+class ClusterBarrier(Barrier):
+    """A Barrier for all blocks of a cluster."""
+
+
+@value_class
+class PeerCopy(Statement):
+    """Moves `width` adjacent elements, as a Copy does, to registers from the shared memory of an earlier block of the
+    cluster. That block must wait meanwhile, so a ClusterBarrier comes both before and after."""
+
+    target: Ref
+    source: Ref
+    width: int
+    rank: Expr
 
 
 def has_warpgroups(body: Body) -> bool:

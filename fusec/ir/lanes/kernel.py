@@ -27,6 +27,8 @@ class Kernel:
     """Whether the assembler is to leave out its costliest rearrangement of loops with matrix instructions."""
     tensor_maps: tuple[TensorMap, ...] = ()
     """They follow the parameters, from a multiple of 64 bytes on, in 128 bytes each."""
+    cluster: int = 1
+    """So many adjacent blocks run at the same time, and can read each other's shared memory."""
 
     @cached_property
     def shared_bytes(self) -> int:

@@ -48,6 +48,10 @@ def headline(statement: lanes.Statement) -> str:
             return "commit"
         case lanes.Wait(pending):
             return f"wait until {pending} pending"
+        case hopper.PeerCopy(target, source, width, rank):
+            return f"copy {width} to {target} from {source} of block {rank} of the cluster"
+        case hopper.ClusterBarrier():
+            return "barrier of the cluster"
         case lanes.Barrier(publishes):
             return "publish, and barrier" if publishes else "barrier"
         case hopper.WarpgroupMma(atom, columns, c, a, b, a_panels, b_panels, overwrites):

@@ -110,6 +110,13 @@ def _check_statement(statement: lanes.Statement, scope: _Scope) -> None:
             _check_expr(mask, scope, DType.BOOL)
         case lanes.Copy():
             _check_copy(statement, scope)
+        case hopper.PeerCopy(target, source, width, rank):
+            _check_copy(lanes.Copy(target, source, width), scope)
+            _check_expr(rank, scope, DType.INT32)
+            spaces = source.buffer.space, target.buffer.space
+            _require(spaces == (Space.SHARED, Space.PRIVATE), "it must go from shared to private memory")
+        case hopper.ClusterBarrier():
+            _require(scope.kernel.cluster > 1, "the kernel has no clusters")
         case hopper.BulkCopy():
             _check_bulk_copy(statement, scope)
         case hopper.OpenSignals(signal):

@@ -99,7 +99,7 @@ class GpuCosts:
     # Other factors.
     mirror: float = 0.553
     """Storing a tile's mirror image takes this fraction of the time of storing the tile."""
-    producing: float = 0.561
+    producing: float = 0.458
     """No product hides this fraction of the work on a staged tile that is computed and not just copied."""
     two_stages: float = 0.211
     """A pipeline of only two stages leaves this fraction of the wait for a tile exposed."""
@@ -110,6 +110,15 @@ class GpuCosts:
     crowding: float = 0.651
     open_crowding: float = 0.985
     """Data in general, and tiles that are being written, take this many times their size in the L2 cache."""
+
+    # Clusters, and the diagonal of a triangle. These are set by hand.
+    cluster_wait: float = 2500
+    peer_rate: float = 16
+    """The cycles of a cluster's start and barriers, and the bytes a cycle that a block reads from the others."""
+    clustered: float = 0.9
+    """Clusters of more than two blocks can use this fraction of the SMs."""
+    left_out: float = 0.1
+    """An atom that a tile on the diagonal leaves out still takes this fraction of its time, for its operands."""
 
     # Kernels with a warpgroup's atom. These are set by hand, and checked against the same timings.
     warpgroup: float = 10
@@ -145,6 +154,8 @@ class GpuTarget(Target):
     warp_size: int
     block_sizes: tuple[int, ...]
     """The thread counts that a schedule may choose from."""
+    cluster_sizes: tuple[int, ...]
+    """The numbers of blocks that may share a sum, and finish it in each other's shared memory."""
     threads_per_sm: int
     blocks_per_sm: int
     register_bytes: int
@@ -169,6 +180,9 @@ class GpuTarget(Target):
     latency: float
     """The cycles that a thread waits for a load from main memory."""
     costs: GpuCosts
+
+    def warpgroup_atom(self, name: str) -> Atom | None:
+        return next((each for each in self.warpgroup_atoms if each.name == name), None)
 
     def standing_in(self, atom: Atom, name: str | None = None) -> Atom:
         """The warpgroup's atom that can stand in for this one, if it has any given name. Or else the atom itself."""

@@ -47,7 +47,8 @@ class CpuEstimate(Estimate):
         self.costs = target.costs
         self.blocking = blocking = Blocking(nest, schedule, facts, target, memo)
         self.work = len(blocking.micro_kernels)
-        stored = storage_of(blocking).items()
+        self._stored = storage_of(blocking)
+        stored = self._stored.items()
         self._tile_bytes = {tile: aligned_bytes(storage.length * tile.dtype.itemsize) for tile, storage in stored}
         self.needs["cache"] = sum(self._tile_bytes.values()) / target.tile_bytes
         self.needs["terms"] = max(map(_single_terms, blocking.micro_kernels.values())) / LONGEST_SINGLE_SUM
@@ -55,7 +56,7 @@ class CpuEstimate(Estimate):
     def add_up(self, memo: Memo) -> None:
         """Adds up the cycles of all blocks, by how many of the splittable loops are around them."""
         work = work_of(self.blocking)
-        held, live = sum(self._tile_bytes.values()), live_bytes(self._tile_bytes, self.blocking)
+        held, live = sum(self._tile_bytes.values()), live_bytes(self._stored, self._tile_bytes, self.blocking)
         self._stalls = Stalls(self.blocking, held, live, lookaheads(self.blocking, work))
         self._cycles = [self.blocks * self.costs.block] + [0.0] * len(self.splittable)
         triangle = self.blocks / prod([self.trips[index] for index in self.nest.grid])

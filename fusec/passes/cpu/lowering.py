@@ -118,9 +118,9 @@ class CpuLowering:
     def scalar(self, tile: Tile) -> Expr:
         return Load(Ref(self._tiles[tile], ints.integer(0)))
 
-    def mirror(self, is_off_diagonal: Expr) -> Statement:
-        assert self._nest.mirror
-        return polling_within(when(is_off_diagonal, tuple(self.run(self._nest.mirror))))
+    def mirror(self, is_off_diagonal: Expr) -> Iterator[Statement]:
+        if image := self._nest.mirror:
+            yield Scope("mirror", (polling_within(when(is_off_diagonal, tuple(self.run(image)))),))
 
     # Loops.
 

@@ -23,6 +23,7 @@ class Storage(NamedTuple):
     panel: int = 0
     """If not 0, the fastest axis is cut into panels of this width, which lie one after the other."""
     panel_stride: int = 0
+    users: tuple[Operation, ...] = ()
 
 
 class _Use(NamedTuple):
@@ -32,17 +33,20 @@ class _Use(NamedTuple):
 
 
 def storage_of(blocking: Blocking) -> dict[Tile, Storage]:
-    uses = _uses(blocking).items()
-    return {tile: _storage(tile, each, blocking) if tile.indices else Storage((), 1) for tile, each in uses}
+    stored = {}
+    for tile, uses in _uses(blocking).items():
+        storage = _storage(tile, uses, blocking) if tile.indices else Storage((), 1)
+        stored[tile] = storage._replace(users=tuple([use.operation for use in uses]))
+    return stored
 
 
-def live_bytes(sizes: Mapping[Tile, int], blocking: Blocking) -> int:
+def live_bytes(stored: Mapping[Tile, Storage], sizes: Mapping[Tile, int], blocking: Blocking) -> int:
     """The most bytes of tiles that are needed at once. The others share their memory, and so take no more cache."""
     loops = [blocking.loops[operation] for operation in blocking.micro_kernels]
     steps = {operation: step for step, operation in enumerate(blocking.micro_kernels)}
     lives = []
-    for tile, uses in _uses(blocking).items():
-        own = [steps[use.operation] for use in uses]
+    for tile, storage in stored.items():
+        own = [steps[user] for user in storage.users]
         # A tile outlives each loop that has only some of its uses.
         outlived = {loop for step in own for loop in loops[step] if any(loop not in loops[other] for other in own)}
         own += [step for step, around in enumerate(loops) if not outlived.isdisjoint(around)]

@@ -3,25 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import reduce
 from itertools import chain, repeat
-from math import prod
+from math import ceil, prod
 
 from fusec.ir.integers import ceil_div
 from fusec.ir.nest import Body, Contract, Fold, Loop, Map, Nest, Reduce, depth_of
+from fusec.ir.nest.tile_scheduler import WHOLE_TILE
 from fusec.ir.target import Atom
 from fusec.ir.target.gpu import GpuTarget
 from fusec.passes.facts import Facts
 from fusec.passes.gpu.assembler import register_limit
 from fusec.passes.gpu.demands import Demand, Demands, slowness
 from fusec.passes.gpu.layouts import Layouts
-from fusec.passes.gpu.occupancy import loaded_bytes, occupancy
+from fusec.passes.gpu.occupancy import loaded_bytes, occupancy, posted_bytes
 from fusec.passes.gpu.schedule import GpuSchedule
 from fusec.passes.gpu.traffic import Traffic, eviction
 from fusec.passes.roofline import overlapped
 from fusec.passes.schedule.estimate import Estimate
 from fusec.passes.schedule.memo import Memo
-from fusec.passes.tile.loop_splitting import block_count
+from fusec.passes.tile.loop_splitting import block_count, fold_for_clusters
+
+# The fraction of all work, and the trips of each SM, that a light diagonal must spare.
+_LEAST_DIAGONAL_GAIN, _FEWEST_SPARED_TRIPS = 0.1, 3
 
 
 def floor_us(products: Sequence[tuple[Atom, float]], moved_bytes: int, target: GpuTarget) -> float:
@@ -46,6 +51,22 @@ class GpuEstimate(Estimate):
         self.work = len(self.layouts.outline.loops)
         self.occupancy = occupancy(nest, self.layouts, schedule.stages, target, surplus_bytes)
         self.needs |= self.occupancy.needs
+        self.nest = self._with_light_diagonal(nest)
+        fold = None if self.layouts.warpgroups or not target.cluster_sizes else fold_for_clusters(nest)
+        self.for_clusters = [each for each in fold.body if isinstance(each, Loop)] if fold else []
+        """The loop that a cluster can divide, if there is one."""
+
+    def _with_light_diagonal(self, nest: Nest) -> Nest:
+        """Gives the diagonal fewer blocks, if their sums are long enough to repay the second form of the code."""
+        upper, pair = self.layouts.upper, nest.scheduler.triangle
+        if not (upper and pair and len(self.splittable) == 1) or nest.merges or self.splittable[0].bounds:
+            return nest
+        work = ceil(WHOLE_TILE * (upper.share + self.costs.left_out * (1 - upper.share)))
+        scheduler = nest.scheduler._replace(diagonal=work)
+        gain = scheduler.spared(self.trips.__getitem__, WHOLE_TILE) / WHOLE_TILE / self.blocks
+        trips = self.trips[self.splittable[0].index] * self.blocks / self.target.processors
+        is_worthwhile = gain >= _LEAST_DIAGONAL_GAIN and gain * trips >= _FEWEST_SPARED_TRIPS
+        return replace(nest, scheduler=scheduler) if is_worthwhile else nest
 
     def add_up(self, memo: Memo) -> None:
         """Adds up what a block does once, and in each trip of the loops that can be split."""
@@ -53,7 +74,7 @@ class GpuEstimate(Estimate):
         self.demands = Demands(self.layouts, self.traffic, memo)
         self.pipelined = self.layouts.outline.pipelined if self.schedule.stages > 1 else set()
         self.once = self.demands.of(self.costs.block_start).waiting(self.costs.block_launch)
-        self.each_trip = dict.fromkeys(self.splittable, Demand())
+        self.each_trip = dict.fromkeys(self.splittable or self.for_clusters, Demand())
         body = self._body(self.nest.body, ())
         self.once = self.once.plus(body)
         if self.nest.scheduler.triangle:
@@ -61,15 +82,31 @@ class GpuEstimate(Estimate):
         self.memory_cycles = self.traffic.memory_cycles()
 
     def microseconds(self, counts: Sequence[int]) -> float:
-        target, block, trips = self.target, self.once, 1.0
+        if self.schedule.cluster > 1:
+            return self.in_clusters(self.schedule.cluster)
+        target, scheduler = self.target, self.nest.scheduler
+        spared = scheduler.spared(self.trips.__getitem__, counts[0]) if counts else 0
+        cycles = self._cycles(self._block(counts), self.blocks * block_count(self.nest, counts) - spared)
+        if counts and not scheduler.persistent:
+            moved = (prod(counts) + 1) * self.result_bytes
+            cycles += moved / target.memory_rate + target.latency + target.launch_us * target.cycles_per_us
+        return target.launch_us + cycles / target.cycles_per_us
+
+    def in_clusters(self, size: int) -> float:
+        """The kernel's time in microseconds, if so many blocks divide each tile's sum and then add up."""
+        costs = self.costs
+        adding = costs.cluster_wait + (size - 1) * posted_bytes(self.nest, self.layouts) / costs.peer_rate
+        blocks = ceil(self.blocks * size / (costs.clustered if size > 2 else 1))
+        cycles = self._cycles(self._block([size]).waiting(adding), blocks)
+        return self.target.launch_us + cycles / self.target.cycles_per_us
+
+    def _block(self, counts: Sequence[int]) -> Demand:
+        """The demand of one block, if the outer loops are split so many ways."""
+        block, trips = self.once, 1.0
         for (loop, trip), ways in zip(self.each_trip.items(), chain(counts, repeat(1))):
             trips *= self.trips_of(loop, ways)
             block = block.plus(trip, trips)
-        cycles, launches = self._cycles(block, self.blocks * block_count(self.nest, counts)), 1
-        if counts and not self.nest.scheduler.persistent:
-            moved = (prod(counts) + 1) * self.result_bytes
-            cycles, launches = cycles + moved / target.memory_rate + target.latency, 2
-        return launches * target.launch_us + cycles / target.cycles_per_us
+        return block
 
     def memory_share(self, counts: Sequence[int]) -> float:
         """The fraction of the kernel's time for which main memory is busy."""

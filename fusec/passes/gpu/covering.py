@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from math import prod
+from math import gcd, prod
 from typing import NamedTuple
 
 from fusec.ir.graph import Index
@@ -30,6 +30,7 @@ class Covering:
     a: Layout
     b: Layout
     c: Layout
+    """Its threads also run along a summed index if warps divide the terms."""
     k_steps: Digits
     repeats: Digits
     matrices: tuple[Matrix, Matrix] | None = None
@@ -53,6 +54,8 @@ class Arrangement(NamedTuple):
     computed: frozenset[Tile] = frozenset()
     """The operands that are made of earlier sums, and are to stay in registers."""
     fastest: Side = Side.COLUMNS
+    divides_terms: bool = False
+    """Whether warps that a small tile leaves idle take some of its terms, and add up at the end."""
 
 
 def cover(
@@ -97,6 +100,7 @@ class _Cover(DigitAllocator):
         super().__init__({index: tiles[index] for index in order})
         self.contract, self.atom, self.operands, self.tiles = contract, atom, operands, tiles
         self.spreadable = arrangement.rows or order
+        self.divides_terms = arrangement.divides_terms and bool(atom.instruction) and not atom.most_columns
         self.roles = roles_of(order, contract.summed, operands[0].subscripts, operands[1].subscripts)
         # A lane holds adjacent sums. Where it takes its terms singly, they go to successive k-steps.
         is_handed_over = operands[0].tile in arrangement.computed and not contract.in_order
@@ -113,6 +117,9 @@ class _Cover(DigitAllocator):
         atom, roles = self.atom, self.roles
         together = prod([count(self.named[name]) for name in atom.c.lanes])
         ways = self._spread(threads // together)
+        if self.divides_terms:
+            longest = max(roles["k"], key=self.left.__getitem__)
+            ways[longest] = gcd(threads // together // prod(ways.values()), self.left[longest])
         widening = self._widening(ways) if atom.most_columns else ()
         workers = self.take(ways)
         # One instruction loads the columns of two atoms of halves, if those have a digit of their own.

@@ -207,9 +207,9 @@ class Demands:
         moves, waits, stores, stored = 0, 0.0, 0, 0.0
         if step.target in self.layouts.in_shared:
             stores, stored = layout.slots, self._shared_bytes(step.target, layout)
-        if isinstance(step, Reduce):
-            shuffles, rounds = self.layouts.of[step].exchanges(step.summed, self.target.warp_size)
-            lanes = count(self.layouts.of[step].vector) // count(layout.vector)
+        if isinstance(step, Contract | Reduce):
+            shuffles, rounds = self.layouts.exchanges(step)
+            lanes = count(self.layouts.of[step].vector) // count(layout.vector) if isinstance(step, Reduce) else 1
             moves = layout.slots * (lanes - 1 + len(shuffles) + sum([size + 1 for _, size in rounds]))
             waits = len(shuffles) * self.costs.shuffle + len(rounds) * self.costs.barrier
         moved = moves * self.target.warp_size * step.target.dtype.itemsize + stored

@@ -1,4 +1,4 @@
-"""A symmetric result that is one tile. Its warps leave out the atoms below the diagonal, and store mirror images there.
+"""A tile on the diagonal of a symmetric result. Its warps leave out the atoms below it, and store mirror images.
 
 All warps leave out the same repeats of their atom, so those take neither instructions nor registers.
 """
@@ -57,7 +57,7 @@ class Upper:
 def upper_of(nest: Nest, covering: Covering) -> Upper | None:
     """None unless the kernel's store is the only reader of these sums, and takes each for its own element."""
     sums = covering.contract.target
-    if not nest.symmetry or nest.scheduler.triangle or not covering.atom.instruction or covering.atom.most_columns:
+    if not nest.symmetry or not covering.atom.instruction or covering.atom.most_columns:
         return None
     pair = nest.symmetry.pair
     reads = [(each, read) for each, _ in operations(nest.body) for read in each.tile_reads if read.tile == sums]

@@ -103,6 +103,8 @@ class Layouts:
         self.warpgroups = [each for each in self.coverings.values() if each.atom.most_columns]
         """The Coverings whose atoms are a warpgroup's."""
         self.upper = self._upper(nest) if nest.symmetry else None
+        """What a tile on the diagonal of a symmetric result must compute."""
+        self._has_one_tile = not nest.scheduler.triangle
         self.in_shared = {}
         for tile, uses in self._uses.items():
             key = tile, self._sizes(tile.indices), (writer := self._writers[tile]), *uses
@@ -190,9 +192,15 @@ class Layouts:
             self.placements[operation], teams_for, operation.value, self.of[operation], self.threads
         )
 
+    def exchanges(self, step: Contract | Reduce) -> tuple[list[int], list[tuple[int, int]]]:
+        """How the threads meet that each have a part of a sum."""
+        layout = self.coverings[step].c if isinstance(step, Contract) else self.of[step]
+        return layout.exchanges(step.summed, self.target.warp_size)
+
     def share(self, operation: Operation) -> float:
-        """The fraction of an operation's tile that is computed."""
-        return self.upper.share if self.upper and operation is self.upper.covering.contract else 1
+        """The fraction of an operation's tile that the busiest block computes."""
+        upper = self.upper if self._has_one_tile else None
+        return upper.share if upper and operation is upper.covering.contract else 1
 
     def _upper(self, nest: Nest) -> Upper | None:
         stored = [each for each in self.coverings.values() if each.c == self.of[nest.stores[0]]]
@@ -201,13 +209,13 @@ class Layouts:
     def _arranged(self, choices: LayoutChoices) -> Arrangement:
         """Warpgroups keep to their own rows whenever there are enough, so that no Reduce needs a barrier."""
         handover = self.outline.handover
-        rows, computed, _ = handover if choices.to_product is Via.REGISTERS else Arrangement()
-        atom = next((each for each in self.target.warpgroup_atoms if each.name == self.schedule.atom), None)
+        rows, computed, *_ = handover if choices.to_product is Via.REGISTERS else Arrangement()
+        atom = self.target.warpgroup_atom(self.schedule.atom)
         kept = handover.rows - self.outline.reduced
         if atom and kept != handover.rows:
             has_enough = prod(self._sizes(tuple(kept))) * WARPGROUP >= atom.extent("m") * self.threads
             rows = kept if has_enough else rows
-        return Arrangement(rows, computed, choices.fastest)
+        return Arrangement(rows, computed, choices.fastest, self.outline.has_one_free_sum)
 
     def _sizes(self, indices: tuple[Index, ...]) -> tuple[int, ...]:
         return tuple(map(self.tiles.__getitem__, indices))
@@ -220,7 +228,7 @@ class Layouts:
         key = contract, atom.name, order, self._sizes(order), self.threads, self.arrangement
         covering = self.memo.recall(key, cover, contract, atom, order, self.tiles, self.threads, self.arrangement)
         self.coverings[contract] = covering
-        self.in_registers[contract.target] = self._writers[contract.target] = covering.c
+        self.in_registers[contract.target] = self._writers[contract.target] = covering.c.along(contract.target.indices)
         for operand, layout, matrix in zip(
             covering.operands, (covering.a, covering.b), covering.matrices or (None, None)
         ):

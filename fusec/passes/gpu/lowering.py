@@ -6,11 +6,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from fusec.errors import CompilerFault
+from fusec.ir import integers as ints
 from fusec.ir.dtypes import DType
-from fusec.ir.expr import Expr
-from fusec.ir.lanes import Barrier, Load, Scope, Statement, when
+from fusec.ir.expr import Const, Expr
+from fusec.ir.lanes import Barrier, Let, Load, Scope, Statement, when
 from fusec.ir.layout import Layout
-from fusec.ir.nest import Contract, Loop, Nest, Operation, Reduce, Step, Tile
+from fusec.ir.nest import Contract, Loop, Map, Nest, Operation, Reduce, Step, Tile
+from fusec.ir.nest.tile_scheduler import WHOLE_TILE
 from fusec.ir.target.gpu import GpuTarget
 from fusec.passes.facts import Facts
 from fusec.passes.gpu import maps, sums, warpgroups
@@ -28,6 +30,7 @@ from fusec.passes.lower import Lowered, finished, lower, verified_body
 from fusec.passes.lower.addressing import Addressing
 from fusec.passes.lower.shared_memory import allocate, insert_barriers
 from fusec.passes.schedule.memo import Memo
+from fusec.passes.tile.loop_splitting import fold_for_clusters
 
 # A kernel that spills with more room than this has probably had its loops rearranged, and does not need that room.
 _MOST_HIDDEN_BYTES = 128
@@ -49,7 +52,10 @@ def lower_kernel(
     spare_bytes = [each - surplus_bytes for each in spare_register_bytes(layouts, occupancy.resident)]
     early = early_loads(nest, layouts, spare_bytes)
     wanted = list(hints(layouts, early)) if may_prefetch else []
-    plain = lower(nest, address, GpuLowering(nest, address, layouts, early, wanted))
+    forms = [None if nest.scheduler.triangle else layouts.upper]
+    if nest.scheduler.diagonal < WHOLE_TILE:
+        forms.append(layouts.upper)
+    plain = lower(nest, address, *[GpuLowering(nest, Mover(address, layouts, each), early, wanted) for each in forms])
     barrier = Barrier(publishes=bool(layouts.warpgroups))
     body, rings = pipeline(postpone_waits(join_edges(plain)), schedule.stages, barrier)
     offsets = allocate(verified_body(body, address, after="pipelining"))
@@ -69,10 +75,9 @@ def lower_kernel(
 class GpuLowering:
     """Hands each operation to `maps`, `sums` or `warpgroups`, after the early loads that are due."""
 
-    def __init__(
-        self, nest: Nest, address: Addressing, layouts: Layouts, early: Sequence[EarlyLoad], wanted: Sequence[Hint]
-    ) -> None:
-        self._nest, self._move, self._early, self._hints = nest, Mover(address, layouts), early, wanted
+    def __init__(self, nest: Nest, move: Mover, early: Sequence[EarlyLoad], wanted: Sequence[Hint]) -> None:
+        self._nest, self._move, self._early, self._hints = nest, move, early, wanted
+        self._clustered = fold.steps if nest.scheduler.cluster > 1 and (fold := fold_for_clusters(nest)) else ()
 
     def enter(self, loop: Loop | None) -> Iterator[Statement]:
         yield from (prefetch(hint, self._move.address) for hint in self._hints if hint.issuer is loop)
@@ -93,14 +98,25 @@ class GpuLowering:
             yield sums.add(operation, self._move)
         else:
             yield (maps.fetch if operation.is_fetch else maps.compute)(operation, self._move)
-            if self._move.layouts.upper and operation in self._nest.stores:
-                yield Scope("mirror", (maps.compute(operation, self._move, self._nest.image),))
 
     def finish(self, step: Step) -> Iterator[Statement]:
-        return sums.finish(step, self._move)
+        return sums.finish(step, self._move, step in self._clustered)
 
     def scalar(self, tile: Tile) -> Expr:
         return Load(self._move.address.slot(self._move.in_registers[tile], Layout()))
 
-    def mirror(self, is_off_diagonal: Expr) -> Statement:
-        return when(is_off_diagonal, (maps.compute(self._nest.stores[0], self._move, self._nest.mirror),))
+    def mirror(self, is_off_diagonal: Expr) -> Iterator[Statement]:
+        nest, move = self._nest, self._move
+        if move.upper or nest.mirror:
+            image = maps.compute(nest.stores[0], move, nest.image)
+            yield Scope("mirror", (image if move.upper else when(is_off_diagonal, (image,)),))
+        if move.upper and nest.scheduler.triangle:
+            yield self._clear_a_spared_part()
+
+    def _clear_a_spared_part(self) -> Statement:
+        """The diagonal has at least half the other tiles' blocks, so each clears at most one missing partial sum."""
+        (split,), (store,), address = self._nest.scheduler.splits, self._nest.stores, self._move.address
+        part = address.tile_number(split)
+        spared = ints.integer(address.named("spared", ints.add(part, address.ways[split])))
+        zeros = maps.compute(store, Mover(address, self._move.layouts), Map(store.target, Const(0, store.value.dtype)))
+        return when(ints.less(spared, address.extent(split.size)), (Scope("clear", (Let(part, spared), zeros)),))

@@ -120,7 +120,7 @@ def _store_result(operation: Map, image: Map, move: Mover) -> Statement:
 
 def _is_wanted(store: Map, is_image: bool, move: Mover) -> Expr:
     """Where only the upper part of a tile is computed, that part is stored, and those images that lie outside it."""
-    if not (upper := move.layouts.upper):
+    if not (upper := move.upper):
         return TRUE
     layout, address = move.layouts.of[store], move.address
     # A repeat's own steps are constants, so the assembler sees that the other sums are never read.

@@ -13,6 +13,7 @@ from fusec.ir.graph.products import rounded_to_tf32
 from fusec.ir.lanes import Body, Buffer, Copy, Load, MatrixLoad, Pace, Ref, Scope, Space, Statement, Store
 from fusec.ir.layout import Layout, count
 from fusec.ir.nest import Access, CrossRead, Map, Reduce, Tile, TileRead
+from fusec.passes.gpu.diagonals import Upper
 from fusec.passes.gpu.early_loads import EarlyLoad
 from fusec.passes.gpu.layout_choices import Via
 from fusec.passes.gpu.layouts import Layouts, TileMove
@@ -23,8 +24,10 @@ from fusec.passes.lower.expressions import lowered
 class Mover:
     """Owns the tiles' buffers. Unless a method says otherwise, it gives the code for one vector of a layout."""
 
-    def __init__(self, address: Addressing, layouts: Layouts) -> None:
+    def __init__(self, address: Addressing, layouts: Layouts, upper: Upper | None = None) -> None:
         self.address, self.layouts = address, layouts
+        self.upper = upper
+        """The part of the result's tile that is computed, unless that is all of it."""
         self.in_shared: Mapping[Tile, Buffer] = {
             tile: address.allocate("tile", tile.dtype, Space.SHARED, placed.length)
             for tile, placed in layouts.in_shared.items()

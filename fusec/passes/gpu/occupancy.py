@@ -16,6 +16,7 @@ from fusec.passes.gpu.layouts import BATCH_BYTES, Layouts, loads_of_fetch
 from fusec.passes.gpu.teams import HELD_OPERAND_BYTES
 from fusec.passes.liveness import aligned
 from fusec.passes.lower.shared_memory import SWIZZLED_ALIGNMENT, aligned_bytes
+from fusec.passes.tile.loop_splitting import fold_for_clusters
 
 _BOOKKEEPING_BYTES = 36 * 4
 _FEWEST_FOR_MATRIX_UNITS_BYTES = 64 * 4
@@ -52,11 +53,15 @@ def occupancy(nest: Nest, layouts: Layouts, stages: int, target: GpuTarget, surp
                 epilogue = size
             else:
                 shared += size
-        if isinstance(operation, Reduce):
-            rounds = layouts.of[operation].exchanges(operation.summed, target.warp_size)[1]
+        if isinstance(operation, Contract | Reduce) and (rounds := layouts.exchanges(operation)[1]):
             board = _held_bytes(operation, layouts) * layouts.threads
             shared += len(rounds) * (aligned(board, SWIZZLED_ALIGNMENT) if warpgroups else board)
     signals = len({outline.loops[fetch] for fetch in layouts.bulk}) * SWIZZLED_ALIGNMENT
+    if layouts.schedule.cluster > 1:
+        board = aligned_bytes(posted_bytes(nest, layouts))
+        outlive = [each for each, loops in outline.loops.items() if not loops or isinstance(each, Contract | Reduce)]
+        is_alone = not any(each.target in layouts.in_shared for each in outlive)
+        shared = max(shared, board) if is_alone else shared + board
     shared = max(shared, epilogue) + signals
     registers = ceil_div(max(_live_register_bytes(layouts)), REGISTER_GRAIN_BYTES) * REGISTER_GRAIN_BYTES
     if any(contract.atom.instruction for contract in layouts.coverings):
@@ -77,6 +82,13 @@ def occupancy(nest: Nest, layouts: Layouts, stages: int, target: GpuTarget, surp
         "whole matrices": 0 if all(map(layouts.suits, warpgroups)) else _HOPELESS,
     }
     return Occupancy(max(1, resident), shared, registers, needs)
+
+
+def posted_bytes(nest: Nest, layouts: Layouts) -> int:
+    """The sums that each block of a cluster leaves in its shared memory."""
+    fold = fold_for_clusters(nest)
+    tiles = [step.target for step in fold.steps] if fold else []
+    return sum([layouts.in_registers[each].slots * each.dtype.itemsize * layouts.threads for each in tiles])
 
 
 def _nodes(operation: Map | Reduce) -> int:

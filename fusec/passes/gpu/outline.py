@@ -7,7 +7,19 @@ from typing import NamedTuple
 
 from fusec.ir.expr import Expr
 from fusec.ir.graph import Index
-from fusec.ir.nest import Body, Cases, Contract, Loop, Map, Operation, Reduce, Tile, definitions_first, operations
+from fusec.ir.nest import (
+    Body,
+    Cases,
+    Contract,
+    Loop,
+    Map,
+    Operation,
+    Reduce,
+    Tile,
+    Update,
+    definitions_first,
+    operations,
+)
 from fusec.passes.facts import Facts
 from fusec.passes.gpu.coalescing import memory_accesses
 from fusec.passes.gpu.covering import Arrangement
@@ -38,6 +50,8 @@ class Outline:
         """For each Contract, its indices: first those that adjacent lanes had best run along."""
         self.handover = self._handover()
         """The Arrangement in which each product's sums can stay in registers for the next."""
+        self.has_one_free_sum = self._has_one_free_sum()
+        """Whether the only Contract sums in a loop, in any order, and nothing touches its sums meanwhile."""
         self.reduced = frozenset([index for each in self.pointwise for index in each.summed])
         """The indices that Reduces sum over."""
         self.lifetimes = self._lifetimes()
@@ -70,6 +84,12 @@ class Outline:
         computed = {each.target for each in self.pointwise if _stages(each) and each.tile_reads}
         operands = frozenset(read.tile for each in self.contracts for read in each.tile_reads)
         return Arrangement(frozenset.intersection(*results), operands & computed) if results else Arrangement()
+
+    def _has_one_free_sum(self) -> bool:
+        if len(self.contracts) != 1 or any(isinstance(each, Update) for each in self.pointwise):
+            return False
+        (contract,) = self.contracts
+        return not contract.in_order and any(loop.index in contract.summed for loop in self.loops[contract])
 
     def _lifetimes(self) -> dict[Operation, Lifetime]:
         first: dict[Loop, int] = {}

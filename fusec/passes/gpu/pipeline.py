@@ -6,6 +6,7 @@ from dataclasses import fields, replace
 from functools import reduce
 
 from fusec.ir.lanes import (
+    ONCE,
     Barrier,
     Body,
     Buffer,
@@ -40,7 +41,7 @@ class _Pipeliner:
 
     def _rewrite(self, statement: Statement) -> Body:
         match statement:
-            case Loop() if self.stages > 1 and (loops := _path_to_only_fetch(statement)):
+            case Loop(var) if self.stages > 1 and var != ONCE and (loops := _path_to_only_fetch(statement)):
                 fetch = reduce(_joined, [each for each in loops[-1].body if isinstance(each, Fetch)])
                 kind = BulkRing if fetch.bulk else ThreadRing
                 self.rings.append(ring := kind(loops, fetch, self.stages, self.barrier, f"ring{len(self.rings)}"))

@@ -20,6 +20,8 @@ class GpuSchedule(Schedule):
     persistent: Index | None = None
     """An index of the result that each block loops over, so that one tile's loads hide behind the tile before."""
     layout: LayoutChoices = LayoutChoices()
+    cluster: int = 1
+    """So many blocks divide each tile's sum, and finish it in the same launch. It excludes any other split."""
 
     @property
     def tiling(self) -> Tiling:
@@ -30,5 +32,6 @@ class GpuSchedule(Schedule):
             f"{self.threads} threads, atom {self.atom}, {self.stages} stages",
             f"persistent along {self.persistent}" if self.persistent else None,
             self._split_phrase("an SM"),
+            f"split within clusters of {self.cluster} blocks" if self.cluster > 1 else None,
             str(self.layout),
         )

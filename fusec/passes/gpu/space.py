@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from enum import StrEnum
 from functools import cached_property, partial
-from math import prod
+from math import isqrt, prod
 from typing import Any
 
+from fusec.ir.dtypes import DType
 from fusec.ir.graph import Index
 from fusec.ir.integers import ceil_div
 from fusec.ir.nest import Access, Nest, Schedule
-from fusec.ir.nest.tile_scheduler import Raster
 from fusec.ir.target import Atom
 from fusec.ir.target.gpu import GpuTarget
 from fusec.passes.facts import WORTH_FITTING, Facts
@@ -24,7 +24,9 @@ from fusec.passes.gpu.prefetching import MOST_MEMORY_SHARE
 from fusec.passes.gpu.rasters import raster_for
 from fusec.passes.gpu.schedule import NO_ATOM, GpuSchedule
 from fusec.passes.lower import Lowered
-from fusec.passes.schedule.space import Effort, Move, Moves, ScheduleSpace, sizes_for
+from fusec.passes.schedule.estimate import Estimate
+from fusec.passes.schedule.space import Choice, Effort, Move, Moves, ScheduleSpace, sizes_for
+from fusec.passes.tile.loop_splitting import in_clusters
 from fusec.passes.tile.matching import atoms_for
 from fusec.passes.tile.tiling import looped_indices
 
@@ -34,10 +36,15 @@ _FITTED_SIZES, _MOST_FITTED_TRIPS = range(40, 257, 8), 8
 # The ways to fit a tile: the trips to spare, and a number that is to divide its size.
 _ROUND = 32
 _FITS = ((0, 8), (0, 16), (0, _ROUND), (1, 8), (1, _ROUND))
+_SNUG_THREADS, _DIVIDED_SIDES, _WHOLE_SIDES, _WORTH_SNUG_TILES = 128, (96, 64), (96, 80, 64), 1.1
 _CROSSING_RUN = 64
+_FEW_READS = 3
 # If a result is spread over the SMs: the most and the fewest elements of it in a block, and the terms in a thread.
 _FEW_RESULTS, _SHORTEST_RUN, _TERMS_A_THREAD = 2048, 16, 32
 _STAGES = (2, 3, 4)
+# A call with two launches and a workspace takes the host so long. Only this share of the GPU's wait for that counts,
+# since a captured graph has none.
+_HOST_US, _HOST_SHARE = 16, 0.6
 
 
 class GpuSpace(ScheduleSpace[GpuSchedule]):
@@ -60,11 +67,44 @@ class GpuSpace(ScheduleSpace[GpuSchedule]):
     def stages(self) -> tuple[int, ...]:
         return (1,) if self.atoms == [NO_ATOM] else _STAGES
 
-    def raster(self, nest: Nest, schedule: GpuSchedule) -> Raster:
+    def evaluate(self, schedule: GpuSchedule) -> Choice:
+        """It also finds the best size of a cluster."""
+        return super().evaluate(replace(schedule, cluster=1) if schedule.cluster > 1 else schedule)
+
+    def _priced(self, cost: Estimate, schedule: GpuSchedule, block_counts: tuple[int, ...]) -> Choice:
+        """A sum that is finished in the same launch spares the host a launch and a workspace. The GPU gains nothing."""
+        assert isinstance(cost, GpuEstimate)
+        if schedule.cluster > 1 and not cost.for_clusters:
+            return self._choice(replace(schedule, cluster=1), block_counts)
+        choice = super()._priced(cost, schedule, block_counts)
+        if not (cost.for_clusters and choice.schedule.blocks_per_processor and self._is_bound_by_host):
+            return choice
+        waiting_us = _HOST_SHARE * max(0, _HOST_US - choice.microseconds)
+        choice = choice._replace(microseconds=choice.microseconds + waiting_us)
+        if block_counts != (0, *self.block_counts):
+            return choice
+        trips = cost.trips[cost.for_clusters[0].index]
+        times = {size: cost.in_clusters(size) for size in self.target.cluster_sizes if size <= trips}
+        times[1] = cost.microseconds(())
+        if times[size := min(times, key=times.__getitem__)] >= min(choice.microseconds, _HOST_US):
+            return choice
+        other = self._choice(replace(schedule, cluster=size), (0,))
+        return other if other.microseconds < choice.microseconds else choice
+
+    @cached_property
+    def _is_bound_by_host(self) -> bool:
+        """Whether all of the graph, and not just this Group, might take the GPU less time than its launches take."""
+        points, moved_bytes = self.facts.work
+        fastest = [atom for atom in self.target.atoms if atom.dtype is DType.FLOAT64][:1]
+        return floor_us([(atom, points) for atom in fastest], moved_bytes, self.target) < _HOST_US / 2
+
+    def dealt_out(self, nest: Nest, schedule: GpuSchedule) -> Nest:
         estimate = self._final_estimate(schedule)
         occupancy = estimate.occupancy
         resident = blocks_to_ask_for(schedule.threads, occupancy.resident, occupancy.register_bytes, self.target)
-        return raster_for(nest, estimate.layouts, resident * self.target.processors)
+        raster = raster_for(nest, estimate.layouts, resident * self.target.processors)
+        nest = replace(nest, scheduler=nest.scheduler._replace(raster=raster))
+        return in_clusters(nest, schedule.cluster) if schedule.cluster > 1 else nest
 
     def lower(self, nest: Nest, schedule: GpuSchedule, facts: Facts) -> Lowered:
         estimate = self._final_estimate(schedule)
@@ -85,19 +125,26 @@ class GpuSpace(ScheduleSpace[GpuSchedule]):
         """The search starts from small tiles on the plainest atom, from small and large tiles on a warp's fastest, and
         from large ones on a warpgroup's.
 
-        A permutation also starts from a square that passes through shared memory, and a sum with a small result from
-        tiles that spread it over the SMs. Products around a running extreme, or that follow one whose sums
-        are computed again, start with each row in one warp. So do any of a warpgroup's that follow each other.
+        A product of many reads also starts from deep tiles, and a brief one from tiles that give each SM a block of a
+        cluster. A permutation starts from a square that passes through shared memory, and a sum with a small result
+        from tiles that spread it over the SMs. Products around a running extreme, or that follow one whose sums are
+        computed again, start with each row in one warp. So do any of a warpgroup's that follow each other.
         """
         sizes = self.target.block_sizes
         few, many = sizes[len(sizes) // 4], sizes[len(sizes) // 2]
         fastest = self.atoms[len(self.warpgroup_atoms)]
         kinds = [(self.atoms[-1], few, 32, 16), (fastest, few, 32, 16), (fastest, many, 128, 16)]
         kinds += [(atom, many, 128, 64) for atom in self.warpgroup_atoms]
+        kinds += [(fastest, many, 64, 32) for op in self.group.products if len(op.reads) > _FEW_READS]
         stages = self.stages[len(self.stages) // 2]
         for atom, threads, side, depth in dict.fromkeys(kinds):
             tiles = self._starting_tiles(side, volume=threads * side / 8, depth=depth)
             yield self._in_whole_matrices(GpuSchedule(tuple(tiles.items()), threads=threads, atom=atom, stages=stages))
+        if self._is_bound_by_host and len(self.group.products) == 1 and self.target.cluster_sizes:
+            results = prod(map(self.facts.likely, self.group.products[0].free))
+            side = max(8, isqrt(results * self.target.cluster_sizes[-1] // self.target.processors))
+            tiles = self._starting_tiles(side, volume=4 * few, depth=4096 // (2 * side))
+            yield GpuSchedule(tuple(tiles.items()), threads=few, atom=fastest, stages=stages)
         has_rows = self.group.weightings or self.group.in_order
         if len(self.group.products) > 1 and (has_rows or self.warpgroup_atoms):
             tiles = self._starting_tiles(128, volume=16 * many, depth=128)
@@ -114,7 +161,7 @@ class GpuSpace(ScheduleSpace[GpuSchedule]):
 
     def _in_whole_matrices(self, schedule: GpuSchedule) -> GpuSchedule:
         """A warpgroup's atom takes no tile that cuts its terms or a panel's row, and no one move would mend that."""
-        for atom in [each for each in self.target.warpgroup_atoms if each.name == schedule.atom]:
+        if atom := self.target.warpgroup_atom(schedule.atom):
             for index, tile in schedule.tiles:
                 if tile > atom.depth and self._allows(index, size := ceil_div(tile, atom.depth) * atom.depth):
                     schedule = self._with_tile(schedule, index, size)
@@ -127,7 +174,7 @@ class GpuSpace(ScheduleSpace[GpuSchedule]):
 
     @cached_property
     def moves(self) -> Moves:
-        (coarse, fine, pairs, fine_pairs), tiles = self._tile_moves()
+        (coarse, fine, pairs, fine_pairs, _), tiles = self._tile_moves()
         more, fewer = (Move(partial(self._rethreaded, factor=factor), factor > 1) for factor in (2, 0.5))
         shallower, deeper = (Move(partial(self._restaged, step=step)) for step in (-1, 1))
         atoms = [Move(partial(replace, atom=atom)) for atom in self.atoms]
@@ -146,6 +193,7 @@ class GpuSpace(ScheduleSpace[GpuSchedule]):
             [shallower, deeper, *fine, *fits],
             [*pairs, *with_threads, *((each.doubled, shallower) for each in tiles)],
             [*fine_pairs, *((each.smaller, fewer) for each in tiles)],
+            [Move(partial(replace, tiles=tuple(each.items()), threads=_SNUG_THREADS)) for each in self._snug_tiles()],
         )
 
     def rearrangements(self) -> Iterator[Callable[[GpuSchedule], GpuSchedule]]:
@@ -170,7 +218,10 @@ class GpuSpace(ScheduleSpace[GpuSchedule]):
 
     def _adapted(self, given: Schedule, own: dict[str, Index]) -> GpuSchedule | None:
         if isinstance(given, GpuSchedule) and given.threads in self.target.block_sizes and given.stages in self.stages:
-            return replace(given, persistent=own.get(given.persistent.name) if given.persistent else None)
+            may_cluster = given.cluster in self.target.cluster_sizes and self.may_split
+            cluster = given.cluster if may_cluster and not given.blocks_per_processor else 1
+            persistent = own.get(given.persistent.name) if given.persistent else None
+            return replace(given, persistent=persistent, cluster=cluster)
         return None
 
     def _tidied(self, schedule: GpuSchedule) -> GpuSchedule:
@@ -214,6 +265,30 @@ class GpuSpace(ScheduleSpace[GpuSchedule]):
     @property
     def _largest_result(self) -> Access:
         return max(self.group.results, key=self.facts.size)
+
+    def _snug_tiles(self) -> Iterator[dict[Index, int]]:
+        """Tiles for four warps that overshoot a product's extents least, if large ones overshoot them by much.
+
+        The sides, the depth and the threads must all change together, so no small step leads there. The warps divide
+        all sides but one, which may therefore have a finer size.
+        """
+        may_fit = self._is_worth_fitting and _SNUG_THREADS in self.target.block_sizes and not self.warpgroup_atoms
+        if len(self.group.products) != 1 or not may_fit:
+            return
+        large = self._starting_tiles(128, volume=4096, depth=16)
+
+        def covered(index: Index, size: int) -> int:
+            return ceil_div(self.facts.likely(index), size) * size
+
+        def snug(index: Index, sizes: Sequence[int]) -> int:
+            allowed = [size for size in sizes if self._allows(index, size)]
+            return min(allowed, key=partial(covered, index), default=large[index])
+
+        sides = [index for index in self.group.products[0].free if large[index] >= max(_DIVIDED_SIDES)]
+        for whole in sides:
+            tiles = {index: snug(index, _WHOLE_SIDES if index == whole else _DIVIDED_SIDES) for index in sides}
+            if prod([covered(i, large[i]) / covered(i, size) for i, size in tiles.items()]) > _WORTH_SNUG_TILES:
+                yield large | tiles
 
     def _spread_tiles(self, threads: int) -> dict[Index, int]:
         """Tiles that give each SM a part of a small result, and leave the rest of their threads to the sums."""

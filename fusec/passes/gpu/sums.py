@@ -1,12 +1,13 @@
 """Lowers sums: their start, their terms and their end.
 
 A Contract becomes k-steps of its atom. In a Reduce, each thread sums the terms that it holds. The lanes of a vector,
-then the threads, meet only once the loops are over.
+then the threads, then the blocks of a cluster, meet only once the loops are over.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from math import gcd
 
 from fusec.ir import integers as ints
 from fusec.ir.dtypes import DType
@@ -15,6 +16,7 @@ from fusec.ir.lanes import (
     THREAD,
     Body,
     Buffer,
+    Copy,
     Edge,
     Let,
     Load,
@@ -28,12 +30,15 @@ from fusec.ir.lanes import (
     Store,
     accumulate,
     counted_loop,
+    when,
 )
+from fusec.ir.lanes.hopper import ClusterBarrier, PeerCopy
 from fusec.ir.lanes.plain import KSteps
 from fusec.ir.layout import Digit, Layout, count
-from fusec.ir.nest import Reduce, Step, Tile, TileRead, Update
+from fusec.ir.nest import Contract, Reduce, Step, Tile, TileRead, Update
 from fusec.passes.gpu import maps
 from fusec.passes.gpu.covering import Covering
+from fusec.passes.gpu.layouts import BATCH_BYTES
 from fusec.passes.gpu.moves import Mover
 
 _MOST_UNROLLED_PEERS = 32
@@ -61,7 +66,7 @@ def multiply(covering: Covering, move: Mover) -> Statement:
 
 
 def _repeated(covering: Covering, instruction: Body, move: Mover) -> Body:
-    address, upper = move.address, move.layouts.upper
+    address, upper = move.address, move.upper
     if not upper or upper.covering is not covering:
         return address.loops(covering.repeats, instruction)
     cell = address.loops(tuple([digit for digit in covering.repeats if digit not in upper.digits]), instruction)
@@ -96,10 +101,13 @@ def add(step: Reduce, move: Mover) -> Statement:
     return Scope("reduce", added(inside))
 
 
-def finish(step: Step, move: Mover) -> Iterator[Statement]:
+def finish(step: Step, move: Mover, is_clustered: bool) -> Iterator[Statement]:
     if isinstance(step, Reduce):
         yield from _sum_lanes(step, move)
+    if not isinstance(step, Update):
         yield from _sum_threads(step, move)
+    if is_clustered:
+        yield from _sum_blocks(step, move)
     if not isinstance(step, Update):  # it has shared each of its values
         yield from _share(step.target, move)
 
@@ -129,12 +137,12 @@ def _sum_lanes(step: Reduce, move: Mover) -> Iterator[Statement]:
         yield Scope("sum the lanes", move.address.loops(lanes.vector + lanes.registers, (combine,)))
 
 
-def _sum_threads(step: Reduce, move: Mover) -> Iterator[Statement]:
+def _sum_threads(step: Contract | Reduce, move: Mover) -> Iterator[Statement]:
     """Adds up the threads' sums in one fixed order, so that every thread ends with the same total."""
-    address, layout, total = move.address, move.layouts.of[step], move.in_registers[step.target]
+    address, layout, total = move.address, move.layouts.in_registers[step.target], move.in_registers[step.target]
     slots = _in_a_row(total)
     own, other = address.slot(total, slots), Var("other", DType.INT32)
-    shuffles, rounds = layout.exchanges(step.summed, move.layouts.target.warp_size)
+    shuffles, rounds = move.layouts.exchanges(step)
     if shuffles:
         combines = tuple(accumulate(own, step.reducer, Shuffle(Load(own), distance)) for distance in shuffles)
         yield Scope("sum the warp", address.each_slot(slots, combines))
@@ -150,6 +158,31 @@ def _sum_threads(step: Reduce, move: Mover) -> Iterator[Statement]:
         yield Scope("post the sums", address.each_slot(slots, (Store(mine, Load(own)),)))
         yield _clear(total, step.reducer, move)
         yield Scope("sum the block", (counted_loop(other, 0, size, add_one, pace),))
+
+
+def _sum_blocks(step: Step, move: Mover) -> Iterator[Statement]:
+    """Each thread of a cluster's last block adds, in their order, the sums of the same thread of the other blocks."""
+    address, total = move.address, move.in_registers[step.target]
+    width = gcd(total.length, address.target.vector_bytes // total.dtype.itemsize)
+    board = address.allocate("board", total.dtype, Space.SHARED, total.length * address.threads)
+    theirs = address.allocate("theirs", total.dtype, Space.PRIVATE, total.length)
+    vector, peer, peers = Var("vector", DType.INT32), Var("peer", DType.INT32), address.cluster - 1
+    first = ints.integer(ints.multiply(vector, width))
+    posted = Ref(board, ints.integer(ints.multiply(ints.add(ints.multiply(vector, address.threads), THREAD), width)))
+
+    def each_vector(statement: Statement) -> Statement:
+        return counted_loop(vector, 0, total.length // width, (statement,), Pace.UNROLLED)
+
+    slots = _in_a_row(total)
+    add_one = accumulate(address.slot(total, slots), step.reducer, Load(address.slot(theirs, slots)))
+    add_block = each_vector(PeerCopy(Ref(theirs, first), posted, width, peer)), *address.each_slot(slots, (add_one,))
+    pace = Pace.UNROLLED if peers * total.length * total.dtype.itemsize <= BATCH_BYTES else Pace.SERIAL
+    yield Scope("post the sums", (each_vector(Copy(posted, Ref(total, first), width)),))
+    yield ClusterBarrier()
+    yield Scope(
+        "sum the cluster", (when(address.is_last_in_cluster(), (counted_loop(peer, 0, peers, add_block, pace),)),)
+    )
+    yield ClusterBarrier()
 
 
 def _clear(sums: Buffer, reducer: str, move: Mover) -> Statement:

@@ -11,7 +11,7 @@ from typing import NamedTuple, Protocol
 
 from fusec.ir import integers as ints
 from fusec.ir import nest as tiled
-from fusec.ir.expr import Expr, apply, cast
+from fusec.ir.expr import TRUE, Expr, apply, cast
 from fusec.ir.graph import Index
 from fusec.ir.lanes import (
     Body,
@@ -19,22 +19,24 @@ from fusec.ir.lanes import (
     Load,
     Loop,
     Ref,
-    Scope,
     Space,
     Statement,
     Store,
     counted_loop,
     references,
     statements,
+    when,
 )
 from fusec.ir.lanes.hopper import BulkCopy
 from fusec.ir.lanes.kernel import Kernel
 from fusec.ir.lanes.verifier import verify
 from fusec.ir.nest import Fold, Nest, Operation, Step, Tile
+from fusec.ir.nest.tile_scheduler import RANK
 from fusec.ir.verification import verified
 from fusec.passes.lower.addressing import Addressing, Parameter
 from fusec.passes.lower.grid import number_tiles
 from fusec.passes.lower.shared_memory import allocate
+from fusec.passes.tile.loop_splitting import fold_for_clusters
 
 
 class Lowering(Protocol):
@@ -55,8 +57,8 @@ class Lowering(Protocol):
     def scalar(self, tile: Tile) -> Expr:
         """The one element of a tile without indices, which is the same in all threads."""
 
-    def mirror(self, is_off_diagonal: Expr) -> Statement:
-        """Stores the mirror image of a symmetric result's tile, unless the tile is its own image."""
+    def mirror(self, is_off_diagonal: Expr) -> Iterator[Statement]:
+        """Stores those parts of a symmetric result that no block computes, as the mirror image of this tile."""
 
 
 class Lowered(NamedTuple):
@@ -73,7 +75,7 @@ def finished(body: Body, address: Addressing, offsets: Mapping[Buffer, int], res
     parameters = tuple(address.parameters.values())
     kernel = Kernel(parameters, body, address.threads, resident, tuple(private), tuple(offsets.items()))
     tensor_maps = dict.fromkeys([each.source for each in statements(body) if isinstance(each, BulkCopy)])
-    return Lowered(replace(kernel, tensor_maps=tuple(tensor_maps)), tuple(address.parameters))
+    return Lowered(replace(kernel, tensor_maps=tuple(tensor_maps), cluster=address.cluster), tuple(address.parameters))
 
 
 def verified_body(body: Body, address: Addressing, after: str) -> Body:
@@ -81,13 +83,25 @@ def verified_body(body: Body, address: Addressing, after: str) -> Body:
     return verified(body, lambda body: verify(finished(body, address, allocate(body)).kernel), after)
 
 
-def lower(nest: Nest, address: Addressing, lowering: Lowering) -> Body:
+def lower(nest: Nest, address: Addressing, lowering: Lowering, on_diagonal: Lowering | None = None) -> Body:
+    """The tiles on a triangle's diagonal get code of their own if there is a Lowering for them."""
     number_tiles(nest.scheduler, address)
-    work = (*lowering.enter(None), *_statements(nest.body, address, lowering))
-    if nest.mirror:
-        is_off_diagonal = apply("not_equal", *map(address.tile_number, nest.scheduler.triangle))
-        work += (Scope("mirror", (lowering.mirror(is_off_diagonal),)),)
+    pair = [*map(address.tile_number, nest.scheduler.triangle)]
+    is_off_diagonal = apply("not_equal", *pair) if pair else TRUE
+    work = _work(nest, address, lowering, is_off_diagonal)
+    if on_diagonal:
+        own = _work(nest, address, on_diagonal, is_off_diagonal)
+        work = when(is_off_diagonal, work), when(apply("equal", *pair), own)
     return verified_body((*address.definitions, *work), address, after="lowering")
+
+
+def _work(nest: Nest, address: Addressing, lowering: Lowering, is_off_diagonal: Expr) -> Body:
+    """What a block does. Of a cluster, only the last block goes on once the sums are whole."""
+    fold = fold_for_clusters(nest) if nest.scheduler.cluster > 1 else None
+    end = nest.body.index(fold) + 1 if fold else 0
+    sums = (*lowering.enter(None), *_statements(nest.body[:end], address, lowering))
+    rest = (*_statements(nest.body[end:], address, lowering), *lowering.mirror(is_off_diagonal))
+    return (*sums, when(address.is_last_in_cluster(), rest)) if fold else sums + rest
 
 
 def _statements(body: tiled.Body, address: Addressing, lowering: Lowering) -> Iterator[Statement]:
@@ -97,6 +111,8 @@ def _statements(body: tiled.Body, address: Addressing, lowering: Lowering) -> It
                 if stop:
                     yield address.stop_at(index, lowering.scalar(stop))
                 ends = _trips_in(statement, [*map(lowering.scalar, window)], address) if window else []
+                if statement.split == RANK:  # a cluster has the same size for any extent, so a block may have no trip
+                    ends = _trips_in(statement, [ints.integer(0), ints.integer(address.extent(index.size))], address)
                 yield from ends
                 loop = _loop(statement, (*lowering.enter(statement), *_statements(inner, address, lowering)), address)
                 yield replace(loop, start=Load(ends[0].target), stop=Load(ends[1].target)) if ends else loop
@@ -128,7 +144,7 @@ def _trip_variable(address: Addressing) -> Ref:
 
 def _own_trips(start: Ref, stop: Ref, split: Index, address: Addressing) -> list[Store]:
     """Narrows a window's trips to one block's part. An idle block keeps the window's start, which is a real tile."""
-    ways, part = address.extent(split.size), address.tile_number(split)
+    ways, part = address.ways[split], address.tile_number(split)
     count = ints.binary("maximum", ints.subtract(Load(stop), Load(start)), 0)
     each = ints.quotient(ints.add(count, ints.subtract(ways, 1)), ways)
     length, skipped = _trip_variable(address), _trip_variable(address)
@@ -145,9 +161,9 @@ def _own_trips(start: Ref, stop: Ref, split: Index, address: Addressing) -> list
 
 def _loop(loop: tiled.Loop, body: Body, address: Addressing) -> Loop:
     number, trips = address.tile_number(loop.index), address.tile_count(loop.index)
-    if loop.window or not loop.split:
+    if loop.window or not loop.split or loop.split == RANK:
         return counted_loop(number, 0, trips, body)
-    ways, part = address.extent(loop.split.size), address.tile_number(loop.split)
+    ways, part = address.ways[loop.split], address.tile_number(loop.split)
     each = address.named("each", ints.quotient(trips, ways))
     spare = ints.subtract(trips, ints.multiply(each, ways))
 

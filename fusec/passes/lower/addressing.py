@@ -12,6 +12,7 @@ from fusec.ir.integers import Int
 from fusec.ir.lanes import THREAD, Body, Buffer, Let, Load, Pace, Ref, Space, Store, counted_loop
 from fusec.ir.layout import Digit, Digits, Layout, count
 from fusec.ir.nest import Contract, Nest, operations
+from fusec.ir.nest.tile_scheduler import RANK
 from fusec.ir.nodes import value_class
 from fusec.ir.target import Target
 from fusec.passes.facts import Facts
@@ -69,6 +70,9 @@ class Addressing:
         self.parameters: dict[Parameter, Buffer | Var] = {}
         self.definitions: list[Let] = []
         """The variables that the kernel defines at its start."""
+        self.ways: dict[Index, Int] = {}
+        """For each split, the number of blocks that divide the loop for this block's tile."""
+        self.cluster = nest.scheduler.cluster
         self._names: dict[Expr, Var] = {}
         self._buffers: list[Buffer] = []
         self._stops: dict[Size, Expr] = {}
@@ -127,6 +131,9 @@ class Addressing:
 
     def tile_number(self, index: Index) -> Var:
         return Var(index.name, self.offset_type)
+
+    def is_last_in_cluster(self) -> Expr:
+        return ints.binary("equal", self.tile_number(RANK), self.cluster - 1)
 
     def tile_count(self, index: Index) -> Int:
         return self._tiles_in(index.size, self.tiles[index])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from functools import lru_cache, partial
 from math import gcd
 from operator import mul
@@ -10,11 +10,11 @@ from sys import maxsize
 from typing import NamedTuple
 
 from fusec.ir.expr import Var
-from fusec.ir.graph import Extents, Graph, Index, Read, Size, Tensor, bytes_of, indices_in
-from fusec.ir.integers import ceil_div, reciprocal
+from fusec.ir.graph import Extents, Graph, Index, Read, Size, Tensor, indices_in
+from fusec.ir.integers import ceil_div, nearest_power_of_two, reciprocal
 from fusec.ir.lanes.kernel import Kernel
 from fusec.passes.facts import Facts
-from fusec.passes.liveness import WORKSPACE_ALIGNMENT, Life, Pointer, lay_out
+from fusec.passes.liveness import WORKSPACE_ALIGNMENT, Life, Pointer, aligned, lay_out
 from fusec.passes.lower.addressing import AddressOf, ExtentOf, MultiplierOf, Parameter, ShiftOf, StrideOf
 from fusec.passes.plan.inverting import Inverting, inverter_for
 from fusec.passes.plan.library_routes import Routed
@@ -22,6 +22,8 @@ from fusec.passes.plan.program import Program, Step
 from fusec.passes.tile.loop_splitting import split_counts
 
 Argument = Pointer | Var | int
+
+_LINE_BYTES, _MOST_PADDING = 128, 1 / 16
 
 
 class Launch(NamedTuple):
@@ -72,7 +74,7 @@ class Binding(NamedTuple):
 def bind(program: Program, graph: Graph, most_blocks: int = maxsize) -> Binding:
     """`most_blocks` limits how far loops are split, and so the memory that partial sums take."""
     extents = Extents(graph.extents)
-    binder = _Binder(graph, extents, program.axis_orders, program.facts.homes)
+    binder = _Binder(graph, extents, program.axis_orders, program.facts.homes, program.partials)
     launches: list[Launch | LibraryCall | FixedLaunches] = []
     scratches: list[Life] = []
     for number, step in enumerate(program.steps):
@@ -96,7 +98,7 @@ def bind(program: Program, graph: Graph, most_blocks: int = maxsize) -> Binding:
         launches.append(
             Launch(blocks, arguments, partial(program.microseconds_of, step, extents), bool(step.nest.serial))
         )
-    lives = [Life(tensor.name, bytes_of(tensor, extents), *steps) for tensor, steps in program.lives.items()]
+    lives = [Life(tensor.name, binder.bytes_of(tensor), *steps) for tensor, steps in program.lives.items()]
     return Binding(tuple(launches), *lay_out(lives + scratches), extents, lives + scratches)
 
 
@@ -124,6 +126,10 @@ class _Binder(NamedTuple):
     extents: Mapping[Size, int]
     axis_orders: Mapping[Tensor, tuple[int, ...]]
     homes: Mapping[Tensor, Tensor]
+    partials: Container[Tensor]
+
+    def bytes_of(self, temporary: Tensor) -> int:
+        return self._dense_strides(temporary)[-1] * temporary.dtype.itemsize
 
     def argument(self, parameter: Parameter) -> Argument:
         # A match statement would take several times as long.
@@ -160,7 +166,17 @@ class _Binder(NamedTuple):
         tensor = self.homes.get(tensor, tensor) if self.homes else tensor
         if view := self.graph.views.get(tensor.name):
             return sum(map(mul, element, view.strides)) // tensor.dtype.itemsize
-        offset = 0
-        for axis in self.axis_orders[tensor]:
-            offset = offset * self.extents[tensor.shape[axis]] + element[axis]
-        return offset
+        return sum(map(mul, element, self._dense_strides(tensor)))
+
+    def _dense_strides(self, temporary: Tensor) -> list[int]:
+        """The stride of each axis in elements, and then the length of the whole.
+
+        Long rows of partial sums start on whole sectors or lines, which no two blocks then share.
+        """
+        strides, stride = [0] * len(temporary.shape), 1
+        for axis in reversed(self.axis_orders[temporary]):
+            strides[axis], stride = stride, stride * self.extents[temporary.shape[axis]]
+            if temporary in self.partials:
+                grain = nearest_power_of_two(max(1, stride * _MOST_PADDING))
+                stride = aligned(stride, min(grain, _LINE_BYTES // temporary.dtype.itemsize))
+        return [*strides, stride]

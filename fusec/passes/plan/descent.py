@@ -53,6 +53,8 @@ class Descent:
             self._take(min([self._after(move) for move in (*moves.coarse, *moves.fine)], key=rank, default=before))
         else:
             self._try_pairs(moves.pairs if self._failed_rounds == 2 else moves.fine_pairs)
+        if self._failed_rounds == len(_PROMISES) - 1 and self.choice is before:
+            self._take(min(map(self._after, moves.leaps), key=rank, default=before))
         self.rounds += 1
         self._failed_rounds = self._failed_rounds + 1 if self.choice is before else 0
         self._last_gain = before.microseconds / self.choice.microseconds if before.excess <= 1 else _GAIN_OF_A_REPAIR

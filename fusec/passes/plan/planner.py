@@ -3,7 +3,7 @@
 1. `Grouping` decides which tensors are stored. It gives each of those a library, or a kernel with a Schedule.
 2. `tile` makes each kernel's Nest.
 3. `split` divides the Nest's outer loops among blocks. For split-K, one more kernel adds up the partial sums.
-4. The device's `raster` orders the blocks, and its `lower` makes the kernel's Lanes.
+4. The device's `dealt_out` orders and groups the blocks, and its `lower` makes the kernel's Lanes.
 
 The first step makes every choice, and the others apply them.
 """
@@ -134,12 +134,16 @@ def _generate(chosen: Scheduled, facts: Facts, target: Target) -> tuple[Step, Me
     nest = unsplit = tile(space.group, schedule.tiling, facts, target)
     verified(nest, verify, after="tiling", always=True)  # it takes next to nothing beside the search
     if schedule.blocks_per_processor:
-        counts = space.cost(schedule).splits(schedule.blocks_per_processor)
+        estimate = space.cost(schedule)
+        unsplit, counts = (
+            replace(nest, scheduler=estimate.nest.scheduler),
+            estimate.splits(schedule.blocks_per_processor),
+        )
         splits = {split_index(chosen.result, loop): ways for loop, ways in enumerate(counts)}
         nest, partials, totals = split(unsplit, list(splits), space.group)
         verified(nest, verify, after="splitting loops", always=True)
         facts = facts.with_splits(splits, partials)
-    nest = replace(nest, scheduler=nest.scheduler._replace(raster=space.raster(nest, schedule)))
+    nest = space.dealt_out(nest, schedule)
     kernel, parameters, spare_bytes = space.lower(nest, schedule, facts)
     fused = chosen.members.fused
     step = Step(nest, unsplit, schedule, kernel, parameters, fused, chosen.microseconds, chosen.note, spare_bytes)

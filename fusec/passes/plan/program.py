@@ -70,7 +70,7 @@ class Step:
 
         for per_point, repeated, domain in self._work:
             total += per_point * prod(map(trips, repeated)) * prod(map(extents.__getitem__, domain))
-        return total * nest.scheduler.blocks(trips) // prod(map(trips, nest.grid))
+        return total * nest.scheduler.tiles(trips) // prod(map(trips, nest.grid))
 
     @cached_property
     def _work(self) -> list[tuple[int, list[Index], list[Size]]]:
@@ -109,12 +109,18 @@ class Program:
         inverts = any(isinstance(step, Inverting) for step in self.steps)
         return [*(step.kernel for step in self.kernels), *(inverter_for(self.target).kernels if inverts else ())]
 
+    @cached_property
+    def partials(self) -> dict[Tensor, Step]:
+        """The tensors of partial sums, each with the split-K kernel that writes it."""
+        writers = {each.tensor: step for step in self.kernels for each in step.nest.results}
+        return {tensor: step for tensor, step in writers.items() if tensor not in step.results}
+
     @property
     def totals(self) -> list[Step]:
-        """The kernels that add up the partial sums of a split-K kernel."""
-        writers = {each.tensor: step for step in self.kernels for each in step.nest.results}
-        partial = {tensor for tensor, step in writers.items() if tensor not in step.results}
-        return [step for step in self.kernels if any(writers[each] is not step for each in partial & {*step.tensors})]
+        """The kernels that add up partial sums."""
+        return [
+            step for step in self.kernels if any(self.partials.get(each, step) is not step for each in step.tensors)
+        ]
 
     @cached_property
     def lives(self) -> dict[Tensor, tuple[int, int]]:

@@ -16,13 +16,14 @@ from fusec.passes.gpu.space import GpuSpace
 from fusec.passes.plan.choices import Spill
 from fusec.passes.plan.descent import rank
 from fusec.passes.plan.search import Search
-from fusec.passes.schedule.space import WORTHWHILE, Choice, ScheduleSpace
+from fusec.passes.schedule.space import Choice, ScheduleSpace
 from fusec.passes.tile.flattening import flatten, fused_like, ways_to_fuse_indices
 from fusec.passes.tile.fusion import Group, fusions
 from fusec.passes.tile.members import Declined, Members
 
 _SPACES: dict[str, type[ScheduleSpace]] = {"cuda": GpuSpace, "cpu": CpuSpace}
 """All that the planner knows of each kind of device."""
+_WORTH_A_LONGER_KERNEL = 0.98
 
 Searches = dict[Hashable, Search]
 """The searches for one target, by the forms of their groups. Variants and later attempts have many in common."""
@@ -121,7 +122,7 @@ class Draft:
             self.advance()
         # Shared loops and matching tiles make a longer kernel than the plain one, so they have to be worth it.
         best, plain = min(self._rivals, key=lambda each: each.microseconds), self._rivals[-1]
-        return (best if best.microseconds < WORTHWHILE * plain.microseconds else plain).result()
+        return (best if best.microseconds < _WORTH_A_LONGER_KERNEL * plain.microseconds else plain).result()
 
 
 class _GroupDraft:

@@ -8,6 +8,7 @@ from math import ceil, log, prod, sqrt
 
 from fusec.ir.integers import ceil_div
 from fusec.ir.nest import Loop, Nest, operations
+from fusec.ir.nest.tile_scheduler import WHOLE_TILE
 from fusec.ir.target import Target
 from fusec.passes.facts import Facts
 from fusec.passes.schedule.memo import Memo
@@ -29,8 +30,8 @@ class Estimate(ABC):
         self.result = nest.results[-1].tensor
         """The tensor after which the kernel's splits are named."""
         self.trips = {index: ceil_div(facts.likely(index), tile) for index, tile in nest.tiles.items()}
-        self.blocks, self.splittable = nest.scheduler.blocks(self.trips.__getitem__), splittable_loops(nest)
-        largest_grid = nest.scheduler.blocks(lambda index: ceil_div(facts.bound(index), nest.tiles[index]))
+        self.blocks, self.splittable = nest.scheduler.tiles(self.trips.__getitem__), splittable_loops(nest)
+        largest_grid = nest.scheduler.tiles(lambda index: ceil_div(facts.bound(index), nest.tiles[index]))
         self.needs = {"blocks": largest_grid / _MOST_BLOCKS}
 
     @property
@@ -77,7 +78,8 @@ class Estimate(ABC):
         trips = [self.trips[loop.index] for loop in self.splittable]
         # Beyond the blocks that are wanted, the size of the grid makes no difference.
         blocks = min(self.blocks, max(block_counts) * self.target.processors + 1)
-        key = block_counts, self.nest.body, self.nest.merges, self.nest.symmetry is None, blocks, *trips
+        spared = self.nest.scheduler.spared(self.trips.__getitem__, WHOLE_TILE)
+        key = block_counts, self.nest.body, self.nest.merges, self.nest.symmetry is None, blocks, spared, *trips
         return memo.recall(key, self._ways_to_split, block_counts)
 
     def _ways_to_split(self, block_counts: Sequence[int]) -> dict[tuple[int, ...], int]:

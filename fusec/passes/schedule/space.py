@@ -14,7 +14,6 @@ from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 from fusec.ir.graph import Index, SparseTerm, accesses, indices_in, points_of
 from fusec.ir.graph.products import matrix_operands
 from fusec.ir.nest import Nest, Operation, Schedule
-from fusec.ir.nest.tile_scheduler import Raster
 from fusec.ir.target import Atom, Target
 from fusec.passes.facts import Facts
 from fusec.passes.lower import Lowered
@@ -64,6 +63,8 @@ class Moves(NamedTuple):
     pairs: Sequence[tuple[Move, Move]]
     """Two of the single moves, of which one makes up for the other."""
     fine_pairs: Sequence[tuple[Move, Move]]
+    leaps: Sequence[Move] = ()
+    """Each leads far away, to where no small step does."""
 
 
 class Resizings(NamedTuple):
@@ -175,9 +176,9 @@ class ScheduleSpace(ABC, Generic[S]):
             _, time, blocks = min([(us / WORTHWHILE**count, us, count) for count, us in times.items()])
         return Choice(replace(schedule, blocks_per_processor=blocks), time, excess, scarcest)
 
-    def raster(self, nest: Nest, schedule: S) -> Raster:
-        """The order for the blocks of the schedule's Nest, after any split. The search leaves it open."""
-        return Raster()
+    def dealt_out(self, nest: Nest, schedule: S) -> Nest:
+        """The schedule's Nest, after any split, with the device's own order and grouping of its blocks."""
+        return nest
 
     @abstractmethod
     def lower(self, nest: Nest, schedule: S, facts: Facts) -> Lowered:

@@ -1,6 +1,7 @@
 """Splits a kernel's outer loops among blocks: a persistent loop, or the loops of a sum (split-K).
 
-Split-K fills the device when the result has too few tiles. Each block then stores partial sums.
+Split-K fills the device when the result has too few tiles. Each block then stores partial sums for a second kernel,
+unless the blocks of a tile are a cluster, which adds them up by itself.
 """
 
 from __future__ import annotations
@@ -12,7 +13,8 @@ from typing import NamedTuple
 
 from fusec.ir.expr import cast
 from fusec.ir.graph import Index, Op, Read, Tensor, read
-from fusec.ir.nest import Body, Fold, Loop, Map, Nest, Step, Symmetry, TileRead, Update
+from fusec.ir.nest import Body, Contract, Fold, Loop, Map, Nest, Step, Symmetry, TileRead, Update, operations
+from fusec.ir.nest.tile_scheduler import RANK
 from fusec.passes.tile.fusion import Group
 from fusec.passes.tile.members import Members
 from fusec.passes.tile.merge_rules import merged
@@ -68,7 +70,10 @@ def _are_results(steps: Sequence[Step], nest: Nest) -> bool:
 def split_counts(nest: Nest, wanted_blocks: int, trips: Callable[[Index], int]) -> list[int]:
     """How many ways each splittable loop is split, to give at most `wanted_blocks`."""
     counts, indices = list[int](), [loop.index for loop in splittable_loops(nest)]
-    room = wanted_blocks // nest.scheduler.blocks(trips)
+    tiles = nest.scheduler.tiles(trips)
+    room = wanted_blocks // tiles
+    while tiles * (room + 1) - nest.scheduler.spared(trips, room + 1) <= wanted_blocks:
+        room += 1
     if _sums_a_square(nest):
         largest_triangle = (isqrt(8 * room + 1) - 1) // 2
         if side := min(trips(indices[0]), largest_triangle):
@@ -117,6 +122,24 @@ def split(nest: Nest, splits: Sequence[Index], group: Group) -> Split:
         wider = replace(wider, scheduler=scheduler._replace(triangle=pair), symmetry=Symmetry(pair))
     parted = replace(wider, body=(*head, Fold(fold.steps, (inner,)), *stores))
     return Split(parted, partials, Members(tuple(totals), results))
+
+
+def fold_for_clusters(nest: Nest) -> Fold | None:
+    """The last Fold, if blocks can divide its outer loop and then add up. Any elementwise epilogue may follow it."""
+    last = next((each for each in reversed(nest.body) if not isinstance(each, Map) or each.is_fetch), None)
+    match last:
+        case Fold(steps, (Loop(stop=None, window=None),) as body):
+            is_in_order = any(isinstance(step, Contract) and step.in_order for step in steps)
+            return None if is_in_order or any(isinstance(each, Update) for each, _ in operations(body)) else last
+    return None
+
+
+def in_clusters(nest: Nest, size: int) -> Nest:
+    fold = fold_for_clusters(nest)
+    assert fold and isinstance(fold.body[0], Loop)
+    divided = Fold(fold.steps, (replace(fold.body[0], split=RANK),))
+    body = tuple([divided if each is fold else each for each in nest.body])
+    return replace(nest, scheduler=nest.scheduler._replace(cluster=size), body=body)
 
 
 def _total(out: Tensor, partial: Tensor, splits: Sequence[Index], reducer: str) -> Op:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
 from operator import attrgetter
@@ -49,24 +48,26 @@ class CuPy(NativeLibrary):
 
     def allocator(self, dense: Strided) -> Allocator:
         layout = () if dense.order == "C" else (None, None, dense.order)
-        return partial(self._cupy.ndarray, dense.shape, dense.dtype.numpy, *layout), _ARRAY_ADDRESS
+        # As in NumPy, `__new__` does all the work. It takes a scalar type sooner than a dtype.
+        kind = self._cupy.ndarray
+        return partial(kind.__new__, kind, dense.shape, dense.dtype.numpy.type, *layout), _ARRAY_ADDRESS
 
     def workspace_allocator(self, size: int) -> Allocator:
-        allocate = self._pooled if size >= _WORTH_POOLING else self._cupy.cuda.alloc
-        return self._retrying(partial(self._workspace, allocate, size), size), _MEMORY_ADDRESS
+        return self._retrying(partial(self._workspace, size), size), _MEMORY_ADDRESS
 
-    def _workspace(self, allocate: Callable[[int], Any], size: int) -> Any:
+    def _workspace(self, size: int) -> Any:
         """The default streams are never destroyed, and the life of an ExternalStream is not CuPy's to end."""
         stream = self._current_stream(self.device_id)
+        memory = self._pooled(size, stream) if size >= _WORTH_POOLING else self._cupy.cuda.alloc(size)
         if stream.ptr > PER_THREAD and isinstance(stream, self._cupy.cuda.Stream):
-            return self._keeper.lend(allocate(size), stream)
-        return allocate(size)
+            return self._keeper.lend(memory, stream)
+        return memory
 
-    def _pooled(self, size: int) -> Any:
+    def _pooled(self, size: int, stream: Any) -> Any:
         """Some allocators, such as GPU4PySCF's, do not pool large blocks, and freeing one waits for the whole GPU."""
         cuda, (unpooled, least) = self._cupy.cuda, self._unpooled
         if self._pool and size >= least and cuda.get_allocator() is unpooled:
-            return self._pool.allocate(size, self._current_stream(self.device_id))
+            return self._pool.allocate(size, stream)
         memory = cuda.alloc(size)
         if type(memory.mem) is cuda.Memory and StreamPool.is_supported(self.device_id):
             self._pool = self._pool or StreamPool(self.device_id)

@@ -17,15 +17,15 @@ _MOST_BYTES = 1 << 30
 _SHARE_OF_MEMORY = 32
 
 
-class _Loan:
+class _Block:
     """A block of memory, and the array that all its views keep alive."""
 
-    def __init__(self, block: np.ndarray, borrower: np.ndarray) -> None:
-        self.block, self.borrower = block, weakref.ref(borrower)
+    def __init__(self, memory: np.ndarray, borrower: np.ndarray) -> None:
+        self.memory, self.borrower = memory, weakref.ref(borrower)
 
 
-_loans: list[_Loan] = []
-"""The latest loans, oldest first. A thread takes one by removing it, which needs no lock that a fork could copy."""
+_blocks: list[_Block] = []
+"""The latest ones, oldest first. A thread takes one by removing it, which needs no lock that a fork could copy."""
 
 
 def is_recycled(size: int) -> bool:
@@ -37,24 +37,28 @@ def recycled_array(dense: Strided) -> np.ndarray:
     block = _take(dense.nbytes + CACHE_LINE)
     # Through a memoryview, NumPy makes this array the base of every view, and not the block.
     borrower = np.frombuffer(block.data, np.uint8)
-    _loans.append(_Loan(block, borrower))
+    _blocks.append(_Block(block, borrower))
     _forget_oldest()
     return np.ndarray(dense.shape, dense.dtype.numpy, borrower, -block.ctypes.data % CACHE_LINE, dense.strides)
 
 
 def _take(size: int) -> np.ndarray:
-    for loan in _loans[::-1]:
-        if loan.block.size == size and loan.borrower() is None:
+    for each in _blocks[::-1]:
+        if each.memory.size == size and each.borrower() is None:
             with suppress(ValueError):  # another thread was first
-                _loans.remove(loan)
-                return loan.block
+                _blocks.remove(each)
+                return each.memory
+    try:
+        return np.empty(size, np.uint8)
+    except MemoryError:
+        _blocks.clear()  # frees those of dead arrays
     return np.empty(size, np.uint8)
 
 
 def _forget_oldest() -> None:
     """A forgotten block is freed as soon as its borrower is."""
-    while sum([loan.block.size - CACHE_LINE for loan in _loans[:]]) > _kept_bytes():
-        del _loans[:1]
+    while sum([each.memory.size - CACHE_LINE for each in _blocks[:]]) > _kept_bytes():
+        del _blocks[:1]
 
 
 @cache

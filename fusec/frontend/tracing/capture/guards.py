@@ -112,8 +112,16 @@ class Guard:
         return flat
 
     def emit_reads(self, script: Script) -> list[str]:
-        """For a Guard that runs no code: lines that repeat its reads on `v0` and `given`, and return at a miss."""
-        return self._emit(script, range(len(self.recipe.steps)), {})[0]
+        """For a Guard that runs no code: lines that repeat its reads on `v0` and `given`, and return at a miss.
+
+        They leave out the arguments of which only the class matters, since a signature has that.
+        """
+        steps = self.recipe.steps
+        needed: set[int] = {each for step in steps for each in step.read.operands if type(each) is Slot}
+        needed |= {each for slot, step in enumerate(steps) if step.first != slot for each in (slot, step.first)}
+        plain = {slot for slot in range(1, self.recipe.given + 1) if steps[slot].form is Form.LEAF} - needed
+        skipped = () if self.recipe.setting.usage.asks_identity else plain
+        return self._emit(script, [slot for slot in range(len(steps)) if slot not in skipped], {})[0]
 
     def _generated(self, slots: Sequence[int], is_again: bool = False) -> Check:
         script = Script(["v0", "given", "outcomes", "level"])
@@ -161,9 +169,9 @@ class Guard:
 def _emit_read(slot: int, read: Read, name: Callable[[Any], str], is_again: bool) -> str:
     if read.function is None:
         return f"given[{slot - 1}]" if slot else "v0"
-    if read.function is getattr and not is_again and len(read.operands) == 2 and type(read.operands[0]) is Slot:
-        if (attribute := read.operands[1]) in _OF_EVERY_FUNCTION:
-            return f"v{read.operands[0]}.{attribute}"
+    match read.operands if read.function is getattr and not is_again else ():
+        case (Slot() as holder, str(attribute)) if attribute in _OF_EVERY_FUNCTION:
+            return f"v{holder}.{attribute}"
     operands = ", ".join(f"v{each}" if type(each) is Slot else name(each) for each in read.operands)
     return f"{name(once)}(outcomes, {name(read)}, {operands})" if is_again else f"{name(read.function)}({operands})"
 
