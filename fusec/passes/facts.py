@@ -27,6 +27,7 @@ from fusec.ir.graph import (
     Tensor,
     View,
     accesses,
+    bytes_of,
     indices_in,
     points_of,
     usual_extents,
@@ -197,7 +198,7 @@ class Facts:
     @cached_property
     def work(self) -> tuple[int, int]:
         """The likely points of all Ops, and bytes of all inputs and outputs."""
-        return self._likely_points, sum([self.elements(tensor) * tensor.dtype.itemsize for tensor, _ in self.arrays])
+        return self._likely_points, sum([bytes_of(tensor, self.likely_extents) for tensor, _ in self.arrays])
 
     def with_splits(self, splits: Mapping[Index, int], partials: Mapping[Tensor, Tensor]) -> Facts:
         """The facts with a size for each loop that is split so many ways.

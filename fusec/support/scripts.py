@@ -62,7 +62,8 @@ class Script:
         It takes more memory, but a call does not copy the objects to its frame.
         """
         make = _compiled(0, (*self.parameters,), (*self.lines, *last_lines))
-        function = FunctionType(make.__code__, {f"k{number}": each for number, each in enumerate(self.objects)})()
+        objects = {f"k{number}": each for number, each in enumerate(self.objects)}
+        function = FunctionType(make.__code__, make.__globals__ | objects)()
         function.__code__ = function.__code__.replace()  # Python notes within the code where it finds each global
         return function
 

@@ -1,5 +1,7 @@
 """The emulator catches each kind of planted fault, and passes the same kernel without it."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -21,9 +23,11 @@ from fusec.ir.lanes import (
     Space,
     Store,
     Wait,
+    when,
 )
+from fusec.ir.lanes.hopper import ClusterBarrier, PeerCopy
 from fusec.ir.target import Atom, Fragment
-from tests.kits.lanes_kit import F64, at, emulate, index, kernel_of, loop, op, pointer, vector
+from tests.kits.lanes_kit import F64, at, emulate, index, kernel_of, loop, number, op, pointer, vector
 
 SOURCE, OUT = pointer("source"), pointer("out")
 TILE, OWN = Buffer("tile", F64, Space.SHARED, 8), Buffer("own", F64, Space.PRIVATE, 2)
@@ -139,3 +143,36 @@ def test_any_atom_is_emulated_from_its_table(digit, expected):
     )
     emulate(kernel, 1, np.arange(1.0, 9), out)
     assert out.tolist() == expected
+
+
+def run_cluster(*body, blocks=2):
+    out, alone = np.zeros(4), kernel_of((SOURCE, OUT), threads=4, private=(OWN,), shared=((TILE, 0),))
+    emulate(replace(alone, body=body, cluster=2), blocks, np.arange(1.0, 9), out)
+    return out.tolist()
+
+
+def pull(block=1, rank=0):
+    copy = PeerCopy(at(OWN, 0), at(TILE, THREAD), 1, number(rank))
+    return when(op("equal", BLOCK, block), (copy, Store(at(OUT, THREAD), Load(at(OWN, 0)))))
+
+
+POST, MEET = Store(at(TILE, THREAD), Load(at(SOURCE, THREAD, (BLOCK, 4)))), ClusterBarrier()
+CLUSTER_FAULTS = {
+    "no barrier before": [POST, pull(), MEET, MEET],
+    "barrier before and after": [POST, MEET, pull()],
+    "while that block writes it": [POST, MEET, Store(at(TILE, THREAD), ONE), pull(), MEET],
+    "not an earlier one": [POST, MEET, pull(block=0, rank=1), MEET],
+    "different numbers": [when(op("equal", BLOCK, 0), (MEET,))],
+}
+
+
+def test_a_block_reads_the_shared_memory_of_another_in_its_cluster():
+    assert run_cluster(POST, MEET, pull(), MEET) == [1, 2, 3, 4]
+    with pytest.raises(CompilerFault, match="whole number of clusters"):
+        run_cluster(POST, blocks=1)
+
+
+@pytest.mark.parametrize("message", CLUSTER_FAULTS)
+def test_reports_of_clusters(message):
+    with pytest.raises(CompilerFault, match=message):
+        run_cluster(*CLUSTER_FAULTS[message])

@@ -210,3 +210,40 @@ def test_second_derivatives_pass_zeros_that_have_no_memory(x):
     torch.testing.assert_close(second(fusec.einsum), second(torch.einsum))
     zeros = torch._efficientzerotensor((2, 2), device=x.device)
     assert np.array_equal(fusec.fuse(lambda a: a + 1)(zeros).cpu(), np.ones((2, 2)))
+
+
+def dual(x):
+    return torch.autograd.forward_ad.make_dual(x, torch.ones_like(x))
+
+
+CHANGES = {
+    "conjugated": lambda x: x.conj(),
+    "negated": lambda x: x._neg_view(),
+    "transposed": lambda x: x.T,
+    "narrower": lambda x: x.to(torch.complex64),
+    "copied": lambda x: x * 3,
+    "shorter": lambda x: x[:1],
+    "zeros": lambda x: torch._efficientzerotensor(x.shape, dtype=x.dtype, device=x.device),
+    "tracked": lambda x: x.clone().requires_grad_(),
+    "dual": dual,
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_shortcut_notices_any_change_of_a_tensor(x, name):
+    x = (x * (1 + 2j)).to(torch.complex128)
+    fused = fusec.fuse(function := lambda a, b: a * 2 + b)
+    for _ in range(20):
+        fused(x, x)
+    with torch.autograd.forward_ad.dual_level() if name == "dual" else contextlib.nullcontext():
+        result, expected = (each(x, CHANGES[name](x)) for each in (fused, function))
+        assert torch.equal(result, expected) and result.requires_grad == expected.requires_grad
+        assert (torch.autograd.forward_ad.unpack_dual(result).tangent is not None) == (name == "dual")
+
+
+def test_a_shortcut_that_was_made_without_gradients_notices_them(x):
+    fused = fusec.fuse(lambda a: a * 2)
+    x.requires_grad_()
+    with torch.no_grad():
+        assert not any(fused(x).requires_grad for _ in range(20))
+    assert fused(x).requires_grad

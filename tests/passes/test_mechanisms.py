@@ -277,6 +277,26 @@ def test_a_cluster_finishes_a_split_sum_in_the_same_launch(launch, target, chain
     assert [step.kernel.cluster for step in program.kernels] == [cluster]
 
 
+@pytest.mark.parametrize(("launch", "target"), GPUS)
+@pytest.mark.parametrize("dtype", ["float64", "complex64", "float16"])
+def test_warps_that_a_small_tile_leaves_idle_divide_its_terms(launch, target, dtype):
+    extents, chain = {"i": 7, "j": 8, "g": 300}, einsum_of("ig,jg->ij")
+    step, _ = run_as_one_kernel(chain, dtype, "ig,jg", extents, launch, target, summed_tile=64, threads=128)
+    assert "sum the block" in {each.label for each in statements(step.kernel.body) if isinstance(each, Scope)}
+
+
+@pytest.mark.parametrize(("launch", "target"), ALL)
+@pytest.mark.parametrize(("dtype", "columns", "row_bytes"), [("float64", 77, 640), ("complex64", 75, 608)])
+def test_the_rows_of_partial_sums_start_on_whole_sectors(launch, target, dtype, columns, row_bytes):
+    graph, arrays = traced(einsum_of("ig,jg->ij"), dtype, "ig,jg", {"i": 3, "j": columns, "g": 70}, seed=0)
+    rewritten = rewrite(graph, device=target.device)
+    program = as_one_kernel(rewritten, target, summed_tile=16, blocks_per_processor=16)
+    check_program(program, graph, rewritten, arrays, launch)
+    binding = bind(program, rewritten)
+    (partial_sums,), ways = binding.lives, binding.extents[program.kernels[0].nest.scheduler.splits[0].size]
+    assert ways > 1 and partial_sums.bytes >= ways * 3 * row_bytes
+
+
 def pair_sum(einsum, b, u, v):
     g, gap = einsum("Pia,Pjb->ijab", b, b), u[:, None] + v[None, :]
     return einsum("ijab,ijab->", g, g * (gap[:, None, :, None] + gap[None, :, None, :]))

@@ -3,7 +3,7 @@
 import gc
 import random
 from functools import partial
-from math import inf
+from math import inf, prod
 
 import numpy as np
 import pytest
@@ -206,3 +206,30 @@ def test_the_parts_of_one_array_fill_the_cache_as_separate_arrays_do(priced):
     parts = program_of(lambda a: a[0] * a[1] + a[2] * a[3], (4, *shape))
     arrays = program_of(lambda a, b, c, d: a * b + c * d, *[shape] * 4)
     assert parts.microseconds == pytest.approx(arrays.microseconds, rel=0.05)
+
+
+def weighted(w, a, b):
+    return fusec.einsum("g,ig,jg->ij", w, a, b)
+
+
+@pytest.mark.parametrize(("n", "g", "launches"), [(40, 9000, 1), (100, 2000, 1), (24, 10**6, 2), (300, 4096, 2)])
+def test_a_split_sum_takes_one_launch_if_the_host_would_set_the_pace(priced, n, g, launches):
+    kernels = program_of(weighted, g, (n, g), (n, g)).kernels
+    assert len(kernels) == launches and (kernels[0].kernel.cluster > 1) == (launches == 1)
+
+
+@pytest.mark.parametrize(("n", "g", "is_light"), [(250, 50_000, True), (250, 2000, False), (3000, 8000, False)])
+def test_a_diagonal_gets_its_own_code_only_among_few_tiles_with_long_sums(priced, n, g, is_light):
+    scheduler = program_of(lambda a: a @ a.T, (n, g)).kernels[0].nest.scheduler
+    assert scheduler.triangle and ("fewer blocks on the diagonal" in str(scheduler)) == is_light
+
+
+@pytest.mark.parametrize("n", [388, 530])
+def test_tiles_follow_an_extent_that_just_exceeds_a_round_number(priced, n):
+    nest = program_of(weighted, 4096, (n, 4096), (n, 4096)).kernels[0].unsplit
+    assert prod([-(-n // nest.tiles[index]) * nest.tiles[index] for index in nest.grid]) < 1.2 * n * n
+
+
+def test_a_short_sum_is_fused_into_the_operand_of_a_product(priced):
+    program = planned("gradient-potential")
+    assert len(program.kernels) - len(program.totals) == 1

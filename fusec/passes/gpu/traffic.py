@@ -245,9 +245,17 @@ class Traffic:
         return spans
 
     def _padded(self, access: Access, size: float, grain: int) -> float:
-        """The bytes of the whole sectors or lines that a run touches, on average. What is aligned at all is taken as
-        aligned to a sector."""
-        aligned = self.facts.memory(access.tensor).alignment * access.dtype.itemsize
-        aligned = min(grain, 2 * aligned if aligned >= self.target.vector_bytes else aligned)
+        """The bytes of the whole sectors or lines that a run touches, on average."""
+        aligned = min(grain, self.layouts.memo.recall((_SECTOR_BYTES, access.tensor), self._alignment, access.tensor))
         weight = self.costs.straddling if grain > _SECTOR_BYTES else 1
         return ceil(size / aligned) * aligned + (grain - aligned) * weight
+
+    def _alignment(self, tensor: Tensor) -> int:
+        """Rows that are aligned for vectors are taken to start on sectors, unless a result's likely length says no."""
+        order, _, elements, _ = self.facts.memory(tensor)
+        if (known := elements * tensor.dtype.itemsize) < self.target.vector_bytes:
+            return known
+        lengths = [self.facts.likely_extents[tensor.shape[axis]] for axis in order]
+        row = tensor.dtype.itemsize * prod(lengths[: 2 if lengths[0] == 2 else 1])
+        is_ragged = row % _SECTOR_BYTES and any(tensor == each.tensor for each in self.nest.results)
+        return known if is_ragged else 2 * known
