@@ -184,7 +184,7 @@ class Facts:
         return self.homes.get(tensor, tensor) not in self._given
 
     def memory(self, tensor: Tensor) -> Memory:
-        """A temporary is dense, and runs fastest along what runs fastest in the arrays that it meets."""
+        """A temporary is contiguous, and runs fastest along what runs fastest in the arrays that it meets."""
         if tensor not in self._memories:
             home = self.homes.get(tensor)
             self._memories[tensor] = self.memory(home) if home else self._of_temporary(tensor)

@@ -10,6 +10,7 @@ import fusec
 torch = pytest.importorskip("torch")
 from torch._subclasses.fake_tensor import FakeTensorMode  # noqa: E402
 from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
+from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
 from torch.utils.flop_counter import FlopCounterMode  # noqa: E402
 
 
@@ -247,3 +248,18 @@ def test_a_shortcut_that_was_made_without_gradients_notices_them(x):
     with torch.no_grad():
         assert not any(fused(x).requires_grad for _ in range(20))
     assert fused(x).requires_grad
+
+
+@pytest.mark.parametrize("name", ["conjugated", "negated"])
+def test_a_shortcut_that_was_made_within_a_dispatch_mode_notices_a_lazy_view(x, name):
+    fused, x, results = fusec.fuse(lambda a: a * 2), x * (1 + 2j), []
+    changed = CHANGES[name](x)
+
+    class Calling(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            results.extend([fused(each) for each in [x] * 20 + [changed]])
+            return function(*args, **kwargs or {})
+
+    with Calling():
+        torch.ones(1)
+    assert torch.equal(results[-1], changed * 2)

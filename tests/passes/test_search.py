@@ -233,3 +233,8 @@ def test_tiles_follow_an_extent_that_just_exceeds_a_round_number(priced, n):
 def test_a_short_sum_is_fused_into_the_operand_of_a_product(priced):
     program = planned("gradient-potential")
     assert len(program.kernels) - len(program.totals) == 1
+
+
+def test_a_brief_sum_with_an_epilogue_takes_one_launch(priced):
+    (step,) = program_of(lambda a: np.sqrt((a * a).sum(axis=1)), (8, 20_000)).kernels
+    assert step.kernel.cluster > 1

@@ -54,6 +54,7 @@ def lower_kernel(
     wanted = list(hints(layouts, early)) if may_prefetch else []
     forms = [None if nest.scheduler.triangle else layouts.upper]
     if nest.scheduler.diagonal < WHOLE_TILE:
+        assert layouts.upper  # without it, the partial sums that the diagonal lacks would not be cleared
         forms.append(layouts.upper)
     plain = lower(nest, address, *[GpuLowering(nest, Mover(address, layouts, each), early, wanted) for each in forms])
     barrier = Barrier(publishes=bool(layouts.warpgroups))

@@ -77,12 +77,17 @@ class GpuSpace(ScheduleSpace[GpuSchedule]):
         if schedule.cluster > 1 and not cost.for_clusters:
             return self._choice(replace(schedule, cluster=1), block_counts)
         choice = super()._priced(cost, schedule, block_counts)
-        if not (cost.for_clusters and choice.schedule.blocks_per_processor and self._is_bound_by_host):
+        if choice.excess > 1 or not (cost.for_clusters and self.may_split and self._is_bound_by_host):
             return choice
-        waiting_us = _HOST_SHARE * max(0, _HOST_US - choice.microseconds)
-        choice = choice._replace(microseconds=choice.microseconds + waiting_us)
-        if block_counts != (0, *self.block_counts):
-            return choice
+        if is_split := choice.schedule.blocks_per_processor:
+            waiting_us = _HOST_SHARE * max(0, _HOST_US - choice.microseconds)
+            choice = choice._replace(microseconds=choice.microseconds + waiting_us)
+        is_open = block_counts == (0, *self.block_counts)
+        # Only a cluster can split a sum that has an epilogue.
+        return self._in_one_launch(cost, schedule, choice) if is_open and (is_split or not cost.splittable) else choice
+
+    def _in_one_launch(self, cost: GpuEstimate, schedule: GpuSchedule, choice: Choice) -> Choice:
+        """The schedule with its best size of a cluster, which may be 1, if that beats `choice`."""
         trips = cost.trips[cost.for_clusters[0].index]
         times = {size: cost.in_clusters(size) for size in self.target.cluster_sizes if size <= trips}
         times[1] = cost.microseconds(())

@@ -129,7 +129,7 @@ class _Binder(NamedTuple):
     partials: Container[Tensor]
 
     def bytes_of(self, temporary: Tensor) -> int:
-        return self._dense_strides(temporary)[-1] * temporary.dtype.itemsize
+        return self._strides(temporary)[-1] * temporary.dtype.itemsize
 
     def argument(self, parameter: Parameter) -> Argument:
         # A match statement would take several times as long.
@@ -166,9 +166,9 @@ class _Binder(NamedTuple):
         tensor = self.homes.get(tensor, tensor) if self.homes else tensor
         if view := self.graph.views.get(tensor.name):
             return sum(map(mul, element, view.strides)) // tensor.dtype.itemsize
-        return sum(map(mul, element, self._dense_strides(tensor)))
+        return sum(map(mul, element, self._strides(tensor)))
 
-    def _dense_strides(self, temporary: Tensor) -> list[int]:
+    def _strides(self, temporary: Tensor) -> list[int]:
         """The stride of each axis in elements, and then the length of the whole.
 
         Long rows of partial sums start on whole sectors or lines, which no two blocks then share.

@@ -50,7 +50,9 @@ class PyTorch(NativeLibrary):
     def emit_likeness(script: Script, arrays: Sequence[tuple[str, str, Any]]) -> str:
         """PyTorch's compiler compares layouts, dtypes, devices, lazy views and `requires_grad` in native code."""
         torch, (names, _, examples) = sys.modules["torch"], zip(*arrays)
-        if not all(each.data_ptr() for each in examples):
+        # It overlooks what the thread's dispatch ignores, which within `__torch_dispatch__` includes lazy views.
+        lazy = torch._C.DispatchKey.Conjugate, torch._C.DispatchKey.Negative
+        if any(map(torch._C._dispatch_tls_is_dispatch_key_excluded, lazy)) or not all(x.data_ptr() for x in examples):
             return ""
         guards = torch._C._dynamo.guards.TensorGuards(*examples, dynamic_dims_sizes=None, dynamic_dims_strides=None)
         tests = [f"{script.name(guards.check)}({', '.join(names)})"]
