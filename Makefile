@@ -31,6 +31,7 @@ sanitize: $(VENV)/test-$(GPU).installed
 	for tool in memcheck racecheck; do \
 		compute-sanitizer --tool $$tool --report-api-errors no --error-exitcode 1 \
 			$(VENV)/bin/python -m pytest -q -m gpu tests/passes/test_ragged_edges.py \
+			tests/passes/test_mechanisms.py::test_a_cluster_finishes_a_split_sum_in_the_same_launch \
 			tests/runtime/test_networks.py::test_small_steps_take_any_view_and_any_pattern \
 			tests/runtime/test_slicing.py::test_ranges_of_slices_add_up_to_the_whole || exit; \
 	done

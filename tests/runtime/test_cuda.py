@@ -113,9 +113,8 @@ def test_two_streams_get_two_workspaces(card, monkeypatch):
         return memory
 
     a, chain = card.put(A), fusec.fuse(lambda a: a.sum() * a, backend="library")
-    with monkeypatch.context() as patch:
-        patch.setattr(card.cupy.cuda, "alloc", spy)
-        plan = chain.plan(a)
+    plan = chain.plan(a)
+    monkeypatch.setattr(card.cupy.cuda, "alloc", spy)
     results, streams = [], [card.cupy.cuda.Stream(non_blocking=True) for _ in range(2)]
     for stream in streams:
         with stream:

@@ -52,7 +52,8 @@ class GpuEstimate(Estimate):
         self.occupancy = occupancy(nest, self.layouts, schedule.stages, target, surplus_bytes)
         self.needs |= self.occupancy.needs
         self.nest = self._with_light_diagonal(nest)
-        fold = None if self.layouts.warpgroups or not target.cluster_sizes else fold_for_clusters(nest)
+        may_cluster = target.cluster_sizes and not self.layouts.warpgroups
+        fold = memo.recall(nest.body, fold_for_clusters, nest) if may_cluster else None
         self.for_clusters = [each for each in fold.body if isinstance(each, Loop)] if fold else []
         """The loop that a cluster can divide, if there is one."""
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from math import gcd, prod
 from typing import NamedTuple
 
@@ -35,6 +36,11 @@ class Covering:
     repeats: Digits
     matrices: tuple[Matrix, Matrix] | None = None
     """What each instruction of a warpgroup reads of the operands. It is None if the tiles do not suit such an atom."""
+
+    @cached_property
+    def sums(self) -> Layout:
+        """The layout of the sums once they are whole."""
+        return self.c.along(self.contract.target.indices)
 
     @property
     def is_unrolled(self) -> bool:

@@ -194,6 +194,8 @@ class Layouts:
 
     def exchanges(self, step: Contract | Reduce) -> tuple[list[int], list[tuple[int, int]]]:
         """How the threads meet that each have a part of a sum."""
+        if isinstance(step, Contract) and not self.arrangement.divides_terms:
+            return [], []
         layout = self.coverings[step].c if isinstance(step, Contract) else self.of[step]
         return layout.exchanges(step.summed, self.target.warp_size)
 
@@ -228,7 +230,7 @@ class Layouts:
         key = contract, atom.name, order, self._sizes(order), self.threads, self.arrangement
         covering = self.memo.recall(key, cover, contract, atom, order, self.tiles, self.threads, self.arrangement)
         self.coverings[contract] = covering
-        self.in_registers[contract.target] = self._writers[contract.target] = covering.c.along(contract.target.indices)
+        self.in_registers[contract.target] = self._writers[contract.target] = covering.sums
         for operand, layout, matrix in zip(
             covering.operands, (covering.a, covering.b), covering.matrices or (None, None)
         ):
