@@ -87,6 +87,8 @@ def test_a_picked_score_has_its_own_bits(device):
     arrays = [device.put(each) for each in (x, w, (x.astype("f8") @ w.T).argmax(1))]
     plan = fusec.fuse(margins, memory_limit=len(x) * len(w)).plan(*arrays)
     assert plan.slices == 1 and not device.get(plan(*arrays)).any()
+    if device.name == "cpu":
+        assert fusec.fuse(margins, target="sm_90", memory_limit=len(x) * len(w)).plan(*arrays).slices == 1
 
 
 @pytest.mark.parametrize("target", ["sm_90", "avx2"])

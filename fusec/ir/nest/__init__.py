@@ -14,7 +14,7 @@ from typing import ClassVar, NamedTuple
 from fusec.ir.dtypes import DType
 from fusec.ir.expr import Apply, Const, Expr, apply, either, walk
 from fusec.ir.graph import Affine, Gather, Index, Read, indices_in, substitute
-from fusec.ir.nest.tile_scheduler import TileScheduler
+from fusec.ir.nest.tile_scheduler import RANK, TileScheduler
 from fusec.ir.nodes import value_class
 from fusec.ir.target import Atom
 
@@ -326,6 +326,15 @@ class Nest:
         # A sum that vanishes is +0 on both sides, where a negation would give -0.
         opposite = apply("subtract", Const(0, value.dtype), value)
         return Map(image, either(negated, opposite, value) if negated else value)
+
+    @property
+    def clustered(self) -> Fold | None:
+        """The Fold whose loop the blocks of a cluster divide."""
+        for statement in self.body:
+            match statement:
+                case Fold(_, (Loop(split=split),)) if split == RANK:
+                    return statement
+        return None
 
     @property
     def looped(self) -> set[Index]:

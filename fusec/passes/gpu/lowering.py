@@ -30,7 +30,6 @@ from fusec.passes.lower import Lowered, finished, lower, verified_body
 from fusec.passes.lower.addressing import Addressing
 from fusec.passes.lower.shared_memory import allocate, insert_barriers
 from fusec.passes.schedule.memo import Memo
-from fusec.passes.tile.loop_splitting import fold_for_clusters
 
 # A kernel that spills with more room than this has probably had its loops rearranged, and does not need that room.
 _MOST_HIDDEN_BYTES = 128
@@ -78,7 +77,7 @@ class GpuLowering:
 
     def __init__(self, nest: Nest, move: Mover, early: Sequence[EarlyLoad], wanted: Sequence[Hint]) -> None:
         self._nest, self._move, self._early, self._hints = nest, move, early, wanted
-        self._clustered = fold.steps if nest.scheduler.cluster > 1 and (fold := fold_for_clusters(nest)) else ()
+        self._clustered = nest.clustered.steps if nest.clustered else ()
 
     def enter(self, loop: Loop | None) -> Iterator[Statement]:
         yield from (prefetch(hint, self._move.address) for hint in self._hints if hint.issuer is loop)

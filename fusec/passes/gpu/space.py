@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from enum import StrEnum
 from functools import cached_property, partial
-from math import isqrt, prod
+from math import inf, isqrt, prod
 from typing import Any
 
 from fusec.ir.dtypes import DType
@@ -71,34 +71,37 @@ class GpuSpace(ScheduleSpace[GpuSchedule]):
         """It also finds the best size of a cluster."""
         return super().evaluate(replace(schedule, cluster=1) if schedule.cluster > 1 else schedule)
 
+    def allowance_us(self, choice: Choice) -> float:
+        """A sum that is finished in its own launch spares the host a launch and a workspace, which a brief call feels.
+
+        The totals of any other result than the graph's own may have a later step fused into them.
+        """
+        schedule, results = choice.schedule, {each.tensor for each in self.group.results}
+        assert isinstance(schedule, GpuSchedule)
+        has_totals = schedule.blocks_per_processor and not schedule.persistent and results <= {*self.facts.outputs}
+        return _HOST_SHARE * max(0, _HOST_US - choice.microseconds) if has_totals and self._may_cluster else 0
+
     def _priced(self, cost: Estimate, schedule: GpuSchedule, block_counts: tuple[int, ...]) -> Choice:
-        """A sum that is finished in the same launch spares the host a launch and a workspace. The GPU gains nothing."""
+        """Clusters gain a GPU nothing over a second kernel, so they are tried only where that is not to be had."""
         assert isinstance(cost, GpuEstimate)
         if schedule.cluster > 1 and not cost.for_clusters:
             return self._choice(replace(schedule, cluster=1), block_counts)
         choice = super()._priced(cost, schedule, block_counts)
-        if choice.excess > 1 or not (cost.for_clusters and self.may_split and self._is_bound_by_host):
+        is_open = block_counts == (0, *self.block_counts) and schedule.cluster == 1 and choice.excess <= 1
+        if not (is_open and cost.for_clusters and self._may_cluster) or (cost.splittable and self.block_counts):
             return choice
-        if is_split := choice.schedule.blocks_per_processor:
-            waiting_us = _HOST_SHARE * max(0, _HOST_US - choice.microseconds)
-            choice = choice._replace(microseconds=choice.microseconds + waiting_us)
-        is_open = block_counts == (0, *self.block_counts)
-        # Only a cluster can split a sum that has an epilogue.
-        return self._in_one_launch(cost, schedule, choice) if is_open and (is_split or not cost.splittable) else choice
-
-    def _in_one_launch(self, cost: GpuEstimate, schedule: GpuSchedule, choice: Choice) -> Choice:
-        """The schedule with its best size of a cluster, which may be 1, if that beats `choice`."""
         trips = cost.trips[cost.for_clusters[0].index]
         times = {size: cost.in_clusters(size) for size in self.target.cluster_sizes if size <= trips}
-        times[1] = cost.microseconds(())
-        if times[size := min(times, key=times.__getitem__)] >= min(choice.microseconds, _HOST_US):
+        if min(times.values(), default=inf) >= min(choice.microseconds, _HOST_US):
             return choice
-        other = self._choice(replace(schedule, cluster=size), (0,))
+        other = self._choice(replace(schedule, cluster=min(times, key=times.__getitem__)), (0,))
         return other if other.microseconds < choice.microseconds else choice
 
     @cached_property
-    def _is_bound_by_host(self) -> bool:
-        """Whether all of the graph, and not just this Group, might take the GPU less time than its launches take."""
+    def _may_cluster(self) -> bool:
+        """Only if all of the graph, and not just this Group, might take the GPU less time than its launches take."""
+        if not (self.target.cluster_sizes and self.may_split):
+            return False
         points, moved_bytes = self.facts.work
         fastest = [atom for atom in self.target.atoms if atom.dtype is DType.FLOAT64][:1]
         return floor_us([(atom, points) for atom in fastest], moved_bytes, self.target) < _HOST_US / 2
@@ -145,7 +148,8 @@ class GpuSpace(ScheduleSpace[GpuSchedule]):
         for atom, threads, side, depth in dict.fromkeys(kinds):
             tiles = self._starting_tiles(side, volume=threads * side / 8, depth=depth)
             yield self._in_whole_matrices(GpuSchedule(tuple(tiles.items()), threads=threads, atom=atom, stages=stages))
-        if self._is_bound_by_host and len(self.group.products) == 1 and self.target.cluster_sizes:
+        has_totals = self.block_counts and self.group.root.summed
+        if len(self.group.products) == 1 and self._may_cluster and not has_totals:
             results = prod(map(self.facts.likely, self.group.products[0].free))
             side = max(8, isqrt(results * self.target.cluster_sizes[-1] // self.target.processors))
             tiles = self._starting_tiles(side, volume=4 * few, depth=4096 // (2 * side))

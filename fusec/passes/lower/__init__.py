@@ -36,7 +36,6 @@ from fusec.ir.verification import verified
 from fusec.passes.lower.addressing import Addressing, Parameter
 from fusec.passes.lower.grid import number_tiles
 from fusec.passes.lower.shared_memory import allocate
-from fusec.passes.tile.loop_splitting import fold_for_clusters
 
 
 class Lowering(Protocol):
@@ -97,7 +96,7 @@ def lower(nest: Nest, address: Addressing, lowering: Lowering, on_diagonal: Lowe
 
 def _work(nest: Nest, address: Addressing, lowering: Lowering, is_off_diagonal: Expr) -> Body:
     """What a block does. Of a cluster, only the last block goes on once the sums are whole."""
-    fold = fold_for_clusters(nest) if nest.scheduler.cluster > 1 else None
+    fold = nest.clustered
     end = nest.body.index(fold) + 1 if fold else 0
     sums = (*lowering.enter(None), *_statements(nest.body[:end], address, lowering))
     rest = (*_statements(nest.body[end:], address, lowering), *lowering.mirror(is_off_diagonal))

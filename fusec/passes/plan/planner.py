@@ -100,6 +100,8 @@ def fastest_program(
             if (other := Grouping(Assigner(facts, target, policy, searches))).beats(time_to_beat):
                 winner, grouping, steps = variant, other, other.choose()
                 time_to_beat = time_of(steps)
+        # All else is weighed by its time on the device, so the host's counts only now.
+        steps = [step.for_the_host() if isinstance(step, Scheduled) else step for step in steps]
         program = assemble(steps, grouping.assigner, grouping.reasons, "fusion is off")
     except Declined as reason:
         raise NothingFits(f"no schedule fits a single step: {reason}") from None

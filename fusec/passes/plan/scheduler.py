@@ -45,6 +45,14 @@ class Scheduled(NamedTuple):
     def microseconds(self) -> float:
         return self.choice.microseconds
 
+    def for_the_host(self) -> Scheduled:
+        """The kernel in a form that needs no second one for its totals, if that is worth its time on the device."""
+        if allowance_us := self.space.allowance_us(self.choice):
+            space, choice = Search([self.space.in_one_launch()]).finish()
+            if choice.excess <= 1 and choice.microseconds < self.microseconds + allowance_us:
+                return self._replace(space=space, choice=choice)
+        return self
+
 
 class Scheduler:
     """Makes the ScheduleSpaces of groups, and keeps their searches."""

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import permutations
 from math import inf
-from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 from fusec.ir.graph import Index, SparseTerm, accesses, indices_in, points_of
 from fusec.ir.graph.products import matrix_operands
@@ -142,6 +142,16 @@ class ScheduleSpace(ABC, Generic[S]):
     def resplit(self, schedule: S) -> Choice:
         """Prices the same kernel with the best number of blocks, which only its arguments depend on."""
         return self._choice(schedule, _BLOCK_COUNTS)
+
+    def allowance_us(self, choice: Choice) -> float:
+        """How much longer than `choice` a kernel may take on the device, if it needs no second one for its totals."""
+        return 0
+
+    def in_one_launch(self) -> Self:
+        """The same space, but with no split that needs a second kernel."""
+        other = type(self)(self.group, self.facts, self.target, self.surplus_bytes, self.may_split)
+        other.block_counts = ()
+        return other
 
     def cost(self, schedule: S) -> Estimate:
         tiling = schedule.tiling
