@@ -14,7 +14,9 @@ TEST_EXTRAS := [test,$(or $(GPU),nvrtc)]
 demo: $(VENV)/demo-$(GPU).installed
 	$(VENV)/bin/python examples/demo.py
 
+# Many tests start another Python, which then need not compile the package again.
 test: $(VENV)/test-$(GPU).installed
+	$(VENV)/bin/python -m compileall -q fusec
 	$(VENV)/bin/python -m pytest -q -n auto --maxprocesses 8
 
 test-conformance: $(VENV)/test-$(GPU).installed

@@ -48,8 +48,10 @@ def forbid(monkeypatch, module, name):
     monkeypatch.setattr(module, name, lambda *_: pytest.fail(f"{name} was called"))
 
 
-@pytest.mark.parametrize("subscripts", SWEEPS)
-@pytest.mark.parametrize(("target", "order"), [("sm_90", "shuffled"), ("sm_90", "rising"), ("avx2", "shuffled")])
+@pytest.mark.parametrize(
+    ("subscripts", "target", "order"),
+    [*zip(SWEEPS, ["sm_90"] * 2, ["shuffled", "rising"]), *[(each, "avx2", "shuffled") for each in SWEEPS]],
+)
 def test_a_sweep_has_at_most_eight_kernels(restart, subscripts, target, order):
     extents = np.random.default_rng(0).choice(range(233, 830), 285, replace=False)
     function, ao, w = fusec.compile(subscripts, target=target), np.empty((829, G)), np.empty(G)

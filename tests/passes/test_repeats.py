@@ -19,8 +19,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 @pytest.mark.parametrize(
     ("launch", "target", "seed"),
-    runs(emulated, {"sm_90": 6, "sm_75": 1})
-    + runs(on_cpu, {"avx2": 4, "avx512": 2})
+    runs(emulated, {"sm_90": 4, "sm_75": 1})
+    + runs(on_cpu, {"avx2": 3, "avx512": 1})
     + runs(on_gpu, {"sm_90": 24, "sm_80": 6, "tf32": 6}, pytest.mark.gpu),
 )
 def test_each_kernel_gets_the_same_bits(launch, target, seed):

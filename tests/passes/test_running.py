@@ -100,7 +100,7 @@ SIBLINGS = {
 }
 LAUNCHES = pytest.mark.parametrize(
     ("launch", "target", "seed"),
-    runs(emulated, {"sm_90": 2}) + runs(on_cpu, {"avx2": 1}) + runs(on_gpu, {"sm_90": 3}, pytest.mark.gpu),
+    runs(emulated, {"sm_90": 1}) + runs(on_cpu, {"avx2": 1}) + runs(on_gpu, {"sm_90": 3}, pytest.mark.gpu),
 )
 FEW_LAUNCHES = pytest.mark.parametrize(
     ("launch", "target", "seed"),

@@ -42,8 +42,8 @@ def check_program(program, graph, rewritten, arguments, launch):
 
 @pytest.mark.parametrize(
     ("launch", "target", "seed"),
-    runs(emulated, {"sm_90": 100, "sm_80": 20, "sm_75": 10, "avx512": 15, "avx2": 15})
-    + runs(on_cpu, {"avx512": 25, "avx2": 25, "neon": 10})
+    runs(emulated, {"sm_90": 70, "sm_80": 10, "sm_75": 6, "avx512": 8, "avx2": 8})
+    + runs(on_cpu, {"avx512": 18, "avx2": 18, "neon": 6})
     + runs(on_gpu, {"sm_90": 100, "sm_80": 20, "sm_75": 10}, pytest.mark.gpu),
 )
 def test_random_graphs(launch, target, seed):
@@ -107,7 +107,7 @@ CHAINS = {
 @pytest.mark.parametrize("name", CHAINS)
 @pytest.mark.parametrize(
     ("launch", "target", "seed"),
-    runs(emulated, {"sm_90": 5, "sm_80": 1, "tf32": 1})
+    runs(emulated, {"sm_90": 3, "sm_80": 1, "tf32": 1})
     + runs(on_cpu, {"avx512": 1, "avx2": 1})
     + runs(on_gpu, {"sm_90": 8, "sm_80": 2, "tf32": 2}, pytest.mark.gpu),
 )

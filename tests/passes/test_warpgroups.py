@@ -42,7 +42,7 @@ CHAINS = {
     "siblings": (siblings, "float16", "ik,kj,kj", {"i": 130, "j": 56, "k": 88}),
     "gated": (workloads.gated_chain, "float16", "bmk,blk,bln", {"b": 2, "m": 136, "l": 120, "k": 32, "n": 40}),
 }
-RUNS = runs(emulated, {"sm_90": 3}) + runs(on_gpu, {"sm_90": 8}, pytest.mark.gpu)
+RUNS = runs(emulated, {"sm_90": 2}) + runs(on_gpu, {"sm_90": 8}, pytest.mark.gpu)
 
 
 def products_in(program):

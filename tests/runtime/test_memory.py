@@ -57,7 +57,7 @@ def test_a_bound_call_is_light():
         gc.collect()
         return tracemalloc.get_traced_memory()[0]
 
-    sweep([17])
+    sweep([17, 33, 63])  # compiling is slow while its allocations are traced
     tracemalloc.start()
     try:
         before = sweep(range(20, 40))

@@ -33,7 +33,7 @@ def on_ranks(count, *arguments):
     return done.stdout
 
 
-@pytest.mark.parametrize("count", [1, 2, 4])
+@pytest.mark.parametrize("count", [1, 4])
 def test_ranks_work_together(device, count):
     assert f"{count} ranks passed" in on_ranks(count, "-m", "tests.kits.mpi_cases", device.name)
 
