@@ -31,7 +31,7 @@ pytest -q --disable-warnings tests/codegen/test_{codegen,operators}.py tests/fro
     tests/integrations/test_numba.py \
     tests/benchmarking/test_benchmark.py::test_plots_show_names_as_they_are \
     tests/runtime/test_network_paths.py tests/runtime/test_networks.py::test_cotengra_gives_trees_slices_and_searches \
-    "tests/runtime/test_mpi.py::test_ranks_work_together[cpu-2]"
+    "tests/runtime/test_mpi.py::test_ranks_work_together[cpu-4]"
 
 echo "With the compiler of the extra cuda12, but not its gigabytes of libraries"
 pin_oldest --extra cuda12
